@@ -1,0 +1,1 @@
+"""Proof and diagnosis: fingerprints, verification, the logits check and diff."""

@@ -1,0 +1,93 @@
+"""Recognises the usual mistakes of converters in tensors that differ."""
+
+from collections import Counter
+
+import xxhash
+
+from ckptflow.checks.fingerprint import Digests, digest_all
+from ckptflow.errors import CkptflowError, some
+from ckptflow.families.base import Architecture, kind_of
+from ckptflow.tensors.dtypes import FLOATS, as_bytes
+from ckptflow.tensors.recipes import Tensor, cast, rotary
+from ckptflow.tensors.stream import Reader
+
+Tensors = dict[str, Tensor]
+_FUSED = {
+    ("q", "k", "v"): "QKV is not interleaved the same way: rows have moved among q, k and v",
+    ("gate", "up"): "gate and up were cut after joining: rows have moved between them",
+}
+
+
+def diagnose(
+    a: Tensors, b: Tensors, unequal: list[str], digests: Digests, arch: Architecture
+) -> list[str]:
+    names = [name for name in unequal if a[name].shape == b[name].shape]
+    causes = []
+    retyped = [
+        n for n in names if a[n].dtype != b[n].dtype and {a[n].dtype, b[n].dtype} <= {*FLOATS}
+    ]
+    if recast := [n for n in retyped if _cast_gives(a[n], b[n]) or _cast_gives(b[n], a[n])]:
+        first = recast[0]
+        causes.append(
+            f"a mere dtype cast ({a[first].dtype} and {b[first].dtype}) explains "
+            f"{len(recast)} of {len(unequal)} differing tensors"
+        )
+    homes = {(kind_of(name), digests[a[name]]): name for name in unequal}
+    moved = {n: home for n in names if (home := homes.get((kind_of(n), digests[b[n]])))}
+    if moved:
+        name, home = next(iter(moved.items()))
+        what = "experts" if name.split(".experts.")[0] == home.split(".experts.")[0] else "layers"
+        causes.append(f"{what} are in the wrong order: B's {name} is A's {home}")
+    # A converter makes one mistake in every layer, so the first tensor of each kind is enough.
+    examples: dict[str, str] = {}
+    for name in (n for n in names if n not in moved and n not in recast and a[n].shape):
+        examples.setdefault(kind_of(name), name)
+    return causes + _moved_rows(a, b, list(examples.values()), arch.rotary_tensors())
+
+
+def _cast_gives(source: Tensor, result: Tensor) -> bool:
+    recast = cast(source, result.dtype, "")
+    try:
+        digests = digest_all([recast, result])
+    except CkptflowError:  # it overflows
+        return False
+    return digests[recast] == digests[result]
+
+
+def _moved_rows(a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, int]) -> list[str]:
+    causes: list[str] = []
+    reordered = []
+    for name in (name for name in names if len(a[name].shape) == 2):
+        # Compared in the narrower dtype, so that a cast on top does not hide the mistake.
+        dtype = min(a[name], b[name], key=lambda tensor: tensor.nbytes).dtype
+
+        def rows(tensor: Tensor, dtype: str = dtype) -> list[int]:
+            return _row_digests(cast(tensor, dtype, ""))
+
+        try:
+            theirs, (layer, _, kind) = rows(b[name]), name.rpartition(".")
+            if name in head_sizes and any(
+                rows(rotary(a[name], head_sizes[name], way)) == theirs for way in (True, False)
+            ):
+                causes.append("q and k rows are in the other rotary order")
+            elif Counter(rows(a[name])) == Counter(theirs):
+                reordered.append(name)
+            for kinds, cause in _FUSED.items():
+                group = [f"{layer}.{each}" for each in kinds]
+                if kind in kinds and all(n in a and n in b for n in group):
+                    before, after = ([Counter(rows(side[n])) for n in group] for side in (a, b))
+                    if before != after and sum(before, Counter()) == sum(after, Counter()):
+                        causes.append(cause)
+        except CkptflowError:  # a value does not fit the narrower dtype
+            continue
+    if reordered:
+        causes.append(
+            f"rows are in another order, as when heads or ranks are swapped: {some(reordered)}"
+        )
+    return list(dict.fromkeys(causes))
+
+
+def _row_digests(matrix: Tensor) -> list[int]:
+    with Reader() as reader:
+        blocks = reader.stream(matrix)
+        return [xxhash.xxh3_64_intdigest(as_bytes(row)) for block in blocks for row in block]

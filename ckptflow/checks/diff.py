@@ -1,0 +1,88 @@
+"""Whether two checkpoints, in any two layouts, hold the same model."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ckptflow.checks import causes
+from ckptflow.checks.distance import distance
+from ckptflow.checks.fingerprint import canonical, digest_all
+from ckptflow.errors import CkptflowError
+from ckptflow.model import Model, facts_of
+from ckptflow.parallel import on_threads
+from ckptflow.tensors.recipes import Tensor, narrow
+from ckptflow.tensors.stream import Reader, Tick, no_tick
+
+# How a model is labelled or stored, and not what it computes.
+_NO_DIFFERENCE = ("model_type", "shared", "tied_embeddings", "context_length")
+
+
+class TensorDifference(Struct, frozen=True):
+    name: str
+    description: str
+    max_difference: float | None = None
+
+
+class Diff(Struct, frozen=True):
+    same: bool
+    compared: int
+    fields: dict[str, tuple[Any, Any]]
+    tensors: list[TensorDifference]
+    causes: list[str]
+    notes: list[str]
+
+
+def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
+    families = a.about.arch.family(), b.about.arch.family()
+    if families[0] != families[1]:
+        why = [f"{m.about.path}: {m.about.no_family}." for m in (a, b) if m.about.no_family]
+        return Diff(False, 0, {"family": families}, [], [], why)
+    fields, notes = _compare_facts(a, b)
+    first, second = canonical(a), canonical(b)
+    if "vocab_size" in a.about.unstated + b.about.unstated:
+        common = min(first["embed"].shape[0], second["embed"].shape[0])
+        notes.append(f"The padding is unknown, so vocabularies were compared over {common} rows.")
+        for tensors in (first, second):
+            tensors |= {name: narrow(tensors[name], 0, 0, common) for name in ("embed", "head")}
+    shared = [name for name in first if name in second]
+    copies = [(side, replica) for side, m in (("A", a), ("B", b)) for replica in m.replicas]
+    digests = digest_all((side[name] for name in shared for side in (first, second)), tick)
+    unequal = [name for name in shared if digests[first[name]] != digests[second[name]]]
+    differences = on_threads(lambda n: _describe(n, first[n], second[n], tick), unequal)
+    differences += [TensorDifference(name, "only in A") for name in first if name not in second]
+    differences += [TensorDifference(name, "only in B") for name in second if name not in first]
+    with Reader() as reader:
+        for side, replica in copies:
+            elements, largest = distance(reader, replica.original, replica.copy)
+            if elements and replica.must_equal:
+                raise CkptflowError(replica.must_equal)
+            if elements:
+                notes.append(f"In {side}, {replica.where} differs from rank 0's by {largest:.3g}.")
+    found = causes.diagnose(first, second, unequal, digests, a.about.arch)
+    return Diff(not fields and not differences, len(shared), fields, differences, found, notes)
+
+
+def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
+    first, second = facts_of(a.about.arch), facts_of(b.about.arch)
+    fields, notes = {}, []
+    for name, value in first.items():
+        sides = (("A", a.about), ("B", b.about))
+        unstated = [side for side, about in sides if name in about.unstated]
+        guessed = [side for side, about in sides if name in about.assumed]
+        if unstated or (guessed and value != second[name]):
+            notes.append(f"{name} is not stated by {' or '.join(unstated or guessed)}.")
+        elif value != second[name] and name not in _NO_DIFFERENCE:
+            fields[name] = value, second[name]
+        elif value != second[name] and name != "shared":
+            notes.append(f"{name} is {value} in A and {second[name]} in B; outputs are the same.")
+    return fields, notes
+
+
+def _describe(name: str, first: Tensor, second: Tensor, tick: Tick) -> TensorDifference:
+    if first.shape != second.shape:
+        return TensorDifference(name, f"shape {list(first.shape)} against {list(second.shape)}")
+    with Reader() as reader:
+        elements, largest = distance(reader, first, second, lambda _: tick(0))
+    dtypes = f"{first.dtype} against {second.dtype}, " * (first.dtype != second.dtype)
+    description = f"{dtypes}{elements:,} of {first.size:,} values differ, by up to {largest:.3g}"
+    return TensorDifference(name, description, largest)

@@ -1,0 +1,104 @@
+"""``verify=exact``: the output, opened as a stranger would, is complete and equals the source."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from ckptflow.checks.fingerprint import Digests, canonical, combine
+from ckptflow.errors import CkptflowError, VerificationError, bullets
+from ckptflow.model import Checkpoint, Model, facts_of
+from ckptflow.output.manifest import Verification
+from ckptflow.output.plan import Plan
+from ckptflow.request import Source
+from ckptflow.source.load import load
+from ckptflow.source.locate import locate
+from ckptflow.source.rename import rename
+from ckptflow.tensors.recipes import Tensor, Zeros, cast
+
+
+class Claim(NamedTuple):
+    """Two recipes that must give the same bytes."""
+
+    complaint: str
+    expected: Tensor
+    found: Tensor
+
+
+def compared_in(claims: list[Claim]) -> list[Tensor]:
+    return [tensor for claim in claims for tensor in (claim.expected, claim.found)]
+
+
+def broken(claims: list[Claim], digests: Digests) -> list[str]:
+    return list(
+        dict.fromkeys(c.complaint for c in claims if digests[c.expected] != digests[c.found])
+    )
+
+
+class Comparison(NamedTuple):
+    source: dict[str, Tensor]
+    output: dict[str, Tensor]
+    claims: list[Claim]
+
+    def tensors(self) -> list[Tensor]:
+        """Those whose digests decide it."""
+        return [*compared_in(self.claims), *self.source.values()]
+
+    def conclude(self, digests: Digests) -> Verification:
+        _require_none(broken(self.claims, digests))
+        fingerprints = combine(self.source, digests), combine(self.output, digests)
+        return Verification("exact", "verified", len(self.output), *fingerprints)
+
+
+def reopen(folder: Path) -> tuple[Checkpoint, Model]:
+    """Nothing of the plan is passed on: the layout and the architecture come from the files."""
+    source = Source(path=str(folder))
+    try:
+        checkpoint = load(locate(source), source)
+        for name in checkpoint.about.files:
+            if name.endswith(".safetensors"):
+                with safe_open(name, "numpy"):  # the format's own parser accepts the header
+                    pass
+        return checkpoint, rename(checkpoint)
+    except (CkptflowError, SafetensorError) as error:
+        raise VerificationError(f"Verification failed. {error}") from None
+
+
+def replica_claims(model: Model) -> list[Claim]:
+    """What holds for any output of ours, whatever it was made from."""
+    claims = [
+        Claim(f"{r.where} differs from its replica", r.original, r.copy) for r in model.replicas
+    ]
+    return claims + [
+        Claim(f"the padding of {name} is not zero", Zeros(rows.dtype, rows.shape), rows)
+        for name, rows in model.padding.items()
+    ]
+
+
+def compare(source: Model, plan: Plan, output: Model) -> Comparison:
+    wanted, found = facts_of(plan.about.arch), facts_of(output.about.arch)
+    before, after = canonical(source), canonical(output)
+    problems = [
+        f"{name} is {found.get(name)!r}; expected {value!r}"
+        for name, value in wanted.items()
+        if found.get(name) != value
+    ]
+    if output.about.layout != plan.about.layout:
+        problems.append(f"it reads as {output.about.layout}; expected {plan.about.layout}")
+    problems += [
+        f"{name} is {'missing' if name in before else 'not in the source'}"
+        for name in sorted(after.keys() ^ plan.about.arch.shapes().keys())
+    ]
+    _require_none(problems)
+    claims = [
+        Claim(f"{name} differs from the source", cast(before[name], plan.dtype, name), tensor)
+        for name, tensor in after.items()
+    ]
+    return Comparison(before, after, claims + replica_claims(output))
+
+
+def _require_none(problems: list[str]) -> None:
+    if problems:
+        raise VerificationError(
+            f"Verification failed: the output is not the source.{bullets(problems)}"
+        )

@@ -1,0 +1,61 @@
+"""Digests of tensors, and the fingerprint of a model, which no layout changes."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import xxhash
+
+from ckptflow.model import Model
+from ckptflow.parallel import batches, on_threads
+from ckptflow.request import SLAB_BYTES
+from ckptflow.source.rename import in_rotary_order
+from ckptflow.tensors.dtypes import as_bytes
+from ckptflow.tensors.recipes import Tensor
+from ckptflow.tensors.stream import Reader, Tick, no_tick
+
+Digests = Mapping[Tensor, str]
+
+
+def canonical(model: Model) -> dict[str, Tensor]:
+    """The logical tensors with their rotary rows in halves."""
+    return in_rotary_order(model, "halves").tensors
+
+
+def digest_each(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
+    digests = []
+    with Reader() as reader:
+        for tensor in tensors:
+            state = xxhash.xxh3_128()
+            for block in reader.stream(tensor):
+                state.update(as_bytes(block))
+                tick(block.nbytes)
+            shape = ",".join(map(str, tensor.shape))
+            digests.append(f"{tensor.dtype}[{shape}]{state.hexdigest()}")
+    return digests
+
+
+def in_batches(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
+    """Equal recipes are equal bytes, so each is read once."""
+    return batches(list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes, size)
+
+
+def matched(work: list[list[Tensor]], results: list[list[str]]) -> Digests:
+    pairs = (zip(*both, strict=True) for both in zip(work, results, strict=True))
+    return {tensor: digest for batch in pairs for tensor, digest in batch}
+
+
+def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
+    work = in_batches(tensors, SLAB_BYTES // 4)
+    return matched(work, on_threads(partial(digest_each, tick=tick), work))
+
+
+def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:
+    """Version 1. Manifests hold these, so any change here needs a new version beside it."""
+    lines = "".join(f"{name}\t{digests[tensors[name]]}\n" for name in sorted(tensors))
+    return "v1:" + hashlib.sha256(lines.encode()).hexdigest()[:32]
+
+
+def fingerprint(model: Model, tick: Tick = no_tick) -> str:
+    tensors = canonical(model)
+    return combine(tensors, digest_all(tensors.values(), tick))

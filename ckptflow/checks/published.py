@@ -1,0 +1,139 @@
+"""Checks on a folder that we published: is it intact, is it this conversion, may it be replaced."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ckptflow.checks import exact
+from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
+from ckptflow.errors import CkptflowError, some
+from ckptflow.files import stamp
+from ckptflow.model import MANIFEST, Model
+from ckptflow.output.manifest import (
+    FileRecord,
+    Manifest,
+    checksum,
+    listing,
+    read_manifest,
+    settings_of,
+)
+from ckptflow.output.plan import Plan
+from ckptflow.parallel import on_threads
+from ckptflow.tensors.stream import Tick, no_tick
+
+
+class Audit(NamedTuple):
+    intact: dict[str, FileRecord]  # with today's stamps
+    missing: list[str]
+    changed: list[str]
+    foreign: list[str]
+
+
+def audit(folder: Path, manifest: Manifest, trust_stamps: bool, tick: Tick = no_tick) -> Audit:
+    present = [name for name in listing(folder) if name != MANIFEST]
+    ours = [name for name in present if name in manifest.files and (folder / name).is_file()]
+
+    def current(name: str) -> FileRecord | None:
+        recorded, now = manifest.files[name], stamp(folder / name)
+        if trust_stamps and now == recorded.stamp:
+            return recorded
+        if now.size != recorded.stamp.size:
+            return None
+        fresh = checksum(folder / name, tick)
+        return fresh if fresh.sha256 == recorded.sha256 else None
+
+    records = dict(zip(ours, on_threads(current, ours), strict=True))
+    return Audit(
+        intact={name: record for name, record in records.items() if record},
+        missing=[name for name in manifest.files if name not in records],
+        changed=[name for name, record in records.items() if not record],
+        foreign=[name for name in present if name not in records],
+    )
+
+
+def verify_folder(folder: Path, tick: Tick = no_tick) -> tuple[Manifest, list[str]]:
+    """The manifest, and every way in which the folder is not as it says."""
+    if not (folder / MANIFEST).is_file():
+        raise CkptflowError(
+            f"{folder} has no {MANIFEST}, so it is no output of ckptflow. "
+            "To check it against another checkpoint, use diff."
+        )
+    manifest = read_manifest(folder)
+    found = audit(folder, manifest, trust_stamps=False, tick=tick)
+    problems = [f"{name} is missing" for name in found.missing]
+    problems += [f"{name} does not match its checksum" for name in found.changed]
+    problems += [f"{name} was not written by this conversion" for name in found.foreign]
+    if problems:
+        return manifest, problems
+    model = exact.reopen(folder)[1]
+    tensors, claims = canonical(model), exact.replica_claims(model)
+    digests = digest_all([*tensors.values(), *exact.compared_in(claims)], tick)
+    problems += exact.broken(claims, digests)
+    recorded = manifest.verification.output_fingerprint
+    if recorded and recorded != (actual := combine(tensors, digests)):
+        problems.append(f"the fingerprint is {actual}; the manifest says {recorded}")
+    return manifest, problems
+
+
+def _never_replaced(folder: Path, names: list[str]) -> CkptflowError:
+    return CkptflowError(
+        f"{folder} holds files that no manifest of ckptflow lists ({some(names)}), so it is never "
+        "replaced. Choose another output.path."
+    )
+
+
+def require_only_ours(folder: Path) -> Manifest | None:
+    """The manifest of a folder that may be replaced; None if there is nothing in it."""
+    names = listing(folder)
+    manifest = read_manifest(folder) if MANIFEST in names else None
+    listed = {MANIFEST, *manifest.files} if manifest else set()
+    if foreign := [name for name in names if name not in listed]:
+        raise _never_replaced(folder, foreign)
+    return manifest
+
+
+def _refuse_other(folder: Path, differences: list[str]) -> CkptflowError:
+    return CkptflowError(
+        f"{folder} holds a different conversion (it differs in {some(differences)}). "
+        "Set output.overwrite=true to replace it, or choose another output.path."
+    )
+
+
+def screen(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
+    """Refuse what can be refused without reading weights; return a manifest with our settings."""
+    manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
+    differences = settings_of(plan).unlike(manifest.settings) if manifest else []
+    if manifest and not differences:
+        return manifest
+    require_only_ours(folder)
+    if differences and not overwrite:
+        raise _refuse_other(folder, differences)
+    return None
+
+
+def up_to_date(
+    folder: Path, plan: Plan, model: Model, overwrite: bool, tick: Tick = no_tick
+) -> Manifest | None:
+    """The manifest, with fresh stamps, if the folder is this conversion; None if it must be made."""
+    manifest = screen(folder, plan, overwrite)
+    if manifest is None:
+        return None
+    # A source that was moved, copied or touched may still be the same, which only its bytes show.
+    recorded = manifest.verification.source_fingerprint
+    same = manifest.source.files == model.about.files or (
+        recorded is not None and recorded == fingerprint(model, tick)
+    )
+    found = audit(folder, manifest, trust_stamps=True, tick=tick) if same else None
+    if found and not found.missing and not found.changed:
+        source = replace(manifest.source, path=model.about.path, files=model.about.files)
+        return replace(manifest, source=source, files=found.intact)
+    require_only_ours(folder)
+    if not overwrite and not found:
+        raise _refuse_other(folder, ["the source's weights"])
+    if not overwrite and found and found.changed:
+        raise CkptflowError(
+            f"In {folder}, {some(found.changed)} changed after it was written. "
+            "Set output.overwrite=true to convert it again."
+        )
+    return None

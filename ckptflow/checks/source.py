@@ -1,0 +1,75 @@
+"""Checks on a source that need its weights, made before anything is written."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from ckptflow import containers
+from ckptflow.checks.distance import distance
+from ckptflow.containers import mindspore
+from ckptflow.errors import CkptflowError
+from ckptflow.files import read_text
+from ckptflow.model import Model
+from ckptflow.request import Source
+from ckptflow.tensors.stream import BLOCK_BYTES, Reader, Tick, no_tick
+
+_CHECKLIST = "checklist.chk"
+
+
+def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str, float]:
+    """Return the largest drift of each tensor whose replicas differ within the tolerance."""
+    files = [Path(name) for name in model.about.files]
+    if source.checklist:
+        _check_checklist(files[0].parent, files, tick)
+    for path in files:
+        if path.suffix == ".ckpt" and containers.container_of(path) == "mindspore":
+            mindspore.check_crc(path, tick)
+    drift: dict[str, float] = {}
+    with Reader() as reader:
+        for replica in model.replicas:
+            elements, largest = distance(reader, replica.original, replica.copy, tick)
+            if not elements:
+                continue
+            if replica.must_equal:
+                raise CkptflowError(replica.must_equal)
+            if largest > source.replica_tolerance:
+                raise CkptflowError(
+                    f"{replica.where} should repeat rank 0's {replica.name}, but differs by "
+                    f"{largest:.3g}. Check that the ranks are of one checkpoint, or raise "
+                    f"source.replica_tolerance from {source.replica_tolerance:g}."
+                )
+            drift[replica.name] = max(drift.get(replica.name, 0), largest)
+    return drift
+
+
+def drift_warnings(drift: dict[str, float]) -> list[str]:
+    if not drift:
+        return []
+    worst = max(drift, key=drift.__getitem__)
+    return [
+        f"Replicas of {len(drift)} tensors differ between the source's ranks, by up to "
+        f"{drift[worst]:.3g} ({worst}). Rank 0's were taken."
+    ]
+
+
+def _check_checklist(folder: Path, weights: list[Path], tick: Tick) -> None:
+    checklist = folder / _CHECKLIST
+    if not checklist.is_file():
+        raise CkptflowError(f"source.checklist is true, but there is no {checklist}.")
+    listed = {}
+    for line in filter(None, map(str.strip, read_text(checklist).splitlines())):
+        match = re.fullmatch(r"([0-9a-fA-F]{32}|[0-9a-fA-F]{64})\s+\*?(?:\./)?([^/\0]+)", line)
+        if not match:
+            raise CkptflowError(f"{checklist} has a line that is no checksum: {line[:80]!r}.")
+        listed[folder / match[2]] = match[1].lower()
+    for path in dict.fromkeys([*weights, *listed]):
+        if path not in listed or not path.is_file():
+            raise CkptflowError(f"{path.name} is not both in {checklist} and beside it.")
+        # Meta's download scripts use MD5 and its newer tools SHA-256, under one file name.
+        digest = hashlib.new("md5" if len(listed[path]) == 32 else "sha256", usedforsecurity=False)
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                digest.update(block)
+                tick(len(block))
+        if digest.hexdigest() != listed[path]:
+            raise CkptflowError(f"{path} does not match {_CHECKLIST}. Download it again.")

@@ -1,0 +1,47 @@
+"""Containers know bytes and nothing of models: each indexes a file, and frames one from shapes."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers import distributed, mindspore, safetensors, torch_file
+from ckptflow.containers.base import FileSpec, Frame
+from ckptflow.errors import CkptflowError
+from ckptflow.files import reject_placeholder
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+_FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
+    "safetensors": safetensors.frame,
+    "torch": torch_file.frame,
+    "distcp": distributed.frame,
+    "mindspore": mindspore.frame,
+}
+
+
+def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
+    """Without the items' CRCs, the lengths are right and some header bytes are not."""
+    return _FRAMES[file.container](file, crcs or [0] * len(file.items))
+
+
+def container_of(path: Path) -> str:
+    """Told by content, since ``.bin`` and ``.ckpt`` each name several things."""
+    head = reject_placeholder(path)
+    if head.startswith((b"PK\x03\x04", b"\x80")) and head[4:9] != b"\0\0\0\0{":
+        return "torch"
+    if head[4:9] == b"\0\0\0\0{" or path.suffix == ".safetensors":
+        return "safetensors"
+    if head.startswith(b"\x0a") and path.suffix == ".ckpt":
+        return "mindspore"
+    if head.startswith(b"GGUF"):
+        raise CkptflowError(f"{path} is a GGUF file, which is not supported. Use its source.")
+    raise CkptflowError(
+        f"{path} is not a safetensors, torch or MindSpore file: it begins with {head[:12]!r}. "
+        "If it is compressed or encrypted, unpack it; otherwise download it again."
+    )
+
+
+def read_tree(path: Path) -> Any:
+    """What a file holds, with ``Stored`` recipes in place of tensors. Reads headers only."""
+    readers = {"safetensors": safetensors, "torch": torch_file, "mindspore": mindspore}
+    return readers[container_of(path)].read(path)

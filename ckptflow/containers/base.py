@@ -1,0 +1,88 @@
+"""What every container shares: how a file to be written is described, and how damage is told."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ckptflow import limits
+from ckptflow.errors import CkptflowError
+from ckptflow.tensors.dtypes import ITEM_SIZE
+from ckptflow.tensors.recipes import Shape
+
+KeyPath = tuple[str, ...]  # keys of nested dicts, outermost first
+
+
+class Item(Struct, frozen=True, array_like=True, gc=False):
+    """A tensor's place in a file."""
+
+    key: KeyPath
+    dtype: str
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZE[self.dtype]
+
+
+class FileSpec(Struct, frozen=True):
+    """Everything in a weight file but the weights. The last three fields are for torch files."""
+
+    name: str
+    container: str
+    items: list[Item]
+    aliases: dict[str, str] = {}  # further top-level key -> the key whose storage it shares
+    nones: list[KeyPath] = []
+    extras: bytes = b""  # further top-level keys, from ``pickling.pairs``
+
+
+class Hole(NamedTuple):
+    """Room for the next bytes of an item."""
+
+    item: int
+    length: int
+
+
+# A file from its first byte to its last. The lengths never depend on the items' CRCs.
+Frame = Iterator[bytes | Hole]
+
+
+def length_of(piece: bytes | Hole) -> int:
+    return piece.length if isinstance(piece, Hole) else len(piece)
+
+
+@contextmanager
+def damage_reported(path: Path | str, kind: str) -> Iterator[None]:
+    """Parsers index and unpack what a file gives them. This words whatever that raises."""
+    try:
+        yield
+    except (
+        ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError,
+        ValueError, struct.error, zipfile.BadZipFile, zlib.error,
+    ) as error:  # fmt: skip
+        raise CkptflowError(
+            f"{path} is a damaged or cut-off {kind} ({str(error)[:200]}). "
+            "Download or copy it again."
+        ) from None
+
+
+def whole_numbers(numbers: object) -> Shape:
+    """Sizes, strides or offsets as a file gave them, checked."""
+    if not isinstance(numbers, list | tuple) or len(numbers) > limits.DIMENSIONS:
+        raise ValueError(f"a shape is not a list of at most {limits.DIMENSIONS} numbers")
+    if not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
+        raise ValueError("a size or offset is not a whole number")
+    return tuple(numbers)
+
+
+def checked_shape(numbers: object) -> Shape:
+    shape = whole_numbers(numbers)
+    if math.prod(n or 1 for n in shape) > limits.ELEMENTS:
+        raise ValueError(f"shape {shape} is above the limit of {limits.ELEMENTS:,} elements")
+    return shape

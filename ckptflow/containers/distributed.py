@@ -1,0 +1,183 @@
+"""torch's distributed checkpoint: a pickled index, and files of chunks that are each a torch zip."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptflow import limits
+from ckptflow.containers import pickling, torch_file
+from ckptflow.containers.base import (
+    FileSpec,
+    Frame,
+    Hole,
+    Item,
+    checked_shape,
+    damage_reported,
+    length_of,
+    whole_numbers,
+)
+from ckptflow.containers.unpickling import Record, unpickle
+from ckptflow.errors import CkptflowError
+from ckptflow.files import reject_placeholder
+from ckptflow.tensors.recipes import Shape, Stored, Tensor, concat
+
+INDEX = ".metadata"
+_METADATA = "torch.distributed.checkpoint.metadata."
+
+
+class Place(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+class Chunk(NamedTuple):
+    """Where an item lies in the whole tensor of its key."""
+
+    key: str
+    whole_shape: Shape
+    corner: Shape
+
+
+class Index:
+    """The entries of a distributed checkpoint. Only chunks that are asked for are opened."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / INDEX
+        self.shapes: dict[str, Shape] = {}
+        self._places: dict[str, dict[Shape, Place]] = {}
+        reject_placeholder(self._path)
+        limits.enforce(f"The size of {self._path}", self._path.stat().st_size, limits.HEADER_BYTES)
+        with damage_reported(self._path, "checkpoint index"):
+            metadata = unpickle(self._path.read_bytes())[0].state
+            for key, entry in metadata["state_dict_metadata"].items():
+                if entry.name.endswith("TensorStorageMetadata"):
+                    self.shapes[_text(key)] = checked_shape(entry.state["size"].args[0])
+            for index, info in metadata["storage_data"].items():
+                corner, where = index.state.get("offset"), info.state
+                if where.get("transform_descriptors"):
+                    raise CkptflowError(f"{folder} has compressed chunks, which are not supported.")
+                extent = whole_numbers([where["offset"], where["length"]])
+                places = self._places.setdefault(_text(index.state["fqn"]), {})
+                corner = whole_numbers(corner.args[0]) if corner else ()
+                places[corner] = Place(_text(where["relative_path"]), *extent)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
+
+    def value(self, key: str) -> Any:
+        """An entry that is no tensor."""
+        with damage_reported(self._path, "checkpoint index"):
+            return self._open(self._places[key][()])
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        tensors = {}
+        for key in filter(wanted, self.shapes):
+            with damage_reported(self._path, "checkpoint index"):
+                chunks = [(corner, self._open(at)) for corner, at in self._places[key].items()]
+                rank = len(self.shapes[key])
+                if not all(isinstance(c, Stored) and len(c.shape) == rank for _, c in chunks):
+                    raise ValueError(f"a chunk of {key} is no tensor of {rank} dimensions")
+                tensors[key] = _tile(key, chunks, self.shapes[key], 0)
+        return tensors
+
+    def _open(self, place: Place) -> Any:
+        if Path(place.file).name != place.file or "\0" in place.file:
+            raise CkptflowError(f"{self._path} points outside its folder, at {place.file!r}.")
+        path = self._folder / place.file
+        reject_placeholder(path)
+        with damage_reported(path, "chunk file"), path.open("rb") as file:
+            if place.offset + place.length > path.stat().st_size:
+                raise ValueError("it is shorter than the index says")
+            return torch_file.read_zip(file, path, place.offset, place.length)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a name is not text")
+    return value
+
+
+def _tile(key: str, chunks: list[tuple[Shape, Stored]], shape: Shape, axis: int) -> Tensor:
+    """Join a grid of chunks, axis by axis, and require that it covers the shape exactly."""
+    if axis == len(shape):
+        ((_, only),) = chunks
+        return only
+    parts: list[Tensor] = []
+    end = 0
+    ordered = sorted((c for c in chunks if c[1].size), key=lambda chunk: chunk[0][axis])
+    for start, group in itertools.groupby(ordered, key=lambda chunk: chunk[0][axis]):
+        part = _tile(key, list(group), shape, axis + 1)
+        first = parts[0] if parts else part
+        if start != end or (part.dtype, part.shape[:axis]) != (first.dtype, first.shape[:axis]):
+            raise ValueError(f"the chunks of {key} do not fit together")
+        parts.append(part)
+        end += part.shape[axis]
+    if end != shape[axis]:
+        raise ValueError(f"the chunks of {key} do not cover it")
+    return concat(parts, axis)
+
+
+def _chunk_frame(item: Item, index: int, crc: int) -> Frame:
+    return torch_file.archive(torch_file.pickled_tensor(item, 0), [(Hole(index, item.nbytes), crc)])
+
+
+def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    for index, item in enumerate(file.items):
+        yield from _chunk_frame(item, index, crcs[index])
+
+
+def index_bytes(
+    files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Place]
+) -> bytes:
+    """The index of files whose items are these chunks, and of entries that are no tensors."""
+    entries: dict[str, Record] = {}
+    storage: dict[Record, Record] = {}
+    lengths: dict[tuple[str, Shape], int] = {}
+    for file, chunks in files:
+        offset = 0
+        for item, chunk in zip(file.items, chunks, strict=True):
+            if chunk.key not in entries:
+                entries[chunk.key] = _tensor_entry(item.dtype, chunk.whole_shape)
+            if (item.dtype, item.shape) not in lengths:
+                lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
+            known, corner = entries[chunk.key].state["chunks"], _size(chunk.corner)
+            place = Place(file.name, offset, lengths[item.dtype, item.shape])
+            name = _made("MetadataIndex", fqn=chunk.key, index=len(known), offset=corner)
+            storage[name] = _storage_info(place)
+            known.append(_made("ChunkStorageMetadata", offsets=corner, sizes=_size(item.shape)))
+            offset += place.length
+    for key, place in values.items():
+        entries[key] = _made("BytesStorageMetadata")
+        storage[_made("MetadataIndex", fqn=key, index=None)] = _storage_info(place)
+    metadata = _made(
+        "Metadata",
+        state_dict_metadata=entries,
+        planner_data=None,
+        storage_data=storage,
+        storage_meta=None,
+        version="1.0.0",
+    )
+    return pickling.dumps(metadata)
+
+
+def _made(name: str, **state: Any) -> Record:
+    return pickling.instance(_METADATA + name, state)
+
+
+def _size(shape: Shape) -> Record:
+    return Record("torch.Size", (shape,))
+
+
+def _storage_info(place: Place) -> Record:
+    state = {"relative_path": place.file, "offset": place.offset, "length": place.length}
+    return pickling.instance("torch.distributed.checkpoint.filesystem._StorageInfo", state)
+
+
+def _tensor_entry(dtype: str, shape: Shape) -> Record:
+    strided = Record("torch.serialization._get_layout", ("torch.strided",))
+    contiguous = Record(_METADATA + "_MEM_FORMAT_ENCODING", (0,))
+    state = (Record(f"torch.{dtype}"), strided, False, contiguous, False)
+    properties = pickling.instance(_METADATA + "TensorProperties", state)
+    return _made("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=[])

@@ -1,0 +1,147 @@
+"""MindSpore's .ckpt: a protobuf of named tensors, indexed by seeking over the payloads."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from zlib_ng import zlib_ng
+
+from ckptflow import limits
+from ckptflow.containers.base import FileSpec, Frame, Hole, checked_shape, damage_reported
+from ckptflow.errors import CkptflowError
+from ckptflow.tensors.dtypes import DTYPES
+from ckptflow.tensors.recipes import Shape, Stored, dense_strides
+from ckptflow.tensors.stream import BLOCK_BYTES, Tick
+
+PIECE_BYTES = 512 << 20  # protobuf cannot hold 2 GB in one message; MindSpore cuts here
+_ENTRY, _NAME, _TENSOR, _MAP = 0x0A, 0x0A, 0x12, 0x1A
+_DIMENSION, _DTYPE, _CONTENT = 0x08, 0x12, 0x1A
+_TRAILER, _TRAILER_BYTES = b"crc_num", 17
+_DTYPE_NAMES = {dtype.mindspore: name for name, dtype in DTYPES.items() if dtype.mindspore}
+
+
+def read(path: Path) -> dict[str, Stored]:
+    pieces: dict[str, tuple[str, Shape, list[tuple[int, int]]]] = {}
+    previous = None
+    with damage_reported(path, "MindSpore checkpoint"), path.open("rb") as file:
+        end = _trailer(file)[0]
+        for number, (key, length) in enumerate(_fields(file, 0, end)):
+            limits.enforce(f"The number of tensors in {path}", number, limits.TENSORS)
+            if key != _ENTRY:
+                raise ValueError("it has an unknown field; an encrypted file looks like this")
+            name, dtype, shape, payload = _entry(file, length, path)
+            if name != previous:  # a name that comes back later replaces the earlier tensor
+                pieces[name] = (dtype, shape, [])
+            elif pieces[name][:2] != (dtype, shape):
+                raise ValueError(f"the pieces of {name} disagree")
+            pieces[name][2].append(payload)
+            previous = name
+        return {
+            name: _joined(path, name, *found) for name, found in pieces.items() if found[0] != "str"
+        }
+
+
+def _entry(file: BinaryIO, length: int, path: Path) -> tuple[str, str, Shape, tuple[int, int]]:
+    name, dtype, dimensions, payload = "", "", [], (0, 0)
+    for key, size in _fields(file, file.tell(), length):
+        if key == _NAME:
+            name = file.read(min(size, 4096)).decode()
+        elif key == _MAP:
+            raise CkptflowError(
+                f"{path}: {name} is a hash-table parameter, which is not supported."
+            )
+        elif key == _TENSOR:
+            for inner, value in _fields(file, file.tell(), size):
+                if inner == _DIMENSION:
+                    dimensions = [*checked_shape(dimensions), value]
+                elif inner == _DTYPE:
+                    dtype = file.read(min(value, 64)).decode()
+                elif inner == _CONTENT:
+                    payload = (file.tell(), value)
+    return name, dtype, checked_shape([] if dimensions == [0] else dimensions), payload
+
+
+def _joined(path: Path, name: str, dtype: str, shape: Shape, at: list[tuple[int, int]]) -> Stored:
+    if dtype not in _DTYPE_NAMES:
+        raise CkptflowError(
+            f"{path}: {name} has the dtype {dtype!r}, which is not supported. "
+            "If the weights are quantised, convert the unquantised model."
+        )
+    gaps, position, end = [], at[0][0], at[0][0]
+    for offset, length in at:
+        if offset != end:
+            gaps.append((position, offset - end))
+        position, end = position + length, offset + length
+    strides = dense_strides(shape)
+    tensor = Stored(_DTYPE_NAMES[dtype], shape, str(path), at[0][0], strides, tuple(gaps))
+    if position - tensor.offset != tensor.nbytes:
+        raise ValueError(f"{name} has {position - tensor.offset} bytes for the shape {shape}")
+    return tensor
+
+
+def _fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]]:
+    """Each field's key and number. Where the number is a length, the file is at the payload."""
+    end = start + length
+    while start < end:
+        file.seek(start)
+        key, number = _read_varint(file), _read_varint(file)
+        start = file.tell() + (number if key & 7 == 2 else 0)
+        if start > end or key & 7 not in (0, 2):
+            raise ValueError("a field is malformed or reaches past the end")
+        yield key, number
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = file.read(1)[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number is too long")
+
+
+def _trailer(file: BinaryIO) -> tuple[int, int | None]:
+    """Where the entries end, and the CRC that follows them if there is one."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _TRAILER_BYTES, 0))
+    tail = file.read()
+    if len(tail) == _TRAILER_BYTES and tail.startswith(_TRAILER):
+        return size - _TRAILER_BYTES, int.from_bytes(tail[len(_TRAILER) :], "big")
+    return size, None
+
+
+def check_crc(path: Path, tick: Tick) -> None:
+    """Check the optional trailer. MindSpore itself does so only on request."""
+    with path.open("rb") as file:
+        end, expected = _trailer(file)
+        if expected is None:
+            return
+        file.seek(0)
+        crc = 0
+        for start in range(0, end, BLOCK_BYTES):
+            crc = zlib_ng.crc32(file.read(min(BLOCK_BYTES, end - start)), crc)
+            tick(0)
+    if crc != expected:
+        raise CkptflowError(f"{path} does not match its own CRC. Download or copy it again.")
+
+
+def _head(key: int, number: int) -> bytes:
+    code = bytearray([key])
+    while number >= 0x80:
+        code.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*code, number])
+
+
+def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    for index, item in enumerate(file.items):
+        name, dtype = item.key[0].encode(), str(DTYPES[item.dtype].mindspore).encode()
+        dimensions = b"".join(_head(_DIMENSION, length) for length in item.shape)
+        for start in range(0, item.nbytes, PIECE_BYTES):
+            length = min(PIECE_BYTES, item.nbytes - start)
+            tensor = dimensions + _head(_DTYPE, len(dtype)) + dtype + _head(_CONTENT, length)
+            entry = _head(_NAME, len(name)) + name + _head(_TENSOR, len(tensor) + length) + tensor
+            yield _head(_ENTRY, len(entry) + length) + entry
+            yield Hole(index, length)

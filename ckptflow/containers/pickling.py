@@ -1,0 +1,73 @@
+"""Writes pickles that name torch's classes without importing them.
+
+Protocol 2 with no memo: the bytes depend on the values alone, and torch's restricted loader knows
+every instruction.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptflow.containers.unpickling import Record
+
+
+class Raw(NamedTuple):
+    """Instructions that leave one value on the stack."""
+
+    code: bytes
+
+
+def dumps(value: Any) -> bytes:
+    return b"\x80\x02" + encode(value) + b"."
+
+
+def pairs(mapping: Mapping[Any, Any]) -> bytes:
+    """A dict's keys and values, ready to be set among others."""
+    return b"".join(encode(key) + encode(value) for key, value in mapping.items())
+
+
+def dict_of(encoded_pairs: bytes) -> Raw:
+    return Raw(b"}(" + encoded_pairs + b"u" if encoded_pairs else b"}")
+
+
+def persistent(reference: Any) -> Raw:
+    return Raw(encode(reference) + b"Q")
+
+
+def instance(name: str, state: Any) -> Record:
+    return Record(name, (), state)
+
+
+def encode(value: Any) -> bytes:
+    match value:
+        case str():
+            raw = value.encode()
+            return b"X" + struct.pack("<I", len(raw)) + raw
+        case bool():
+            return b"\x88" if value else b"\x89"
+        case int() if -(1 << 31) <= value < 1 << 31:
+            return b"J" + struct.pack("<i", value)
+        case int():
+            raw = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            return b"\x8a" + bytes([len(raw)]) + raw
+        case Raw():
+            return value.code
+        case tuple():
+            return b"(" + b"".join(map(encode, value)) + b"t" if value else b")"
+        case None:
+            return b"N"
+        case float():
+            return b"G" + struct.pack(">d", value)
+        case list():
+            return b"](" + b"".join(map(encode, value)) + b"e" if value else b"]"
+        case dict():
+            return dict_of(pairs(value)).code
+        case Record():
+            module, _, name = value.name.rpartition(".")
+            code = f"c{module}\n{name}\n".encode()
+            if value.args is None:
+                return code
+            if value.state is None:
+                return code + encode(value.args) + b"R"
+            return code + encode(value.args) + b"\x81" + encode(value.state) + b"b"
+    raise TypeError(f"cannot pickle {type(value).__name__}")

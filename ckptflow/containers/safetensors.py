@@ -1,0 +1,83 @@
+"""The safetensors container: a JSON header, then the tensors end to end."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptflow import limits
+from ckptflow.containers.base import (
+    FileSpec,
+    Frame,
+    Hole,
+    checked_shape,
+    damage_reported,
+    whole_numbers,
+)
+from ckptflow.errors import CkptflowError
+from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
+from ckptflow.tensors.recipes import Stored, dense_strides
+
+_DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
+
+
+def read(path: Path) -> dict[str, Stored]:
+    size = path.stat().st_size
+    with damage_reported(path, "safetensors file"), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if 8 + length > size:
+            raise ValueError(f"its header claims {length:,} bytes, and the file has {size:,}")
+        limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
+        header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
+        header.pop("__metadata__", None)
+        limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
+        tensors = {key: _tensor(path, 8 + length, key, entry) for key, entry in header.items()}
+        end = 8 + length
+        for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
+            if tensor.offset != end:
+                raise ValueError("its tensors overlap or leave gaps")
+            end += tensor.nbytes
+        if end != size:
+            raise ValueError(f"its header describes {end:,} bytes, and the file has {size:,}")
+        return tensors
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) != len(pairs):
+        raise ValueError("its header has a name twice")
+    return mapping
+
+
+def _tensor(path: Path, data_start: int, key: str, entry: dict[str, Any]) -> Stored:
+    key.encode()  # JSON can spell a lone surrogate, which nothing can print or store
+    if entry["dtype"] not in _DTYPE_NAMES:
+        raise CkptflowError(
+            f"{path}: {key} has the dtype {entry['dtype']}, which is not supported. "
+            "If the weights are quantised, convert the unquantised model."
+        )
+    shape, (start, stop) = checked_shape(entry["shape"]), whole_numbers(entry["data_offsets"])
+    dtype = _DTYPE_NAMES[entry["dtype"]]
+    tensor = Stored(dtype, shape, str(path), data_start + start, dense_strides(shape))
+    if tensor.nbytes != stop - start:
+        raise ValueError(f"{key} has {stop - start} bytes for the shape {shape}")
+    return tensor
+
+
+def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    # Widest elements first, so that every tensor is aligned although there can be no gaps.
+    order = sorted(range(len(file.items)), key=lambda i: -ITEM_SIZE[file.items[i].dtype])
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for item in (file.items[index] for index in order):
+        header[item.key[0]] = {
+            "dtype": DTYPES[item.dtype].safetensors,
+            "shape": item.shape,
+            "data_offsets": (start, start + item.nbytes),
+        }
+        start += item.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    yield len(text).to_bytes(8, "little") + text
+    for index in order:
+        yield Hole(index, file.items[index].nbytes)

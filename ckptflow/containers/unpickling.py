@@ -1,0 +1,161 @@
+"""Reads a pickle as data. There is no import and no call here, so a pickle can run nothing.
+
+Python's own unpickler, even with ``find_class`` replaced, lets a file set attributes on whatever
+it is given, allocate gigabytes from a four-byte length and overflow the C stack.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from mmap import mmap
+from typing import Any
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Record:
+    """An inert stand-in for a class or function (``args`` is None), or for an object of it."""
+
+    name: str
+    args: tuple[Any, ...] | None = None
+    state: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+_NUMBERS = {
+    ord(code): struct.Struct(form)
+    for code, form in {"K": "<B", "M": "<H", "J": "<i", "G": ">d"}.items()
+}
+# opcode -> (bytes in the length that follows it, what the payload means)
+_SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
+    **{
+        op: (width, lambda raw: raw.decode(errors="replace"))
+        for op, width in {0x8C: 1, ord("X"): 4, 0x8D: 8, ord("U"): 1, ord("T"): 4}.items()
+    },
+    **{op: (width, bytes) for op, width in {ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8}.items()},
+    0x8A: (1, lambda raw: int.from_bytes(raw, "little", signed=True)),
+}
+_DICTS = ("collections.OrderedDict", "collections.defaultdict")
+_SCALARS = (str, int, float, bytes, type(None), Record)
+
+
+def unpickle(
+    data: bytes | mmap,
+    start: int = 0,
+    persistent: Callable[[Any], Any] = lambda reference: Record("persistent", (reference,)),
+    rebuild: Callable[[Record], Any] = lambda record: record,
+) -> tuple[Any, int]:
+    """The value of the pickle at ``start``, and where it ends.
+
+    ``rebuild`` sees each would-be call, and may return a value to stand for it.
+    """
+    stack: list[Any] = []
+    outer: list[list[Any]] = []
+    memo: dict[int, Any] = {}
+    at = start
+    while True:
+        op = data[at]
+        at += 1
+        if op in b"hjqr":
+            width = 1 if op in b"hq" else 4
+            slot = int.from_bytes(data[at : at + width], "little")
+            at += width
+            if op in b"hj":
+                stack.append(memo[slot])
+            else:
+                memo[slot] = stack[-1]
+        elif op == 0x94:
+            memo[len(memo)] = stack[-1]
+        elif op in _NUMBERS:
+            stack.append(_NUMBERS[op].unpack_from(data, at)[0])
+            at += _NUMBERS[op].size
+        elif op in _SIZED:
+            width, meaning = _SIZED[op]
+            end = at + width + int.from_bytes(data[at : at + width], "little")
+            stack.append(meaning(data[at + width : end]))
+            at = end
+        elif op in _CONSTANTS:
+            stack.append(_CONSTANTS[op])
+        elif op in b"(":
+            outer.append(stack)
+            stack = []
+        elif op in b"tuel1\x90\x91":
+            marked, stack = stack, outer.pop()
+            _close_mark(op, marked, stack)
+        elif op in b"R\x81\x92":
+            if op == 0x92:
+                stack.pop()  # keyword arguments
+            args, function = stack.pop(), stack.pop()
+            if not isinstance(args, tuple) or not isinstance(function, Record):
+                raise ValueError("its pickle has a malformed call")
+            stack.append({} if function.name in _DICTS else rebuild(Record(function.name, args)))
+        elif op in b"Q":
+            stack.append(persistent(stack.pop()))
+        elif op in b"c":
+            end = data.find(b"\n", data.find(b"\n", at) + 1)
+            if not at < end < at + 1024:
+                raise ValueError("its pickle has a malformed class name")
+            stack.append(Record(data[at:end].decode().replace("\n", ".")))
+            at = end + 1
+        elif op in b"\x80\x95":
+            at += 1 if op == 0x80 else 8  # protocol and frame length
+        elif op in b".":
+            return stack.pop(), at
+        else:
+            _rearrange(op, stack)
+
+
+def _close_mark(op: int, marked: list[Any], stack: list[Any]) -> None:
+    if op in b"t\x91":
+        stack.append(tuple(marked))
+    elif op in b"l":
+        stack.append(marked)
+    elif op in b"u":
+        _set_items(stack[-1], marked)
+    elif op in b"e\x90" and not isinstance(stack[-1], Record):
+        stack[-1].extend(marked)
+
+
+def _rearrange(op: int, stack: list[Any]) -> None:
+    if op in b"\x85\x86\x87":
+        stack.append(tuple(reversed([stack.pop() for _ in range(op - 0x84)])))
+    elif op in b"}":
+        stack.append({})
+    elif op in b"]\x8f":  # a set becomes a list, so that nothing needs hashing
+        stack.append([])
+    elif op in b"b":
+        state = stack.pop()
+        if isinstance(stack[-1], Record):  # an OrderedDict's state is only its _metadata
+            stack[-1].state = state
+    elif op in b"s":
+        value, key = stack.pop(), stack.pop()
+        _set_items(stack[-1], [key, value])
+    elif op in b"a":
+        _close_mark(ord("e"), [stack.pop()], stack)
+    elif op == 0x93:
+        name, module = stack.pop(), stack.pop()
+        if not isinstance(name, str) or not isinstance(module, str) or len(name + module) > 1024:
+            raise ValueError("its pickle has a malformed class name")
+        stack.append(Record(f"{module}.{name}"))
+    elif op in b"0":
+        stack.pop()
+    elif op in b"2":
+        stack.append(stack[-1])
+    else:
+        raise ValueError(f"its pickle has the unknown instruction {op:#04x}")
+
+
+def _set_items(target: Any, flat: list[Any]) -> None:
+    if isinstance(target, Record):  # a subclass of dict
+        target.state = target.state if isinstance(target.state, dict) else {}
+        target = target.state
+    if not isinstance(target, dict):
+        raise ValueError("its pickle sets items on something that is no dict")
+    for key, value in zip(flat[::2], flat[1::2], strict=True):
+        # Hashing nested tuples can take exponential time or the whole stack.
+        flat_key = isinstance(key, _SCALARS) or (
+            isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
+        )
+        target[key if flat_key else Record("key", (key,))] = value

@@ -1,0 +1,53 @@
+"""Frames an uncompressed zip around holes. ``zipfile`` can only write members one after another."""
+
+import struct
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptflow.containers.base import Frame, Hole, length_of
+
+ZIP64_FROM = 0xFFFFFFFF
+_ALIGNMENT = 64  # what torch.save gives, and mmap=True relies on
+_FIRST_DAY = 0x21  # 1980-01-01, so that no clock reaches the file
+
+
+class Member(NamedTuple):
+    name: str
+    content: bytes | Hole
+    crc: int = 0  # of a hole's bytes
+
+
+def frame(members: Iterable[Member]) -> Frame:
+    directory, position = [], 0
+    for member in members:
+        name, size = member.name.encode(), length_of(member.content)
+        crc = member.crc if isinstance(member.content, Hole) else zlib.crc32(member.content)
+        wide = max(size, position) >= ZIP64_FROM
+        short_size, short_position = (0xFFFFFFFF,) * 2 if wide else (size, position)
+        version = 45 if wide else 20
+        common = struct.pack(
+            "<5H3IH", version, 0, 0, 0, _FIRST_DAY, crc, short_size, short_size, len(name)
+        )
+        extra = struct.pack("<2H2Q", 1, 16, size, size) if wide else b""
+        filler = -(position + 30 + len(name) + len(extra) + 4) % _ALIGNMENT
+        extra += b"FB" + struct.pack("<H", filler) + b"Z" * filler
+        header = b"PK\3\4" + common + struct.pack("<H", len(extra)) + name + extra
+        yield header
+        yield member.content
+        extra = struct.pack("<2H3Q", 1, 24, size, size, position) if wide else b""
+        ending = struct.pack("<4H2I", len(extra), 0, 0, 0, 0, short_position)
+        directory.append(b"PK\1\2" + struct.pack("<H", version) + common + ending + name + extra)
+        position += len(header) + size
+    listing, count = b"".join(directory), len(directory)
+    yield listing + _end_records(count, len(listing), position)
+
+
+def _end_records(count: int, size: int, start: int) -> bytes:
+    if count < 0xFFFF and start + size < ZIP64_FROM:
+        return b"PK\5\6" + struct.pack("<4H2IH", 0, 0, count, count, size, start, 0)
+    return (
+        b"PK\6\6" + struct.pack("<Q2H2I4Q", 44, 45, 45, 0, 0, count, count, size, start)
+        + b"PK\6\7" + struct.pack("<IQI", 0, start + size, 1)
+        + b"PK\5\6" + struct.pack("<4H2IH", 0, 0, 0xFFFF, 0xFFFF, 0xFFFFFFFF, 0xFFFFFFFF, 0)
+    )  # fmt: skip

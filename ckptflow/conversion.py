@@ -1,0 +1,154 @@
+"""The steps of a conversion that both front ends share, and the whole of it on plain threads."""
+
+import shlex
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ckptflow.checks import exact, logits, published
+from ckptflow.checks.fingerprint import digest_all
+from ckptflow.checks.source import check_source, drift_warnings
+from ckptflow.errors import CkptflowError
+from ckptflow.files import require_unchanged
+from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.megatron.arguments import OUTPUT
+from ckptflow.model import MANIFEST, SUMS, Checkpoint, Model
+from ckptflow.output import manifest as manifests
+from ckptflow.output.destination import Destination
+from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
+from ckptflow.output.plan import Plan, split
+from ckptflow.output.slabs import Receipt, seal, write_slab, write_small
+from ckptflow.parallel import on_threads
+from ckptflow.request import LEVELS, Request, Source
+from ckptflow.source import hub
+from ckptflow.source.load import load
+from ckptflow.source.locate import locate
+from ckptflow.source.rename import in_rotary_order, rename
+from ckptflow.tensors.stream import Tick, no_tick
+
+UNVERIFIED = Verification("none", "unverified")
+
+
+class Outcome(NamedTuple):
+    path: Path
+    manifest: Manifest
+    up_to_date: bool
+
+
+def with_folder(flags: list[str], folder: Path) -> list[str]:
+    return [flag.replace(OUTPUT, shlex.quote(str(folder))) for flag in flags]
+
+
+def read(source: Source) -> tuple[Checkpoint, Model]:
+    checkpoint = load(locate(source), source)
+    return checkpoint, rename(checkpoint)
+
+
+def plan_for(model: Model, request: Request) -> Plan:
+    ordered = in_rotary_order(model, LAYOUTS[request.target.layout].rotary)
+    return split(ordered, request.target, request.slab_bytes)
+
+
+def destination_for(plan: Plan, request: Request) -> Destination:
+    if request.verify == "logits":
+        logits.require_decoder(plan.source)
+    destination = Destination(request.output)
+    destination.require_usable(plan.source)
+    return destination
+
+
+def needs_stronger_check(manifest: Manifest, request: Request) -> bool:
+    return LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level)
+
+
+def publish(
+    request: Request,
+    plan: Plan,
+    destination: Destination,
+    staging: Path,
+    files: dict[str, FileRecord],
+    verification: Verification,
+    receipts: list[Receipt],
+    drift: dict[str, float],
+) -> Manifest:
+    require_unchanged(plan.source.files)
+    for name, file in plan.about.cargo.side_files.items():
+        if file.sha256 and file.sha256 != files[name].sha256:
+            raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
+    write_small(staging / SUMS, manifests.sums_bytes(files))
+    warnings = plan.about.warnings + drift_warnings(drift)
+    if underflows := sum(receipt.underflows for receipt in receipts):
+        warnings.append(f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero.")
+    source = plan.source
+    manifest = Manifest(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions=manifests.versions(),
+        config=request.config,
+        source=SourceRecord(source.path, source.layout, request.source.hub, source.files, drift),
+        settings=manifests.settings_of(plan),
+        model=plan.about.arch.summary(),
+        random_weights=plan.about.cargo.random_weights,
+        verification=verification,
+        launch_flags=with_folder(plan.launch_flags, destination.path),
+        left_out=plan.left_out,
+        notes=plan.about.notes,
+        warnings=warnings,
+        files=files | {SUMS: manifests.checksum(staging / SUMS)},
+    )
+    write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
+    published.require_only_ours(destination.path)  # a long run gives others time to write there
+    destination.publish(staging)
+    return manifest
+
+
+def refresh(destination: Destination, plan: Plan, manifest: Manifest) -> Manifest:
+    """Record new stamps, a new verdict, or the new place of a folder that was moved."""
+    manifest = replace(manifest, launch_flags=with_folder(plan.launch_flags, destination.path))
+    if manifest != manifests.read_manifest(destination.path):
+        destination.rewrite_manifest(manifest)
+    return manifest
+
+
+def run(request: Request) -> Outcome:
+    request = replace(request, source=hub.fetch(request.source))
+    checkpoint, model = read(request.source)
+    plan = plan_for(model, request)
+
+    def verify(folder: Path) -> Verification:
+        if request.verify == "none":
+            return UNVERIFIED
+        reopened, output = exact.reopen(folder)
+        comparison = exact.compare(model, plan, output)
+        verification = comparison.conclude(digest_all(comparison.tensors()))
+        if request.verify == "exact":
+            return verification
+        figures = logits.check_logits(checkpoint, reopened, plan.dtype)
+        return replace(verification, level="logits", logits=figures)
+
+    destination = destination_for(plan, request)
+    with destination.locked():
+        if manifest := published.up_to_date(destination.path, plan, model, request.overwrite):
+            if needs_stronger_check(manifest, request):
+                manifest = replace(manifest, verification=verify(destination.path))
+            return Outcome(destination.path, refresh(destination, plan, manifest), True)
+        drift = check_source(model, request.source)
+        staging = destination.stage(plan)
+        receipts, files = write(plan, staging)
+        require_unchanged(plan.source.files)
+        verification = verify(staging)
+        manifest = publish(
+            request, plan, destination, staging, files, verification, receipts, drift
+        )
+        return Outcome(destination.path, manifest, False)
+
+
+def write(
+    plan: Plan, staging: Path, tick: Tick = no_tick
+) -> tuple[list[Receipt], dict[str, FileRecord]]:
+    receipts = on_threads(partial(write_slab, folder=str(staging), tick=tick), plan.slabs)
+    seal(plan, receipts, staging)
+    records = on_threads(lambda name: manifests.checksum(staging / name, tick), plan.sizes)
+    return receipts, dict(zip(plan.sizes, records, strict=True))

@@ -1,0 +1,99 @@
+"""What every family shares."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from msgspec import Meta, Struct
+
+from ckptflow import limits
+from ckptflow.tensors.recipes import Shape
+
+Facts = dict[str, Any]  # fields of an architecture, as far as they are known
+
+Size = Annotated[int, Meta(ge=1, le=limits.AXIS)]
+SizeOrNone = Annotated[int, Meta(ge=0, le=limits.AXIS)]  # 0: the model has no such part
+Repeats = Annotated[int, Meta(ge=1, le=limits.REPEATS)]
+RepeatsOrNone = Annotated[int, Meta(ge=0, le=limits.REPEATS)]
+Length = Annotated[int, Meta(ge=1, le=1 << 31)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+
+# The placeholders of name templates, and the field that says how far each counts.
+COUNTERS = {"layer": "num_layers", "text_layer": "text_num_layers", "expert": "num_experts"}
+
+
+class Kind(NamedTuple):
+    """One logical tensor, or one for each layer or expert."""
+
+    template: str
+    axes: tuple[str, ...]  # attributes of the architecture
+    when: str | None  # present only if this attribute is true
+
+
+def kinds(
+    prefix: str, axes: dict[str, str], when: str | None = None, alias: str = ""
+) -> dict[str, Kind]:
+    """Tensors named ``prefix + name``, which layout tables call ``alias + name``."""
+    return {alias + name: Kind(prefix + name, tuple(a.split()), when) for name, a in axes.items()}
+
+
+def kind_of(name: str) -> str:
+    """A name with its layer and expert numbers blanked."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "N", name)
+
+
+class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
+    """The facts that give a model's weights their meaning."""
+
+    TITLE: ClassVar[str]
+    KINDS: ClassVar[dict[str, Kind]] = {}
+    # Stand-ins for facts that change outputs but no shape. Files that lack them can be inspected
+    # and compared, but not converted.
+    PLACEHOLDERS: ClassVar[Facts] = {}
+
+    @classmethod
+    def family(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    @classmethod
+    def derive(cls, facts: Facts) -> Facts:
+        """The facts that follow from these."""
+        return {}
+
+    def has(self, kind: str) -> bool:
+        when = self.KINDS[kind].when
+        return when is None or bool(getattr(self, when))
+
+    def indices(self, kind: str) -> Iterator[dict[str, int]]:
+        names = re.findall(r"{(\w+)}", self.KINDS[kind].template)
+        for numbers in itertools.product(*(range(getattr(self, COUNTERS[n])) for n in names)):
+            yield dict(zip(names, numbers, strict=True))
+
+    def shape(self, kind: str) -> Shape:
+        return tuple(getattr(self, axis) for axis in self.KINDS[kind].axes)
+
+    def shapes(self) -> dict[str, Shape]:
+        """Every logical tensor that this model must have, in a layer-by-layer order."""
+        found = [
+            (tuple(index.values()), self.KINDS[kind].template.format_map(index), shape)
+            for kind in filter(self.has, self.KINDS)
+            for shape in [self.shape(kind)]
+            for index in self.indices(kind)
+        ]
+        return {name: shape for _, name, shape in sorted(found, key=lambda entry: entry[0])}
+
+    def ties(self) -> dict[str, str]:
+        """Logical tensors that are by definition equal to another."""
+        return {}
+
+    def rotary_tensors(self) -> dict[str, int]:
+        """Logical tensors whose rows have a rotary order, with their head size."""
+        return {}
+
+    def split_counts(self) -> dict[str, int]:
+        """What a tensor-parallel size must divide."""
+        return {}
+
+    def summary(self) -> str:
+        raise NotImplementedError

@@ -1,0 +1,123 @@
+"""CLIP with a ViT: a vision tower, and optionally its last norm, the projections and the text."""
+
+import math
+from typing import ClassVar, Literal, Self
+
+from msgspec.structs import replace
+
+from ckptflow.families.base import (
+    Architecture,
+    Facts,
+    Kind,
+    Positive,
+    Repeats,
+    RepeatsOrNone,
+    Size,
+    SizeOrNone,
+    kinds,
+)
+
+# With these values, a model is the bare vision tower that Megatron keeps.
+TOWER_ONLY: Facts = {
+    "post_norm": False,
+    "embed_size": 0,
+    "text_num_layers": 0,
+    "text_hidden_size": 0,
+    "text_ffn_size": 0,
+    "text_num_heads": 0,
+    "vocab_size": 0,
+    "context_length": 0,
+}
+
+
+def _norm(name: str, width: str) -> dict[str, str]:
+    return {name: width, f"{name}_bias": width}
+
+
+def _block(width: str, ffn: str) -> dict[str, str]:
+    linears = dict.fromkeys("qkvo", (width, width)) | {"up": (ffn, width), "down": (width, ffn)}
+    return {
+        **_norm("attention_norm", width),
+        **_norm("mlp_norm", width),
+        **{name: " ".join(axes) for name, axes in linears.items()},
+        **{f"{name}_bias": axes[0] for name, axes in linears.items()},
+    }
+
+
+_VISION = {
+    "class_token": "hidden_size",
+    "patches": "hidden_size channels patch_size patch_size",
+    "positions": "positions hidden_size",
+    **_norm("pre_norm", "hidden_size"),
+}
+_TEXT = {
+    "embed": "vocab_size text_hidden_size",
+    "positions": "context_length text_hidden_size",
+    **_norm("final_norm", "text_hidden_size"),
+    "projection": "embed_size text_hidden_size",
+}
+_TEXT_BLOCK = _block("text_hidden_size", "text_ffn_size")
+
+
+class Clip(Architecture, frozen=True, kw_only=True, tag="clip"):
+    TITLE: ClassVar[str] = "CLIP model"
+    KINDS: ClassVar[dict[str, Kind]] = {
+        **kinds("vision.", _VISION),
+        **kinds("vision.layers.{layer}.", _block("hidden_size", "ffn_size")),
+        **kinds("vision.", _norm("post_norm", "hidden_size"), "post_norm"),
+        **kinds("vision.", {"projection": "embed_size hidden_size"}, "embed_size"),
+        **kinds("text.", _TEXT, "text_num_layers", alias="text_"),
+        **kinds("text.layers.{text_layer}.", _TEXT_BLOCK, "text_num_layers", alias="text_"),
+        **kinds("", {"logit_scale": ""}, "text_num_layers"),
+    }
+
+    num_layers: Repeats
+    hidden_size: Size
+    ffn_size: Size
+    num_heads: Repeats
+    patch_size: Size
+    image_size: Size
+    channels: Size = 3
+    activation: Literal["quick_gelu", "gelu"]
+    norm_eps: Positive
+    post_norm: bool = False
+    embed_size: SizeOrNone = 0
+    text_num_layers: RepeatsOrNone = 0
+    text_hidden_size: SizeOrNone = 0
+    text_ffn_size: SizeOrNone = 0
+    text_num_heads: RepeatsOrNone = 0
+    vocab_size: SizeOrNone = 0
+    context_length: SizeOrNone = 0
+
+    def __post_init__(self) -> None:
+        towers = [(self.hidden_size, self.num_heads)]
+        towers += [(self.text_hidden_size, self.text_num_heads)] if self.text_num_layers else []
+        for width, heads in towers:
+            if not heads or width % heads:
+                raise ValueError(f"{heads} heads do not divide a width of {width}")
+
+    @classmethod
+    def derive(cls, facts: Facts) -> Facts:
+        if facts.get("positions") and facts.get("patch_size"):
+            return {"image_size": math.isqrt(facts["positions"] - 1) * facts["patch_size"]}
+        return {}
+
+    @property
+    def positions(self) -> int:
+        return (self.image_size // self.patch_size) ** 2 + 1
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.num_heads
+
+    def tower(self) -> Self:
+        return replace(self, **TOWER_ONLY)
+
+    def split_counts(self) -> dict[str, int]:
+        return {"attention heads": self.num_heads, "MLP rows": self.ffn_size}
+
+    def summary(self) -> str:
+        return (
+            f"CLIP {'ViT' if self.text_num_layers else 'vision tower'}, {self.num_layers} layers, "
+            f"width {self.hidden_size}, {self.num_heads} heads, patch {self.patch_size}"
+        )

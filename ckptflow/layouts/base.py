@@ -1,0 +1,175 @@
+"""What a layout must say, and the checks that all layouts share."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from ckptflow.containers.base import FileSpec, Item
+from ckptflow.errors import CkptflowError, some
+from ckptflow.families import AnyArchitecture
+from ckptflow.families.base import Architecture, Facts
+from ckptflow.layouts.table import Entry, Table, expand, unranked
+from ckptflow.model import Description, Options, RotaryOrder, StoredTensors
+
+Items = list[tuple[Entry, Item]]
+WeightFile = tuple[FileSpec, list[Entry]]  # an entry for each item
+
+
+class Found(Struct, kw_only=True):
+    """What a layout's own files say."""
+
+    family: type[Architecture]
+    stored: StoredTensors
+    facts: Facts
+    defaults: Facts = {}  # fair guesses at facts that the files do not state
+    placeholders: Facts = {}  # as ``Architecture.PLACEHOLDERS``
+    options: Options = field(default_factory=Options)
+    hf_config: dict[str, Any] = {}
+    extras: bytes = b""
+    no_family: str = ""
+    notes: list[str] = []
+
+
+class Package(Struct):
+    """The files of a checkpoint to be written."""
+
+    weights: list[WeightFile]
+    small_files: dict[str, bytes] = {}
+    warnings: list[str] = []
+    notes: list[str] = []
+    launch_flags: list[str] = []
+
+
+class Layout:
+    name: ClassVar[str]
+    source: ClassVar[str]  # the value of ``source=`` that covers it
+    families: ClassVar[tuple[type[Architecture], ...]]
+    settings: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
+    rotary: ClassVar[RotaryOrder] = "halves"
+    default_dtype: ClassVar[str] = "keep"
+
+    def table(self, arch: Any, options: Options) -> Table:
+        raise NotImplementedError
+
+    def entries(self, arch: Any, options: Options) -> list[Entry]:
+        return expand(self.table(arch, options), arch, options, unranked)
+
+    def stores_ties(self, options: Options) -> bool:
+        """Whether a tied tensor is written a second time, under its own name."""
+        return True
+
+    # Reading
+
+    def find(self, folder: Path) -> list[Path]:
+        """This layout's weight files in a folder; none if it is not in this layout."""
+        raise NotImplementedError
+
+    def claims(self, keys: Collection[str]) -> bool:
+        """Whether a lone file with these keys is in this layout."""
+        return False
+
+    def root(self, path: Path) -> Path:
+        """The folder of the config and side files that go with a source path."""
+        return path if path.is_dir() else path.parent
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        """``known`` is what the user and ckptflow.json say; the caller merges it in."""
+        raise NotImplementedError
+
+    def refine(self, arch: Any, options: Options) -> Options:
+        """The options of a source, once its whole architecture is known."""
+        return options
+
+    # Writing
+
+    def kept(self, arch: AnyArchitecture) -> AnyArchitecture:
+        """The part of a model that this layout has room for."""
+        return arch
+
+    def obstacles(self, arch: Any) -> Iterable[str]:
+        """Settings that change the model's outputs, and that this layout cannot state."""
+        return ()
+
+    def needless_facts(self, options: Options) -> frozenset[str]:
+        """Facts that may stay unstated when writing."""
+        return frozenset()
+
+    def tp_problem(self, arch: Any, options: Options) -> str | None:
+        return undivided(arch.split_counts(), options.tp)
+
+    def settle(self, arch: Any, options: Options) -> Options:
+        """A target's options with the derived ones filled in."""
+        return options
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        raise NotImplementedError
+
+
+def undivided(counts: Mapping[str, int], tp: int) -> str | None:
+    return next((f"does not divide the {n} {what}" for what, n in counts.items() if n % tp), None)
+
+
+def one_file(name: str, container: str, items: Items, **more: Any) -> WeightFile:
+    return FileSpec(name, container, [i for _, i in items], **more), [e for e, _ in items]
+
+
+def by_file(items: Items) -> dict[str, Items]:
+    """Items by rank file, with keys nested at each slash."""
+    files: dict[str, Items] = {}
+    for entry, item in items:
+        nested = replace(item, key=tuple(entry.key.split("/")))
+        files.setdefault(entry.rank, []).append((entry, nested))
+    return dict(sorted(files.items()))
+
+
+def existing(folder: Path, *names: str) -> list[Path]:
+    """The first of these files that is there, even as a broken link."""
+    paths = (folder / name for name in names)
+    return next(([path] for path in paths if path.exists() or path.is_symlink()), [])
+
+
+def numbered(folder: Path, name: str) -> list[Path]:
+    """The files ``name.format(0)``, ``name.format(1)``..., which must have no gap."""
+    before, after = re.split(r"{.*}", name)
+    pattern = re.compile(re.escape(before) + r"(\d{1,4})" + re.escape(after))
+    present = [int(m[1]) for path in folder.iterdir() if (m := pattern.fullmatch(path.name))]
+    paths = [folder / name.format(rank) for rank in range(max(present, default=-1) + 1)]
+    require_files(folder, paths)
+    return paths
+
+
+def require_files(folder: Path, paths: Iterable[Path]) -> None:
+    if missing := [str(p.relative_to(folder)) for p in paths if not (p.exists() or p.is_symlink())]:
+        raise CkptflowError(
+            f"{folder} is incomplete: {some(missing)} is missing. Download or copy it again."
+        )
+
+
+def require_ranks(files: list[Path], expected: int) -> None:
+    """For rank files whose shapes show how many there should be."""
+    if expected != len(files):
+        raise CkptflowError(
+            f"{files[0]} is one of {expected} shards, but {len(files)} were found. Set source.path "
+            "to the folder, and if a shard is missing there, download or copy it again."
+        )
+
+
+def stated(config: Mapping[str, Any], keys: Mapping[str, str]) -> Facts:
+    """The facts in a config, given each fact's key there."""
+    return {fact: config[key] for fact, key in keys.items() if config.get(key) is not None}
+
+
+def as_config(arch: Architecture, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {key: getattr(arch, fact) for fact, key in keys.items()}
+
+
+def main_dtype(items: Items) -> str:
+    """The dtype of most of the bytes."""
+    sizes: dict[str, int] = {}
+    for _, item in items:
+        sizes[item.dtype] = sizes.get(item.dtype, 0) + item.nbytes
+    return max(sizes, key=sizes.__getitem__)

@@ -1,0 +1,138 @@
+"""CodeGeeX's nested checkpoint, whole or as one file for each tensor rank."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers import pickling, read_tree
+from ckptflow.containers.state_dict import children, flatten
+from ckptflow.containers.unpickling import unpickle
+from ckptflow.errors import CkptflowError, some
+from ckptflow.families.base import Facts
+from ckptflow.families.codegeex import CodeGeeX
+from ckptflow.files import check_nesting, read_text
+from ckptflow.layouts.base import (
+    Found,
+    Items,
+    Layout,
+    Package,
+    by_file,
+    numbered,
+    one_file,
+    require_ranks,
+)
+from ckptflow.layouts.megatron.folders import TRACKER
+from ckptflow.layouts.table import (
+    COLUMNS,
+    ROWS,
+    Entry,
+    Rule,
+    Table,
+    aliased,
+    by_rank,
+    expand,
+    measure,
+    table,
+    with_biases,
+)
+from ckptflow.model import Description, Options
+
+FILE = "mp_rank_{:02d}_model_states.pt"
+_MODEL = "module/language_model/"  # a slash is a level of nesting
+_BLOCK = with_biases(
+    {
+        "input_layernorm.weight": Rule("attention_norm"),
+        "attention.query.weight": Rule("q", ROWS),
+        "attention.key.weight": Rule("k", ROWS),
+        "attention.value.weight": Rule("v", ROWS),
+        "attention.dense.weight": Rule("o", COLUMNS),
+        "post_attention_layernorm.weight": Rule("mlp_norm"),
+        "mlp.dense_h_to_4h.weight": Rule("up", ROWS),
+        "mlp.dense_4h_to_h.weight": Rule("down", COLUMNS),
+    }
+)
+_OUTER = {
+    "embedding/word_embeddings/weight": Rule("embed", ROWS),
+    "embedding/position_embeddings/weight": Rule("positions"),
+    "topQueryEmbedding/top_query_embeddings/weight": Rule("top_positions", ROWS),
+    **with_biases({"transformer/final_layernorm.weight": Rule("final_norm")}),
+}
+TABLE = {
+    **table(_MODEL, _OUTER),
+    **table(_MODEL + "transformer/layers.{layer}.", _BLOCK),
+    **table(_MODEL + "transformer/topQueryLayer.", aliased("top_", _BLOCK)),
+}
+
+
+class CodeGeeXLayout(Layout):
+    name = "codegeex"
+    source = "codegeex"
+    families = (CodeGeeX,)
+    settings = ("tp",)
+
+    def table(self, arch: CodeGeeX, options: Options) -> Table:
+        return TABLE
+
+    def entries(self, arch: CodeGeeX, options: Options) -> list[Entry]:
+        return expand(TABLE, arch, options, by_rank(FILE))
+
+    def find(self, folder: Path) -> list[Path]:
+        if (folder / TRACKER).is_file():
+            step = read_text(folder / TRACKER).strip()
+            if step.isdecimal() and (folder / f"global_step{step[:20]}").is_dir():
+                folder /= f"global_step{step}"
+        return numbered(folder, FILE)
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return "language_model.topQueryEmbedding.top_query_embeddings.weight" in keys
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        trees = [children(read_tree(path)) or {} for path in files]
+        ranks = [
+            dict(flatten({"module": tree.get("module", tree)}, path, "/"))
+            for tree, path in zip(trees, files, strict=True)
+        ]
+        query = ranks[0].get(_MODEL + "transformer/topQueryLayer.attention.query.weight")
+        if query and len(query.shape) == 2 and query.size:
+            require_ranks(files, query.shape[1] // query.shape[0])
+        others = {k: v for k, v in trees[0].items() if k not in ("module", "language_model")}
+        plain = {key: value for key, value in others.items() if _is_plain({key: value})}
+        dropped = [key for key in others if key not in plain and isinstance(key, str)]
+        return Found(
+            family=CodeGeeX,
+            stored={FILE.format(rank): {**tensors} for rank, tensors in enumerate(ranks)},
+            facts=measure(TABLE, CodeGeeX, ranks[0], len(files)),
+            options=Options(tp=len(files)),
+            extras=pickling.dumps(plain),
+            notes=[f"Passed over {some(dropped)}: not plain values."] if dropped else [],
+        )
+
+    def needless_facts(self, options: Options) -> frozenset[str]:
+        return frozenset({"num_heads"} if options.tp == 1 else ())
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        plain = unpickle(about.cargo.extras)[0] if about.cargo.extras else {}
+        if "mp_world_size" in plain:  # DeepSpeed's record of the split
+            plain["mp_world_size"] = options.tp
+        extras = pickling.pairs(plain)
+        return Package(
+            [one_file(name, "torch", held, extras=extras) for name, held in by_file(items).items()]
+        )
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        check_nesting(value, "a value")
+    except CkptflowError:
+        return False
+    pending, text = [value], 0
+    while pending:
+        value = pending.pop()
+        if type(value) is dict:
+            pending += [*value, *value.values()]
+        elif type(value) in (list, tuple):
+            pending += value
+        elif type(value) not in (str, int, float, bool, type(None)):
+            return False
+        text += len(value) if isinstance(value, str) else 0
+    return text < 1 << 24  # a pickle can repeat one long string many times in a few bytes

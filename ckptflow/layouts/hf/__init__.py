@@ -1,0 +1,140 @@
+"""Hugging Face folders, of safetensors or of .bin files, and bare state dicts."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers.state_dict import unwrapped
+from ckptflow.errors import CkptflowError, UnsupportedError
+from ckptflow.families import Clip, Decoder, Opaque
+from ckptflow.families.base import Facts
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
+from ckptflow.layouts.hf import clip, decoder, shards
+from ckptflow.layouts.table import Entry, Part, Rule, Table
+from ckptflow.model import Description, Options
+from ckptflow.tensors.recipes import Stored, Tensor, rows
+
+CONFIG = "config.json"
+_HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)")
+
+
+class HuggingFace(Layout):
+    name = "hf"
+    source = "hf"
+    families = (Decoder, Clip, Opaque)
+    settings = ("max_shard_size", "shards")
+    stem, suffix, container = "model", ".safetensors", "safetensors"
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.stem}{self.suffix}.index.json"
+
+    def table(self, arch: Decoder | Clip, options: Options) -> Table:
+        return decoder.table_of(arch.model_type) if isinstance(arch, Decoder) else clip.TABLE
+
+    def entries(self, arch: Any, options: Options) -> list[Entry]:
+        if not isinstance(arch, Opaque):
+            return super().entries(arch, options)
+        return [
+            Entry("", name, shape, (Part(name, 0, rows(shape)),), Rule(""))
+            for name, shape in arch.tensors.items()
+        ]
+
+    def stores_ties(self, options: Options) -> bool:
+        return False
+
+    def find(self, folder: Path) -> list[Path]:
+        # The same order as transformers, so that we convert the weights that it would load.
+        if single := existing(folder, self.stem + self.suffix):
+            return single
+        if existing(folder, self.index_name):
+            return shards.listed_files(folder / self.index_name)
+        if any(folder.glob(f"{self.stem}-*-of-*{self.suffix}")):
+            raise CkptflowError(f"{folder} has shards but no {self.index_name}. Download it too.")
+        return []
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return True
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
+        if config.get("quantization_config"):
+            raise CkptflowError(
+                f"{root / CONFIG} describes quantised weights, which are not supported. "
+                "Convert the unquantised model."
+            )
+        notes: list[str] = []
+        saved = shards.read(files, root / self.index_name, notes)
+        try:
+            family = clip if config.get("model_type") in clip.TYPES else decoder
+            found = family.read(config, unwrapped(saved, root), known)
+        except UnsupportedError as reason:
+            found = _opaque(config, unwrapped(saved, root, known_names=False), known)
+            found.no_family = str(reason)
+        found.notes += notes
+        return found
+
+    def settle(self, arch: Any, options: Options) -> Options:
+        if options.shards and options.max_shard_size:
+            raise CkptflowError("Set target.shards or target.max_shard_size, not both.")
+        if options.shards or options.max_shard_size:
+            return options
+        return Options(max_shard_size=5 * 10**9)
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch, config = about.arch, dict(about.cargo.hf_config)
+        if isinstance(arch, Decoder):
+            config |= decoder.config_of(arch)
+        elif isinstance(arch, Clip):
+            config = clip.config_of(arch, config)
+        dtype = main_dtype(items)
+        if config and "float" in dtype:
+            _set_dtype(config, dtype)
+        groups = shards.divide(items, options)
+        names = shards.file_names(self.stem, self.suffix, len(groups))
+        # A .bin file can hold two names for one storage, which a strict load then finds.
+        shared = arch.shared if isinstance(arch, Opaque) else {}
+        aliases = shared if self.container == "torch" else {}
+        weights = []
+        for name, group in zip(names, groups, strict=True):
+            keys = {entry.key for entry, _ in group}
+            here = {alias: key for alias, key in aliases.items() if key in keys}
+            weights.append(one_file(name, self.container, group, aliases=here))
+        small_files = {CONFIG: json_bytes(config)} if config else {}
+        if len(groups) > 1:
+            small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
+        return Package(weights, small_files)
+
+
+class HuggingFaceBin(HuggingFace):
+    name = "hf_bin"
+    stem, suffix, container = "pytorch_model", ".bin", "torch"
+
+
+def _set_dtype(config: dict[str, Any], dtype: str) -> None:
+    """transformers 4 reads one key and 5 prefers the other; nested configs have their own."""
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    for key, inner in config.items():
+        if isinstance(inner, dict) and (inner.get("dtype") or inner.get("torch_dtype")):
+            config[key] = dict(inner)
+            _set_dtype(config[key], dtype)
+
+
+def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+    first_names: dict[Tensor, str] = {}
+    shared = {}
+    # transformers keeps the embedding and ties the rest to it, so heads must not come first.
+    for name in sorted(tensors, key=lambda n: (bool(_HEADS.fullmatch(n)), "shared" not in n)):
+        tensor = tensors[name]
+        if isinstance(tensor, Stored) and tensor.size:
+            if (first := first_names.setdefault(tensor, name)) != name:
+                shared[name] = first
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    for alias, name in dict(known.get("shared", {})).items():
+        if alias not in shapes and name in tensors:
+            shapes[alias], shared[alias] = shapes[name], name
+    facts = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
+    facts["tensors"] = dict(sorted(shapes.items(), key=lambda item: shards.natural_order(item[0])))
+    return Found(family=Opaque, stored={"": tensors}, facts=facts, hf_config=config)

@@ -1,0 +1,96 @@
+"""CLIP in transformers: whole, or the vision tower with or without its projection."""
+
+from typing import Any
+
+from ckptflow.errors import UnsupportedError
+from ckptflow.families.base import Facts
+from ckptflow.families.clip import Clip
+from ckptflow.layouts.base import Found, as_config, stated
+from ckptflow.layouts.table import aliased, measure, table, with_biases
+from ckptflow.tensors.recipes import Tensor
+
+TYPES = ("clip", "clip_vision_model")
+_BLOCK = {
+    "layer_norm1.weight": "attention_norm",
+    **{f"self_attn.{n}_proj.weight": n for n in "qkv"},
+    "self_attn.out_proj.weight": "o",
+    "layer_norm2.weight": "mlp_norm",
+    "mlp.fc1.weight": "up",
+    "mlp.fc2.weight": "down",
+}
+_NORMS = {
+    "vision_model.pre_layrnorm.weight": "pre_norm",  # so spelt
+    "vision_model.post_layernorm.weight": "post_norm",
+    "text_model.final_layer_norm.weight": "text_final_norm",
+}
+_OUTER = {
+    "vision_model.embeddings.class_embedding": "class_token",
+    "vision_model.embeddings.patch_embedding.weight": "patches",
+    "vision_model.embeddings.position_embedding.weight": "positions",
+    "visual_projection.weight": "projection",
+    "text_model.embeddings.token_embedding.weight": "text_embed",
+    "text_model.embeddings.position_embedding.weight": "text_positions",
+    "text_projection.weight": "text_projection",
+    "logit_scale": "logit_scale",
+}
+TABLE = {
+    **table("", _OUTER),
+    **with_biases(table("", _NORMS)),
+    **with_biases(table("vision_model.encoder.layers.{layer}.", _BLOCK)),
+    **with_biases(aliased("text_", table("text_model.encoder.layers.{text_layer}.", _BLOCK))),
+}
+_TOWER_KEYS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_size": "intermediate_size",
+    "num_heads": "num_attention_heads",
+}
+_SHARED_KEYS = {"activation": "hidden_act", "norm_eps": "layer_norm_eps"}
+_VISION_KEYS = _TOWER_KEYS | _SHARED_KEYS
+_VISION_KEYS |= {"patch_size": "patch_size", "image_size": "image_size", "channels": "num_channels"}
+_TEXT_KEYS = {f"text_{fact}": key for fact, key in _TOWER_KEYS.items()} | _SHARED_KEYS
+_TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embeddings"}
+_DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+    if "embeddings.class_embedding" in tensors:  # as a freshly built CLIPVisionModel saves
+        tensors = {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
+    if any(key.startswith("classifier.") for key in tensors):
+        raise UnsupportedError("a CLIP with a classifier is not known")
+
+    def tower(name: str, heads: int) -> dict[str, Any]:
+        own = (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {})
+        whole = config["model_type"] == "clip"
+        return _DEFAULTS | {"num_attention_heads": heads} | (own if whole else config)
+
+    vision, text = tower("vision", 12), tower("text", 8)
+    if vision["hidden_act"] not in ("quick_gelu", "gelu"):
+        raise UnsupportedError(f"hidden_act={vision['hidden_act']!r} is not supported")
+    facts, token_ids = measure(TABLE, Clip, tensors) | stated(vision, _VISION_KEYS), {}
+    if config["model_type"] == "clip":
+        if stated(text, _SHARED_KEYS) != stated(vision, _SHARED_KEYS):
+            raise UnsupportedError("its towers differ in activation or epsilon")
+        facts |= {"text_num_layers": facts.get("text_num_layers", 12), "post_norm": True}
+        facts |= stated(text, _TEXT_KEYS)
+        token_ids = {key: text[key] for key in _TOKEN_IDS if key in text}
+    elif "post_norm" not in known:  # only our own record may say that there is none
+        facts["post_norm"] = True
+    return Found(family=Clip, stored={"": tensors}, facts=facts, hf_config=token_ids)
+
+
+def config_of(arch: Clip, carried: dict[str, Any]) -> dict[str, Any]:
+    projection = {"projection_dim": arch.embed_size} if arch.embed_size else {}
+    vision = as_config(arch, _VISION_KEYS) | projection | {"model_type": "clip_vision_model"}
+    if not arch.text_num_layers:
+        return vision | {"architectures": ["CLIPVisionModel" + "WithProjection" * bool(projection)]}
+    # OpenAI's text tower pools at the end-of-text token, which is the vocabulary's last.
+    ids = {"bos_token_id": arch.vocab_size - 2, "eos_token_id": arch.vocab_size - 1}
+    ids |= {key: carried[key] for key in _TOKEN_IDS if key in carried}
+    return projection | {
+        "architectures": ["CLIPModel"],
+        "model_type": "clip",
+        "vision_config": vision,
+        "text_config": as_config(arch, _TEXT_KEYS) | projection | ids,
+    }

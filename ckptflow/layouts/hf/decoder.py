@@ -1,0 +1,170 @@
+"""Decoders in transformers: their names, and their config.json in both directions."""
+
+import re
+from typing import Any
+
+from ckptflow import limits
+from ckptflow.errors import UnsupportedError
+from ckptflow.families.base import Facts
+from ckptflow.families.decoder import Decoder
+from ckptflow.families.variants import VARIANTS, Variant
+from ckptflow.layouts.base import Found, as_config, stated
+from ckptflow.layouts.table import Table, measure, table
+from ckptflow.tensors.recipes import Tensor, narrow, select
+
+_OUTER = {
+    "model.embed_tokens.weight": "embed",
+    "model.norm.weight": "final_norm",
+    "lm_head.weight": "head",
+}
+_LAYER = {
+    "input_layernorm.weight": "attention_norm",
+    **{f"self_attn.{n}_proj.weight": n for n in "qkvo"},
+    **{f"self_attn.{n}_proj.bias": f"{n}_bias" for n in "qkv"},
+    **{f"self_attn.{n}_norm.weight": f"{n}_norm" for n in "qk"},
+    "post_attention_layernorm.weight": "mlp_norm",
+    **{f"mlp.{n}_proj.weight": n for n in ("gate", "up", "down")},
+    "mlp.gate.weight": "router",
+    **{f"mlp.experts.{{expert}}.{n}_proj.weight": f"expert_{n}" for n in ("gate", "up", "down")},
+}
+_KEYS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn_size": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "norm_eps": "rms_norm_eps",
+    "rope_theta": "rope_theta",
+    "context_length": "max_position_embeddings",
+    "tied_embeddings": "tie_word_embeddings",
+}
+_EXPERT_KEYS = {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
+LLAMA3_KEYS = {
+    "rope_factor": "factor",
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_context": "original_max_position_embeddings",
+}
+_SCALING_KEYS = {"default": {}, "linear": {"rope_factor": "factor"}, "llama3": LLAMA3_KEYS}
+_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
+# Keys that change outputs, with the only value that the family covers.
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "use_sliding_window": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "is_causal": True,
+}
+_REWRITTEN = {
+    "architectures", "model_type", "hidden_act", "rope_scaling", "rope_parameters", "dtype",
+    "torch_dtype", "num_local_experts", "num_experts", "transformers_version", "_name_or_path",
+}  # fmt: skip
+_FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(gate_up|down)_proj")
+
+
+def table_of(model_type: str) -> Table:
+    own = VARIANTS[model_type].hf_names
+    replaced = {kind for kinds in own.values() for kind in kinds.split()}
+    usual = {key: kind for key, kind in _LAYER.items() if kind not in replaced}
+    return table("", _OUTER) | table("model.layers.{layer}.", usual | dict(own))
+
+
+def _keys(variant: Variant) -> dict[str, str]:
+    window = {"sliding_window": "sliding_window"} if variant.sliding_window else {}
+    return _KEYS | window | (_EXPERT_KEYS if variant.experts else {}) | dict(variant.hf_keys)
+
+
+def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+    model_type = config.get("model_type") if config else known.get("model_type")
+    if not config and not model_type:
+        raise UnsupportedError("there is no config.json beside it")
+    if not isinstance(model_type, str) or model_type not in VARIANTS:
+        raise UnsupportedError(f"the architecture {model_type!r} is not known")
+    variant, rules = VARIANTS[model_type], table_of(model_type)
+    tensors = _unfused(tensors, rules)
+    facts = {"model_type": model_type, "qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm}
+    if not config:
+        facts = measure(rules, Decoder, tensors) | facts
+        defaults = {"context_length": 2048, "tied_embeddings": "lm_head.weight" not in tensors}
+        return Found(family=Decoder, stored={"": tensors}, facts=facts, defaults=defaults)
+    _require_supported(config, variant)
+    keys = _keys(variant)
+    full = _DEFAULTS | dict(variant.hf_defaults) | config
+    experts = full.get("num_local_experts") or full.get("num_experts")
+    facts |= stated(full | {"num_experts": experts, "num_local_experts": experts}, keys)
+    return Found(
+        family=Decoder,
+        stored={"": tensors},
+        facts=facts | _rope_facts(config),
+        defaults={"context_length": 2048},
+        hf_config={k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}},
+    )
+
+
+def _require_supported(config: dict[str, Any], variant: Variant) -> None:
+    for key, value in _FIXED.items():
+        if config.get(key) not in (None, value):
+            raise UnsupportedError(f"{key}={config[key]!r} is not supported")
+    if (classes := config.get("architectures")) and classes != [variant.hf_class]:
+        # The first LLaMA conversions spelt the class LLaMAForCausalLM.
+        if [str(name).lower() for name in classes] != [variant.hf_class.lower()]:
+            raise UnsupportedError(f"the architecture {classes[0]!r} is not known")
+    if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        raise UnsupportedError("it runs its own code (auto_map)")
+    if any(kind != "full_attention" for kind in config.get("layer_types") or ()):
+        raise UnsupportedError("layer_types other than full_attention are not supported")
+
+
+def _rope_facts(config: dict[str, Any]) -> Facts:
+    """transformers 5 keeps theta in ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
+    rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if rope_type not in _SCALING_KEYS:
+        raise UnsupportedError(f"the RoPE type {rope_type!r} is not supported")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise UnsupportedError("partial_rotary_factor is not supported")
+    if lacking := [key for key in _SCALING_KEYS[rope_type].values() if rope.get(key) is None]:
+        raise UnsupportedError(f"its {rope_type} RoPE scaling lacks {lacking[0]}")
+    keys = {"rope_theta": "rope_theta"} | _SCALING_KEYS[rope_type]
+    return {"rope_type": rope_type} | stated(rope, keys)
+
+
+def _unfused(tensors: dict[str, Tensor], rules: Table) -> dict[str, Tensor]:
+    """Experts that were saved as transformers holds them in memory, under their usual names."""
+    keys = {rule.kinds: key for key, rule in rules.items()}
+    result = dict(tensors)
+    for name, fused in tensors.items():
+        match = _FUSED_EXPERTS.fullmatch(name)
+        if not match or len(fused.shape) != 3:
+            continue
+        limits.enforce(f"The number of experts in {name}", fused.shape[0], limits.REPEATS)
+        limits.enforce("The number of tensors", len(result), limits.TENSORS)
+        del result[name]
+        kinds = match[2].split("_")
+        height = fused.shape[1] // len(kinds)
+        for expert in range(fused.shape[0]):
+            for number, kind in enumerate(kinds):
+                stop = fused.shape[1] if kind == kinds[-1] else height
+                key = keys[f"expert_{kind}"].format(layer=match[1], expert=expert)
+                result[key] = narrow(select(fused, expert), 0, number * height, stop)
+        if (router := f"model.layers.{match[1]}.mlp.gate.weight") in result:
+            result[keys["router"].format(layer=match[1])] = result.pop(router)
+    return result
+
+
+def config_of(arch: Decoder) -> dict[str, Any]:
+    """RoPE is stated under the older keys, which every version of transformers reads alike."""
+    variant = VARIANTS[arch.model_type]
+    scaling = {"rope_type": arch.rope_type} | as_config(arch, _SCALING_KEYS[arch.rope_type])
+    return as_config(arch, _keys(variant)) | {
+        "architectures": [variant.hf_class],
+        "model_type": arch.model_type,
+        "hidden_act": "silu",
+        "rope_scaling": None if arch.rope_type == "default" else scaling,
+    }

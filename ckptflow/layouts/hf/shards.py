@@ -1,0 +1,110 @@
+"""Hugging Face's shard files and their index."""
+
+import bisect
+import itertools
+import math
+import re
+from pathlib import Path, PurePosixPath
+
+from ckptflow.containers.base import FileSpec
+from ckptflow.containers.state_dict import read_state_dict
+from ckptflow.errors import CkptflowError, bullets
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts.base import Items, require_files
+from ckptflow.model import Options
+from ckptflow.tensors.recipes import Stored
+
+
+def natural_order(name: str) -> list[str]:
+    """Layer 2 before layer 10, whatever order the source's files had."""
+    return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    mapping = read_json(index).get("weight_map")
+    if not (
+        isinstance(mapping, dict) and mapping and all(type(v) is str for v in mapping.values())
+    ):
+        raise CkptflowError(f"{index} has no weight_map of names to files. Download it again.")
+    for name in set(mapping.values()):
+        # Judged by the name alone: in a Hub cache every file is a link out of the folder.
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or not name.isprintable():
+            raise CkptflowError(f"{index} points outside its folder, at {name!r}. Do not trust it.")
+    return mapping
+
+
+def listed_files(index: Path) -> list[Path]:
+    files = [index.parent / name for name in sorted(set(weight_map(index).values()))]
+    require_files(index.parent, files)
+    return files
+
+
+def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
+    """The tensors of one file, or of all that an index lists, which must agree with it."""
+    if len(files) == 1 and not (index.is_file() and _lists(index, files[0])):
+        if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):
+            raise CkptflowError(
+                f"{files[0]} is one shard of several. Set source.path to its folder."
+            )
+        return read_state_dict(files[0], notes)
+    listed = {key: index.parent / name for key, name in weight_map(index).items()}
+    tensors, problems = {}, []
+    for path in files:
+        for key, tensor in read_state_dict(path, notes).items():
+            if listed.pop(key, None) != path:
+                problems.append(f"{path.name} holds {key}, which the index does not put there")
+            tensors[key] = tensor
+    problems += [f"{key} is not in {path.name}" for key, path in listed.items()]
+    if problems:
+        raise CkptflowError(
+            f"{index} disagrees with its files. Download the folder again.{bullets(problems)}"
+        )
+    return tensors
+
+
+def _lists(index: Path, file: Path) -> bool:
+    return {index.parent / name for name in weight_map(index).values()} == {file}
+
+
+def divide(items: Items, options: Options) -> list[Items]:
+    """Runs of neighbouring tensors: as many as ``shards``, or none above ``max_shard_size``."""
+    ends = list(itertools.accumulate((item.nbytes for _, item in items), initial=0))
+
+    def cuts(limit: int) -> list[int]:
+        found = [0]
+        while found[-1] < len(items):
+            furthest = bisect.bisect_right(ends, ends[found[-1]] + limit) - 1
+            found.append(max(furthest, found[-1] + 1))
+        return found
+
+    if (count := options.shards) is None:
+        return [items[a:b] for a, b in itertools.pairwise(cuts(options.max_shard_size or ends[-1]))]
+    if count > len(items):
+        raise CkptflowError(f"target.shards={count} is more than the model's {len(items)} tensors.")
+    # The smallest limit that gives few enough shards; then the largest are halved until it is exact.
+    found = cuts(
+        bisect.bisect_left(range(ends[-1] + 1), True, key=lambda n: len(cuts(n)) <= count + 1)
+    )
+    while len(found) <= count:
+        divisible = (run for run in itertools.pairwise(found) if run[1] - run[0] > 1)
+        start, stop = max(divisible, key=lambda run: ends[run[1]] - ends[run[0]])
+        middle = (ends[start] + ends[stop]) / 2
+        bisect.insort(found, min(range(start + 1, stop), key=lambda i: abs(ends[i] - middle)))
+    return [items[start:stop] for start, stop in itertools.pairwise(found)]
+
+
+def file_names(stem: str, suffix: str, count: int) -> list[str]:
+    if count == 1:
+        return [stem + suffix]
+    return [f"{stem}-{number:05d}-of-{count:05d}{suffix}" for number in range(1, count + 1)]
+
+
+def index_bytes(files: list[FileSpec]) -> bytes:
+    items = [(item, file.name) for file in files for item in file.items]
+    metadata = {
+        "total_size": sum(item.nbytes for item, _ in items),
+        "total_parameters": sum(math.prod(item.shape) for item, _ in items),
+    }
+    names = {item.key[0]: name for item, name in items}
+    names |= {alias: file.name for file in files for alias in file.aliases}
+    return json_bytes({"metadata": metadata, "weight_map": names})

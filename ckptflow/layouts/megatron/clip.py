@@ -1,0 +1,50 @@
+"""The CLIP vision tower as loose state_dict_tp_N.pt files, which Megatron's LLaVA example loads."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.families import Clip
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import Found, Items, Package, by_file, numbered, one_file, require_ranks
+from ckptflow.layouts.megatron import tables
+from ckptflow.layouts.megatron.base import MegatronLayout, found_clip
+from ckptflow.layouts.megatron.ranks import tower_note
+from ckptflow.layouts.table import Entry, by_rank, expand, table
+from ckptflow.model import Description, Options
+
+FILE = "state_dict_tp_{}.pt"
+
+
+class MegatronClip(MegatronLayout):
+    name = "megatron_clip"
+    families = (Clip,)
+    settings = ("tp", "norms")
+    default_dtype = "float32"
+
+    def entries(self, arch: Clip, options: Options) -> list[Entry]:
+        return expand(table("model/", self.table(arch, options)), arch, options, by_rank(FILE))
+
+    def find(self, folder: Path) -> list[Path]:
+        return numbered(folder, FILE)
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        ranks = [tables.usual_names(unwrapped(read_state_dict(p, []), p), 0) for p in files]
+        projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
+        if projection and len(projection.shape) == 2 and projection.size:
+            require_ranks(files, projection.shape[0] // projection.shape[1])
+        stored = {
+            FILE.format(rank): {f"model/{key}": tensor for key, tensor in tensors.items()}
+            for rank, tensors in enumerate(ranks)
+        }
+        options = Options(tp=len(files), norms=tables.naming_of(ranks[0]))
+        return found_clip(stored, ranks[0], {}, options)
+
+    def settle(self, arch: Clip, options: Options) -> Options:
+        return replace(options, norms=options.norms or "local")
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        assert isinstance(about.arch, Clip)
+        weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
+        return Package(weights, notes=[tower_note(about.arch, options)])

@@ -1,0 +1,167 @@
+"""Megatron's ``torch_dist`` format: whole tensors, stacked over layers and experts, in chunks.
+
+Unstacked, they are exactly the tensors of a checkpoint with one rank, so the table is the same.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow import limits
+from ckptflow.containers import distributed, read_tree, torch_file
+from ckptflow.containers.distributed import Chunk, Place
+from ckptflow.containers.state_dict import children, unwrapped
+from ckptflow.errors import CkptflowError
+from ckptflow.families import Decoder
+from ckptflow.families.base import Facts
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts.base import Found, Items, Package, existing, main_dtype, one_file
+from ckptflow.layouts.hf import shards
+from ckptflow.layouts.megatron import arguments, folders, tables
+from ckptflow.layouts.megatron.base import MegatronLayout, found_decoder
+from ckptflow.layouts.table import Table
+from ckptflow.model import Description, Options
+from ckptflow.tensors.recipes import Tensor, select
+
+MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_UNSTACKED = re.compile(r"decoder\.layers\.(\d+)\.(?:mlp\.experts\.local_experts\.(\d+)\.)?(.*)")
+_STACKED = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(mlp\.experts\.experts\.)?(.*)")
+_FILE_BYTES = 2 * 10**9
+
+
+class MegatronDist(MegatronLayout):
+    name = "megatron_dist"
+    families = (Decoder,)
+    settings = ("norms",)
+
+    def table(self, arch: Any, options: Options) -> Table:
+        rules = tables.table_of(arch, "te")
+        if options.norms == "local" and arch.num_experts:
+            # Dense models use one set of names. Here the local spec takes the dense name, and
+            # Transformer Engine the local one.
+            rules[tables.LAYER + tables.TE_MLP_NORM] = rules.pop(
+                tables.LAYER + tables.LOCAL_MLP_NORM
+            )
+        return rules
+
+    def find(self, folder: Path) -> list[Path]:
+        folder = folders.iteration_folder(folder)
+        backend = (
+            read_json(folder / MARKER).get("sharded_backend") if existing(folder, MARKER) else None
+        )
+        if backend is None and existing(folder, distributed.INDEX):
+            raise CkptflowError(
+                f"{folder} is an FSDP or plain torch distributed checkpoint (it has no {MARKER}), "
+                "which is not supported. Save a full state dict, or Megatron's torch_dist."
+            )
+        if backend not in (None, "torch_dist"):
+            raise CkptflowError(
+                f"{folder} has the backend {backend!r}; only torch_dist is supported."
+            )
+        if backend is None:
+            return []
+        return [
+            folder / distributed.INDEX,
+            *existing(folder, COMMON),
+            *sorted(folder.glob("*.distcp")),
+        ]
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        folder = files[0].parent
+        index = distributed.Index(folder)
+        common = read_tree(folder / COMMON) if existing(folder, COMMON) else None
+        if common is None and COMMON_ENTRY in index:
+            common = index.value(COMMON_ENTRY)
+        state = children(common[0] if isinstance(common, list) and common else common) or {}
+        stacked = index.tensors(
+            lambda k: not k.startswith(arguments.TRAINING_STATE) and "_extra_state" not in k
+        )
+        tensors = _unstacked(unwrapped(stacked, folder))
+        layers = {match[1] for match in map(_UNSTACKED.fullmatch, tensors) if match}
+        local = "decoder.layers.0.mlp.router.weight" in tensors and any(
+            key.endswith(tables.TE_MLP_NORM) for key in tensors
+        )
+        options = Options(norms="local" if local else "te", stage_layers=(len(layers),))
+        found = found_decoder({"": tensors}, tensors, arguments.read_args(state), options, folder)
+        found.notes += arguments.training_notes([*state, *index.shapes])
+        return found
+
+    def settle(self, arch: Decoder, options: Options) -> Options:
+        return replace(options, norms=options.norms or "te")
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch = about.arch
+        assert isinstance(arch, Decoder)
+        args = arguments.written_args(arch, options, main_dtype(items), "torch_dist")
+        extra_state = torch_file.saved([None])
+        weights, indexed, values = [], [], {}
+        dtypes: dict[str, str] = {}
+        for number, group in enumerate(
+            shards.divide(items, Options(max_shard_size=_FILE_BYTES)), 1
+        ):
+            chunks, held = [], []
+            for entry, item in group:
+                key, corner, counts = _stacked(entry.key, arch)
+                if dtypes.setdefault(key, item.dtype) != item.dtype:
+                    raise CkptflowError(f"{key} stacks layers of unlike dtypes. Set target.dtype.")
+                chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
+                held.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
+                if state := tables.extra_state_key(key):
+                    shard = "_".join(".".join(map(str, numbers)) for numbers in (corner, counts))
+                    values[f"{state}/shard_{shard}"] = Place("__0_0.distcp", 0, len(extra_state))
+            file, entries = one_file(f"__0_{number}.distcp", "distcp", held)
+            indexed.append((file, chunks))
+            weights.append((replace(file, name=f"{folders.RELEASE}/{file.name}"), entries))
+        inner = {
+            MARKER: json_bytes(_BACKENDS),
+            COMMON: torch_file.saved(arguments.common_state(args)),
+            "__0_0.distcp": extra_state,
+            distributed.INDEX: distributed.index_bytes(indexed, values),
+        }
+        small_files = {f"{folders.RELEASE}/{name}": data for name, data in inner.items()}
+        small_files[folders.TRACKER] = folders.RELEASE.encode()
+        return Package(weights, small_files, launch_flags=arguments.launch_flags(args, about.cargo))
+
+
+def _stacked(key: str, arch: Decoder) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """The key that stacks this one, the place in the stack, and the stack's sizes."""
+    match = _UNSTACKED.fullmatch(key)
+    if not match:
+        return key, (), ()
+    if match[2] is None:
+        return f"decoder.layers.{match[3]}", (int(match[1]),), (arch.num_layers,)
+    corner, counts = (int(match[1]), int(match[2])), (arch.num_layers, arch.num_experts)
+    return f"decoder.layers.mlp.experts.experts.{match[3]}", corner, counts
+
+
+def _unstacked(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Models whose layers were declared one by one keep the layer's number in the key."""
+    tensors: dict[str, Tensor] = {}
+
+    def unstack(tensor: Tensor) -> list[Tensor]:
+        limits.enforce("The length of a stack", tensor.shape[0], limits.REPEATS)
+        limits.enforce("The number of tensors", len(tensors), limits.TENSORS)
+        return [select(tensor, index) for index in range(tensor.shape[0])]
+
+    for key, tensor in stacked.items():
+        match = _STACKED.fullmatch(key)
+        if not match:
+            tensors[key] = tensor
+            continue
+        layers = {int(match[1]): tensor} if match[1] else dict(enumerate(unstack(tensor)))
+        for layer, held in layers.items():
+            prefix = tables.LAYER.format(layer=layer)
+            if not match[2]:
+                tensors[prefix + match[3]] = held
+                continue
+            for expert, weight in enumerate(unstack(held)):
+                tensors[prefix + tables.EXPERT.format(expert=expert) + match[3]] = weight
+    return tensors

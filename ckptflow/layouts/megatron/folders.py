@@ -1,0 +1,53 @@
+"""The tracker file and the iteration folders that it chooses among."""
+
+import re
+from pathlib import Path
+
+from ckptflow.errors import CkptflowError
+from ckptflow.files import read_text
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+_ITERATION = re.compile(r"iter_(\d+)")
+
+
+def _tracked(root: Path) -> int | None:
+    """The iteration in the tracker file; None for a release."""
+    text = read_text(root / TRACKER).strip()
+    if text != RELEASE and not re.fullmatch(r"\d{1,18}", text):
+        raise CkptflowError(
+            f"{root / TRACKER} should hold 'release' or a number, but holds {text[:40]!r}. "
+            "Mend it, or set source.path to an iter_* folder."
+        )
+    return None if text == RELEASE else int(text)
+
+
+def iteration_folder(path: Path) -> Path:
+    if not (path / TRACKER).is_file():
+        return path
+    number = _tracked(path)
+    folder = path / (RELEASE if number is None else f"iter_{number:07d}")
+    if not folder.is_dir():
+        raise CkptflowError(
+            f"{path / TRACKER} names {folder.name}, which is not there. "
+            "Set source.path to an iter_* folder that is."
+        )
+    return folder
+
+
+def run_folder(path: Path) -> Path:
+    """The folder with the tracker file, given it or one of its iterations."""
+    if path.is_file():
+        path = path.parent.parent if path.parent.name.startswith("mp_rank_") else path.parent
+    return path.parent if path.name == RELEASE or _ITERATION.fullmatch(path.name) else path
+
+
+def still_being_written(path: Path) -> bool:
+    """Megatron moves the tracker to an iteration only once all of it is saved."""
+    match = _ITERATION.fullmatch(path.name)
+    if not match:
+        return False
+    tracker = path.parent / TRACKER
+    if not tracker.is_file() or not tracker.stat().st_size:  # the first save, or the tracker's own
+        return True
+    return int(match[1]) > (_tracked(path.parent) or 0)

@@ -1,0 +1,201 @@
+"""Megatron's ``torch`` format: one model_optim_rng.pt for each tensor, pipeline and expert rank."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow import limits
+from ckptflow.containers import pickling, read_tree
+from ckptflow.containers.state_dict import children, flatten, unwrapped
+from ckptflow.errors import CkptflowError
+from ckptflow.families import Clip, Decoder
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import (
+    Found,
+    Items,
+    Package,
+    by_file,
+    main_dtype,
+    one_file,
+    require_files,
+    require_ranks,
+)
+from ckptflow.layouts.megatron import arguments, folders, stages, tables
+from ckptflow.layouts.megatron.base import MegatronLayout, found_clip, found_decoder
+from ckptflow.layouts.table import Entry, expand
+from ckptflow.model import Description, Options, StoredTensors
+from ckptflow.tensors.recipes import Tensor
+
+FILE = "model_optim_rng.pt"
+_RANK_FOLDER = re.compile(r"mp_rank(_\d{2,3}){1,3}")
+
+
+def rank_file(options: Options, tp: int, pp: int, ep: int) -> str:
+    suffixes = f"_{pp:03d}" * (options.pp > 1) + f"_{ep:03d}" * (options.ep > 1)
+    return f"mp_rank_{tp:02d}{suffixes}/{FILE}"
+
+
+def chunk_name(options: Options, chunk: int) -> str:
+    return f"model{chunk}" if options.vpp > 1 else "model"
+
+
+class Megatron(MegatronLayout):
+    name = "megatron"
+    families = (Decoder, Clip)
+    settings = ("tp", "pp", "vpp", "ep", "first_stage_layers", "last_stage_layers", "norms")
+
+    def entries(self, arch: Decoder | Clip, options: Options) -> list[Entry]:
+        routes = stages.routes(options.stage_layers)
+        experts_each = getattr(arch, "num_experts", 0) // options.ep
+
+        def place(template: str, index: dict[str, int], tp: int) -> Iterator[tuple[str, str]]:
+            first = template == tables.EMBEDDING
+            stage, local = (0 if first else len(options.stage_layers) - 1), dict(index)
+            if "layer" in index:
+                stage, local["layer"] = routes[index["layer"]]
+            holders: Collection[int] = range(options.ep)
+            if "expert" in index:
+                holder, local["expert"] = divmod(index["expert"], experts_each)
+                holders = [holder]
+            chunk, pp = divmod(stage, options.pp)
+            key = f"{chunk_name(options, chunk)}/{template.format_map(local)}"
+            return ((rank_file(options, tp, pp, ep), key) for ep in holders)
+
+        return expand(self.table(arch, options), arch, options, place)
+
+    def find(self, folder: Path) -> list[Path]:
+        ranks = sorted(folders.iteration_folder(folder).iterdir())
+        return [
+            rank / FILE for rank in ranks if _RANK_FOLDER.fullmatch(rank.name) and rank.is_dir()
+        ]
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return any(".self_attention.linear_qkv.weight" in key for key in keys)
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        first_state = children(read_tree(files[0])) or {}
+        args = arguments.read_args(first_state)
+        options, paths = _split(files, args, first_state)
+        local_experts = (args.get("num_experts") or known.get("num_experts", 0)) // options.ep
+        stored: StoredTensors = {}
+        for name, path in paths.items():
+            state = first_state if path == files[0] else children(read_tree(path)) or {}
+            stored[name] = dict(_model_tensors(state, path, options, local_experts))
+        ranks = [stored[rank_file(options, 0, pp, 0)] for pp in range(options.pp)]
+        prefixes = [f"{chunk_name(options, chunk)}/" for chunk in range(options.vpp)]
+        first = {key.removeprefix(prefixes[0]): tensor for key, tensor in ranks[0].items()}
+        options = replace(
+            options,
+            norms=tables.naming_of({key: t for rank in ranks for key, t in rank.items()}),
+            stage_layers=tuple(_layer_count(rank, prefix) for prefix in prefixes for rank in ranks),
+        )
+        if "class_token" in first:
+            found = found_clip(stored, first, args, options)
+        else:
+            found = found_decoder(stored, first, args, options, files[0].parent.parent)
+        found.notes += arguments.training_notes(first_state)
+        return found
+
+    def refine(self, arch: Decoder | Clip, options: Options) -> Options:
+        experts = getattr(arch, "num_experts", 0)
+        if options.ep > 1 and (not experts or experts % options.ep):
+            raise CkptflowError(f"{options.ep} expert ranks cannot hold {experts} experts.")
+        return options
+
+    def settle(self, arch: Decoder | Clip, options: Options) -> Options:
+        if isinstance(arch, Clip) and options.pp > 1:
+            raise CkptflowError("Megatron keeps a CLIP tower on one stage. Leave target.pp at 1.")
+        experts = getattr(arch, "num_experts", 0)
+        if options.ep > 1 and (not experts or experts % options.ep):
+            valid = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0) or "1"
+            raise CkptflowError(
+                f"target.ep={options.ep} does not divide the {experts} experts. Valid sizes: {valid}."
+            )
+        multiple = arguments.VOCAB_MULTIPLE * options.tp
+        return replace(
+            options,
+            norms=options.norms or "te",
+            stage_layers=stages.stage_layers(arch.num_layers, options),
+            padded_vocab=-(-arch.vocab_size // multiple) * multiple or None,
+        )
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch = about.arch
+        assert isinstance(arch, Decoder | Clip)
+        args = arguments.written_args(arch, options, main_dtype(items), "torch")
+        extras = pickling.pairs(arguments.common_state(args))
+        weights = []
+        for name, held in by_file(items).items():
+            states = (tables.extra_state_key(entry.key) for entry, _ in held)
+            nones = [tuple(key.split("/")) for key in states if key and options.norms == "te"]
+            path = f"{folders.RELEASE}/{name}"
+            weights.append(one_file(path, "torch", held, nones=nones, extras=extras))
+        package = Package(weights, {folders.TRACKER: folders.RELEASE.encode()})
+        if isinstance(arch, Decoder):
+            package.launch_flags = arguments.launch_flags(args, about.cargo)
+        else:
+            package.notes = [tower_note(arch, options)]
+        return package
+
+
+def tower_note(arch: Clip, options: Options) -> str:
+    return (
+        f"The files do not configure Megatron's CLIPViTModel. Build it with TP {options.tp}, "
+        f"{arch.num_heads} heads, {arch.activation}, epsilon {arch.norm_eps:g}, no attention mask "
+        f"and {options.norms} norm names."
+    )
+
+
+def _split(
+    files: list[Path], args: dict[str, Any], state: dict[Any, Any]
+) -> tuple[Options, dict[str, Path]]:
+    """The parallel sizes, and the path of every rank file that they call for."""
+    names = ("tensor", "pipeline", "expert")
+    tp, pp, ep = (args.get(f"{name}_model_parallel_size") for name in names)
+    vpp = sum(isinstance(key, str) and bool(re.fullmatch(r"model\d+", key)) for key in state) or 1
+    if not _RANK_FOLDER.fullmatch(files[0].parent.name):  # a lone file
+        require_ranks(files, (tp or 1) * (pp or 1) * (ep or 1))
+        return Options(vpp=vpp), {rank_file(Options(), 0, 0, 0): files[0]}
+    numbers = [[int(n) for n in path.parent.name.split("_")[2:]] for path in files]
+    seen = [max(column) + 1 for column in itertools.zip_longest(*numbers, fillvalue=0)]
+    if len(seen) == 2 and (ep or 1) > 1:  # a lone suffix is the expert rank only if args say so
+        seen.insert(1, 1)
+    seen += [1, 1]
+    options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
+    if args.get("num_experts") and args.get("expert_tensor_parallel_size") not in (
+        None,
+        options.tp,
+    ):
+        raise CkptflowError(
+            f"{files[0]} has an expert tensor parallel size unlike its TP of {options.tp}, which "
+            "is not supported. Save the checkpoint as torch_dist."
+        )
+    limits.enforce("The number of ranks", options.tp * options.pp * options.ep, 16 * limits.REPEATS)
+    folder = files[0].parent.parent
+    grid = itertools.product(range(options.tp), range(options.pp), range(options.ep))
+    paths = {(name := rank_file(options, *rank)): folder / name for rank in grid}
+    require_files(folder, paths.values())
+    require_ranks(files, len(paths))
+    return options, paths
+
+
+def _model_tensors(
+    state: dict[Any, Any], path: Path, options: Options, local_experts: int
+) -> Iterator[tuple[str, Tensor]]:
+    if state.get("checkpoint_version", 3.0) < 2:
+        raise CkptflowError(f"{path} has a checkpoint_version below 2, whose QKV order is another.")
+    for chunk in (chunk_name(options, number) for number in range(options.vpp)):
+        if (saved := children(state.get(chunk))) is None:
+            raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
+        weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
+        tensors = tables.usual_names(unwrapped(flatten(weights, path), path), local_experts)
+        yield from ((f"{chunk}/{key}", tensor) for key, tensor in tensors.items())
+
+
+def _layer_count(tensors: dict[str, Tensor], prefix: str) -> int:
+    pattern = re.compile(re.escape(prefix) + r"decoder\.layers\.(\d{1,4})\.")
+    return 1 + max((int(m[1]) for m in map(pattern.match, tensors) if m), default=-1)

@@ -1,0 +1,233 @@
+"""Meta's releases: params.json and consolidated.NN.pth, with rotary rows in adjacent pairs."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.errors import CkptflowError
+from ckptflow.families.base import Facts
+from ckptflow.families.decoder import Decoder
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts.base import (
+    Found,
+    Items,
+    Layout,
+    Package,
+    as_config,
+    by_file,
+    existing,
+    numbered,
+    one_file,
+    require_ranks,
+    stated,
+    undivided,
+)
+from ckptflow.layouts.table import (
+    COLUMNS,
+    ROWS,
+    Entry,
+    Rule,
+    Table,
+    by_rank,
+    expand,
+    measure,
+    table,
+)
+from ckptflow.model import Description, Options
+from ckptflow.tensors.recipes import Tensor
+
+PARAMS = "params.json"
+EMBEDDING = "tok_embeddings.weight"
+LAYER = {
+    "attention_norm.weight": Rule("attention_norm"),
+    "attention.wq.weight": Rule("q", ROWS),
+    "attention.wk.weight": Rule("k", ROWS),
+    "attention.wv.weight": Rule("v", ROWS),
+    "attention.wo.weight": Rule("o", COLUMNS),
+    "ffn_norm.weight": Rule("mlp_norm"),
+    "feed_forward.w1.weight": Rule("gate", ROWS),
+    "feed_forward.w3.weight": Rule("up", ROWS),
+    "feed_forward.w2.weight": Rule("down", COLUMNS),
+}
+TABLE = {
+    "norm.weight": Rule("final_norm"),
+    "output.weight": Rule("head", ROWS),
+    EMBEDDING: Rule("embed", ROWS),
+    **table("layers.{layer}.", LAYER),
+}
+KEYS = {
+    "hidden_size": "dim",
+    "num_layers": "n_layers",
+    "num_heads": "n_heads",
+    "num_kv_heads": "n_kv_heads",
+    "vocab_size": "vocab_size",
+    "norm_eps": "norm_eps",
+    "rope_theta": "rope_theta",
+}
+_SCALING_KEYS = {
+    "rope_factor": "rope_scaling_factor",
+    "rope_high_freq_factor": "rope_high_freq_factor",
+}
+_LLAMA3_VOCABULARY = 128000
+_REFUSED = {
+    "quantization_args": "quantised weights",
+    "quantization": "quantised weights",
+    "lora_args": "LoRA adapters",
+    "lora": "LoRA adapters",
+    "moe_args": "Llama 4",
+    "vision_args": "a vision model",
+    "vision_encoder": "a vision model",
+    "yarn": "the RoPE type yarn",
+    "llama_4_scaling": "attention scaling",
+}
+
+
+def read_params(root: Path) -> dict[str, Any]:
+    params = read_json(root / PARAMS) if existing(root, PARAMS) else {}
+    for key, what in _REFUSED.items():
+        if params.get(key):
+            raise CkptflowError(
+                f"{root / PARAMS} describes {what} ({key}), which is not supported."
+            )
+    if params.get("vocab_size") == -1:  # LLaMA 1 and Llama 2 leave it to the tokenizer
+        del params["vocab_size"]
+    return params
+
+
+def fixed_head_size(arch: Decoder) -> Iterator[str]:
+    if arch.q_size != arch.hidden_size:
+        yield f"head_dim={arch.head_dim}, which is not hidden_size / num_heads"
+
+
+class Meta(Layout):
+    name = "meta"
+    source = "meta"
+    families = (Decoder,)
+    settings: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
+    rotary = "pairs"
+    file_name = "consolidated.{:02d}.pth"
+
+    def table(self, arch: Decoder | None, options: Options) -> Table:
+        axis = COLUMNS if options.embedding_split == "width" else ROWS
+        return TABLE | {EMBEDDING: Rule("embed", axis)}
+
+    def entries(self, arch: Decoder, options: Options) -> list[Entry]:
+        return expand(self.table(arch, options), arch, options, by_rank(self.file_name))
+
+    def find(self, folder: Path) -> list[Path]:
+        return numbered(folder, self.file_name)
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        notes: list[str] = []
+        ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
+        params = read_params(root)
+        options = _options(ranks[0], files)
+        facts = measure(self.table(None, options), Decoder, ranks[0], len(files))
+        if params:
+            scaled = "llama3" if params.get("use_scaled_rope") else "default"
+            facts |= {"rope_theta": 1e4, "rope_type": scaled}
+            facts |= stated(params, KEYS | _SCALING_KEYS)
+        if facts.get("num_kv_heads") == len(files) and known.get("num_kv_heads") in _divisors(
+            len(files)
+        ):
+            # More shards than KV heads: params.json counts each copy of a head.
+            facts["num_kv_heads"] = known["num_kv_heads"]
+            options = replace(options, kv_copies=len(files) // known["num_kv_heads"])
+        merged = known | facts
+        return Found(
+            family=Decoder,
+            stored={self.file_name.format(rank): tensors for rank, tensors in enumerate(ranks)},
+            facts=facts,
+            defaults={"tied_embeddings": False, "context_length": _usual_context(merged)},
+            options=options,
+            notes=notes,
+        )
+
+    def obstacles(self, arch: Decoder) -> Iterator[str]:
+        yield from fixed_head_size(arch)
+        if arch.sliding_window:
+            yield f"sliding_window={arch.sliding_window}"
+        factor_known = arch.rope_type != "llama3" or arch.rope_factor in (8, 32)
+        if arch.rope_type == "linear" or not (factor_known and arch.standard_llama3_bands):
+            yield f"this {arch.rope_type} RoPE scaling (factor {arch.rope_factor:g})"
+
+    def tp_problem(self, arch: Decoder, options: Options) -> str | None:
+        counts = arch.split_counts() | {"tokens": arch.vocab_size}
+        if options.tp % arch.num_kv_heads:
+            counts["KV heads"] = arch.num_kv_heads
+        return undivided(counts, options.tp)
+
+    def settle(self, arch: Decoder, options: Options) -> Options:
+        older = arch.rope_theta in (1e4, 1e6) and arch.rope_type == "default"
+        usual = "width" if older and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
+        return replace(
+            options,
+            embedding_split=(options.embedding_split or usual) if options.tp > 1 else None,
+            kv_copies=max(options.tp // arch.num_kv_heads, 1),
+        )
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch = about.arch
+        assert isinstance(arch, Decoder)
+        params = as_config(arch, KEYS) | _ffn_params(arch)
+        params["n_kv_heads"] *= options.kv_copies
+        if params["n_kv_heads"] == arch.num_heads:
+            del params["n_kv_heads"]
+        warnings = []
+        if arch.rope_type == "llama3":
+            params["use_scaled_rope"] = True
+            if arch.rope_factor != 8:
+                warnings.append(
+                    f"params.json cannot state the RoPE factor {arch.rope_factor:g}, and Meta's "
+                    "code uses 8, as it does for Meta's own Llama 3.2. ckptflow.json keeps it."
+                )
+        weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
+        return Package(weights, {PARAMS: json_bytes(params)}, warnings)
+
+
+class MetaMerged(Meta):
+    name = "meta_merged"
+    settings = ()
+    file_name = "merged.pth"
+
+    def find(self, folder: Path) -> list[Path]:
+        return existing(folder, self.file_name)
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return EMBEDDING in keys and "layers.0.attention.wq.weight" in keys
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _options(tensors: dict[str, Tensor], files: list[Path]) -> Options:
+    shapes = {key: tensor.shape for key, tensor in tensors.items() if len(tensor.shape) == 2}
+    heads, width = shapes.get("layers.0.attention.wq.weight", (0, 0))
+    if heads and width % heads == 0:
+        require_ranks(files, width // heads)
+    if len(files) == 1:
+        return Options()
+    whole_rows = shapes.get(EMBEDDING, (0, 0))[1] == width
+    return Options(tp=len(files), embedding_split="vocab" if whole_rows else "width")
+
+
+def _usual_context(facts: Facts) -> int:
+    if facts.get("rope_type") == "llama3":
+        return 131072
+    by_theta = ((5e5, 8192), (1e6, 16384))
+    llama_1_or_2 = 2048 if facts.get("norm_eps") == 1e-6 else 4096
+    return next((n for theta, n in by_theta if facts.get("rope_theta") == theta), llama_1_or_2)
+
+
+def _ffn_params(arch: Decoder) -> dict[str, Any]:
+    """Values from which Meta's formula gives the MLP's width back."""
+    base = 8 * arch.hidden_size // 3
+    if -(-base // 256) * 256 == arch.ffn_size:
+        return {"multiple_of": 256}
+    if arch.ffn_size >= base:
+        return {"multiple_of": arch.ffn_size}
+    return {"multiple_of": arch.ffn_size, "ffn_dim_multiplier": (arch.ffn_size + 0.5) / base}

@@ -1,0 +1,98 @@
+"""MindFormers' Llama. The names look like Meta's, but the rotary order is Hugging Face's."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.errors import CkptflowError
+from ckptflow.families.base import Facts
+from ckptflow.families.decoder import Decoder
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts import meta
+from ckptflow.layouts.base import (
+    Found,
+    Items,
+    Layout,
+    Package,
+    as_config,
+    existing,
+    main_dtype,
+    one_file,
+    stated,
+)
+from ckptflow.layouts.hf.decoder import LLAMA3_KEYS
+from ckptflow.layouts.table import Table, measure, table
+from ckptflow.model import Description, Options
+
+FILE, CONFIG = "model.ckpt", "mindformers_config.json"
+EMBEDDING = "model.tok_embeddings.embedding_weight"
+TABLE = {
+    **table(
+        "", {EMBEDDING: "embed", "model.norm_out.weight": "final_norm", "lm_head.weight": "head"}
+    ),
+    **table("model.layers.{layer}.", meta.LAYER),
+    **table("model.layers.{layer}.attention.", {f"w{n}.bias": f"{n}_bias" for n in "qkv"}),
+}
+# The config holds keyword arguments of MindFormers' LlamaConfig.
+KEYS = {
+    "hidden_size": "hidden_size",
+    "num_layers": "num_layers",
+    "num_heads": "num_heads",
+    "num_kv_heads": "n_kv_heads",
+    "ffn_size": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "norm_eps": "rms_norm_eps",
+    "rope_theta": "theta",
+    "context_length": "max_position_embedding",
+    "qkv_bias": "qkv_has_bias",
+}
+
+
+class MindSpore(Layout):
+    name = "mindspore"
+    source = "mindspore"
+    families = (Decoder,)
+
+    def table(self, arch: Decoder, options: Options) -> Table:
+        return TABLE
+
+    def find(self, folder: Path) -> list[Path]:
+        return existing(folder, FILE) if existing(folder, CONFIG) else []
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return EMBEDDING in keys
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        notes: list[str] = []
+        tensors = unwrapped(read_state_dict(files[0], notes), files[0])
+        # Training appends scalars such as epoch_num, and the optimizer's moments.
+        if state := [key for key in tensors if not key.startswith(("model.", "lm_head."))]:
+            notes.append(f"Passed over {len(state)} entries of training state, such as {state[0]}.")
+            for key in state:
+                del tensors[key]
+        config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
+        facts = measure(TABLE, Decoder, tensors) | stated(config, KEYS)
+        method = config.get("extend_method", "None")
+        if method == "LLAMA3":
+            facts |= {"rope_type": "llama3"} | stated(config["scaling_factor"], LLAMA3_KEYS)
+        elif method != "None":
+            raise CkptflowError(f"{root / CONFIG}: the RoPE type {method} is not supported.")
+        defaults = {"tied_embeddings": False, "context_length": 2048}
+        return Found(
+            family=Decoder, stored={"": tensors}, facts=facts, defaults=defaults, notes=notes
+        )
+
+    def obstacles(self, arch: Decoder) -> Iterator[str]:
+        yield from meta.fixed_head_size(arch)
+        if arch.sliding_window:
+            yield f"sliding_window={arch.sliding_window}"
+        if arch.rope_type == "linear":
+            yield "linear RoPE scaling"
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch = about.arch
+        assert isinstance(arch, Decoder)
+        config = as_config(arch, KEYS) | {"param_init_type": main_dtype(items)}
+        if arch.rope_type == "llama3":
+            config |= {"extend_method": "LLAMA3", "scaling_factor": as_config(arch, LLAMA3_KEYS)}
+        return Package([one_file(FILE, "mindspore", items)], {CONFIG: json_bytes(config)})

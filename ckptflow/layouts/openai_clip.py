@@ -1,0 +1,163 @@
+"""CLIP under OpenAI's and open_clip's names: a TorchScript archive or a state dict."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.errors import CkptflowError
+from ckptflow.families.base import Facts
+from ckptflow.families.clip import Clip
+from ckptflow.files import json_bytes, read_json
+from ckptflow.layouts.base import Found, Items, Layout, Package, existing, one_file
+from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
+from ckptflow.model import Description, Options
+
+FILE, CONFIG = "open_clip_pytorch_model.bin", "open_clip_config.json"
+_BLOCK = with_biases(
+    {
+        "ln_1.weight": Rule("attention_norm"),
+        "attn.in_proj_weight": Rule("q k v"),
+        "attn.out_proj.weight": Rule("o"),
+        "ln_2.weight": Rule("mlp_norm"),
+        "mlp.c_fc.weight": Rule("up"),
+        "mlp.c_proj.weight": Rule("down"),
+    }
+)
+_NORMS = {
+    "visual.ln_pre.weight": "pre_norm",
+    "visual.ln_post.weight": "post_norm",
+    "ln_final.weight": "text_final_norm",
+}
+TABLE = {
+    "visual.class_embedding": Rule("class_token"),
+    "visual.conv1.weight": Rule("patches"),
+    "visual.positional_embedding": Rule("positions"),
+    "visual.proj": Rule("projection", transposed=True),
+    "token_embedding.weight": Rule("text_embed"),
+    "positional_embedding": Rule("text_positions"),
+    "text_projection": Rule("text_projection", transposed=True),
+    "logit_scale": Rule("logit_scale"),
+    **with_biases(table("", _NORMS)),
+    **table("visual.transformer.resblocks.{layer}.", _BLOCK),
+    **table("transformer.resblocks.{text_layer}.", aliased("text_", _BLOCK)),
+}
+_NO_WEIGHTS = re.compile(r"input_resolution|context_length|vocab_size|(.*\.)?attn_mask")
+_HEAD_SIZE = 64
+
+
+def openai_defaults(facts: Facts) -> Facts:
+    """What OpenAI's models have. Wider ones are open_clip's, whose heads are not 64 wide."""
+    defaults: Facts = {"activation": "quick_gelu", "norm_eps": 1e-5}
+    if facts.get("hidden_size") in (768, 1024):
+        defaults["num_heads"] = facts["hidden_size"] // _HEAD_SIZE
+    if facts.get("text_hidden_size") in (512, 768):
+        defaults["text_num_heads"] = facts["text_hidden_size"] // _HEAD_SIZE
+    return defaults
+
+
+class OpenAIClip(Layout):
+    name = "openai_clip"
+    source = "openai_clip"
+    families = (Clip,)
+
+    def table(self, arch: Clip, options: Options) -> Table:
+        return TABLE
+
+    def find(self, folder: Path) -> list[Path]:
+        return existing(folder, "open_clip_model.safetensors", FILE)
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return "visual.conv1.weight" in keys or {"conv1.weight", "class_embedding"} <= set(keys)
+
+    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+        notes: list[str] = []
+        saved = unwrapped(read_state_dict(files[0], notes), files[0])
+        prefix = "visual." if "class_embedding" in saved else ""
+        tensors = {
+            prefix + key.removeprefix("text."): tensor
+            for key, tensor in saved.items()
+            if not _NO_WEIGHTS.fullmatch(key)
+        }
+        if "visual.class_embedding" not in tensors:
+            raise CkptflowError(
+                f"{files[0]} is a ResNet CLIP, or no CLIP. Only ViTs are supported."
+            )
+        facts = measure(TABLE, Clip, tensors)
+        if existing(root, CONFIG):
+            facts |= _config_facts(read_json(root / CONFIG), facts, root / CONFIG)
+        return Found(
+            family=Clip,
+            stored={"": tensors},
+            facts=facts,
+            defaults=openai_defaults(facts),
+            placeholders={"text_num_heads": 1} if facts.get("text_num_layers") else {},
+            notes=notes,
+        )
+
+    def obstacles(self, arch: Clip) -> list[str]:
+        return [] if arch.norm_eps == 1e-5 else [f"norm_eps={arch.norm_eps:g}"]
+
+    def package(self, about: Description, options: Options, items: Items) -> Package:
+        arch = about.arch
+        assert isinstance(arch, Clip)
+        config: dict[str, Any] = {
+            "embed_dim": arch.embed_size,
+            "quick_gelu": arch.activation == "quick_gelu",
+            "vision_cfg": {
+                "image_size": arch.image_size,
+                "patch_size": arch.patch_size,
+                "layers": arch.num_layers,
+                "width": arch.hidden_size,
+                "head_width": arch.hidden_size // arch.num_heads,
+                "mlp_ratio": _ratio(arch.ffn_size, arch.hidden_size),
+            },
+        }
+        heads = [(arch.hidden_size, arch.num_heads)]
+        if arch.text_num_layers:
+            heads.append((arch.text_hidden_size, arch.text_num_heads))
+            config["text_cfg"] = {
+                "context_length": arch.context_length,
+                "vocab_size": arch.vocab_size,
+                "layers": arch.text_num_layers,
+                "width": arch.text_hidden_size,
+                "heads": arch.text_num_heads,
+                "mlp_ratio": _ratio(arch.text_ffn_size, arch.text_hidden_size),
+            }
+        warnings = []
+        if not config["quick_gelu"] or any(width != n * _HEAD_SIZE for width, n in heads):
+            warnings.append(
+                f"OpenAI's loader assumes QuickGELU and heads of {_HEAD_SIZE}, which this model "
+                f"does not have. Load it with open_clip and {CONFIG}."
+            )
+        small_files = {CONFIG: json_bytes({"model_cfg": config})}
+        return Package([one_file(FILE, "torch", items)], small_files, warnings)
+
+
+def _ratio(ffn_size: int, width: int) -> float:
+    """open_clip truncates ``width * mlp_ratio``."""
+    return (
+        ffn_size / width if int(ffn_size / width * width) == ffn_size else (ffn_size + 0.5) / width
+    )
+
+
+def _config_facts(config: dict[str, Any], measured: Facts, path: Path) -> Facts:
+    model = config.get("model_cfg", config)
+    vision, text = model.get("vision_cfg") or {}, model.get("text_cfg") or {}
+    usual = {"pool_type": ("tok", "argmax"), "no_causal_mask": (False,), "norm_kwargs": (None,)}
+    usual |= {"act_kwargs": (None,), "global_average_pool": (False,)}
+    for tower in (vision, text):
+        for key, allowed in usual.items():
+            if key in tower and tower[key] not in allowed:
+                raise CkptflowError(f"{path}: {key}={tower[key]!r} is not supported.")
+    facts: Facts = {
+        "activation": "quick_gelu" if model.get("quick_gelu") else "gelu",
+        "norm_eps": 1e-5,
+        "num_heads": measured.get("hidden_size", 0) // vision.get("head_width", _HEAD_SIZE),
+    }
+    if "image_size" in vision:
+        facts["image_size"] = vision["image_size"]
+    if measured.get("text_num_layers"):
+        facts["text_num_heads"] = text.get("heads", 8)
+    return facts

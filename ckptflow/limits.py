@@ -1,0 +1,17 @@
+"""Bounds on what a file may claim. Each is far above any real model; see docs/verification.md."""
+
+from ckptflow.errors import CkptflowError
+
+HEADER_BYTES = 256 << 20
+CONFIG_BYTES = 64 << 20
+TENSORS = 500_000
+NESTING = 32
+DIMENSIONS = 16
+ELEMENTS = 1 << 40
+AXIS = 1 << 22
+REPEATS = 4096
+
+
+def enforce(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise CkptflowError(f"{what} is {value:,}, above the limit of {limit:,}.")

@@ -1,0 +1,132 @@
+"""conversion.json and SHA256SUMS."""
+
+import hashlib
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.families.base import Facts
+from ckptflow.files import Stamp, json_bytes, stamp
+from ckptflow.model import MANIFEST, facts_of
+from ckptflow.output.plan import Plan
+from ckptflow.request import Level
+from ckptflow.source.record import FORMAT_VERSION, read_versioned
+from ckptflow.tensors.stream import BLOCK_BYTES, Tick, no_tick
+from ckptflow.version import __version__
+
+_PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
+
+
+class FileRecord(Struct, frozen=True):
+    sha256: str
+    stamp: Stamp
+
+
+class Logits(Struct, frozen=True):
+    """Source against output, over one forward pass."""
+
+    largest: float
+    max_difference: float
+    same_top_token: float  # the share of positions
+
+
+class Verification(Struct, frozen=True):
+    level: Level
+    verdict: str  # "verified" or "unverified"; a failed output is never published
+    tensors: int = 0
+    source_fingerprint: str | None = None
+    output_fingerprint: str | None = None
+    logits: Logits | None = None
+
+
+class Settings(Struct, frozen=True):
+    """Besides the source's weights, everything that decides the output's bytes."""
+
+    layout: str
+    options: dict[str, Any]
+    dtype: str
+    architecture: Facts  # the source's
+    side_files: dict[str, str]
+    carried: str  # digest of the config keys and other values that travel with the weights
+
+    def unlike(self, earlier: "Settings") -> list[str]:
+        """Facts that only a later version knows are no difference: an upgrade invalidates nothing."""
+        facts = [n for n, v in earlier.architecture.items() if self.architecture.get(n) != v]
+        names = (n for n in self.__struct_fields__ if n != "architecture")
+        return [n for n in names if getattr(self, n) != getattr(earlier, n)] + facts
+
+
+class SourceRecord(Struct, frozen=True):
+    path: str
+    layout: str
+    hub: str | None
+    files: dict[str, Stamp]
+    replica_drift: dict[str, float] = {}
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    created: str
+    versions: dict[str, str]
+    config: dict[str, Any]
+    source: SourceRecord
+    settings: Settings
+    model: str
+    random_weights: bool
+    verification: Verification
+    launch_flags: list[str]
+    left_out: list[str]
+    notes: list[str]
+    warnings: list[str]
+    files: dict[str, FileRecord]  # all but the manifest
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return read_versioned(folder / MANIFEST, Manifest)
+
+
+def manifest_bytes(manifest: Manifest) -> bytes:
+    return json_bytes(msgspec.to_builtins(manifest))
+
+
+def settings_of(plan: Plan) -> Settings:
+    cargo = plan.about.cargo
+    facts = facts_of(plan.source.arch)
+    return Settings(
+        layout=plan.about.layout,
+        options=msgspec.json.decode(msgspec.json.encode(plan.about.options)),
+        dtype=plan.dtype,
+        architecture={name: v for name, v in facts.items() if name not in plan.source.unstated},
+        side_files={name: file.sha256 for name, file in cargo.side_files.items() if file.sha256},
+        carried=hashlib.sha256(json_bytes(cargo.hf_config) + cargo.extras).hexdigest(),
+    )
+
+
+def versions() -> dict[str, str]:
+    found = {"ckptflow": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        found |= {name: each.version for each in metadata.distributions(name=name)}
+    return found
+
+
+def checksum(path: Path, tick: Tick = no_tick) -> FileRecord:
+    before, digest, buffer = stamp(path), hashlib.sha256(), memoryview(bytearray(BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while length := file.readinto(buffer):
+            digest.update(buffer[:length])
+            tick(length)
+    return FileRecord(digest.hexdigest(), before)
+
+
+def sums_bytes(files: dict[str, FileRecord]) -> bytes:
+    return "".join(f"{files[name].sha256}  {name}\n" for name in sorted(files)).encode()
+
+
+def listing(folder: Path) -> list[str]:
+    """Every file and link under a folder."""
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in found)

@@ -1,0 +1,183 @@
+"""``hf://org/name[@revision]``: one set of weights, fetched into the Hub cache at a pinned commit."""
+
+import fnmatch
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptflow import limits
+from ckptflow.errors import CkptflowError, TransientError
+from ckptflow.layouts.hf.shards import weight_map
+from ckptflow.request import Source
+from ckptflow.source.side_files import is_side_file
+from ckptflow.units import show_size
+
+SCHEME = "hf://"
+_ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
+_CONFIGS = ("config.json", "params.json", "ckptflow.json", "checklist.chk", "*_config.json")
+# Sets of weights by the ``source=`` that covers them, the preferred first.
+_SETS = (
+    ("hf", ["model.safetensors"]),
+    ("hf", ["model.safetensors.index.json"]),
+    ("hf", ["pytorch_model.bin"]),
+    ("hf", ["pytorch_model.bin.index.json"]),
+    ("meta", ["consolidated.safetensors"]),
+    ("meta", ["consolidated.*.pth"]),
+    ("meta", ["original/consolidated.*.pth"]),
+    ("meta", ["merged.pth"]),
+    ("openai_clip", ["open_clip_model.safetensors"]),
+    ("openai_clip", ["open_clip_pytorch_model.bin"]),
+    ("mindspore", ["*.ckpt"]),
+    ("codegeex", ["mp_rank_*_model_states.pt"]),
+    ("megatron", ["latest_checkpointed_iteration.txt", "release/*", "iter_*/*"]),
+    ("megatron", ["state_dict_tp_*.pt"]),
+)
+
+
+def is_remote(source: Source) -> bool:
+    return any(place.startswith(SCHEME) for place in (source.path, source.tokenizer or ""))
+
+
+def parse(address: str) -> tuple[str, str | None]:
+    if not (match := _ADDRESS.fullmatch(address)):
+        raise CkptflowError("A Hub source is written hf://org/name or hf://org/name@revision.")
+    return match[1], match[2]
+
+
+def fetch(source: Source, headers_into: Path | None = None) -> Source:
+    """The source with local paths. For a dry run, weights not yet cached are only outlined."""
+    if source.path.startswith(SCHEME):
+        folder, pinned = _fetch(source.path, source.layout, headers_into)
+        source = replace(source, path=str(folder), hub=pinned)
+    if source.tokenizer and source.tokenizer.startswith(SCHEME):
+        source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, None)[0]))
+    return source
+
+
+def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple[Path, str]:
+    import huggingface_hub as hub
+
+    repo, revision = parse(address)
+    with _hub_errors(address):
+        if hub.constants.HF_HUB_OFFLINE:
+            cached = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
+            return cached, f"{SCHEME}{repo}@{cached.name}"
+        info = hub.model_info(repo, revision=revision, files_metadata=True, timeout=60)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+        def download(name: str) -> Path:
+            return Path(hub.hf_hub_download(repo, name, revision=info.sha))
+
+        weights = _one_set(list(sizes), layout, address) if layout else []
+        if weights and weights[0].endswith(".index.json"):
+            weights += sorted(set(weight_map(download(weights[0])).values()))
+        prefix = "original/" if weights and weights[0].startswith("original/") else ""
+        inside = [name.removeprefix(prefix) for name in sizes if name.startswith(prefix)]
+        small = [
+            prefix + name
+            for name in inside
+            if is_side_file(name, tokenizer_only=not layout)
+            or ("/" not in name and any(fnmatch.fnmatchcase(name, each) for each in _CONFIGS))
+        ]
+        absent = [
+            name
+            for name in weights
+            if not isinstance(hub.try_to_load_from_cache(repo, name, revision=info.sha), str)
+        ]
+        if not (names := small + weights):
+            raise CkptflowError(f"{address} holds no tokenizer. Check source.tokenizer.")
+        pinned = f"{SCHEME}{repo}@{info.sha}"
+        if headers_into and absent:
+            for name in names:
+                (headers_into / name).parent.mkdir(parents=True, exist_ok=True)
+                if name in absent:
+                    _outline(
+                        hub.hf_hub_url(repo, name, revision=info.sha),
+                        headers_into / name,
+                        sizes[name],
+                    )
+                else:
+                    (headers_into / name).symlink_to(download(name))
+            return headers_into / prefix, pinned
+        _require_room(Path(hub.constants.HF_HUB_CACHE), sum(sizes.get(name, 0) for name in absent))
+        paths = [download(name) for name in names]
+        return paths[0].parents[names[0].count("/")] / prefix, pinned
+
+
+def _one_set(names: list[str], layout: str, address: str) -> list[str]:
+    for source, patterns in _SETS:
+        if layout in ("auto", source) and fnmatch.filter(names, patterns[0]):
+            return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+    if "adapter_config.json" in names:
+        raise CkptflowError(f"{address} is a LoRA adapter, which is not supported.")
+    raise CkptflowError(f"{address} holds no weights in a layout that source={layout} reads.")
+
+
+def _outline(url: str, path: Path, size: int) -> None:
+    """A sparse file with the real header and length."""
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+    if path.suffix != ".safetensors":
+        raise CkptflowError(
+            f"A dry run downloads no weights, and {path.name} cannot be planned from its first "
+            "bytes. Download the model with `hf download`, then run this again."
+        )
+    head = b""
+    with get_session().stream(
+        "GET", url, headers=build_hf_headers(), follow_redirects=True
+    ) as reply:
+        hf_raise_for_status(reply)
+        for piece in reply.iter_bytes(1 << 16):
+            head += piece
+            if len(head) >= min(8 + int.from_bytes(head[:8], "little"), limits.HEADER_BYTES):
+                break
+    with path.open("wb") as file:
+        file.write(head)
+        file.truncate(size)
+
+
+def _require_room(cache: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+    if needed > free:
+        raise CkptflowError(
+            f"The download needs {show_size(needed)}, and {cache} has {show_size(free)} free. "
+            "Free some space, or set HF_HUB_CACHE."
+        )
+
+
+@contextmanager
+def _hub_errors(address: str) -> Iterator[None]:
+    """The client's own messages are left out: they can quote signed URLs."""
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except CkptflowError:
+        raise
+    except Exception as error:
+        chain = [error, error.__cause__ or error]
+        replies = (getattr(each, "response", None) for each in chain)
+        status = next((reply.status_code for reply in replies if reply is not None), None)
+        network = any(type(each).__module__.startswith("http") for each in chain)
+        if (status and (status in (408, 429) or status >= 500)) or (network and not status):
+            raise TransientError(
+                f"The Hub did not answer for {address} ({status or type(chain[1]).__name__}). "
+                "Try again later, or set HF_HUB_OFFLINE=1 to use what is cached."
+            ) from None
+        if status or isinstance(error, errors.HFValidationError | errors.LocalEntryNotFoundError):
+            why = (
+                f"HTTP {status}"
+                if status
+                else "offline"
+                if constants.HF_HUB_OFFLINE
+                else "bad name"
+            )
+            raise CkptflowError(
+                f"{address} is not available ({why}). Check the name and the revision; for a gated "
+                "or private model, accept its terms and run `hf auth login`."
+            ) from None
+        raise

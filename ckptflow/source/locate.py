@@ -1,0 +1,107 @@
+"""Finds a source's files and tells its layout."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptflow.containers import WEIGHT_SUFFIXES
+from ckptflow.containers.base import damage_reported
+from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.errors import CkptflowError, some
+from ckptflow.files import Stamp, reject_placeholder, stamps
+from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.base import Layout, existing
+from ckptflow.model import MANIFEST
+from ckptflow.request import Source
+from ckptflow.source.side_files import find_side_files
+
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
+
+
+class Location(Struct, frozen=True):
+    """Every file that loading may open. While this stays the same, so does what is loaded."""
+
+    path: str
+    layout: str
+    root: str
+    weights: dict[str, Stamp]
+    side_files: dict[str, str]
+    others: dict[str, Stamp]  # configs and side files
+    notes: list[str]
+
+
+def local_path(text: str, key: str) -> Path:
+    path = Path(text).expanduser()
+    if not text or not path.exists():
+        raise CkptflowError(f"{path.absolute()} does not exist. Check {key}.")
+    # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def locate(source: Source) -> Location:
+    path = local_path(source.path, "source.path")
+    if path.is_file() and (path.name.endswith(".index.json") or path.name == "config.json"):
+        path = path.parent
+    named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
+    layouts = named or [LAYOUTS[source.layout]]
+    with damage_reported(path, "checkpoint"):
+        layout, files, notes = _in_folder(path, layouts) if path.is_dir() else _lone(path, layouts)
+    for file in files:
+        if (
+            file.suffix != ".distcp" or not file.exists()
+        ):  # a rank with nothing to save leaves it empty
+            reject_placeholder(file)
+    root = layout.root(path)
+    tokenizer = local_path(source.tokenizer, "source.tokenizer") if source.tokenizer else None
+    side_files = find_side_files(root, tokenizer, layout.source == "meta")
+    folders = {root, files[0].parent, tokenizer or root}
+    configs = sorted(p for folder in folders for p in folder.glob("*.json") if p.is_file())
+    others = stamps([*(p for p in configs if p.name != MANIFEST), *side_files.values()])
+    sides = {name: str(file) for name, file in side_files.items()}
+    return Location(str(path), layout.name, str(root), stamps(files), sides, others, notes)
+
+
+def _in_folder(folder: Path, layouts: list[Layout]) -> tuple[Layout, list[Path], list[str]]:
+    loose = sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix in WEIGHT_SUFFIXES
+        and not path.is_dir()
+        and not path.name.startswith((".", *_NOT_WEIGHTS))
+    )
+    for layout in layouts:
+        if files := layout.find(folder):
+            others = [p.name for p in loose if p not in files]
+            taken = some((str(p.relative_to(folder)) for p in files), 2)
+            note = f"Took the {layout.name} weights ({taken}), and not {some(others, 2)}."
+            return layout, files, [note] if others else []
+    if existing(folder, "adapter_config.json"):
+        raise CkptflowError(
+            f"{folder} is a LoRA adapter, which is not supported. Merge it into its model first."
+        )
+    if len(loose) == 1:
+        return _lone(loose[0], layouts)
+    held = sorted(path.name for path in folder.iterdir())
+    kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].source
+    raise CkptflowError(
+        f"{folder} holds no checkpoint in a {kinds} layout; it has {some(held, 6) or 'nothing'}. "
+        "Set source.path to the folder or the file with the weights."
+    )
+
+
+def _lone(file: Path, layouts: list[Layout]) -> tuple[Layout, list[Path], list[str]]:
+    for layout in layouts:
+        with suppress(CkptflowError):  # other weights in the folder may be broken
+            if layout.find(file.parent) == [file]:
+                return layout, [file], []
+    keys = unwrapped(read_state_dict(file, []), file, known_names=False).keys()
+    keys_without_ddp = {key.replace("module.", "") for key in keys}
+    # Hugging Face takes any state dict, so it is asked last.
+    for layout in sorted(layouts, key=lambda each: each.source == "hf"):
+        if layout.claims(keys_without_ddp):
+            return layout, [file], []
+    raise CkptflowError(
+        f"{file} is not in the {layouts[0].source} layout: it holds {some(keys, 3)}. "
+        "Leave source at auto."
+    )

@@ -1,0 +1,1 @@
+"""Tensors as recipes over byte ranges, and streaming them."""

@@ -1,0 +1,203 @@
+"""A tensor is a frozen recipe: dtype, shape, and how to get its bytes. Nothing here reads a file.
+
+Slices and transposes are pushed down to the leaves, where they are only offsets and strides. So a
+block of any recipe is itself a recipe that names just the bytes that the block needs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
+
+Shape = tuple[int, ...]
+
+
+class Recipe(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    dtype: str
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZE[self.dtype]
+
+
+class Stored(Recipe, frozen=True):
+    """A strided view of a file. The offset is in bytes, the strides in elements."""
+
+    path: str
+    offset: int
+    strides: Shape
+    # For data that headers interrupt: from each position on, skip that many more bytes.
+    gaps: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def contiguous(self) -> bool:
+        dense = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(length == 1 or stride == wanted for length, stride, wanted in dense)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last that the view touches."""
+        if not self.size:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+
+class Concat(Recipe, frozen=True):
+    parts: tuple[Tensor, ...]
+    axis: int
+
+
+class Rotary(Recipe, frozen=True):
+    """Each head's rows, moved between adjacent pairs (Meta) and two halves (Hugging Face)."""
+
+    base: Tensor
+    head_dim: int
+    to_halves: bool
+
+
+class Cast(Recipe, frozen=True):
+    base: Tensor
+    name: str  # for the message when a value overflows
+
+
+class Zeros(Recipe, frozen=True):
+    pass
+
+
+class Noise(Recipe, frozen=True):
+    """Seeded normal values: the stretch of an endless sequence that begins at ``start``."""
+
+    seed: int
+    mean: float
+    deviation: float
+    start: int = 0
+
+
+Tensor = Stored | Concat | Rotary | Cast | Zeros | Noise
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def rows(shape: Shape) -> int:
+    """A scalar counts as one row."""
+    return shape[0] if shape else 1
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors that agree in dtype and on every other axis."""
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return Concat(parts[0].dtype, shape, tuple(parts), axis)
+
+
+def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """``tensor[start:stop]`` along an axis. Rotary tensors are cut only between heads."""
+    if not tensor.shape or (start, stop) == (0, tensor.shape[axis]):
+        return tensor
+    shape = resized(tensor.shape, axis, stop - start)
+    match tensor:
+        case Stored():
+            skipped = start * tensor.strides[axis] * ITEM_SIZE[tensor.dtype]
+            return replace(tensor, shape=shape, offset=tensor.offset + skipped)
+        case Concat() if tensor.axis == axis:
+            kept = []
+            for part in tensor.parts:
+                length = part.shape[axis]
+                if start < length and stop > 0:
+                    kept.append(narrow(part, axis, max(start, 0), min(stop, length)))
+                start, stop = start - length, stop - length
+            return concat(kept, axis) if kept else Zeros(tensor.dtype, shape)
+        case Concat():
+            return concat([narrow(part, axis, start, stop) for part in tensor.parts], tensor.axis)
+        case Rotary() if axis == 0 and (start % tensor.head_dim or stop % tensor.head_dim):
+            raise ValueError("a rotary tensor cannot be cut through a head")
+        case Rotary() | Cast():
+            return replace(tensor, shape=shape, base=narrow(tensor.base, axis, start, stop))
+        case Noise() if axis:
+            raise ValueError("noise can be cut only by rows")
+        case Noise():
+            return replace(tensor, shape=shape, start=tensor.start + start * math.prod(shape[1:]))
+        case Zeros():
+            return Zeros(tensor.dtype, shape)
+
+
+def select(tensor: Tensor, index: int) -> Tensor:
+    """``tensor[index]``."""
+    one = narrow(tensor, 0, index, index + 1)
+    match one:
+        case Stored():
+            return replace(one, shape=one.shape[1:], strides=one.strides[1:])
+        case Concat():
+            return concat([select(part, 0) for part in one.parts], one.axis - 1)
+        case Cast():
+            return replace(one, shape=one.shape[1:], base=select(one.base, 0))
+        case Zeros() | Noise():
+            return replace(one, shape=one.shape[1:])
+        case Rotary():
+            raise ValueError("a rotary tensor cannot be cut through a head")
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """Swap a matrix's axes. Noise has no order worth keeping, so it only changes shape."""
+    shape = tensor.shape[::-1]
+    match tensor:
+        case Stored():
+            return replace(tensor, shape=shape, strides=tensor.strides[::-1])
+        case Concat():
+            return concat([transpose(part) for part in tensor.parts], 1 - tensor.axis)
+        case Cast():
+            return replace(tensor, shape=shape, base=transpose(tensor.base))
+        case Zeros() | Noise():
+            return replace(tensor, shape=shape)
+        case Rotary():
+            raise ValueError("a rotary tensor cannot be transposed")
+
+
+def reshape(tensor: Stored, shape: Shape) -> Stored:
+    if not tensor.contiguous or math.prod(shape) != tensor.size:
+        raise ValueError(f"a tensor of shape {tensor.shape} cannot be viewed as {shape}")
+    return replace(tensor, shape=shape, strides=dense_strides(shape))
+
+
+def pad(tensor: Tensor, total_rows: int) -> Tensor:
+    missing = total_rows - rows(tensor.shape)
+    if missing <= 0:
+        return tensor
+    return concat([tensor, Zeros(tensor.dtype, resized(tensor.shape, 0, missing))])
+
+
+def rotary(tensor: Tensor, head_dim: int, to_halves: bool) -> Tensor:
+    if isinstance(tensor, Rotary) and (tensor.head_dim, tensor.to_halves) == (
+        head_dim,
+        not to_halves,
+    ):
+        return tensor.base
+    return Rotary(tensor.dtype, tensor.shape, tensor, head_dim, to_halves)
+
+
+def cast(tensor: Tensor, dtype: str, name: str) -> Tensor:
+    """Integer and boolean tensors, and everything under ``keep``, stay as they are."""
+    if dtype in ("keep", tensor.dtype) or tensor.dtype not in FLOATS:
+        return tensor
+    return Cast(dtype, tensor.shape, tensor, name)

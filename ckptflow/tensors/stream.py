@@ -1,0 +1,221 @@
+"""Turns recipes into bytes, a block at a time, in buffers that are used again and again."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
+from statistics import NormalDist
+from typing import Self
+
+import numpy as np
+
+from ckptflow import limits
+from ckptflow.errors import CkptflowError
+from ckptflow.tensors.dtypes import BITS, DTYPES, ITEM_SIZE, Array, as_bytes, values
+from ckptflow.tensors.recipes import (
+    Cast,
+    Concat,
+    Noise,
+    Rotary,
+    Stored,
+    Tensor,
+    Zeros,
+    narrow,
+    select,
+)
+
+BLOCK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the hash and the write
+_WORTH_A_SEEK = 16 << 10
+_OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
+
+# Told of each stretch of bytes done. It may raise to stop the work.
+Tick = Callable[[int], None]
+
+
+def no_tick(_: int) -> None:
+    pass
+
+
+def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cut tensors of one shape into matching blocks, in row-major order.
+
+    A matrix that any family could hold keeps its rows whole, so that columns can be cut from it.
+    """
+    shape, largest = tensors[0].shape, max(tensor.nbytes for tensor in tensors)
+    if largest <= BLOCK_BYTES:
+        if largest:
+            yield tensors
+        return
+    row_bytes = largest // shape[0]
+    if row_bytes > BLOCK_BYTES and (len(shape) > 2 or shape[-1] > limits.AXIS):
+        for index in range(shape[0]):
+            yield from blocks(*(select(tensor, index) for tensor in tensors))
+        return
+    unit = math.lcm(*map(_row_unit, tensors))
+    step = max(BLOCK_BYTES // row_bytes // unit, 1) * unit
+    for start in range(0, shape[0], step):
+        yield tuple(narrow(tensor, 0, start, min(start + step, shape[0])) for tensor in tensors)
+
+
+def _row_unit(tensor: Tensor) -> int:
+    if isinstance(tensor, Rotary):
+        return math.lcm(tensor.head_dim, _row_unit(tensor.base))
+    return _row_unit(tensor.base) if isinstance(tensor, Cast) else 1
+
+
+class OpenFiles:
+    """The few descriptors that one thread opened last."""
+
+    def __init__(self, flags: int) -> None:
+        self._flags = flags
+        self._descriptors: dict[str, int] = {}
+
+    def __getitem__(self, path: str) -> int:
+        if path not in self._descriptors:
+            if len(self._descriptors) == _OPEN_FILES:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            self._descriptors[path] = os.open(path, self._flags)
+        return self._descriptors[path]
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
+class Reader:
+    """Evaluates recipes for one thread. Arrays hold raw bits; see ``dtypes.values``."""
+
+    def __init__(self) -> None:
+        self.underflows = 0  # non-zero values that a cast made zero
+        self._files = OpenFiles(os.O_RDONLY)
+        self._buffers: dict[object, Array] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    def stream(self, tensor: Tensor) -> Iterator[Array]:
+        """Each block in turn; one is overwritten by the next."""
+        for (block,) in blocks(tensor):
+            yield self.borrow(block, "stream")
+
+    def pairs(self, first: Tensor, second: Tensor) -> Iterator[tuple[Array, Array]]:
+        for one, other in blocks(first, second):
+            yield self.borrow(one, "first"), self.borrow(other, "second")
+
+    def read(self, tensor: Tensor) -> Array:
+        """The whole tensor, in memory of its own."""
+        flat, done = np.empty(tensor.size, BITS[tensor.dtype]), 0
+        for (block,) in blocks(tensor):
+            self._fill(block, flat[done : done + block.size].reshape(block.shape), 0)
+            done += block.size
+        return flat.reshape(tensor.shape)
+
+    def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
+        """A block, valid until the slot is used again."""
+        out = self.scratch(slot, block.dtype, block.shape)
+        self._fill(block, out, depth)
+        return out
+
+    def scratch(self, slot: object, dtype: str, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * ITEM_SIZE[dtype]
+        if slot not in self._buffers or len(self._buffers[slot]) < size:
+            self._buffers[slot] = np.empty(size, np.uint8)
+        return self._buffers[slot][:size].view(BITS[dtype]).reshape(shape)
+
+    def _fill(self, tensor: Tensor, out: Array, depth: int) -> None:
+        match tensor:
+            case Stored():
+                self._fill_stored(tensor, out)
+            case Concat():
+                start, before = 0, (slice(None),) * tensor.axis
+                for part in tensor.parts:
+                    stop = start + part.shape[tensor.axis]
+                    self._fill(part, out[(*before, slice(start, stop))], depth)
+                    start = stop
+            case Rotary():
+                base, half = self.borrow(tensor.base, depth, depth + 1), tensor.head_dim // 2
+                old = (half, 2) if tensor.to_halves else (2, half)
+                moved = base.reshape(-1, *old, *tensor.shape[1:]).swapaxes(1, 2)
+                out.reshape(moved.shape, copy=False)[...] = moved
+            case Cast():
+                self._fill_cast(tensor, self.borrow(tensor.base, depth, depth + 1), out)
+            case Zeros():
+                out[...] = 0
+            case Noise():
+                out[...] = _noise(tensor)
+
+    def _fill_stored(self, tensor: Stored, out: Array) -> None:
+        if out.flags.c_contiguous and tensor.contiguous:
+            self._read_into(tensor, as_bytes(out))
+            return
+        item, span = ITEM_SIZE[tensor.dtype], tensor.span
+        axis = max(range(out.ndim), key=lambda a: (tensor.shape[a] > 1, tensor.strides[a]))
+        length, stride = tensor.shape[axis], tensor.strides[axis]
+        unused_between = (length * stride - span) * item if length > 1 else 0
+        if span * item <= 2 * BLOCK_BYTES and unused_between < _WORTH_A_SEEK:
+            raw = self.scratch("span", tensor.dtype, (span,))
+            self._read_into(tensor, as_bytes(raw))
+            strides = [s * item * (n > 1) for n, s in zip(out.shape, tensor.strides, strict=True)]
+            out[...] = np.ndarray(tensor.shape, raw.dtype, raw, strides=strides)
+            return
+        step = 1 if unused_between >= _WORTH_A_SEEK else (length + 1) // 2
+        for start in range(0, length, step):
+            stop = min(start + step, length)
+            window = out[(*(slice(None),) * axis, slice(start, stop))]
+            self._fill(narrow(tensor, axis, start, stop), window, 0)
+
+    def _read_into(self, tensor: Stored, memory: memoryview) -> None:
+        position = tensor.offset
+        while memory:
+            skipped = sum(size for start, size in tensor.gaps if start <= position)
+            room = next((start - position for start, _ in tensor.gaps if start > position), None)
+            done = os.preadv(self._files[tensor.path], [memory[:room]], position + skipped)
+            if not done:
+                raise CkptflowError(
+                    f"{tensor.path} changed while it was being read: it now ends too early."
+                )
+            memory, position = memory[done:], position + done
+
+    def _fill_cast(self, tensor: Cast, bits: Array, out: Array) -> None:
+        old, new = values(bits, tensor.base.dtype), values(out, tensor.dtype)
+        with np.errstate(all="ignore"):
+            # float32 holds every 16-bit value exactly, and torch rounds float64 through it too.
+            new[...] = old.astype(np.float32, copy=False)
+        if tensor.dtype == "float32" and tensor.base.dtype != "float64":
+            return
+        # Comparing bits is many times faster than numpy's 16-bit floating point.
+        magnitude = out & _all_but_sign(tensor.dtype)
+        infinity = np.array(np.inf, new.dtype).view(out.dtype)
+        if magnitude.max() >= infinity:
+            overflowed = old[(magnitude == infinity) & np.isfinite(old)]
+            if overflowed.size:
+                raise CkptflowError(
+                    f"{tensor.name} holds {float(overflowed[0]):g}, which becomes inf in "
+                    f"{tensor.dtype}. Use target.dtype=keep, or a dtype with a wider range."
+                )
+        before = np.count_nonzero(bits & _all_but_sign(tensor.base.dtype))
+        self.underflows += int(before - np.count_nonzero(magnitude))
+
+
+def _all_but_sign(dtype: str) -> int:
+    return (1 << (8 * ITEM_SIZE[dtype] - 1)) - 1
+
+
+def _noise(tensor: Noise) -> Array:
+    """Sixteen random bits choose each value, so any stretch can be made without those before."""
+    first, skipped = divmod(tensor.start, 4)
+    generator = np.random.PCG64(tensor.seed)
+    generator.advance(first)
+    draws = generator.random_raw((skipped + tensor.size + 3) // 4).view(np.uint16)
+    table = _quantiles(tensor.dtype, tensor.mean, tensor.deviation)
+    return table.take(draws[skipped : skipped + tensor.size]).reshape(tensor.shape)
+
+
+@cache
+def _quantiles(dtype: str, mean: float, deviation: float) -> Array:
+    normal = NormalDist(mean, deviation)
+    points = np.array([normal.inv_cdf((i + 0.5) / 65536) for i in range(65536)], np.float32)
+    return points.astype(DTYPES[dtype].numpy).view(BITS[dtype])
