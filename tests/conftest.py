@@ -10,7 +10,7 @@ from tests import models
 
 @pytest.fixture(scope="session")
 def hf_model(tmp_path_factory):
-    """``hf_model("qwen3")`` is that tiny model's folder. It is shared: copy it before changing it."""
+    """``hf_model("qwen3")`` is that tiny model's shared folder: copy it before changing it."""
     folders = {}
 
     def folder(name="llama"):

@@ -48,7 +48,7 @@ class Consumer:
         self._dtype, self._reader, self._tick = dtype, reader, tick
 
     def ranks(self, layer: int, expert: int = 0) -> list[Rank]:
-        """The tensor ranks that hold a layer; -1 is the embedding, and one past the last the head."""
+        """The tensor ranks of a layer; -1 is the embedding, and one past the last the head."""
         return list(self.stored.values())
 
     def prefix(self, layer: int) -> str:

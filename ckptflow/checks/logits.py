@@ -48,7 +48,7 @@ def forward(model: Consumer, tokens: Array, positions: Array) -> Array:
 def check_logits(
     source: Checkpoint, output: Checkpoint, dtype: str, tick: Tick = no_tick
 ) -> Logits:
-    """Each block of the output gets the source's input too, so noise cannot pile up or hide a fault."""
+    """Each block of the output also gets the source's input, so that noise cannot pile up."""
     with Reader() as reader, np.errstate(all="ignore"):
         expected = consumer_of(source, reader, dtype, tick)
         found = consumer_of(output, reader, "keep", tick)

@@ -115,7 +115,7 @@ def screen(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
 def up_to_date(
     folder: Path, plan: Plan, model: Model, overwrite: bool, tick: Tick = no_tick
 ) -> Manifest | None:
-    """The manifest, with fresh stamps, if the folder is this conversion; None if it must be made."""
+    """The manifest with fresh stamps if the folder is this conversion; None if it must be made."""
     manifest = screen(folder, plan, overwrite)
     if manifest is None:
         return None

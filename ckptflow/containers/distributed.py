@@ -1,4 +1,4 @@
-"""torch's distributed checkpoint: a pickled index, and files of chunks that are each a torch zip."""
+"""torch's distributed checkpoint: a pickled index, and files of chunks, each a torch zip."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence

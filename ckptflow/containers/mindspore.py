@@ -43,7 +43,8 @@ def read(path: Path) -> dict[str, Stored]:
 
 
 def _entry(file: BinaryIO, length: int, path: Path) -> tuple[str, str, Shape, tuple[int, int]]:
-    name, dtype, dimensions, payload = "", "", [], (0, 0)
+    name, dtype, payload = "", "", (0, 0)
+    dimensions: list[int] = []
     for key, size in _fields(file, file.tell(), length):
         if key == _NAME:
             name = file.read(min(size, 4096)).decode()

@@ -5,4 +5,6 @@ from ckptflow.families.codegeex import CodeGeeX
 from ckptflow.families.decoder import Decoder
 from ckptflow.families.opaque import Opaque
 
+__all__ = ["AnyArchitecture", "Clip", "CodeGeeX", "Decoder", "Opaque"]
+
 AnyArchitecture = Decoder | Clip | CodeGeeX | Opaque

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from msgspec import field
+
 from ckptflow.families.base import Architecture
 from ckptflow.tensors.recipes import Shape
 
@@ -11,7 +13,7 @@ class Opaque(Architecture, frozen=True, kw_only=True, tag="opaque"):
 
     model_type: str
     tensors: dict[str, Shape]
-    shared: dict[str, str] = {}  # name -> the name whose storage it shares
+    shared: dict[str, str] = field(default_factory=dict)  # name -> the name whose storage it shares
 
     def shapes(self) -> dict[str, Shape]:
         return dict(self.tensors)

@@ -1,6 +1,7 @@
-"""The members of the decoder family, by Hugging Face ``model_type``. Each states what sets it apart.
+"""The members of the decoder family, by Hugging Face ``model_type``.
 
-Where files do not name the type, the first member with the right traits is taken.
+Each states what sets it apart. Where files do not name the type, the first member with the right
+traits is taken.
 """
 
 from collections.abc import Mapping

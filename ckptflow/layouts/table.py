@@ -1,4 +1,4 @@
-"""Layout tables. A table is expanded into entries once; writing follows them, reading inverts them."""
+"""Layout tables, and their expansion into entries: writing follows those, reading inverts them."""
 
 import math
 import re

@@ -85,7 +85,8 @@ class Destination:
             except BlockingIOError:
                 os.close(descriptor)
                 raise CkptflowError(
-                    f"Another run is writing {self.path}. Wait for it, or choose another output.path."
+                    f"Another run is writing {self.path}. "
+                    "Wait for it, or choose another output.path."
                 ) from None
             os.close(descriptor)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ class Settings(Struct, frozen=True):
     carried: str  # digest of the config keys and other values that travel with the weights
 
     def unlike(self, earlier: "Settings") -> list[str]:
-        """Facts that only a later version knows are no difference: an upgrade invalidates nothing."""
+        """Facts that only a later version knows do not count: an upgrade invalidates nothing."""
         facts = [n for n, v in earlier.architecture.items() if self.architecture.get(n) != v]
         names = (n for n in self.__struct_fields__ if n != "architecture")
         return [n for n in names if getattr(self, n) != getattr(earlier, n)] + facts
@@ -109,7 +110,8 @@ def settings_of(plan: Plan) -> Settings:
 def versions() -> dict[str, str]:
     found = {"ckptflow": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
-        found |= {name: each.version for each in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Settles an architecture: the layout's files first, then ckptflow.json, then presets and model.*."""
+"""Settles an architecture: the layout's files, then ckptflow.json, then presets and model.*."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""``hf://org/name[@revision]``: one set of weights, fetched into the Hub cache at a pinned commit."""
+"""``hf://org/name[@revision]``: one set of weights, fetched into the cache at one commit."""
 
 import fnmatch
 import re
@@ -119,7 +119,8 @@ def _one_set(names: list[str], layout: str, address: str) -> list[str]:
 
 def _outline(url: str, path: Path, size: int) -> None:
     """A sparse file with the real header and length."""
-    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+    from huggingface_hub import get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     if path.suffix != ".safetensors":
         raise CkptflowError(

@@ -51,9 +51,9 @@ def load(location: Location, source: Source) -> Checkpoint:
             )
         if not side_files.has_tokenizer(carried) and not record.random_weights:
             warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
-    if found.options.tp > 1 and "num_heads" not in unstated:
-        if problem := layout.tp_problem(arch, found.options):
-            raise CkptflowError(f"{path} is split {found.options.tp} ways, which {problem}.")
+    checkable = found.options.tp > 1 and "num_heads" not in unstated
+    if checkable and (problem := layout.tp_problem(arch, found.options)):
+        raise CkptflowError(f"{path} is split {found.options.tp} ways, which {problem}.")
     own_config = found.hf_config if layout.source == "hf" else record.hf_config
     cargo = Cargo(
         side_files=carried,

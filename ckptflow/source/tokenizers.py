@@ -46,7 +46,7 @@ def describe_meta(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def tiktoken_as_json(path: Path) -> bytes:
-    """The same byte-level BPE as a tokenizer.json. Written here because transformers imports torch."""
+    """The same BPE as a tokenizer.json. transformers' converter would bring torch into memory."""
     ranks = _ranks(path)
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]

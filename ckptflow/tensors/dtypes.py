@@ -35,14 +35,15 @@ DTYPES = {
     "bool": DType(np.bool_, "BOOL", "BoolStorage", "Bool"),
 }
 FLOATS = ("float64", "float32", "float16", "bfloat16")
-ITEM_SIZE = {name: np.dtype(dtype.numpy).itemsize for name, dtype in DTYPES.items()}
+ITEM_SIZE: dict[str, int] = {name: np.dtype(dtype.numpy).itemsize for name, dtype in DTYPES.items()}
 # Weights travel as unsigned integers, so that no copy can alter a NaN's bits.
 BITS = {name: np.dtype(f"<u{size}") for name, size in ITEM_SIZE.items()}
 
 
 def values(bits: Array, dtype: str) -> Array:
     """The numbers that an array of raw bits stands for."""
-    return bits.view(DTYPES[dtype].numpy)
+    numbers: Array = bits.view(DTYPES[dtype].numpy)
+    return numbers
 
 
 def as_bytes(bits: Array) -> memoryview:

@@ -14,7 +14,7 @@ from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_
 from ckptflow.layouts.hf import clip, decoder, shards
 from ckptflow.layouts.table import Entry, Part, Rule, Table
 from ckptflow.model import Description, Options
-from ckptflow.tensors.recipes import Stored, Tensor, rows
+from ckptflow.tensors.recipes import Tensor, rows
 
 CONFIG = "config.json"
 _HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)")
@@ -68,8 +68,8 @@ class HuggingFace(Layout):
         notes: list[str] = []
         saved = shards.read(files, root / self.index_name, notes)
         try:
-            family = clip if config.get("model_type") in clip.TYPES else decoder
-            found = family.read(config, unwrapped(saved, root), known)
+            read = clip.read if config.get("model_type") in clip.TYPES else decoder.read
+            found = read(config, unwrapped(saved, root), known)
         except UnsupportedError as reason:
             found = _opaque(config, unwrapped(saved, root, known_names=False), known)
             found.no_family = str(reason)
@@ -128,9 +128,8 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) ->
     # transformers keeps the embedding and ties the rest to it, so heads must not come first.
     for name in sorted(tensors, key=lambda n: (bool(_HEADS.fullmatch(n)), "shared" not in n)):
         tensor = tensors[name]
-        if isinstance(tensor, Stored) and tensor.size:
-            if (first := first_names.setdefault(tensor, name)) != name:
-                shared[name] = first
+        if tensor.size and (first := first_names.setdefault(tensor, name)) != name:
+            shared[name] = first
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     for alias, name in dict(known.get("shared", {})).items():
         if alias not in shapes and name in tensors:

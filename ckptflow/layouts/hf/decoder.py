@@ -111,10 +111,9 @@ def _require_supported(config: dict[str, Any], variant: Variant) -> None:
     for key, value in _FIXED.items():
         if config.get(key) not in (None, value):
             raise UnsupportedError(f"{key}={config[key]!r} is not supported")
-    if (classes := config.get("architectures")) and classes != [variant.hf_class]:
-        # The first LLaMA conversions spelt the class LLaMAForCausalLM.
-        if [str(name).lower() for name in classes] != [variant.hf_class.lower()]:
-            raise UnsupportedError(f"the architecture {classes[0]!r} is not known")
+    for name in config.get("architectures") or ():
+        if name.lower() != variant.hf_class.lower():  # the first LLaMA conversions had LLaMA...
+            raise UnsupportedError(f"the architecture {name!r} is not known")
     if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
         raise UnsupportedError("it runs its own code (auto_map)")
     if any(kind != "full_attention" for kind in config.get("layer_types") or ()):
@@ -122,7 +121,7 @@ def _require_supported(config: dict[str, Any], variant: Variant) -> None:
 
 
 def _rope_facts(config: dict[str, Any]) -> Facts:
-    """transformers 5 keeps theta in ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
+    """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
     rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in _SCALING_KEYS:

@@ -81,7 +81,7 @@ def divide(items: Items, options: Options) -> list[Items]:
         return [items[a:b] for a, b in itertools.pairwise(cuts(options.max_shard_size or ends[-1]))]
     if count > len(items):
         raise CkptflowError(f"target.shards={count} is more than the model's {len(items)} tensors.")
-    # The smallest limit that gives few enough shards; then the largest are halved until it is exact.
+    # The smallest limit that gives few enough shards; then halve the largest until it is exact.
     found = cuts(
         bisect.bisect_left(range(ends[-1] + 1), True, key=lambda n: len(cuts(n)) <= count + 1)
     )

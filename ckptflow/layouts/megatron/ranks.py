@@ -113,7 +113,8 @@ class Megatron(MegatronLayout):
         if options.ep > 1 and (not experts or experts % options.ep):
             valid = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0) or "1"
             raise CkptflowError(
-                f"target.ep={options.ep} does not divide the {experts} experts. Valid sizes: {valid}."
+                f"target.ep={options.ep} does not divide the {experts} experts. "
+                f"Valid sizes: {valid}."
             )
         multiple = arguments.VOCAB_MULTIPLE * options.tp
         return replace(
