@@ -172,7 +172,7 @@ class Meta(Layout):
     def package(self, about: Description, options: Options, items: Items) -> Package:
         arch = about.arch
         assert isinstance(arch, Decoder)
-        params = as_config(arch, KEYS) | _ffn_params(arch)
+        params = as_config(arch, KEYS) | ffn_params(arch)
         params["n_kv_heads"] *= options.kv_copies
         if params["n_kv_heads"] == arch.num_heads:
             del params["n_kv_heads"]
@@ -223,7 +223,7 @@ def _usual_context(facts: Facts) -> int:
     return next((n for theta, n in by_theta if facts.get("rope_theta") == theta), llama_1_or_2)
 
 
-def _ffn_params(arch: Decoder) -> dict[str, Any]:
+def ffn_params(arch: Decoder) -> dict[str, Any]:
     """Values from which Meta's formula gives the MLP's width back."""
     base = 8 * arch.hidden_size // 3
     if -(-base // 256) * 256 == arch.ffn_size:

@@ -46,6 +46,12 @@ KEYS = {
     "context_length": "max_position_embedding",
     "qkv_bias": "qkv_has_bias",
 }
+# Not pad_token_id: many models pad with their end-of-turn token, which must not be masked.
+_TOKEN_IDS = {key: key for key in ("bos_token_id", "eos_token_id")}
+_PADDING_NOTE = (
+    "MindFormers masks every input token that equals its pad_token_id, 0 by default. "
+    "Set that to an id that your text never has."
+)
 
 
 class MindSpore(Layout):
@@ -72,6 +78,10 @@ class MindSpore(Layout):
                 del tensors[key]
         config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
         facts = measure(TABLE, Decoder, tensors) | stated(config, KEYS)
+        if config.get("tie_word_embeddings"):
+            facts["tied_embeddings"] = True
+        if (known | facts).get("tied_embeddings") and EMBEDDING in tensors:
+            tensors.setdefault("lm_head.weight", tensors[EMBEDDING])  # a tied model saves no head
         method = config.get("extend_method", "None")
         if method == "LLAMA3":
             facts |= {"rope_type": "llama3"} | stated(config["scaling_factor"], LLAMA3_KEYS)
@@ -92,7 +102,10 @@ class MindSpore(Layout):
     def package(self, about: Description, options: Options, items: Items) -> Package:
         arch = about.arch
         assert isinstance(arch, Decoder)
-        config = as_config(arch, KEYS) | {"param_init_type": main_dtype(items)}
+        # Left out, these would be float16 and LLaMA 1's token ids.
+        config = as_config(arch, KEYS) | stated(about.cargo.hf_config, _TOKEN_IDS)
+        config |= dict.fromkeys(("param_init_type", "compute_dtype"), main_dtype(items))
         if arch.rope_type == "llama3":
             config |= {"extend_method": "LLAMA3", "scaling_factor": as_config(arch, LLAMA3_KEYS)}
-        return Package([one_file(FILE, "mindspore", items)], {CONFIG: json_bytes(config)})
+        weights = [one_file(FILE, "mindspore", items)]
+        return Package(weights, {CONFIG: json_bytes(config)}, notes=[_PADDING_NOTE])

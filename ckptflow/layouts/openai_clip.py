@@ -86,7 +86,10 @@ class OpenAIClip(Layout):
             )
         facts = measure(TABLE, Clip, tensors)
         if existing(root, CONFIG):
-            facts |= _config_facts(read_json(root / CONFIG), facts, root / CONFIG)
+            config = read_json(root / CONFIG)
+            facts |= _config_facts(config, facts, root / CONFIG)
+            if steps := config.get("preprocess_cfg"):
+                notes.append(f"The preprocess_cfg of {CONFIG} is not carried over: {steps}.")
         return Found(
             family=Clip,
             stored={"": tensors},
@@ -131,6 +134,12 @@ class OpenAIClip(Layout):
                 f"OpenAI's loader assumes QuickGELU and heads of {_HEAD_SIZE}, which this model "
                 f"does not have. Load it with open_clip and {CONFIG}."
             )
+        # To transformers, 2 also stands for the highest id.
+        if (end := about.cargo.hf_config.get("eos_token_id", 2)) not in (2, arch.vocab_size - 1):
+            warnings.append(
+                f"This model pools its text at eos_token_id={end}, and this layout's loaders at "
+                "the highest id in the text. Text features differ unless you pool them yourself."
+            )
         small_files = {CONFIG: json_bytes({"model_cfg": config})}
         return Package([one_file(FILE, "torch", items)], small_files, warnings)
 
@@ -156,8 +165,11 @@ def _config_facts(config: dict[str, Any], measured: Facts, path: Path) -> Facts:
         "norm_eps": 1e-5,
         "num_heads": measured.get("hidden_size", 0) // vision.get("head_width", _HEAD_SIZE),
     }
-    if "image_size" in vision:
-        facts["image_size"] = vision["image_size"]
+    if size := vision.get("image_size"):
+        height, width = size if isinstance(size, list) else (size, size)
+        if height != width:
+            raise CkptflowError(f"{path}: image_size={size} is not supported, only squares.")
+        facts["image_size"] = height
     if measured.get("text_num_layers"):
         facts["text_num_heads"] = text.get("heads", 8)
     return facts

@@ -1,12 +1,13 @@
 """Hugging Face folders, of safetensors or of .bin files, and bare state dicts."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.errors import CkptflowError, UnsupportedError
+from ckptflow.errors import CkptflowError, UnsupportedError, some
 from ckptflow.families import Clip, Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.files import json_bytes, read_json
@@ -68,8 +69,7 @@ class HuggingFace(Layout):
         notes: list[str] = []
         saved = shards.read(files, root / self.index_name, notes)
         try:
-            read = clip.read if config.get("model_type") in clip.TYPES else decoder.read
-            found = read(config, unwrapped(saved, root), known)
+            found = _reader(config, known)(config, unwrapped(saved, root), known)
         except UnsupportedError as reason:
             found = _opaque(config, unwrapped(saved, root, known_names=False), known)
             found.no_family = str(reason)
@@ -105,12 +105,23 @@ class HuggingFace(Layout):
         small_files = {CONFIG: json_bytes(config)} if config else {}
         if len(groups) > 1:
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
-        return Package(weights, small_files)
+        notes = []
+        if shared and not aliases:
+            pairs = some(f"{alias} as {name}" for alias, name in shared.items())
+            notes.append(f"Tensors that share a storage are stored once: {pairs}.")
+        return Package(weights, small_files, notes=notes)
 
 
 class HuggingFaceBin(HuggingFace):
     name = "hf_bin"
     stem, suffix, container = "pytorch_model", ".bin", "torch"
+
+
+def _reader(config: dict[str, Any], known: Facts) -> Callable[..., Found]:
+    """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
+    if config.get("model_type") in clip.TYPES:
+        return clip.read
+    return partial(decoder.read, decoder.type_of(config, known))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:

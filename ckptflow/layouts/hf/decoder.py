@@ -80,12 +80,16 @@ def _keys(variant: Variant) -> dict[str, str]:
     return _KEYS | window | (_EXPERT_KEYS if variant.experts else {}) | dict(variant.hf_keys)
 
 
-def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+def type_of(config: dict[str, Any], known: Facts) -> str:
     model_type = config.get("model_type") if config else known.get("model_type")
     if not config and not model_type:
         raise UnsupportedError("there is no config.json beside it")
     if not isinstance(model_type, str) or model_type not in VARIANTS:
         raise UnsupportedError(f"the architecture {model_type!r} is not known")
+    return model_type
+
+
+def read(model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], _: Facts) -> Found:
     variant, rules = VARIANTS[model_type], table_of(model_type)
     tensors = _unfused(tensors, rules)
     facts = {"model_type": model_type, "qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm}
@@ -122,7 +126,13 @@ def _require_supported(config: dict[str, Any], variant: Variant) -> None:
 
 def _rope_facts(config: dict[str, Any]) -> Facts:
     """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
-    rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    newer = config.get("rope_parameters") or {}
+    rope = config.get("rope_scaling") or newer
+    theta = rope.get("rope_theta") or config.get("rope_theta")
+    if newer.get("rope_theta", theta) != theta:  # transformers would drop the newer one in silence
+        raise UnsupportedError(
+            "rope_scaling hides the theta in rope_parameters; state that as rope_theta too"
+        )
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in _SCALING_KEYS:
         raise UnsupportedError(f"the RoPE type {rope_type!r} is not supported")
