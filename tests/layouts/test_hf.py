@@ -141,7 +141,7 @@ def test_both_rope_spellings_mean_what_they_mean_to_transformers(hf_model, tmp_p
 def test_rope_spellings_that_transformers_reads_differently_are_not_guessed_at(hf_model, tmp_path):
     source = shutil.copytree(hf_model(), tmp_path / "source")
     write_json(source / "config.json", read_json(source / "config.json") | {"rope_scaling": LINEAR})
-    with pytest.raises(CkptflowError, match="rope_scaling.*rope_parameters"):
+    with pytest.raises(CkptflowError, match=r"rope_scaling.*rope_parameters"):
         ckptflow.convert(source, tmp_path / "megatron", "megatron")
     out = ckptflow.convert(source, tmp_path / "out").path
     assert torch.equal(models.logits(out), models.logits(source))

@@ -67,13 +67,18 @@ def test_merged_holds_the_whole_tensors_and_is_a_source(tmp_path, generation):
     assert_is(ckptflow.convert(merged, tmp_path / "hf").path, model)
 
 
-@pytest.mark.parametrize("name", ["merged.pth", "anything.pt"])
-def test_merged_without_params_asks_for_what_shapes_cannot_show(tmp_path, name):
-    model = models.decoder("llama")
+@pytest.mark.parametrize(("name", "scaled"), [("merged.pth", False), ("anything.pt", True)])
+def test_merged_without_params_asks_for_what_shapes_cannot_show(tmp_path, name, scaled):
+    model = (
+        models.decoder("llama3_tied", tie_word_embeddings=False)
+        if scaled
+        else models.decoder("llama")
+    )
     torch.save(releases.whole(model), tmp_path / name)
     with pytest.raises(CkptflowError, match=r"model\.num_heads.*model\.norm_eps.*model\.rope_th"):
         ckptflow.convert(tmp_path / name, tmp_path / "hf")
     facts = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4}
+    facts |= {"rope_type": "llama3", "rope_factor": 8} if scaled else {}
     assert_is(ckptflow.convert(tmp_path / name, tmp_path / "hf", model=facts).path, model)
 
 
