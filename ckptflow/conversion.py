@@ -64,6 +64,13 @@ def needs_stronger_check(manifest: Manifest, request: Request) -> bool:
     return LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level)
 
 
+def with_logits(
+    verification: Verification, source: Checkpoint, folder: Path, dtype: str, tick: Tick = no_tick
+) -> Verification:
+    figures = logits.check_logits(source, exact.reopen(folder)[0], dtype, tick)
+    return replace(verification, level="logits", logits=figures)
+
+
 def publish(
     request: Request,
     plan: Plan,
@@ -120,13 +127,11 @@ def run(request: Request) -> Outcome:
     def verify(folder: Path) -> Verification:
         if request.verify == "none":
             return UNVERIFIED
-        reopened, output = exact.reopen(folder)
-        comparison = exact.compare(model, plan, output)
+        comparison = exact.compare(model, plan, exact.reopen(folder)[1])
         verification = comparison.conclude(digest_all(comparison.tensors()))
-        if request.verify == "exact":
-            return verification
-        figures = logits.check_logits(checkpoint, reopened, plan.dtype)
-        return replace(verification, level="logits", logits=figures)
+        if request.verify == "logits":
+            return with_logits(verification, checkpoint, folder, plan.dtype)
+        return verification
 
     destination = destination_for(plan, request)
     with destination.locked():

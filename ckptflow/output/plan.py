@@ -73,10 +73,9 @@ def describe_output(source: Description, target: Target) -> Description:
     """The target's architecture and options, or the reason that this model cannot go there."""
     layout = LAYOUTS[target.layout]
     if problem := _refusal(source, layout):
-        fitting = [name for name, other in LAYOUTS.items() if not _refusal(source, other)]
         raise CkptflowError(
             f"target={layout.name} cannot hold {source.path}: {problem}. "
-            f"Its targets are: {', '.join(fitting)}."
+            f"Its targets are: {', '.join(targets_of(source))}."
         )
     arch, options = layout.kept(source.arch), target.options
     source.require_stated(but=layout.needless_facts(options))
@@ -84,6 +83,10 @@ def describe_output(source: Description, target: Target) -> Description:
         valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
         raise CkptflowError(f"target.tp={options.tp} {problem}. Valid sizes: {valid}.")
     return replace(source, layout=layout.name, arch=arch, options=layout.settle(arch, options))
+
+
+def targets_of(about: Description) -> list[str]:
+    return sorted(name for name, layout in LAYOUTS.items() if not _refusal(about, layout))
 
 
 def valid_tp_sizes(about: Description, layout: Layout) -> list[int]:

@@ -168,11 +168,16 @@ class Reader:
             self._fill(narrow(tensor, axis, start, stop), window, 0)
 
     def _read_into(self, tensor: Stored, memory: memoryview) -> None:
-        position = tensor.offset
+        try:
+            descriptor, position = self._files[tensor.path], tensor.offset
+        except FileNotFoundError:
+            raise CkptflowError(
+                f"{tensor.path} changed while it was being read: it is gone."
+            ) from None
         while memory:
             skipped = sum(size for start, size in tensor.gaps if start <= position)
             room = next((start - position for start, _ in tensor.gaps if start > position), None)
-            done = os.preadv(self._files[tensor.path], [memory[:room]], position + skipped)
+            done = os.preadv(descriptor, [memory[:room]], position + skipped)
             if not done:
                 raise CkptflowError(
                     f"{tensor.path} changed while it was being read: it now ends too early."

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-mindspore test-wheel benchmark
+
+# Convert a tiny sample to Megatron at TP 4.
+demo: .venv/installed
+	$(BIN)/python -m flows.sample model=tiny
+	$(BIN)/python -m flows.convert model=tiny target=megatron_tp4 output.overwrite=true
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# MindSpore is 3 GB and needs numpy 1, so it has an environment of its own.
+test-mindspore: .venv/installed-dev .venv-mindspore/installed
+	MINDSPORE_PYTHON=$(CURDIR)/.venv-mindspore/bin/python $(BIN)/python -m pytest -m mindspore
+
+# Install the wheel, and the last commit, each into a fresh environment, and run them there.
+test-wheel: .venv/installed-dev
+	$(BIN)/python -m pytest -m install
+
+benchmark: .venv/installed-dev .venv-baseline/installed
+	$(BIN)/python -m benchmarks.run --baseline-python .venv-baseline/bin/python $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable '.[dask,dev]'
+	touch $@
+
+.venv-mindspore/installed:
+	$(PYTHON) -m venv .venv-mindspore
+	.venv-mindspore/bin/python -m pip install --quiet mindformers==1.9.0 mindspore==2.9.0 numpy==1.26.4
+	touch $@
+
+# transformers 4.47.1 is the last release whose wheel has the Meta-to-HF script.
+.venv-baseline/installed:
+	$(PYTHON) -m venv .venv-baseline
+	.venv-baseline/bin/python -m pip install --quiet torch==2.13.0 transformers==4.47.1 \
+		accelerate tiktoken blobfile sentencepiece protobuf
+	touch $@

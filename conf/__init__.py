@@ -1,0 +1,1 @@
+"""Hydra configs. They are a package so that an installed wheel finds them."""

@@ -1,0 +1,2 @@
+# Everything comes from the files.
+name: null

@@ -1,0 +1,2 @@
+defaults: [clip_vit_l14, _self_]
+image_size: 336

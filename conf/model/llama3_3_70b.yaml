@@ -1,0 +1,1 @@
+defaults: [llama3_1_70b, _self_]

@@ -1,0 +1,12 @@
+layout: meta
+dtype: float16
+model_type: llama
+hidden_size: 4096
+num_layers: 32
+num_heads: 32
+num_kv_heads: 32
+ffn_size: 11008
+vocab_size: 32000
+norm_eps: 1.0e-6
+rope_theta: 10000
+context_length: 2048

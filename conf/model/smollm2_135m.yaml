@@ -1,0 +1,12 @@
+hub: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+model_type: llama
+hidden_size: 576
+num_layers: 30
+num_heads: 9
+num_kv_heads: 3
+ffn_size: 1536
+vocab_size: 49152
+norm_eps: 1.0e-5
+rope_theta: 100000
+context_length: 8192
+tied_embeddings: true

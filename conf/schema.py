@@ -1,0 +1,94 @@
+"""The type of every config key. docs/configuration.md says what each means."""
+
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any
+
+from msgspec import inspect
+
+from ckptflow.families import Clip, CodeGeeX, Decoder
+from ckptflow.request import REPLICA_TOLERANCE
+
+
+def _plain_type(kind: inspect.Type) -> type:
+    if isinstance(kind, inspect.UnionType):
+        return _plain_type(kind.types[0])
+    plain = {inspect.IntType: int, inspect.FloatType: float, inspect.BoolType: bool}
+    return plain.get(type(kind), str)
+
+
+# Every field of every family is a model.* key, so a new family needs no change here.
+FACTS = {
+    fact.name: _plain_type(fact.type)
+    for family in inspect.multi_type_info([Decoder, Clip, CodeGeeX])
+    if isinstance(family, inspect.StructType)
+    for fact in family.fields
+}
+
+
+@dataclass
+class Preset:
+    name: str | None = None  # by default, the name of its file
+    hub: str | None = None  # the default source, where the checkpoints folder has none
+    # How its publisher stores it, for samples.
+    layout: str = "hf"
+    shards: int = 1
+    dtype: str = "bfloat16"
+
+
+ModelConfig = make_dataclass(
+    "ModelConfig",
+    [(name, kind | None, field(default=None)) for name, kind in FACTS.items()],
+    bases=(Preset,),
+)
+
+
+@dataclass
+class SourceConfig:
+    layout: str = "auto"
+    path: str | None = None
+    tokenizer: str | None = None
+    replica_tolerance: float = REPLICA_TOLERANCE
+    checklist: bool = False
+
+
+@dataclass
+class TargetConfig:
+    layout: str = "hf"
+    dtype: str | None = None
+    tp: int | None = None
+    pp: int | None = None
+    vpp: int | None = None
+    ep: int | None = None
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    embedding_split: str | None = None
+    norms: str | None = None
+    max_shard_size: str | None = None
+    shards: int | None = None
+
+
+@dataclass
+class OutputConfig:
+    path: str | None = None
+    overwrite: bool = False
+
+
+@dataclass
+class RunnerConfig:
+    kind: str = "threads"
+    workers: int | None = None
+    address: str | None = None
+    slab_size: str = "512MiB"
+    retries: int = 3
+    retry_delay: float = 2.0
+
+
+@dataclass
+class Config:
+    model: Any = field(default_factory=ModelConfig)
+    source: SourceConfig = field(default_factory=SourceConfig)
+    target: TargetConfig = field(default_factory=TargetConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    runner: RunnerConfig = field(default_factory=RunnerConfig)
+    verify: str = "exact"
+    dry_run: bool = False

@@ -1,0 +1,2 @@
+layout: megatron
+tp: 4

@@ -1,0 +1,119 @@
+"""Convert a checkpoint to another layout, and prove that it is the same model.
+
+  python -m flows.convert model=llama13b target=megatron_tp4
+  python -m flows.convert source.path=hf://org/name target=megatron target.tp=2 target.pp=2
+  python -m flows.convert source.path=runs/exp1 source.tokenizer=base_model target=hf
+  python -m flows.convert --multirun model=tiny target=megatron_tp2,megatron_tp4
+
+What to read
+  source.path=PATH       a folder, a file, or hf://org/name[@revision]
+  model=NAME             a preset: the default source, and the facts that files leave out
+  model.KEY=VALUE        one such fact, such as model.num_heads or model.vocab_size
+  source=NAME            the layout to take, where a folder holds more than one
+  source.tokenizer=PATH  where to take the tokenizer from
+
+What to write
+  target=NAME            the layout (default: hf)
+  target.tp, .pp, .vpp, .ep              parallel sizes; for meta, tp is the shard count
+  target.norms=te|local                  Megatron's two norm namings
+  target.shards=N, .max_shard_size=5GB   Hugging Face sharding
+  target.dtype=keep|float32|float16|bfloat16
+  output.path=DIR        default: outputs/<model>/<target>
+  output.overwrite=true  replace a different conversion, once the new one is verified
+
+How
+  verify=exact|logits|none   bit for bit (default); plus a forward pass; checksums only
+  dry_run=true               print the plan and the disk needed, and write nothing
+  runner=threads|dask
+
+An interrupted run goes on where it stopped when the same command is given again.
+Every key is in docs/configuration.md.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+from omegaconf import OmegaConf
+
+from ckptflow import conversion, report
+from ckptflow.checks import published
+from ckptflow.errors import CkptflowError, can_pass
+from ckptflow.request import Request
+from ckptflow.source import hub
+from flows.support import cli, config, history, terminal
+from flows.support.job import Job, job_of
+
+
+def show_plan(request: Request) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        source = hub.fetch(request.source, headers_into=Path(scratch))
+        plan = conversion.plan_for(conversion.read(source)[1], request)
+        destination = conversion.destination_for(plan, request)
+    plan = replace(plan, source=replace(plan.source, path=source.hub or plan.source.path))
+    flags = conversion.with_folder(plan.launch_flags, destination.path)
+    terminal.show(report.dry_run(plan, destination.path, destination.free_bytes(), flags))
+    terminal.say("Dry run: nothing was written.")
+
+
+def rehearse(request: Request) -> None:
+    """Meet every mistake that headers can show before waiting for a server."""
+    if hub.is_remote(request.source):
+        return
+    try:
+        plan = conversion.plan_for(conversion.read(request.source)[1], request)
+        published.screen(conversion.destination_for(plan, request).path, plan, request.overwrite)
+    except OSError as error:
+        if not can_pass(error):  # the flow tries again where that may help
+            raise
+
+
+def convert() -> int:
+    started = time.monotonic()
+    parser = cli.parser("convert", __doc__ + config.choices_text("target", "source", "model"))
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep comma-separated values"
+    )
+    parser.add_argument("--cfg", nargs="?", const="job", help="print the resolved config and stop")
+    arguments = cli.parse(parser)
+    sweep = config.sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    configs = [config.compose(overrides, arguments.config_dir) for overrides in sweep]
+    if arguments.cfg:
+        print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
+        return 0
+    jobs: list[Job] = []
+    failures = 0
+    for resolved in configs:
+        try:
+            job = job_of(resolved)
+            (show_plan if job.dry_run else rehearse)(job.request)
+            jobs += [] if job.dry_run else [job]
+        except (CkptflowError, OSError) as error:
+            terminal.fail(error)
+            failures += 1
+    if jobs:
+        with history.session(jobs[0].name, [job.request.source.path for job in jobs]) as log:
+            from flows.pipelines import run_job
+
+            for job in jobs:
+                result = run_job(job.config)
+                if isinstance(result, BaseException):
+                    terminal.fail(result, log)
+                    failures += 1
+                    continue
+                elapsed = (
+                    "Time",
+                    f"{time.monotonic() - started:.1f} s; log in {report.short_path(log)}",
+                )
+                terminal.show([*report.summary(*result), elapsed])
+                started = time.monotonic()
+    return int(failures > 0)
+
+
+def main() -> None:
+    cli.run(convert)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Say whether two checkpoints, in any two layouts, hold the same model, and if not, why.
+
+  python -m flows.diff checkpoints/llama13b outputs/llama13b/megatron_tp4
+  python -m flows.diff merged.pth hf_model model.num_heads=40
+
+Exit status: 0 same, 1 different, 2 trouble.
+"""
+
+from ckptflow import report
+from ckptflow.api import read_model
+from ckptflow.checks.diff import diff_models
+from ckptflow.units import count
+from flows.support import cli, terminal
+
+_MOST_SHOWN = 20
+
+
+def diff() -> int:
+    arguments = cli.parse(cli.parser("diff", __doc__, "a", "b"))
+    facts = cli.facts(arguments, "diff")
+    a, b = read_model(arguments.a, facts), read_model(arguments.b, facts)
+    size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
+    with terminal.Progress("diff", size) as progress:
+        result = diff_models(a, b, progress.advance)
+    verdict = f"same model: {count(result.compared, 'tensor')} bit-identical"
+    if not result.same:
+        verdict = f"different in {count(len(result.tensors), 'tensor')} and {count(len(result.fields), 'field')}"
+    tensors = [("Tensor", f"{each.name}: {each.description}") for each in result.tensors]
+    if len(tensors) > _MOST_SHOWN:
+        tensors[_MOST_SHOWN:] = [("Tensor", f"... and {len(tensors) - _MOST_SHOWN:,} more")]
+    terminal.show(
+        [
+            ("A", report.source_text(a.about)),
+            ("B", report.source_text(b.about)),
+            *(("Field", f"{name}: {x} against {y}") for name, (x, y) in result.fields.items()),
+            *tensors,
+            *(("Note", note) for note in result.notes[:_MOST_SHOWN]),
+            *(("Cause", cause) for cause in result.causes),
+            ("Verdict", verdict),
+        ]
+    )
+    return int(not result.same)
+
+
+def main() -> None:
+    cli.run(diff, trouble=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Write seeded random weights of a model's real shapes, in its publisher's layout.
+
+  python -m flows.sample model=tiny
+  python -m flows.sample model=llama13b model.num_layers=6 output.path=/scratch/llama13b
+
+By default they go where `convert model=NAME` looks: under $CKPTFLOW_CHECKPOINTS, else checkpoints/.
+"""
+
+from ckptflow import report
+from ckptflow.errors import CkptflowError
+from ckptflow.request import make_target
+from ckptflow.sample import plan_sample, write_sample
+from ckptflow.units import show_size
+from flows.support import cli, config, terminal
+from flows.support.job import facts_in, preset_folder
+
+
+def sample() -> int:
+    arguments = cli.parse(cli.parser("sample", __doc__ + config.choices_text("model")))
+    config.require_only(arguments.overrides, "sample", "model", "output")
+    resolved = config.compose(arguments.overrides, arguments.config_dir)
+    model, output = resolved["model"], resolved["output"]
+    if not model["name"]:
+        raise CkptflowError(f"Choose a preset with model=NAME.{config.choices_text('model')}")
+    target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
+    plan = plan_sample(facts_in(model), target)
+    path = output["path"] or str(preset_folder(model["name"]))
+    with terminal.Progress("sample", 2 * plan.nbytes) as progress:  # written, then checksummed
+        folder, manifest = write_sample(plan, target, path, output["overwrite"], progress.advance)
+    layout = report.layout_text(plan.about.layout, plan.about.options)
+    terminal.show(
+        [
+            ("Model", manifest.model),
+            ("Sample", f"{report.short_path(folder)} ({layout}; {show_size(plan.nbytes)})"),
+            ("Warning", report.RANDOM_WEIGHTS),
+        ]
+    )
+    return 0
+
+
+def main() -> None:
+    cli.run(sample)
+
+
+if __name__ == "__main__":
+    main()

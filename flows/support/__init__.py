@@ -1,0 +1,1 @@
+"""What the commands share: arguments, configs, the terminal, servers and running tasks."""

@@ -1,0 +1,46 @@
+"""Check an output folder against its checksums and its manifest. No source is needed.
+
+  python -m flows.verify outputs/llama13b/megatron_tp4
+
+Exit status: 0 intact, 1 not as it was written, 2 trouble.
+"""
+
+from ckptflow import report
+from ckptflow.checks.published import verify_folder
+from ckptflow.errors import CkptflowError, VerificationError, bullets
+from ckptflow.output.manifest import listing
+from ckptflow.source.locate import local_path
+from ckptflow.units import count
+from flows.support import cli, terminal
+
+
+def verify() -> int:
+    arguments = cli.parse(cli.parser("verify", __doc__, "path"))
+    if arguments.overrides:
+        raise CkptflowError("verify takes one folder and no keys.")
+    folder = local_path(arguments.path, "the path")
+    size = sum((folder / name).lstat().st_size for name in listing(folder))
+    with terminal.Progress("verify", 2 * size) as progress:  # once as files, once as tensors
+        manifest, problems = verify_folder(folder, progress.advance)
+    if problems:
+        terminal.fail(VerificationError(f"{folder} is not as it was written.{bullets(problems)}"))
+        return 1
+    fingerprint = manifest.verification.output_fingerprint
+    terminal.show(
+        [
+            ("Model", manifest.model),
+            ("Verdict", f"intact: {count(len(manifest.files), 'file')} match their checksums"),
+            *([("Fingerprint", f"{fingerprint}, as recorded")] if fingerprint else []),
+            ("When written", report.verdict(manifest)),
+            *report.remarks([], [], [], manifest.random_weights),
+        ]
+    )
+    return 0
+
+
+def main() -> None:
+    cli.run(verify, trouble=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""What a person finds on a run's page in the Prefect UI."""
+
+import base64
+import re
+from collections import Counter
+from pathlib import Path
+
+from prefect.artifacts import create_image_artifact, create_markdown_artifact
+
+from ckptflow import report
+from ckptflow.families.base import kind_of
+from ckptflow.layouts import LAYOUTS
+from ckptflow.model import Description
+from ckptflow.output.manifest import Manifest
+from ckptflow.output.plan import Plan
+from ckptflow.rank_picture import rank_picture
+from ckptflow.units import show_size
+
+_MOST_ROWS = 600
+
+
+def code(text: str) -> str:
+    """Markdown that shows any text as it is, in a table too."""
+    text = report.printable(text).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    cells = [[code(cell) if cell else "" for cell in row] for row in rows[:_MOST_ROWS]]
+    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells)]
+    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." * (len(rows) > _MOST_ROWS)
+    return "\n".join(lines) + more
+
+
+def _keys_by_kind(about: Description) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for entry in LAYOUTS[about.layout].entries(about.arch, about.options):
+        for name in {part.name for part in entry.parts}:
+            keys.setdefault(kind_of(name), kind_of(re.sub(r"^model\d*/", "", entry.key)))
+    return keys
+
+
+def describe_plan(plan: Plan) -> None:
+    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.about)
+    shapes = plan.source.arch.shapes()
+    example = {kind_of(name): shape for name, shape in shapes.items()}
+    rows = [
+        [kind, str(count), str(list(example[kind])), before[kind], after.get(kind, "(left out)")]
+        for kind, count in Counter(map(kind_of, shapes)).items()
+    ]
+    header = ["Logical tensor", "Count", "Shape", plan.source.layout, plan.about.layout]
+    create_markdown_artifact(table(header, rows), "name-mapping", "One row for each kind of tensor")
+    picture = base64.b64encode(rank_picture(plan).encode()).decode()
+    url = f"data:image/svg+xml;base64,{picture}"
+    create_image_artifact(url, "ranks", "How the model lies over the files")
+
+
+def describe_result(folder: Path, manifest: Manifest, up_to_date: bool) -> None:
+    rows = [list(line) for line in report.summary(folder, manifest, up_to_date)]
+    create_markdown_artifact(table(["", "Conversion"], rows), "summary", "Summary and launch flags")
+    if up_to_date:
+        return
+    files = [[name, show_size(f.stamp.size), f.sha256] for name, f in manifest.files.items()]
+    create_markdown_artifact(table(["File", "Size", "SHA-256"], files), "files", "Checksums")
+    checks = [list(line) for line in report.verification(manifest)]
+    create_markdown_artifact(table(["Check", "Result"], checks), "verification", "What was proven")
+
+
+def describe_batch(header: list[str], rows: list[list[str]]) -> None:
+    create_markdown_artifact(table(header, rows), "batch", "The result of each job")

@@ -1,0 +1,71 @@
+"""What the tasks share: JSON values, cache keys of our own, and the rule for retries."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import msgspec
+from prefect import State, Task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
+
+import ckptflow
+from ckptflow.errors import can_pass
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Packed(Generic[T]):
+    """An engine value as JSON.
+
+    Prefect walks every argument of a task, which takes seconds for a large plan and no time for one
+    string. A fresh result and a cached one also decode alike.
+    """
+
+    json: str
+
+    def open(self, kind: type[T]) -> T:
+        return msgspec.json.decode(self.json, type=kind)
+
+
+def pack(value: T) -> Packed[T]:
+    return Packed(msgspec.json.encode(value).decode())
+
+
+@cache
+def engine_version() -> str:
+    """Of the code itself, so that an edit in a checkout invalidates results as an upgrade does."""
+    files = sorted(Path(ckptflow.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def cache_key(context: TaskRunContext, arguments: dict[str, Any]) -> str:
+    """A task is given only what matters to it, and every path comes with its file's stamp."""
+    inputs = msgspec.json.encode([engine_version(), arguments], order="sorted")
+    return f"ckptflow-{context.task.name}-{hashlib.sha256(inputs).hexdigest()}"
+
+
+def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
+    error = state.result(raise_on_failure=False)
+    return isinstance(error, BaseException) and can_pass(error)
+
+
+def step(*, cached: bool) -> Callable[[Callable[P, T]], Task[P, T]]:
+    """The number of retries and their delays come from ``runner.*``, when the task is started."""
+
+    def declare(function: Callable[P, T]) -> Task[P, T]:
+        caching: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+        if cached:
+            caching = {
+                "cache_key_fn": cache_key,
+                "persist_result": True,
+                "result_serializer": "json",
+            }
+        return Task(function, retry_condition_fn=_worth_retrying, **caching)
+
+    return declare

@@ -1,0 +1,9 @@
+from ckptflow.request import Source
+from ckptflow.source import hub
+from tasks.base import Packed, pack, step
+
+
+@step(cached=False)  # a branch may have moved; the Hub's own cache spares the download
+def fetch(source: Packed[Source]) -> Packed[Source]:
+    """Download one set of weights, and pin the commit."""
+    return pack(hub.fetch(source.open(Source)))

@@ -1,0 +1,20 @@
+from pathlib import Path
+
+from ckptflow.output import slabs
+from ckptflow.output.plan import Plan, Slab
+from ckptflow.output.slabs import Receipt
+from tasks import meter
+from tasks.base import Packed, pack, step
+
+
+@step(cached=True)
+def save(slab: Packed[Slab], staging: str) -> Packed[Receipt]:
+    """Stream one slab of the source into all the files that it belongs to."""
+    return pack(slabs.write_slab(slab.open(Slab), staging, meter.tick))
+
+
+@step(cached=False)
+def seal(plan: Packed[Plan], receipts: list[Packed[Receipt]], staging: str) -> str:
+    """Write the headers, zip directories and small files."""
+    slabs.seal(plan.open(Plan), [receipt.open(Receipt) for receipt in receipts], Path(staging))
+    return staging
