@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from msgspec import Struct
 
 from ckptflow import limits
 from ckptflow.errors import CkptflowError, some
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class Stamp(Struct, frozen=True):
@@ -44,11 +47,18 @@ def reject_placeholder(path: Path) -> bytes:
         link = path.is_symlink() and not path.exists()
         state = "a link to nothing" if link else "not a plain file" if path.exists() else "missing"
         raise CkptflowError(f"{path} is {state}. Download or copy it again.")
-    with path.open("rb") as file:
-        head = file.read(256)
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+    except PermissionError:
+        raise CkptflowError(f"{path} may not be read. Check its owner and mode.") from None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         raise CkptflowError(f"{path} is empty. Download or copy it again.")
+    if len(head) == 256 and not any(head):
+        raise CkptflowError(
+            f"{path} begins with zeros, as an unfinished download does. Download it again."
+        )
     if text.startswith(b"version https://git-lfs"):
         raise CkptflowError(f"{path} is a git-lfs pointer, not the file. Run `git lfs pull` there.")
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
@@ -72,7 +82,10 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
+        text = read_text(path)
+        value = json.loads(text)
+        if _SURROGATE.search(text):  # JSON can spell a lone one, which nothing can print or store
+            json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise CkptflowError(
             f"{path} is not valid JSON ({error}). Mend it or download it again."

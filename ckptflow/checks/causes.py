@@ -32,17 +32,36 @@ def diagnose(
             f"a mere dtype cast ({a[first].dtype} and {b[first].dtype}) explains "
             f"{len(recast)} of {len(unequal)} differing tensors"
         )
-    homes = {(kind_of(name), digests[a[name]]): name for name in unequal}
-    moved = {n: home for n in names if (home := homes.get((kind_of(n), digests[b[n]])))}
-    if moved:
+    unexplained = [name for name in names if name not in recast]
+    if moved := _moved_tensors({n: _narrowed(a[n], b[n]) for n in unexplained}, digests):
         name, home = next(iter(moved.items()))
         what = "experts" if name.split(".experts.")[0] == home.split(".experts.")[0] else "layers"
         causes.append(f"{what} are in the wrong order: B's {name} is A's {home}")
     # A converter makes one mistake in every layer, so the first tensor of each kind is enough.
     examples: dict[str, str] = {}
-    for name in (n for n in names if n not in moved and n not in recast and a[n].shape):
+    for name in (n for n in unexplained if n not in moved and a[n].shape):
         examples.setdefault(kind_of(name), name)
     return causes + _moved_rows(a, b, list(examples.values()), arch.rotary_tensors())
+
+
+def _narrowed(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the narrower dtype, so that a cast on top does not hide a mistake."""
+    dtype = min(one, other, key=lambda tensor: tensor.nbytes).dtype
+    return (cast(one, dtype, ""), cast(other, dtype, "")) if dtype in FLOATS else (one, other)
+
+
+def _moved_tensors(pairs: dict[str, tuple[Tensor, Tensor]], known: Digests) -> dict[str, str]:
+    """For each tensor of B that A holds in another layer or expert, its name in A."""
+    try:
+        digests = {
+            **known,
+            **digest_all(t for two in pairs.values() for t in two if t not in known),
+        }
+    except CkptflowError:  # a value does not fit the narrower dtype
+        return {}
+    homes = {(kind_of(name), digests[ours]): name for name, (ours, _) in pairs.items()}
+    found = {name: homes.get((kind_of(name), digests[b])) for name, (_, b) in pairs.items()}
+    return {name: home for name, home in found.items() if home and home != name}
 
 
 def _cast_gives(source: Tensor, result: Tensor) -> bool:
@@ -58,8 +77,9 @@ def _moved_rows(a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, 
     causes: list[str] = []
     reordered = []
     for name in (name for name in names if len(a[name].shape) == 2):
-        # Compared in the narrower dtype, so that a cast on top does not hide the mistake.
-        dtype = min(a[name], b[name], key=lambda tensor: tensor.nbytes).dtype
+        dtype = _narrowed(a[name], b[name])[0].dtype
+        if dtype not in FLOATS:
+            dtype = "keep"
 
         def rows(tensor: Tensor, dtype: str = dtype) -> list[int]:
             return _row_digests(cast(tensor, dtype, ""))

@@ -8,8 +8,9 @@ from ckptflow.checks import causes
 from ckptflow.checks.distance import distance
 from ckptflow.checks.fingerprint import canonical, digest_all
 from ckptflow.errors import CkptflowError
-from ckptflow.model import Model, facts_of
+from ckptflow.model import Description, Model, facts_of
 from ckptflow.parallel import on_threads
+from ckptflow.request import REPLICA_TOLERANCE
 from ckptflow.tensors.recipes import Tensor, narrow
 from ckptflow.tensors.stream import Reader, Tick, no_tick
 
@@ -39,8 +40,7 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
         return Diff(False, 0, {"family": families}, [], [], why)
     fields, notes = _compare_facts(a, b)
     first, second = canonical(a), canonical(b)
-    if "vocab_size" in a.about.unstated + b.about.unstated:
-        common = min(first["embed"].shape[0], second["embed"].shape[0])
+    if common := _common_vocabulary(a, b):
         notes.append(f"The padding is unknown, so vocabularies were compared over {common} rows.")
         for tensors in (first, second):
             tensors |= {name: narrow(tensors[name], 0, 0, common) for name in ("embed", "head")}
@@ -56,10 +56,27 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
             elements, largest = distance(reader, replica.original, replica.copy)
             if elements and replica.must_equal:
                 raise CkptflowError(replica.must_equal)
-            if elements:
-                notes.append(f"In {side}, {replica.where} differs from rank 0's by {largest:.3g}.")
+            drift = f"{replica.where} differs from rank 0's by {largest:.3g}"
+            if largest > REPLICA_TOLERANCE:  # that rank computes something else
+                differences.append(TensorDifference(replica.name, f"in {side}, {drift}", largest))
+            elif elements:
+                notes.append(f"In {side}, {drift}.")
     found = causes.diagnose(first, second, unequal, digests, a.about.arch)
     return Diff(not fields and not differences, len(shared), fields, differences, found, notes)
+
+
+def _common_vocabulary(a: Model, b: Model) -> int | None:
+    """The rows to compare, where the rest may be padding. A stated vocabulary is never cut."""
+    if "vocab_size" not in a.about.unstated + b.about.unstated:
+        return None
+    shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
+    cut = (m for m in (a, b) if m.tensors["embed"].shape[0] > shorter)
+    return shorter if all("vocab_size" in m.about.unstated for m in cut) else None
+
+
+def _leaves_out(about: Description, fact: str) -> bool:
+    """Files that have no RoPE base say nothing of its scaling either."""
+    return fact in about.unstated or (fact.startswith("rope_") and "rope_theta" in about.unstated)
 
 
 def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
@@ -67,14 +84,16 @@ def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list
     fields, notes = {}, []
     for name, value in first.items():
         sides = (("A", a.about), ("B", b.about))
-        unstated = [side for side, about in sides if name in about.unstated]
+        unstated = [side for side, about in sides if _leaves_out(about, name)]
         guessed = [side for side, about in sides if name in about.assumed]
-        if unstated or (guessed and value != second[name]):
+        if name in a.about.unstated + b.about.unstated or (
+            (unstated or guessed) and value != second[name]
+        ):
             notes.append(f"{name} is not stated by {' or '.join(unstated or guessed)}.")
         elif value != second[name] and name not in _NO_DIFFERENCE:
             fields[name] = value, second[name]
         elif value != second[name] and name != "shared":
-            notes.append(f"{name} is {value} in A and {second[name]} in B; outputs are the same.")
+            notes.append(f"{name} is {value} in A and {second[name]} in B; that is no difference.")
     return fields, notes
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptflow.containers import distributed, mindspore, safetensors, torch_file
-from ckptflow.containers.base import FileSpec, Frame
+from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, refuse_wrapping
 from ckptflow.errors import CkptflowError
 from ckptflow.files import reject_placeholder
 
@@ -27,14 +27,15 @@ def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
 def container_of(path: Path) -> str:
     """Told by content, since ``.bin`` and ``.ckpt`` each name several things."""
     head = reject_placeholder(path)
-    if head.startswith((b"PK\x03\x04", b"\x80")) and head[4:9] != b"\0\0\0\0{":
+    if head[4:9] == SAFETENSORS_MARK:
+        return "safetensors"
+    refuse_wrapping(path, head)
+    if head.startswith((b"PK", b"\x80")):
         return "torch"
-    if head[4:9] == b"\0\0\0\0{" or path.suffix == ".safetensors":
+    if path.suffix == ".safetensors":
         return "safetensors"
     if head.startswith(b"\x0a") and path.suffix == ".ckpt":
         return "mindspore"
-    if head.startswith(b"GGUF"):
-        raise CkptflowError(f"{path} is a GGUF file, which is not supported. Use its source.")
     raise CkptflowError(
         f"{path} is not a safetensors, torch or MindSpore file: it begins with {head[:12]!r}. "
         "If it is compressed or encrypted, unpack it; otherwise download it again."

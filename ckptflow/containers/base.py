@@ -18,6 +18,20 @@ from ckptflow.tensors.recipes import Shape
 
 KeyPath = tuple[str, ...]  # keys of nested dicts, outermost first
 
+SAFETENSORS_MARK = b"\0\0\0\0{"  # bytes 4 to 8; those before can look like any signature
+_NO_WEIGHTS: dict[tuple[bytes, ...], str] = {
+    (b"GGUF",): "a GGUF file, which is not supported. Use the model that it was made from",
+    (
+        b"\x1f\x8b\x08",
+        b"\x28\xb5\x2f\xfd",
+        b"\xfd7zXZ",
+        b"7z\xbc\xaf",
+    ): "compressed. Unpack it first",
+    (b'{"', b"Entry not found", b"Access to model", b"Invalid user"): (
+        "a server's reply, as a refused download leaves. Download it again"
+    ),
+}
+
 
 class Item(Struct, frozen=True, array_like=True, gc=False):
     """A tensor's place in a file."""
@@ -70,6 +84,13 @@ def damage_reported(path: Path | str, kind: str) -> Iterator[None]:
             f"{path} is a damaged or cut-off {kind} ({str(error)[:200]}). "
             "Download or copy it again."
         ) from None
+
+
+def refuse_wrapping(path: Path, head: bytes) -> None:
+    """Refuse a weight file whose first bytes show it to be something else."""
+    for signatures, what in _NO_WEIGHTS.items():
+        if head.startswith(signatures) and head[4:9] != SAFETENSORS_MARK:
+            raise CkptflowError(f"{path} is {what}.")
 
 
 def whole_numbers(numbers: object) -> Shape:

@@ -11,6 +11,7 @@ from ckptflow.tensors.recipes import Stored, Tensor
 
 _NESTS = ("state_dict", "model", "module", "model_state_dict")
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module"}
+_WRAPPERS |= {"_modules", "_parameters", "_buffers"}  # torch.save(model), without state_dict()
 _TENSOR_MAKERS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
 
 
@@ -40,8 +41,14 @@ def flatten(tree: Any, path: Path, separator: str = ".") -> dict[str, Stored]:
             tensors[name] = node
         elif isinstance(node, Record) and node.name.startswith(_TENSOR_MAKERS):
             raise CkptflowError(
-                f"{path}: {separator.join(keys)} is a quantised, sparse or sharded (FSDP) tensor "
-                f"({node.name}), which is not supported. Save a full, dense state dict."
+                f"{path}: {separator.join(keys)} is a quantised, sparse, sharded (FSDP) or other "
+                f"special tensor ({node.name}), which is not supported. "
+                "Save a full, dense state dict."
+            )
+        elif isinstance(node, Record) and node.name.endswith("multiarray._reconstruct"):
+            raise CkptflowError(
+                f"{path}: {separator.join(keys)} is a NumPy array, which is not supported. "
+                "Save a state dict of torch tensors alone."
             )
         elif isinstance(node, list | tuple) and keys:
             for index, child in enumerate(node):

@@ -84,18 +84,17 @@ def read_zip(file: BinaryIO, path: Path, start: int, length: int) -> Any:
     def small(name: str) -> bytes:
         info = members[name]
         limits.enforce(f"The size of {name} in {path}", info.file_size, limits.HEADER_BYTES)
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{name} has an unknown compression")
+        if info.compress_type != zipfile.ZIP_STORED and (
+            info.compress_type != zipfile.ZIP_DEFLATED or info.file_size > length
+        ):
+            raise _compressed(path)
         with archive.open(info) as member:
             return member.read(info.file_size)
 
     def locate(key: str) -> tuple[int, int]:
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
-            raise CkptflowError(
-                f"{path} was zipped again with compression, so it cannot be streamed. "
-                "Unzip it and repack it with `zip -0 -r`."
-            )
+            raise _compressed(path)
         window.seek(info.header_offset)
         signature, name_length, extra_length = struct.unpack("<4s22x2H", window.read(30))
         offset = info.header_offset + 30 + name_length + extra_length
@@ -106,6 +105,13 @@ def read_zip(file: BinaryIO, path: Path, start: int, length: int) -> Any:
     if "byteorder" in members and small("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
     return unpickle(small("data.pkl"), 0, partial(_storage, locate), partial(_rebuild, path))[0]
+
+
+def _compressed(path: Path) -> CkptflowError:
+    return CkptflowError(
+        f"{path} was zipped again with compression, so it cannot be streamed. "
+        "Unzip it and repack it with `zip -0 -r`."
+    )
 
 
 def _read_legacy(file: BinaryIO, path: Path) -> Any:
@@ -121,7 +127,10 @@ def _read_legacy(file: BinaryIO, path: Path) -> Any:
     with mmap.mmap(file.fileno(), min(size, limits.HEADER_BYTES), prot=mmap.PROT_READ) as data:
         magic, at = unpickle(data)
         if magic != _LEGACY_MAGIC:
-            raise CkptflowError(f"{path} is a plain pickle, not a file that torch.save wrote.")
+            raise CkptflowError(
+                f"{path} is a plain pickle, not a file that torch.save wrote. "
+                "Save its state dict with torch.save."
+            )
         system, body = unpickle(data, unpickle(data, at)[1])
         if not system["little_endian"]:
             raise CkptflowError(f"{path} is big-endian, which is not supported.")
@@ -169,6 +178,10 @@ def _rebuild(path: Path, record: Record) -> Any:
         tensor.size and (first + tensor.span) * item > storage.nbytes
     ):
         raise ValueError(f"a tensor of shape {shape} reaches outside its storage")
+    if tensor.nbytes > storage.nbytes:  # with a stride of 0, a few bytes can pose as terabytes
+        limits.enforce(
+            f"The size of an expanded view in {path}", tensor.nbytes, limits.EXPANDED_BYTES
+        )
     return tensor
 
 

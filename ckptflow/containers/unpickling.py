@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from mmap import mmap
 from typing import Any
 
+from ckptflow import limits
+
 
 @dataclass(eq=False, slots=True, repr=False)
 class Record:
@@ -55,7 +57,7 @@ def unpickle(
     outer: list[list[Any]] = []
     memo: dict[int, Any] = {}
     at = start
-    while True:
+    for _ in range(limits.PICKLE_STEPS):
         op = data[at]
         at += 1
         if op in b"hjqr":
@@ -79,6 +81,8 @@ def unpickle(
         elif op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
         elif op in b"(":
+            if len(outer) == limits.PICKLE_NESTING:
+                raise ValueError(f"its pickle is nested above the limit of {len(outer):,} levels")
             outer.append(stack)
             stack = []
         elif op in b"tuel1\x90\x91":
@@ -90,7 +94,8 @@ def unpickle(
             args, function = stack.pop(), stack.pop()
             if not isinstance(args, tuple) or not isinstance(function, Record):
                 raise ValueError("its pickle has a malformed call")
-            stack.append({} if function.name in _DICTS else rebuild(Record(function.name, args)))
+            call = Record(function.name, args)
+            stack.append(_dict_from(args) if call.name in _DICTS else rebuild(call))
         elif op in b"Q":
             stack.append(persistent(stack.pop()))
         elif op in b"c":
@@ -105,6 +110,16 @@ def unpickle(
             return stack.pop(), at
         else:
             _rearrange(op, stack)
+    raise ValueError(f"its pickle is above the limit of {limits.PICKLE_STEPS:,} instructions")
+
+
+def _dict_from(args: tuple[Any, ...]) -> dict[Any, Any]:
+    """Python 2 passed an OrderedDict its pairs; Python 3 sets them afterwards."""
+    made: dict[Any, Any] = {}
+    pairs = args[0] if args and isinstance(args[0], list) else []
+    while pairs:  # used up, so that one list cannot fill many dicts
+        _set_items(made, [pairs[-1][0], pairs.pop()[1]])
+    return dict(reversed(made.items()))
 
 
 def _close_mark(op: int, marked: list[Any], stack: list[Any]) -> None:

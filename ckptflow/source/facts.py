@@ -93,20 +93,31 @@ def _merge_given(
     return warnings
 
 
+def _typed(field: msgspec.structs.FieldInfo, value: Any) -> Any:
+    """Checked before anything is derived from it, so that an error names the fact at fault."""
+    if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
+        value = int(value)  # some JSON writers give every number a point
+    try:
+        return msgspec.convert(value, field.type)
+    except msgspec.ValidationError as error:
+        shown = f"{value!r:.40}" if isinstance(value, str | int | float) else type(value).__name__
+        raise ValueError(f"{field.name} is {shown} ({error})") from None
+
+
 def build(
     family: type[Architecture], facts: Facts, path: str, unstated: list[str] | None = None
 ) -> Any:
+    fields = msgspec.structs.fields(family)
     try:
+        facts = facts | {f.name: _typed(f, facts[f.name]) for f in fields if f.name in facts}
         facts = family.derive(facts) | facts
-        lacking = [
-            f.name for f in msgspec.structs.fields(family) if f.required and f.name not in facts
-        ]
+        lacking = [f.name for f in fields if f.required and f.name not in facts]
         if "num_heads" in lacking:  # the shapes give these two once that is known
             lacking = [name for name in lacking if name not in ("head_dim", "num_kv_heads")]
         if lacking:
             raise CkptflowError(lacking_facts(path, lacking + (unstated or [])))
         return msgspec.convert(facts, family)
-    except (msgspec.ValidationError, TypeError) as error:
+    except (ArithmeticError, TypeError, ValueError, msgspec.ValidationError) as error:
         problem = str(error).replace("`$.", "`")
         raise CkptflowError(
             f"The architecture of {path} is impossible or above the limits: {problem}. "

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.containers.base import damage_reported
+from ckptflow.containers.base import damage_reported, refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.errors import CkptflowError, some
 from ckptflow.files import Stamp, reject_placeholder, stamps
@@ -48,10 +48,9 @@ def locate(source: Source) -> Location:
     with damage_reported(path, "checkpoint"):
         layout, files, notes = _in_folder(path, layouts) if path.is_dir() else _lone(path, layouts)
     for file in files:
-        if (
-            file.suffix != ".distcp" or not file.exists()
-        ):  # a rank with nothing to save leaves it empty
-            reject_placeholder(file)
+        # A rank with nothing to save leaves its file empty.
+        if file.suffix != ".distcp" or not file.exists() or file.stat().st_size:
+            refuse_wrapping(file, reject_placeholder(file))
     root = layout.root(path)
     tokenizer = local_path(source.tokenizer, "source.tokenizer") if source.tokenizer else None
     side_files = find_side_files(root, tokenizer, layout.source == "meta")

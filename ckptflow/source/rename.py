@@ -13,7 +13,9 @@ from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, select, transpose
 
 # Buffers that every consumer computes for itself.
-_STRAY = re.compile(r"(.*[./])?(rope\.freqs|inv_freq|freqs_cis|(cos|sin)_cached|position_ids)")
+_STRAY = re.compile(
+    r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids)"
+)
 
 
 def rename(checkpoint: Checkpoint) -> Model:
