@@ -41,7 +41,6 @@ TE_NAMES = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
-OPTIMIZER_FILL = 1234.5
 
 
 def point_cuda_at_cpu():
@@ -157,12 +156,13 @@ def _te_name(key, model):
 
 def _load_strictly(model, saved, norms):
     own = model.state_dict()
-    local = {_te_name(key, model) if norms == "te" else key: key for key in own}
     if norms == "local":  # these layers do not ask for their empty state back
         saved = {key: None for key in own if key.endswith("_extra_state")} | saved
     else:
         saved = {k: None for k in own if k.endswith("_extra_state") and "linear_" not in k} | saved
-    model.load_state_dict({local[key]: value for key, value in saved.items()}, strict=True)
+        local = {_te_name(key, model): key for key in own}
+        saved = {local[key]: value for key, value in saved.items()}
+    model.load_state_dict(saved, strict=True)
 
 
 def _sharded(chunks, norms, **metadata):
@@ -257,7 +257,7 @@ def save(split, spec, source, norms, root, form, grouped=False, **metadata):
     folder.mkdir(parents=True, exist_ok=True)
     (root / "latest_checkpointed_iteration.txt").write_text("20")
     dist.barrier()
-    moments = torch.full((1 << 18,), OPTIMIZER_FILL)
+    moments = torch.ones(1000)
     rng = [{"python": random.getstate(), "numpy": np.random.get_state()}]
     rng[0]["torch"] = torch.get_rng_state()
     state = {

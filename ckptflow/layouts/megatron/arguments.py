@@ -53,13 +53,14 @@ _ALSO_FIXED = {
     **dict.fromkeys(
         (
             "activation_func_clamp_value", "apply_residual_connection_post_layernorm",
-            "attention_output_gate", "experimental_attention_variant", "glu_linear_offset",
-            "heterogeneous_layers_config_path", "hybrid_override_pattern", "is_hybrid_model",
+            "attention_output_gate", "enable_mhc_connections", "experimental_attention_variant",
+            "glu_linear_offset", "heterogeneous_layers_config_path", "hybrid_layer_pattern",
+            "hybrid_override_pattern", "is_hybrid_model",
             "layernorm_zero_centered_gamma", "moe_apply_probs_on_input", "moe_latent_size",
-            "moe_router_enable_expert_bias", "moe_router_group_topk",
+            "moe_mlp_glu_interleave_size", "moe_router_enable_expert_bias", "moe_router_group_topk",
             "moe_shared_expert_intermediate_size", "mtp_num_layers", "multi_latent_attention",
-            "no_rope_freq", "qk_l2_norm", "quick_geglu", "softmax_scale", "use_mup",
-            "window_attn_skip_freq",
+            "no_rope_freq", "qk_l2_norm", "quick_geglu", "softmax_scale", "use_legacy_models",
+            "use_mup", "window_attn_skip_freq",
         ),
         False,
     ),
@@ -95,18 +96,14 @@ def decoder_facts(args: dict[str, Any], where: Path) -> Facts:
     facts = stated(args, _DECODER)
     if args.get("group_query_attention") is False:  # num_query_groups is then a stale default
         facts.pop("num_kv_heads", None)
-    if args.get("tokenizer_type") == "NullTokenizer" and type(facts.get("vocab_size")) is int:
-        facts["vocab_size"] += 1  # its end-of-document token
+    # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
+    adds_one = args.get("tokenizer_type") == "NullTokenizer" and "null_tokenizer_eod_id" not in args
+    if adds_one and type(facts.get("vocab_size")) is int:
+        facts["vocab_size"] += 1
     if (untied := args.get("untie_embeddings_and_output_weights")) is not None:
         facts["tied_embeddings"] = not untied
     if args.get("num_experts"):
-        every = args.get("moe_layer_freq", 1)
-        if any(n != 1 for n in (every if isinstance(every, list) else [every])):
-            raise CkptflowError(
-                f"{where} mixes dense and expert layers (moe_layer_freq): not supported."
-            )
-        facts |= stated(args, _EXPERTS)
-        facts["normalize_router"] = not args.get("moe_router_pre_softmax")
+        facts |= _expert_facts(args, where)
     linear = args.get("rotary_seq_len_interpolation_factor")
     if args.get("use_rope_scaling"):
         if linear:
@@ -119,6 +116,28 @@ def decoder_facts(args: dict[str, Any], where: Path) -> Facts:
     if (window := args.get("window_size")) and window[0] >= 0:
         facts["sliding_window"] = window[0] + 1
     return facts
+
+
+def _expert_facts(args: dict[str, Any], where: Path) -> Facts:
+    if any(every != 1 for every in _listed(args.get("moe_layer_freq", 1))):
+        raise CkptflowError(
+            f"{where} mixes dense and expert layers (moe_layer_freq): not supported."
+        )
+    if "sinkhorn" in _listed(args.get("moe_router_load_balancing_type")):
+        raise CkptflowError(
+            f"{where} was trained with sinkhorn routing, which weighs experts as no supported "
+            "family does."
+        )
+    return stated(args, _EXPERTS) | {"normalize_router": not args.get("moe_router_pre_softmax")}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def padded_vocab(size: int, tp: int) -> int:
+    multiple = VOCAB_MULTIPLE * tp
+    return -(-size // multiple) * multiple
 
 
 def obstacles(arch: Decoder | Clip) -> Iterator[str]:
@@ -161,8 +180,11 @@ def _decoder_args(arch: Decoder) -> dict[str, Any]:
 
 def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) -> dict[str, Any]:
     args = _decoder_args(arch) if isinstance(arch, Decoder) else as_config(arch, _SIZES)
+    if args.get("num_experts") and form == "torch":
+        args["moe_grouped_gemm"] = False  # it has other names, and would load no expert
     optional = {
-        "padded_vocab_size": options.padded_vocab,
+        # Without it Megatron pads the tokenizer's size, and drops any rows past that.
+        "padded_vocab_size": padded_vocab(arch.vocab_size, options.tp),
         "virtual_pipeline_model_parallel_size": options.vpp if options.vpp > 1 else None,
         "decoder_first_pipeline_num_layers": options.first_stage_layers,
         "decoder_last_pipeline_num_layers": options.last_stage_layers,
@@ -204,6 +226,19 @@ _FLAGS = {
     "fp16": "--fp16",
 }
 OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
+
+
+def launch_warnings(arch: Decoder) -> list[str]:
+    if arch.rope_type == "linear":
+        keyword = f"seq_len_interpolation_factor={arch.rope_factor:g}"
+    elif arch.rope_type == "llama3" and arch.rope_factor != 8:
+        keyword = f"rope_scaling_factor={arch.rope_factor:g}"
+    else:
+        return []
+    return [
+        f"Make sure that your script passes {keyword} to GPTModel. Megatron-LM's gpt_builders.py "
+        "accepts the flag but does not pass it on, which changes outputs."
+    ]
 
 
 def launch_flags(args: dict[str, Any], cargo: Cargo) -> list[str]:

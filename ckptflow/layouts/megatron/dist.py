@@ -23,7 +23,7 @@ from ckptflow.layouts.megatron import arguments, folders, tables
 from ckptflow.layouts.megatron.base import MegatronLayout, found_decoder
 from ckptflow.layouts.table import Table
 from ckptflow.model import Description, Options
-from ckptflow.tensors.recipes import Tensor, select
+from ckptflow.tensors.recipes import Tensor, concat, select
 
 MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
 _BACKENDS = {
@@ -33,7 +33,7 @@ _BACKENDS = {
     "common_backend_version": 1,
 }
 _UNSTACKED = re.compile(r"decoder\.layers\.(\d+)\.(?:mlp\.experts\.local_experts\.(\d+)\.)?(.*)")
-_STACKED = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(mlp\.experts\.experts\.)?(.*)")
+_STACKED = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(mlp\.experts\.experts\.(?:(\d+)\.)?)?(.*)")
 _FILE_BYTES = 2 * 10**9
 
 
@@ -84,7 +84,7 @@ class MegatronDist(MegatronLayout):
         stacked = index.tensors(
             lambda k: not k.startswith(arguments.TRAINING_STATE) and "_extra_state" not in k
         )
-        tensors = _unstacked(unwrapped(stacked, folder))
+        tensors = _unstacked(_with_whole_fc1(unwrapped(stacked, folder)))
         layers = {match[1] for match in map(_UNSTACKED.fullmatch, tensors) if match}
         local = "decoder.layers.0.mlp.router.weight" in tensors and any(
             key.endswith(tables.TE_MLP_NORM) for key in tensors
@@ -128,7 +128,8 @@ class MegatronDist(MegatronLayout):
         }
         small_files = {f"{folders.RELEASE}/{name}": data for name, data in inner.items()}
         small_files[folders.TRACKER] = folders.RELEASE.encode()
-        return Package(weights, small_files, launch_flags=arguments.launch_flags(args, about.cargo))
+        flags = arguments.launch_flags(args, about.cargo)
+        return Package(weights, small_files, arguments.launch_warnings(arch), launch_flags=flags)
 
 
 def _stacked(key: str, arch: Decoder) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
@@ -142,26 +143,37 @@ def _stacked(key: str, arch: Decoder) -> tuple[str, tuple[int, ...], tuple[int, 
     return f"decoder.layers.mlp.experts.experts.{match[3]}", corner, counts
 
 
+def _with_whole_fc1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With ``singleton_local_shards``, gate and up are saved apart, as weight_w and weight_v."""
+    joined = dict(tensors)
+    for key in (key.removesuffix("_w") for key in tensors if key.endswith("fc1.weight_w")):
+        gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
+        if up and key not in tensors and (up.dtype, up.shape) == (gate.dtype, gate.shape):
+            joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")], 0)
+    return joined
+
+
 def _unstacked(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Models whose layers were declared one by one keep the layer's number in the key."""
+    """A key that keeps its layer's or expert's number is not stacked over those."""
     tensors: dict[str, Tensor] = {}
 
-    def unstack(tensor: Tensor) -> list[Tensor]:
+    def unstack(tensor: Tensor, number: str | None) -> list[tuple[int, Tensor]]:
+        if number:
+            return [(int(number), tensor)]
         limits.enforce("The length of a stack", tensor.shape[0], limits.REPEATS)
         limits.enforce("The number of tensors", len(tensors), limits.TENSORS)
-        return [select(tensor, index) for index in range(tensor.shape[0])]
+        return [(index, select(tensor, index)) for index in range(tensor.shape[0])]
 
     for key, tensor in stacked.items():
         match = _STACKED.fullmatch(key)
         if not match:
             tensors[key] = tensor
             continue
-        layers = {int(match[1]): tensor} if match[1] else dict(enumerate(unstack(tensor)))
-        for layer, held in layers.items():
+        for layer, held in unstack(tensor, match[1]):
             prefix = tables.LAYER.format(layer=layer)
             if not match[2]:
-                tensors[prefix + match[3]] = held
+                tensors[prefix + match[4]] = held
                 continue
-            for expert, weight in enumerate(unstack(held)):
-                tensors[prefix + tables.EXPERT.format(expert=expert) + match[3]] = weight
+            for expert, weight in unstack(held, match[3]):
+                tensors[prefix + tables.EXPERT.format(expert=expert) + match[4]] = weight
     return tensors

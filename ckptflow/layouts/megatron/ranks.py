@@ -116,12 +116,11 @@ class Megatron(MegatronLayout):
                 f"target.ep={options.ep} does not divide the {experts} experts. "
                 f"Valid sizes: {valid}."
             )
-        multiple = arguments.VOCAB_MULTIPLE * options.tp
         return replace(
             options,
             norms=options.norms or "te",
             stage_layers=stages.stage_layers(arch.num_layers, options),
-            padded_vocab=-(-arch.vocab_size // multiple) * multiple or None,
+            padded_vocab=arguments.padded_vocab(arch.vocab_size, options.tp) or None,
         )
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
@@ -138,6 +137,7 @@ class Megatron(MegatronLayout):
         package = Package(weights, {folders.TRACKER: folders.RELEASE.encode()})
         if isinstance(arch, Decoder):
             package.launch_flags = arguments.launch_flags(args, about.cargo)
+            package.warnings = arguments.launch_warnings(arch)
         else:
             package.notes = [tower_note(arch, options)]
         return package
