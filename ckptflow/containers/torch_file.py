@@ -149,6 +149,8 @@ def _key(reference: Any) -> str:
     """A persistent id is ("storage", type, key, device, element count)."""
     if reference[0] != "storage" or not isinstance(reference[2], str):
         raise ValueError("it refers to something that is no storage")
+    if any(reference[5:]):  # before torch 0.4, a storage could be a slice of another
+        raise ValueError("it has storage views, which are not supported")
     whole_numbers([reference[4]])
     return reference[2]
 

@@ -15,7 +15,7 @@ from ckptflow.source.locate import Location
 from ckptflow.source.record import Record, read_record
 
 _ADAPTER = re.compile(r"(^|[._])lora_[AaBb]($|[._])|\.adapter\.linear_(in|out)\.")
-_QUANTISED = re.compile(r"\.(qweight|qzeros|weight_scale(_inv)?|weight_packed|SCB|absmax)$")
+_QUANTISED = re.compile(r"\.(qweight|qzeros|weight_scale(_inv)?|weight_packed|SCB|absmax|_amax)$")
 _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

@@ -49,13 +49,16 @@ def rename(checkpoint: Checkpoint) -> Model:
         for name, held in boxes.items()
         if len({piece.dtype for piece in held.values()}) > 1
     ]
+    shapes = about.arch.shapes()
+    if not problems:  # the facts may call for tensors that this layout has no key for
+        absent = (name for name in shapes if name not in boxes and name not in ties)
+        problems = [f"{name} has no place in the {layout.name} layout" for name in absent]
     if problems:
         raise CkptflowError(
             f"The tensors in {about.path} do not match its architecture ({about.arch.summary()}). "
             f"Check its config and model.*, or download it again.{bullets(problems)}"
         )
     tensors, padding = {}, {}
-    shapes = about.arch.shapes()
     for name, held in boxes.items():
         whole = _assemble(held)
         tensors[name] = narrow(whole, 0, 0, rows(shapes[name]))

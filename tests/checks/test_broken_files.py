@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import ckptflow
 from ckptflow import conversion, limits
 from ckptflow.containers import pickling, torch_file, zip_frame
-from ckptflow.containers.unpickling import unpickle
+from ckptflow.containers.unpickling import Record, unpickle
 from ckptflow.errors import CkptflowError
 from ckptflow.output.destination import Destination
 from tests.checks import support
@@ -278,3 +278,17 @@ def test_plain_values_survive_both_directions(protocol):
 def test_an_ordered_dict_of_python_2_keeps_its_items():
     code = b"\x80\x02ccollections\nOrderedDict\n](](U\x01bK\x01e](U\x01aK\x02ee\x85R."
     assert list(unpickle(code)[0].items()) == list(pickle.loads(code).items())
+
+
+def test_a_storage_view_is_not_read_from_the_wrong_place(tmp_path):
+    view = pickling.persistent(
+        ("storage", Record("torch.FloatStorage"), "0", "cpu", 4, ("1", 2, 2))
+    )
+    (tmp_path / BIN).write_bytes(zipped(pickling.encode({"a": view}) + b"."))
+    assert "storage views" in refusal(tmp_path / BIN, tmp_path)
+
+
+def test_facts_that_call_for_tensors_that_the_layout_cannot_have(llama, tmp_path):
+    source = support.as_meta(llama, tmp_path / "meta")
+    message = refusal(source, tmp_path, model={"qk_norm": True})
+    assert "layers.0.q_norm has no place in the meta layout" in message

@@ -35,11 +35,17 @@ CASES = TARGETS | {
     "hf experts": (support.DECODER | {"num_experts": 2, "experts_per_token": 2}, "hf", {}),
     "hf llama3": (support.DECODER | {"rope_type": "llama3", "rope_factor": 8.0}, "hf", {}),
     "hf clip": (support.CLIP, "hf", {}),
+    "hf unknown": ({}, "hf_bin", {}),
 }
 
 
 def written(tmp_path, case):
     facts, _, settings = CASES[case]
+    if not facts:
+        (own := tmp_path / "own").mkdir()
+        torch.save(dict.fromkeys(("embed", "lm_head.weight"), torch.ones(2)), own / "model.pt")
+        (own / "config.json").write_text('{"model_type": "own", "inner": {"dtype": "float32"}}')
+        return ckptflow.convert(own, tmp_path / "in").path
     return support.write_sample(tmp_path / "in", facts, case.split()[0], **settings)
 
 
@@ -109,20 +115,19 @@ def test_damaged_headers(tmp_path, monkeypatch, case):
     assert outcome(folder, target, None) == "converted"
 
 
-def places(tree):
+def places(tree, names=3):
     """Each (dict, key) in a tree; a few of a long list of names."""
-    for key, value in list(tree.items())[: 3 if "lm_head.weight" in tree else None]:
+    for key, value in list(tree.items())[: names if "lm_head.weight" in tree else None]:
         yield tree, key
         if isinstance(value, dict):
-            yield from places(value)
+            yield from places(value, names)
 
 
 def edits(content, absent, chance):
     """Change one value at a time, in place."""
     every = [*places(content), *((content, key) for key in absent)]
-    for owner, key, value in chance.sample(
-        [(*place, value) for place in every for value in ODD_VALUES], ROUNDS
-    ):
+    changes = [(*place, value) for place in every for value in ODD_VALUES]
+    for owner, key, value in chance.sample(changes, min(ROUNDS, len(changes))):
         before = dict(owner)
         owner[key] = value
         yield key, value
@@ -169,3 +174,27 @@ def test_odd_values_in_a_manifest(tmp_path):
         except CkptflowError:
             refused += 1
     assert refused > ROUNDS / 5
+
+
+@pytest.mark.parametrize("target", [t for t in TARGETS if t not in ("mindspore", "megatron_dist")])
+def test_odd_tensors(tmp_path, target):
+    """Some layouts take their sizes from the tensors, before anything has checked those."""
+    folder, chance = written(tmp_path, target), random.Random(target)
+    path, seen = Path(next(iter(support.read(folder)[0].about.files))), Counter()
+    original = path.read_bytes()
+    if target not in ("megatron_clip", "codegeex"):  # whose own files state too little
+        support.as_foreign(folder)
+
+    def change(held):
+        tensors = [(owner, key) for owner, key in places(held, None) if torch.is_tensor(owner[key])]
+        owner, key = chance.choice(tensors)
+        old = owner.pop(key)
+        odd = [old.sum(), old[None], old.flatten(), old.flatten()[:0], old.int(), old.half()]
+        odd += [old.new_ones(0, 0), old.new_ones(1, 1), old.new_ones(3, 0, 2, 2)]
+        owner[chance.choice([key] * 5 + [key.replace("1", "999999999"), ""])] = chance.choice(odd)
+
+    for number in range(ROUNDS):
+        support.edit_weights(path, change)
+        seen[outcome(folder, target, number)] += 1
+        path.write_bytes(original)
+    assert seen["refused"] > ROUNDS / 2
