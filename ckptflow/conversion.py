@@ -106,7 +106,7 @@ def publish(
         files=files | {SUMS: manifests.checksum(staging / SUMS)},
     )
     write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
-    published.require_only_ours(destination.path)  # a long run gives others time to write there
+    published.require_replaceable(destination.path, manifest.files, request.overwrite)
     destination.publish(staging)
     return manifest
 

@@ -7,7 +7,6 @@ import xxhash
 from ckptflow import conversion
 from ckptflow.checks import published
 from ckptflow.errors import CkptflowError
-from ckptflow.families import Clip, CodeGeeX, Decoder
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.variants import VARIANTS
 from ckptflow.layouts import LAYOUTS
@@ -25,9 +24,7 @@ def plan_sample(facts: Facts, target: Target, seed: int = 0) -> Plan:
     """``target.dtype`` is the dtype of the weights."""
     layout = LAYOUTS[target.layout]
     fitting: list[type[Architecture]] = [
-        family
-        for family in (Decoder, Clip, CodeGeeX)
-        if family in layout.families and set(facts) <= set(family.__struct_fields__)
+        family for family in layout.families if set(facts) <= set(family.__struct_fields__)
     ]
     if not fitting:
         raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(facts)}.")
@@ -67,7 +64,9 @@ def write_sample(
             )
         staging = destination.stage(plan)
         receipts, files = conversion.write(plan, staging, tick)
-        request = Request(source=Source(path=plan.source.path), target=target, output=output)
+        request = Request(
+            source=Source(path=plan.source.path), target=target, output=output, overwrite=overwrite
+        )
         return destination.path, conversion.publish(
             request, plan, destination, staging, files, conversion.UNVERIFIED, receipts, {}
         )

@@ -1,11 +1,11 @@
 """The type of every config key. docs/configuration.md says what each means."""
 
 from dataclasses import dataclass, field, make_dataclass
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import inspect
 
-from ckptflow.families import Clip, CodeGeeX, Decoder
+from ckptflow.families import AnyArchitecture, Opaque
 from ckptflow.request import REPLICA_TOLERANCE
 
 
@@ -19,7 +19,7 @@ def _plain_type(kind: inspect.Type) -> type:
 # Every field of every family is a model.* key, so a new family needs no change here.
 FACTS = {
     fact.name: _plain_type(fact.type)
-    for family in inspect.multi_type_info([Decoder, Clip, CodeGeeX])
+    for family in inspect.multi_type_info([f for f in get_args(AnyArchitecture) if f is not Opaque])
     if isinstance(family, inspect.StructType)
     for fact in family.fields
 }

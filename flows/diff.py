@@ -24,7 +24,8 @@ def diff() -> int:
         result = diff_models(a, b, progress.advance)
     verdict = f"same model: {count(result.compared, 'tensor')} bit-identical"
     if not result.same:
-        verdict = f"different in {count(len(result.tensors), 'tensor')} and {count(len(result.fields), 'field')}"
+        counts = count(len(result.tensors), "tensor"), count(len(result.fields), "field")
+        verdict = f"different in {' and '.join(counts)}"
     tensors = [("Tensor", f"{each.name}: {each.description}") for each in result.tensors]
     if len(tensors) > _MOST_SHOWN:
         tensors[_MOST_SHOWN:] = [("Tensor", f"... and {len(tensors) - _MOST_SHOWN:,} more")]

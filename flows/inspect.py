@@ -58,6 +58,7 @@ def inspect() -> int:
     facts = found["architecture"].items()
     lacking = [lacking_facts("It", about.unstated)] if about.unstated else []
     no_family = [f"No known family: {about.no_family}."] if about.no_family else []
+    on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"
     lines = [
         ("Checkpoint", report.source_text(about)),
         ("Model", about.arch.summary()),
@@ -66,7 +67,7 @@ def inspect() -> int:
         ("Dtypes", ", ".join(f"{count(n, 'tensor')} of {d}" for d, n in found["dtypes"].items())),
         (
             "Size",
-            f"{found['parameters']:,} parameters; {show_size(found['bytes'])} in {count(found['files'], 'file')}",
+            f"{found['parameters']:,} parameters; {on_disk}",
         ),
         ("Targets", ", ".join(found["targets"])),
         *(

@@ -1,6 +1,7 @@
 """The Prefect flows. They live apart from the commands, which must answer without Prefect."""
 
 import hashlib
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,7 @@ class Conversion:
         return [receipts["save", number] for number in range(len(slabs))]
 
     def check(self, folder: str, to_sum: list[str]) -> tuple[dict[str, FileRecord], Verification]:
-        """Checksums and digests run side by side: one large file's SHA-256 can use only one core."""
+        """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
         request, plan = self.request, self.plan
         stamps = {name: stamp(Path(folder, name)) for name in plan.sizes}
         largest_first = sorted(to_sum, key=lambda name: -stamps[name].size)
@@ -145,14 +146,14 @@ def convert(config: dict[str, Any]) -> Outcome:
 
 def run_job(config: dict[str, Any]) -> Outcome | BaseException:
     """Run the flow, named and tagged by model and target. A failure is returned, not raised."""
-    name, target = batches.labels(config)
+    # Prefect formats a run's name as a template, and bans some characters in names and tags.
+    name, target = (re.sub(r"[^\w.=+ -]", "_", label)[:100] for label in batches.labels(config))
     configured = convert.with_options(
-        flow_run_name=f"{name} to {target}".replace("{", "(").replace("}", ")"),
+        flow_run_name=f"{name} to {target}",
         task_runner=task_runner(config["runner"]),
     )
     with tags(f"model:{name}", f"target:{target}"):
-        result = configured(config, return_state=True).result(raise_on_failure=False)
-    return result
+        return configured(config, return_state=True).result(raise_on_failure=False)
 
 
 @flow(name="batch", flow_run_name="batch {name}", persist_result=False)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ckptflow.checks import exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
 from ckptflow.errors import CkptflowError, some
-from ckptflow.files import stamp
-from ckptflow.model import MANIFEST, Model
+from ckptflow.files import read_text, stamp
+from ckptflow.model import MANIFEST, RECORD, SUMS, Model
 from ckptflow.output.manifest import (
     FileRecord,
     Manifest,
@@ -76,21 +76,35 @@ def verify_folder(folder: Path, tick: Tick = no_tick) -> tuple[Manifest, list[st
     return manifest, problems
 
 
-def _never_replaced(folder: Path, names: list[str]) -> CkptflowError:
-    return CkptflowError(
-        f"{folder} holds files that no manifest of ckptflow lists ({some(names)}), so it is never "
-        "replaced. Choose another output.path."
-    )
-
-
 def require_only_ours(folder: Path) -> Manifest | None:
-    """The manifest of a folder that may be replaced; None if there is nothing in it."""
+    """Refuse a folder that may never be replaced; return the manifest if it has one."""
     names = listing(folder)
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
+    if not manifest and {SUMS, RECORD} <= set(names):  # ours, with the manifest deleted
+        listed = {
+            SUMS,
+            *(line.partition("  ")[2] for line in read_text(folder / SUMS).splitlines()),
+        }
     if foreign := [name for name in names if name not in listed]:
-        raise _never_replaced(folder, foreign)
+        raise CkptflowError(
+            f"{folder} holds files that ckptflow did not write ({some(foreign)}), so it is never "
+            "replaced. Choose another output.path."
+        )
     return manifest
+
+
+def require_replaceable(folder: Path, new: dict[str, FileRecord], overwrite: bool) -> None:
+    """The last look before publishing: a long run gives others time to write there."""
+    if require_only_ours(folder) is None and not overwrite:
+        # With no manifest to say what it was, only the very same files may take its place.
+        unlike = [
+            name
+            for name in listing(folder)
+            if name not in new or checksum(folder / name).sha256 != new[name].sha256
+        ]
+        if unlike:
+            raise _refuse_other(folder, unlike)
 
 
 def _refuse_other(folder: Path, differences: list[str]) -> CkptflowError:

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 
 from ckptflow import limits
 from ckptflow.errors import CkptflowError, TransientError
+from ckptflow.files import read_text
 from ckptflow.layouts.hf.shards import weight_map
+from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.request import Source
 from ckptflow.source.side_files import is_side_file
 from ckptflow.units import show_size
@@ -21,20 +23,20 @@ _ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
 _CONFIGS = ("config.json", "params.json", "ckptflow.json", "checklist.chk", "*_config.json")
 # Sets of weights by the ``source=`` that covers them, the preferred first.
 _SETS = (
-    ("hf", ["model.safetensors"]),
-    ("hf", ["model.safetensors.index.json"]),
-    ("hf", ["pytorch_model.bin"]),
-    ("hf", ["pytorch_model.bin.index.json"]),
-    ("meta", ["consolidated.safetensors"]),
-    ("meta", ["consolidated.*.pth"]),
-    ("meta", ["original/consolidated.*.pth"]),
-    ("meta", ["merged.pth"]),
-    ("openai_clip", ["open_clip_model.safetensors"]),
-    ("openai_clip", ["open_clip_pytorch_model.bin"]),
-    ("mindspore", ["*.ckpt"]),
-    ("codegeex", ["mp_rank_*_model_states.pt"]),
-    ("megatron", ["latest_checkpointed_iteration.txt", "release/*", "iter_*/*"]),
-    ("megatron", ["state_dict_tp_*.pt"]),
+    ("hf", "model.safetensors"),
+    ("hf", "model.safetensors.index.json"),
+    ("hf", "pytorch_model.bin"),
+    ("hf", "pytorch_model.bin.index.json"),
+    ("meta", "consolidated.safetensors"),
+    ("meta", "consolidated.*.pth"),
+    ("meta", "original/consolidated.*.pth"),
+    ("meta", "merged.pth"),
+    ("openai_clip", "open_clip_model.safetensors"),
+    ("openai_clip", "open_clip_pytorch_model.bin"),
+    ("mindspore", "*.ckpt"),
+    ("codegeex", "mp_rank_*_model_states.pt"),
+    ("megatron", TRACKER),
+    ("megatron", "state_dict_tp_*.pt"),
 )
 
 
@@ -59,6 +61,7 @@ def fetch(source: Source, headers_into: Path | None = None) -> Source:
 
 
 def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple[Path, str]:
+    """The local folder and the pinned address. With no layout, only the tokenizer is fetched."""
     import huggingface_hub as hub
 
     repo, revision = parse(address)
@@ -66,52 +69,60 @@ def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple
         if hub.constants.HF_HUB_OFFLINE:
             cached = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
             return cached, f"{SCHEME}{repo}@{cached.name}"
-        info = hub.model_info(repo, revision=revision, files_metadata=True, timeout=60)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        info = hub.model_info(repo, revision=revision, timeout=60)
+        listed, pinned = (
+            [file.rfilename for file in info.siblings or ()],
+            f"{SCHEME}{repo}@{info.sha}",
+        )
 
         def download(name: str) -> Path:
             return Path(hub.hf_hub_download(repo, name, revision=info.sha))
 
-        weights = _one_set(list(sizes), layout, address) if layout else []
+        weights = _one_set(listed, layout, address) if layout else []
         if weights and weights[0].endswith(".index.json"):
             weights += sorted(set(weight_map(download(weights[0])).values()))
+        if weights == [TRACKER]:
+            tracked = read_text(download(TRACKER)).strip()
+            weights += [n for n in listed if n.startswith((f"{tracked}/", f"iter_{tracked:0>7}/"))]
         prefix = "original/" if weights and weights[0].startswith("original/") else ""
-        inside = [name.removeprefix(prefix) for name in sizes if name.startswith(prefix)]
-        small = [
-            prefix + name
-            for name in inside
-            if is_side_file(name, tokenizer_only=not layout)
-            or ("/" not in name and any(fnmatch.fnmatchcase(name, each) for each in _CONFIGS))
-        ]
-        absent = [
-            name
+        names = _small_files(listed, prefix, tokenizer_only=not layout) + weights
+        if not names:
+            raise CkptflowError(f"{address} holds no tokenizer. Check source.tokenizer.")
+        urls = {
+            name: hub.hf_hub_url(repo, name, revision=info.sha)
             for name in weights
             if not isinstance(hub.try_to_load_from_cache(repo, name, revision=info.sha), str)
-        ]
-        if not (names := small + weights):
-            raise CkptflowError(f"{address} holds no tokenizer. Check source.tokenizer.")
-        pinned = f"{SCHEME}{repo}@{info.sha}"
+        }
+        absent = {name: hub.get_hf_file_metadata(url).size or 0 for name, url in urls.items()}
         if headers_into and absent:
             for name in names:
                 (headers_into / name).parent.mkdir(parents=True, exist_ok=True)
                 if name in absent:
-                    _outline(
-                        hub.hf_hub_url(repo, name, revision=info.sha),
-                        headers_into / name,
-                        sizes[name],
-                    )
+                    _outline(urls[name], headers_into / name, absent[name])
                 else:
                     (headers_into / name).symlink_to(download(name))
             return headers_into / prefix, pinned
-        _require_room(Path(hub.constants.HF_HUB_CACHE), sum(sizes.get(name, 0) for name in absent))
+        _require_room(Path(hub.constants.HF_HUB_CACHE), sum(absent.values()))
         paths = [download(name) for name in names]
+        if absent or not layout:  # the cache learns which commit the branch is at, for use offline
+            hub.hf_hub_download(repo, names[0], revision=revision)
         return paths[0].parents[names[0].count("/")] / prefix, pinned
 
 
+def _small_files(listed: list[str], prefix: str, tokenizer_only: bool) -> list[str]:
+    inside = (name.removeprefix(prefix) for name in listed if name.startswith(prefix))
+    return [
+        prefix + name
+        for name in inside
+        if is_side_file(name, tokenizer_only)
+        or ("/" not in name and any(fnmatch.fnmatchcase(name, each) for each in _CONFIGS))
+    ]
+
+
 def _one_set(names: list[str], layout: str, address: str) -> list[str]:
-    for source, patterns in _SETS:
-        if layout in ("auto", source) and fnmatch.filter(names, patterns[0]):
-            return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+    for source, pattern in _SETS:
+        if layout in ("auto", source) and (found := fnmatch.filter(names, pattern)):
+            return found
     if "adapter_config.json" in names:
         raise CkptflowError(f"{address} is a LoRA adapter, which is not supported.")
     raise CkptflowError(f"{address} holds no weights in a layout that source={layout} reads.")

@@ -185,15 +185,16 @@ class Reader:
             memory, position = memory[done:], position + done
 
     def _fill_cast(self, tensor: Cast, bits: Array, out: Array) -> None:
-        old, new = values(bits, tensor.base.dtype), values(out, tensor.dtype)
-        with np.errstate(all="ignore"):
-            # float32 holds every 16-bit value exactly, and torch rounds float64 through it too.
-            new[...] = old.astype(np.float32, copy=False)
+        old = values(bits, tensor.base.dtype)
+        if bits.itemsize == 2:  # a look-up is several times faster than numpy's float16
+            _every_cast(tensor.base.dtype, tensor.dtype).take(bits, out=out, mode="wrap")
+        else:
+            out[...] = _rounded(old, tensor.dtype)
         if tensor.dtype == "float32" and tensor.base.dtype != "float64":
             return
         # Comparing bits is many times faster than numpy's 16-bit floating point.
         magnitude = out & _all_but_sign(tensor.dtype)
-        infinity = np.array(np.inf, new.dtype).view(out.dtype)
+        infinity = _rounded(np.array(np.inf), tensor.dtype)
         if magnitude.max() >= infinity:
             overflowed = old[(magnitude == infinity) & np.isfinite(old)]
             if overflowed.size:
@@ -203,6 +204,17 @@ class Reader:
                 )
         before = np.count_nonzero(bits & _all_but_sign(tensor.base.dtype))
         self.underflows += int(before - np.count_nonzero(magnitude))
+
+
+def _rounded(numbers: Array, dtype: str) -> Array:
+    """Through float32, which holds every 16-bit value exactly, and as torch rounds float64."""
+    with np.errstate(all="ignore"):
+        return numbers.astype(np.float32, copy=False).astype(DTYPES[dtype].numpy).view(BITS[dtype])
+
+
+@cache
+def _every_cast(old: str, new: str) -> Array:
+    return _rounded(values(np.arange(1 << 16, dtype=np.uint16), old), new)
 
 
 def _all_but_sign(dtype: str) -> int:
@@ -223,4 +235,4 @@ def _noise(tensor: Noise) -> Array:
 def _quantiles(dtype: str, mean: float, deviation: float) -> Array:
     normal = NormalDist(mean, deviation)
     points = np.array([normal.inv_cdf((i + 0.5) / 65536) for i in range(65536)], np.float32)
-    return points.astype(DTYPES[dtype].numpy).view(BITS[dtype])
+    return _rounded(points, dtype)

@@ -103,7 +103,7 @@ def _search_path(own: Path | None) -> Iterator[list[str]]:
         yield [f"hydra.searchpath=['file://{copy}']"]
 
 
-def _all_keys() -> list[str]:
+def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
     nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
@@ -112,10 +112,10 @@ def _all_keys() -> list[str]:
 
 def compose(overrides: list[str], own: Path | None = None) -> Resolved:
     own = own and own.expanduser()
-    literal, rest, chosen, known = {}, [], {}, _all_keys()
+    literal, rest, chosen, known = {}, [], {}, all_keys()
     with _search_path(own) as search:
         for key, value in map(_split, overrides):
-            if key not in known:
+            if key not in known and not key.startswith(("hydra.", "hydra/")):
                 raise CkptflowError(f"There is no key {key}.{_guess(key, known)} See --help.")
             if key in GROUPS:
                 chosen[key] = find(key, value, own)

@@ -19,7 +19,6 @@ from flows.support.job import OUTPUTS
 from tasks import meter
 
 _SECONDS_TO_STOP = 1.8
-_SECONDS_TO_RECORD = 120
 
 
 @contextmanager
@@ -78,7 +77,7 @@ def session(
             runs.close_abandoned()
             raise KeyboardInterrupt from None
         if server and temporary:
-            runs.wait_until_recorded(_SECONDS_TO_RECORD)
+            runs.wait_until_recorded()
         if server:
             _flush()
 

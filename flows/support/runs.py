@@ -19,6 +19,7 @@ from prefect.states import Crashed
 from flows.support.servers import state_folder
 
 _PAGE = 200
+_SECONDS_WITHOUT_NEWS = 30
 _FORGET_AFTER_SECONDS = 30 * 86400
 _started: Counter[str] = Counter()
 
@@ -63,15 +64,16 @@ def _ended(run: TaskRun) -> bool:
     return run.state is not None and run.state.is_final()
 
 
-def wait_until_recorded(seconds: float) -> None:
+def wait_until_recorded() -> None:
     """Task states travel as events, and a server that is stopped drops those it has not stored."""
-    deadline = time.monotonic() + seconds
     with get_client(sync_client=True) as client:
         for run_id, started in _started.items():
-            while (
-                sum(map(_ended, _task_runs(client, run_id))) < started
-                and time.monotonic() < deadline
-            ):
+            best, deadline = -1, 0.0
+            while (ended := sum(map(_ended, _task_runs(client, run_id)))) < started:
+                if ended > best:
+                    best, deadline = ended, time.monotonic() + _SECONDS_WITHOUT_NEWS
+                if time.monotonic() > deadline:
+                    break
                 time.sleep(0.1)
 
 

@@ -1,4 +1,4 @@
-"""Prefect servers of our own, on loopback. Nothing here imports Prefect, so both can start at once."""
+"""Prefect servers of our own, on loopback. Prefect is not imported, so both can start at once."""
 
 import fcntl
 import http.client
@@ -26,7 +26,7 @@ def state_folder() -> Path:
 
 
 def standing_url() -> str | None:
-    """The API of the running ``ui`` or ``schedule``, which holds a lock on the file that names it."""
+    """The API of a running ``ui`` or ``schedule``, which locks the file that names it."""
     with suppress(FileNotFoundError), (state_folder() / "standing-server").open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -42,7 +42,7 @@ class Server:
         self._log = state_folder() / ("server.log" if port else "temporary-server.log")
         self._announcement: IO[str] | None = None
         try:
-            # Bound here and handed over, so that the address is known at once and no one can take it.
+            # Bound here and handed over, so the address is known at once and cannot be taken.
             listener = socket.create_server((HOST, port or 0))
         except OSError as error:
             raise CkptflowError(

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from prefect import Task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
@@ -61,8 +62,7 @@ class Steps:
     def __init__(self, runner: RunnerConfig) -> None:
         self.across_hosts = runner.kind == "dask"
         self._delays = [runner.retry_delay * 2**attempt for attempt in range(runner.retries)]
-        # On threads, tasks are handed over as there is room, so a failure leaves few to call off.
-        self._at_once = 4096 if self.across_hosts else 2 * _threads(runner)
+        self._threads = _threads(runner)
         self._running: dict[PrefectFuture[Any], Call] = {}
         meter.stop.clear()
 
@@ -122,10 +122,17 @@ class Steps:
             terminal.note(f"{label}: {unticked / total:.0%} was done by an earlier run")
         return results
 
+    def _capacity(self) -> int:
+        if not self.across_hosts:
+            return self._threads
+        context: Any = FlowRunContext.get()
+        return max(sum(context.task_runner.client.nthreads().values()), self._threads)
+
     def _completions(self, calls: list[Call]) -> Iterator[tuple[Call, Any, bool] | None]:
         """Each call with its result and whether it was cached; None now and then while waiting."""
         ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
-        waiting = calls[::-1]
+        # Tasks are handed over only as there is room, so a failure leaves few to wait for.
+        waiting, at_once = calls[::-1], 2 * self._capacity()
 
         def start(call: Call, **options: Any) -> None:
             name = f"{call.task.name}-{call.number + 1}"
@@ -135,7 +142,7 @@ class Steps:
             future.add_done_callback(ended.put)
 
         while waiting or self._running:
-            while waiting and len(self._running) < self._at_once:
+            while waiting and len(self._running) < at_once:
                 start(waiting.pop())
             future = None
             with suppress(queue.Empty):

@@ -1,0 +1,1 @@
+"""Side-by-side timings of whole commands. See docs/performance.md."""

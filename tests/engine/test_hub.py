@@ -1,0 +1,50 @@
+"""The Hub's faults, played by a server on loopback, and dry runs against the real one."""
+
+import errno
+import http.server
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from ckptflow.errors import CkptflowError, can_pass
+from ckptflow.request import Source
+from ckptflow.source import hub
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("status", "passing"), [(429, True), (503, True), (None, True), (404, False), (401, False)]
+)
+def test_only_faults_that_can_pass_are_retried(monkeypatch, status, passing):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if status:  # otherwise the connection just closes
+                self.send_error(status)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+        with pytest.raises(CkptflowError, match="hf://org/name") as raised:
+            hub.fetch(Source(path="hf://org/name"))
+        server.shutdown()
+    assert can_pass(raised.value) == passing
+
+
+def test_disk_faults_that_can_pass():
+    codes = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.ENOENT, errno.EACCES)
+    assert [can_pass(OSError(code, "")) for code in codes] == [True, True, False, False, False]
+
+
+def test_a_dry_run_downloads_no_weights(tmp_path):
+    command = [sys.executable, "-m", "flows.convert", "model=smollm2_135m", "dry_run=true"]
+    env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "269.1 MB  model.safetensors" in done.stdout, done.stderr
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))

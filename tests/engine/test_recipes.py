@@ -1,0 +1,117 @@
+"""Any recipe, streamed in blocks of any size, gives what numpy and torch give."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ckptflow import CkptflowError
+from ckptflow.tensors import recipes, stream
+from ckptflow.tensors.dtypes import values
+from ckptflow.tensors.recipes import Noise, Stored
+from ckptflow.tensors.stream import Reader
+
+NUMBERS = np.arange(60_000, dtype=np.int32)
+
+
+@pytest.fixture(scope="module")
+def numbers_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recipes") / "numbers"
+    NUMBERS.tofile(path)
+    return str(path)
+
+
+def streamed(recipe):
+    with Reader() as reader:
+        blocks = [block.flatten() for block in reader.stream(recipe)]
+        whole = reader.read(recipe)
+    assert np.array_equal(np.concatenate(blocks), whole.flatten())
+    return values(whole, recipe.dtype)
+
+
+def draw_view(data, path, shape):
+    strides = tuple(data.draw(st.integers(0, 300)) for _ in shape)
+    first = data.draw(st.integers(0, 100))
+    view = np.lib.stride_tricks.as_strided(NUMBERS[first:], shape, [4 * s for s in strides])
+    return Stored("int32", shape, path, 4 * first, strides), view
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.data())
+def test_recipes_equal_numpy(numbers_file, data):
+    shape = tuple(data.draw(st.lists(st.integers(1, 7), min_size=1, max_size=3)))
+    recipe, expected = draw_view(data, numbers_file, shape)
+    for operation in data.draw(st.lists(st.sampled_from("cnstp"), max_size=5)):
+        axis = data.draw(st.integers(0, expected.ndim - 1))
+        start = data.draw(st.integers(0, expected.shape[axis] - 1))
+        if operation == "c":
+            other = draw_view(data, numbers_file, recipes.resized(recipe.shape, axis, 3))
+            recipe = recipes.concat([recipe, other[0]], axis)
+            expected = np.concatenate([expected, other[1]], axis)
+        elif operation == "n":
+            stop = data.draw(st.integers(start + 1, expected.shape[axis]))
+            recipe = recipes.narrow(recipe, axis, start, stop)
+            expected = expected.take(range(start, stop), axis)
+        elif operation == "s" and axis == 0 and expected.ndim > 1:
+            recipe, expected = recipes.select(recipe, start), expected[start]
+        elif operation == "t" and expected.ndim == 2:
+            recipe, expected = recipes.transpose(recipe), expected.T
+        elif operation == "p":
+            recipe = recipes.pad(recipe, len(expected) + 2)
+            expected = np.concatenate([expected, np.zeros((2, *expected.shape[1:]), np.int32)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stream, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))
+        patch.setattr(stream, "_WORTH_A_SEEK", data.draw(st.sampled_from([16, 1 << 14])))
+        assert np.array_equal(streamed(recipe), expected)
+
+
+@pytest.mark.parametrize("block", [16, 1 << 20])
+def test_rotary_order(numbers_file, monkeypatch, block):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", block)
+    rows = Stored("int32", (12, 1), numbers_file, 0, (1, 1))
+    halves = recipes.rotary(rows, 6, to_halves=True)
+    assert streamed(halves)[:, 0].tolist() == [0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11]
+    pairs = recipes.rotary(rows, 6, to_halves=False)
+    assert streamed(pairs)[:, 0].tolist() == [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]
+    assert recipes.rotary(halves, 6, to_halves=False) == rows
+
+
+def stored(tensor, path):
+    tensor.view(torch.uint8).numpy().tofile(path)
+    return Stored(str(tensor.dtype).removeprefix("torch."), (len(tensor),), str(path), 0, (1,))
+
+
+@pytest.mark.parametrize("old", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("new", ["float16", "bfloat16", "float32"])
+def test_casts_round_as_torch_does(tmp_path, old, new):
+    """Every 16-bit value; for wider types, those and their neighbours, ties included."""
+    patterns = torch.arange(1 << 16).to(torch.int16)
+    numbers = torch.cat(
+        [patterns.view(torch.float16).float(), patterns.view(torch.bfloat16).float()]
+    )
+    steps = torch.tensor([0, 1, 0x0FFF, 0x1000, 0x1001, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)
+    numbers = (numbers.view(torch.int32)[:, None] + steps).view(torch.float32).flatten()
+    source = numbers.to(getattr(torch, old))
+    expected = source.to(getattr(torch, new))
+    fits = ~expected.isinf() | source.isinf()
+    with Reader() as reader:
+        bits = reader.read(recipes.cast(stored(source[fits], tmp_path / "t"), new, "t"))
+    found, expected = torch.from_numpy(bits).view(expected.dtype), expected[fits]
+    assert torch.equal(found.isnan(), expected.isnan())
+    assert torch.equal(*(t[~t.isnan()].view(torch.uint8) for t in (found, expected)))
+    assert reader.underflows == ((expected == 0) & (source[fits] != 0)).sum()
+
+
+def test_a_cast_that_overflows_names_the_tensor(tmp_path):
+    recipe = recipes.cast(stored(torch.tensor([1.0, -7e4]), tmp_path / "t"), "float16", "head")
+    with pytest.raises(CkptflowError, match="head holds -70000, which becomes inf in float16"):
+        streamed(recipe)
+
+
+def test_noise_does_not_depend_on_the_block_size(monkeypatch):
+    noise = Noise("float32", (301, 67), seed=5, mean=1.0, deviation=0.5)
+    whole = streamed(noise)
+    assert abs(whole.mean() - 1) < 0.02 and abs(whole.std() - 0.5) < 0.02
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 900)
+    assert np.array_equal(streamed(noise), whole)
