@@ -8,6 +8,7 @@ from ckptflow.errors import some
 from ckptflow.model import Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
+from ckptflow.paths import short_path
 from ckptflow.units import count, show_size
 
 Lines = list[tuple[str, str]]
@@ -21,11 +22,6 @@ def printable(text: str, keep: str = "") -> str:
     if len(token := os.environ.get("HF_TOKEN", "")) >= 8:
         shown = shown.replace(token, "***")
     return _TOKEN.sub("***", shown)
-
-
-def short_path(path: str | Path) -> str:
-    here = Path.cwd()
-    return str(Path(path).relative_to(here) if Path(path).is_relative_to(here) else path)
 
 
 def layout_text(layout: str, options: Options) -> str:

@@ -40,6 +40,7 @@ from omegaconf import OmegaConf
 from ckptflow import conversion, report
 from ckptflow.checks import published
 from ckptflow.errors import CkptflowError, can_pass
+from ckptflow.paths import short_path
 from ckptflow.request import Request
 from ckptflow.source import hub
 from flows.support import cli, config, history, terminal
@@ -104,7 +105,7 @@ def convert() -> int:
                     continue
                 elapsed = (
                     "Time",
-                    f"{time.monotonic() - started:.1f} s; log in {report.short_path(log)}",
+                    f"{time.monotonic() - started:.1f} s; log in {short_path(log)}",
                 )
                 terminal.show([*report.summary(*result), elapsed])
                 started = time.monotonic()

@@ -22,6 +22,7 @@ from ckptflow.output.manifest import FileRecord, Verification
 from ckptflow.output.plan import Plan, slab_bytes
 from ckptflow.output.slabs import Receipt, slab_holds, waves
 from ckptflow.parallel import batches as in_runs
+from ckptflow.paths import short_path
 from ckptflow.request import Request, Source
 from ckptflow.source import hub
 from ckptflow.source.locate import locate
@@ -173,7 +174,7 @@ def convert_batch(name: str, jobs: list[dict[str, Any]]) -> State[Any]:
                     )
                 else:
                     output, verdict = (
-                        report.short_path(result.path),
+                        short_path(result.path),
                         result.manifest.verification.verdict,
                     )
                     result_text = "up to date" if result.up_to_date else verdict

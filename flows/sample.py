@@ -8,6 +8,7 @@ By default they go where `convert model=NAME` looks: under $CKPTFLOW_CHECKPOINTS
 
 from ckptflow import report
 from ckptflow.errors import CkptflowError
+from ckptflow.paths import short_path
 from ckptflow.request import make_target
 from ckptflow.sample import plan_sample, write_sample
 from ckptflow.units import show_size
@@ -31,7 +32,7 @@ def sample() -> int:
     terminal.show(
         [
             ("Model", manifest.model),
-            ("Sample", f"{report.short_path(folder)} ({layout}; {show_size(plan.nbytes)})"),
+            ("Sample", f"{short_path(folder)} ({layout}; {show_size(plan.nbytes)})"),
             ("Warning", report.RANDOM_WEIGHTS),
         ]
     )

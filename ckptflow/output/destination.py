@@ -13,12 +13,13 @@ from ckptflow.files import sync, write_atomically
 from ckptflow.model import MANIFEST, Description
 from ckptflow.output.manifest import Manifest, listing, manifest_bytes
 from ckptflow.output.plan import Plan
+from ckptflow.paths import user_path
 from ckptflow.units import show_size
 
 
 class Destination:
     def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = user_path(path).resolve()
         self._work = self.path.parent / f".{self.path.name}.ckptflow"
         self._replaced = self._work / "replaced"
         self._staging: Path | None = None

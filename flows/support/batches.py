@@ -12,6 +12,7 @@ import yaml
 from ckptflow.errors import CkptflowError
 from ckptflow.files import check_nesting, read_text
 from ckptflow.layouts.megatron.folders import still_being_written
+from ckptflow.paths import user_path
 from ckptflow.request import make_target
 from ckptflow.source import hub
 from flows.support import config
@@ -33,7 +34,7 @@ def read_batch(overrides: list[str], own: Path | None) -> Batch:
     names = [each.removeprefix("batch=") for each in overrides if each.startswith("batch=")]
     if not names:
         raise CkptflowError("Name a batch with batch=NAME. See --help.")
-    path = config.find("batch", names[-1], own and own.expanduser())
+    path = config.find("batch", names[-1], own)
     try:
         content = yaml.safe_load(read_text(path))
     except (yaml.YAMLError, RecursionError) as error:
@@ -90,11 +91,7 @@ def _seconds(interval: object, path: Path) -> float | None:
 
 def _is_glob(job: Resolved) -> bool:
     path = job["source"]["path"] or ""
-    return (
-        glob.has_magic(path)
-        and not path.startswith(hub.SCHEME)
-        and not Path(path).expanduser().exists()
-    )
+    return glob.has_magic(path) and not path.startswith(hub.SCHEME) and not user_path(path).exists()
 
 
 def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
@@ -103,7 +100,7 @@ def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
         if not _is_glob(job):
             yield job, ""
             continue
-        pattern = Path(job["source"]["path"]).expanduser()
+        pattern = user_path(job["source"]["path"])
         fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
         matches = sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
         if not matches:

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
+from ckptflow.paths import user_path
 from flows.support import terminal
 
 
@@ -23,7 +23,9 @@ def parser(name: str, description: str | None, *paths: str) -> argparse.Argument
     for path in paths:
         result.add_argument(path, metavar=path.upper(), help="a folder, a file or hf://org/name")
     result.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    result.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="your own configs")
+    result.add_argument(
+        "-cd", "--config-dir", type=user_path, metavar="DIR", help="your own configs"
+    )
     return result
 
 

@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 import conf
 from ckptflow.errors import CkptflowError
 from ckptflow.files import read_text
+from ckptflow.paths import user_path
 from conf.schema import Config
 
 Resolved = dict[str, Any]
@@ -111,7 +112,6 @@ def all_keys() -> list[str]:
 
 
 def compose(overrides: list[str], own: Path | None = None) -> Resolved:
-    own = own and own.expanduser()
     literal, rest, chosen, known = {}, [], {}, all_keys()
     with _search_path(own) as search:
         for key, value in map(_split, overrides):
@@ -154,7 +154,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
     for key, value in map(_split, overrides):
         values = [value]
         if key in _LITERAL:
-            whole = _unquoted(value) != value or Path(value).expanduser().exists()
+            whole = _unquoted(value) != value or user_path(value).exists()
             values = values if whole or key == "output.path" else value.split(",")
         else:
             try:

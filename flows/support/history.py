@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 from ckptflow.errors import CkptflowError
+from ckptflow.paths import user_path
 from ckptflow.report import printable
 from flows.support import servers, terminal
 from flows.support.job import OUTPUTS
@@ -114,7 +115,7 @@ def _flush() -> None:
 
 
 def _stop_on_signals(patience: float) -> None:
-    """Tasks stop at their next block. One that is stuck in a sync or a back-off is not waited for."""
+    """Tasks stop at their next block. One stuck in a sync or a back-off is not waited for."""
 
     def stop(number: int, _: FrameType | None) -> None:
         meter.stop.set()
@@ -131,9 +132,7 @@ def _stop_on_signals(patience: float) -> None:
 def _log_path(name: str, sources: list[str]) -> Path:
     """Under outputs/, unless that would be inside a source or cannot be written."""
     folder = (OUTPUTS / "logs").absolute()
-    inside = any(
-        folder.resolve().is_relative_to(Path(s).expanduser().resolve()) for s in sources if s
-    )
+    inside = any(folder.resolve().is_relative_to(user_path(s).resolve()) for s in sources if s)
     if inside or not os.access(OUTPUTS if OUTPUTS.exists() else ".", os.W_OK):
         folder = servers.state_folder() / "logs"
     folder.mkdir(parents=True, exist_ok=True)

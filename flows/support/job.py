@@ -10,6 +10,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.megatron.folders import run_folder
+from ckptflow.paths import user_path
 from ckptflow.request import Request, Source, make_target, one_of
 from ckptflow.source import hub
 from ckptflow.units import parse_size
@@ -38,14 +39,14 @@ def facts_in(model: dict[str, Any]) -> Facts:
 
 
 def preset_folder(name: str) -> Path:
-    return Path(os.environ.get("CKPTFLOW_CHECKPOINTS") or "checkpoints").expanduser() / name
+    return user_path(os.environ.get("CKPTFLOW_CHECKPOINTS") or "checkpoints") / name
 
 
 def source_label(config: dict[str, Any]) -> str:
     text = config["source"]["path"] or ""
     if config["model"]["name"] or text.startswith(hub.SCHEME):
         return str(config["model"]["name"] or text.partition("@")[0].rstrip("/").rpartition("/")[2])
-    path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (links keep their names)
+    path = Path(os.path.abspath(user_path(text)))  # noqa: PTH100 (links keep their names)
     if path.is_file():
         return path.parent.name if path.stem in _GENERIC_FILES else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from ckptflow.errors import CkptflowError
+from ckptflow.paths import user_path
 
 HOST = "127.0.0.1"
 UI_PORT = 4200
@@ -18,9 +19,7 @@ _STARTUP_SECONDS = 180
 
 
 def state_folder() -> Path:
-    folder = (
-        Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser().absolute() / "ckptflow"
-    )
+    folder = user_path(os.environ.get("PREFECT_HOME") or "~/.prefect").absolute() / "ckptflow"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

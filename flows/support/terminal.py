@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 from ckptflow.errors import CkptflowError
-from ckptflow.report import Lines, printable, short_path
+from ckptflow.paths import short_path
+from ckptflow.report import Lines, printable
 from ckptflow.units import show_size
 
 _SECONDS_BETWEEN_LINES = 10
