@@ -217,3 +217,15 @@ def with_config(source, folder):
     folder.mkdir()
     shutil.copy(source / "config.json", folder)
     return folder
+
+
+def convert(source, tmp_path, *targets, **settings):
+    """Through each target in turn, with the settings for the first."""
+    for number, target in enumerate(targets):
+        out = tmp_path / f"{number}-{target}"
+        source = ckptflow.convert(source, out, target, **({} if number else settings)).path
+    return source
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
