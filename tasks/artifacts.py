@@ -45,11 +45,15 @@ def describe_plan(plan: Plan) -> None:
     before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.about)
     shapes = plan.source.arch.shapes()
     example = {kind_of(name): shape for name, shape in shapes.items()}
+    # Two columns whose cells can wrap: the UI lets a wider table run under its side panel.
     rows = [
-        [kind, str(count), str(list(example[kind])), before[kind], after.get(kind, "(left out)")]
+        [
+            f"{kind} {list(example[kind])} x{count}",
+            f"{before[kind]} -> {after.get(kind, 'left out')}",
+        ]
         for kind, count in Counter(map(kind_of, shapes)).items()
     ]
-    header = ["Logical tensor", "Count", "Shape", plan.source.layout, plan.about.layout]
+    header = ["Logical tensor, shape and count", f"{plan.source.layout} to {plan.about.layout}"]
     create_markdown_artifact(table(header, rows), "name-mapping", "One row for each kind of tensor")
     picture = base64.b64encode(rank_picture(plan).encode()).decode()
     url = f"data:image/svg+xml;base64,{picture}"

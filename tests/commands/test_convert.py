@@ -105,7 +105,7 @@ def test_names_stay_text_and_no_token_is_recorded(shell, history):
     shell.run(*command, HF_TOKEN=token)
     run = history.latest()
     artifacts = {each["key"]: each["data"] for each in history.of("artifacts", run)}
-    assert "`` [red]<b>\\|`x`\\x1b[2J__w__ ``" in artifacts["name-mapping"]
+    assert "`` [red]<b>\\|`x`\\x1b[2J__w__ [1] x1 ``" in artifacts["name-mapping"]
     stored = [*shell.folder.glob("outputs/**/*.*"), *shell.home.rglob("prefect.db*")]
     assert len(stored) > 4
     assert not any(token.encode() in path.read_bytes() for path in stored if path.is_file())
