@@ -127,7 +127,7 @@ def run(request: Request) -> Outcome:
     def verify(folder: Path) -> Verification:
         if request.verify == "none":
             return UNVERIFIED
-        comparison = exact.compare(model, plan, exact.reopen(folder)[1])
+        comparison = exact.compare(model, plan.about, plan.dtype, exact.reopen(folder)[1])
         verification = comparison.conclude(digest_all(comparison.tensors()))
         if request.verify == "logits":
             return with_logits(verification, checkpoint, folder, plan.dtype)

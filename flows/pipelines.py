@@ -1,8 +1,8 @@
 """The Prefect flows. They live apart from the commands, which must answer without Prefect."""
 
-import hashlib
 import re
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from ckptflow.checks import published
 from ckptflow.checks.exact import Comparison
 from ckptflow.checks.fingerprint import in_batches
 from ckptflow.conversion import Outcome
-from ckptflow.files import require_unchanged, stamp
+from ckptflow.files import Stamp, require_unchanged, stamp
 from ckptflow.layouts import LAYOUTS
 from ckptflow.model import Checkpoint, Model
+from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import FileRecord, Verification
 from ckptflow.output.plan import Plan, slab_bytes
-from ckptflow.output.slabs import Receipt, slab_holds, waves
+from ckptflow.output.slabs import Receipt, waves
 from ckptflow.parallel import batches as in_runs
 from ckptflow.paths import short_path
 from ckptflow.request import Request, Source
@@ -38,7 +39,7 @@ from tasks.load import load
 from tasks.permute_heads import permute_heads
 from tasks.recorded import recorded
 from tasks.rename import rename
-from tasks.save import save, seal
+from tasks.save import save, seal, still_on_disk
 from tasks.split_tp import split_tp
 from tasks.verify import digest, reopen, verify
 
@@ -56,24 +57,26 @@ class Conversion:
         self.model = steps.one(rename)(self.checkpoint)
         ordered = steps.one(permute_heads)(self.model, LAYOUTS[request.target.layout].rotary)
         self.packed_plan = steps.one(split_tp)(ordered, pack(request.target), request.slab_bytes)
-        self.plan = self.packed_plan.open(Plan)
+        # Only ``save`` needs each byte's place, which for hundreds of ranks is a lot to keep.
+        self.plan = replace(self.packed_plan.open(Plan), weights=[], slabs=[])
 
     def finish(self) -> Outcome:
         request, plan, steps = self.request, self.plan, self.steps
         destination = conversion.destination_for(plan, request)
+        folder = destination.path
         with destination.locked(), steps.stopping_on_error():
-            model, folder = self.model.open(Model), destination.path
-            if manifest := published.up_to_date(folder, plan, model, request.overwrite, meter.tick):
+            manifest = published.up_to_date(
+                folder, plan, self.model.open(Model), request.overwrite, meter.tick
+            )
+            if manifest:
                 again = conversion.needs_stronger_check(manifest, request)
                 for name in ("save", "checksum", *(() if again else ("verify",))):
                     steps.one(recorded, name)(wait_for=[self.packed_plan])
                 if again:
                     manifest = replace(manifest, verification=self.check(str(folder), [])[1])
                 return Outcome(folder, conversion.refresh(destination, plan, manifest), True)
-            artifacts.describe_plan(plan)
             drift = steps.one(check_source)(self.model, self.source).open(dict[str, float])
-            staging = steps.with_retries(lambda: destination.stage(plan))
-            receipts = self.save(str(staging))
+            staging, receipts = self.save(destination)
             require_unchanged(plan.source.files)
             sealed = steps.one(seal)(self.packed_plan, receipts, str(staging))
             files, verification = self.check(sealed, list(plan.sizes))
@@ -83,56 +86,52 @@ class Conversion:
             )
             return Outcome(folder, manifest, False)
 
-    def save(self, staging: str) -> list[Packed[Receipt]]:
-        slabs = self.plan.slabs
+    def save(self, destination: Destination) -> tuple[Path, list[Packed[Receipt]]]:
+        plan, steps = self.packed_plan.open(Plan), self.steps
+        artifacts.describe_plan(plan)
+        staging = steps.with_retries(lambda: destination.stage(plan))
 
         def call(number: int) -> Call:
-            def still_on_disk(receipt: Packed[Receipt]) -> bool:
-                return slab_holds(slabs[number], staging, receipt.open(Receipt), meter.tick)
+            slab = pack(plan.slabs[number])
+            size, trust = slab_bytes(plan.slabs[number]), partial(still_on_disk, slab, str(staging))
+            return Call(save, number, (slab, str(staging)), size, self.packed_plan, trust)
 
-            size = slab_bytes(slabs[number])
-            arguments = (pack(slabs[number]), staging)
-            return Call(save, number, arguments, size, self.packed_plan, still_on_disk)
-
-        groups = waves(slabs) if self.steps.across_hosts else [list(range(len(slabs)))]
-        receipts = self.steps.many("save", [[call(n) for n in group] for group in groups])
-        return [receipts["save", number] for number in range(len(slabs))]
+        groups = waves(plan.slabs) if steps.across_hosts else [list(range(len(plan.slabs)))]
+        return staging, steps.many("save", [list(map(call, group)) for group in groups])["save"]
 
     def check(self, folder: str, to_sum: list[str]) -> tuple[dict[str, FileRecord], Verification]:
         """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
-        request, plan = self.request, self.plan
+        request, plan, steps = self.request, self.plan, self.steps
         stamps = {name: stamp(Path(folder, name)) for name in plan.sizes}
-        largest_first = sorted(to_sum, key=lambda name: -stamps[name].size)
-        groups = in_runs(largest_first, lambda name: stamps[name].size, request.slab_bytes // 4)
-        calls = [
-            Call(
-                checksum,
-                n,
-                (folder, pack({f: stamps[f] for f in group})),
-                sum(stamps[f].size for f in group),
-            )
-            for n, group in enumerate(groups)
-        ]
+        calls = self.checksum_calls(folder, {name: stamps[name] for name in to_sum})
         comparison = None
         if request.verify != "none":
-            comparison = self.steps.one(reopen)(folder, self.model, self.packed_plan)
-            state = hashlib.sha256(pack([stamps, plan.source.files]).json.encode()).hexdigest()
-            work = in_batches(comparison.open(Comparison).tensors(), 2 * request.slab_bytes)
-            calls += [
-                Call(digest, n, (pack(batch), state), sum(t.nbytes for t in batch), comparison)
-                for n, batch in enumerate(work)
-            ]
-        results = self.steps.many("verify" if comparison else "checksum", [calls])
-        sums, digests = (
-            [r for (task, _), r in results.items() if task == n] for n in ("checksum", "digest")
-        )
+            comparison = steps.one(reopen)(folder, self.model, pack(plan.about), plan.dtype)
+            calls += self.digest_calls(comparison, pack([stamps, plan.source.files]))
+        results = steps.many("verify" if comparison else "checksum", [calls])
         if request.verify == "logits":
             terminal.note("logits: running source and output forward")
-        verdict = self.steps.one(verify)(
+        sums, digests = results["checksum"], results["digest"]
+        verdict = steps.one(verify)(
             folder, request.verify, comparison, digests, self.checkpoint, plan.dtype, wait_for=sums
         )
         files = {n: r for group in sums for n, r in group.open(dict[str, FileRecord]).items()}
-        return dict(sorted(files.items())), verdict.open(Verification)
+        return files, verdict.open(Verification)
+
+    def checksum_calls(self, folder: str, stamps: dict[str, Stamp]) -> list[Call]:
+        largest_first = sorted(stamps.items(), key=lambda file: -file[1].size)
+        groups = in_runs(largest_first, lambda file: file[1].size, self.request.slab_bytes // 4)
+        return [
+            Call(checksum, number, (folder, pack(dict(group))), sum(s.size for _, s in group))
+            for number, group in enumerate(groups)
+        ]
+
+    def digest_calls(self, comparison: Packed[Comparison], stamps: Packed[Any]) -> list[Call]:
+        work = in_batches(comparison.open(Comparison).tensors(), 2 * self.request.slab_bytes)
+        return [
+            Call(digest, number, (pack(batch), stamps), sum(t.nbytes for t in batch), comparison)
+            for number, batch in enumerate(work)
+        ]
 
 
 @flow(name="convert", persist_result=False)

@@ -1,5 +1,6 @@
 """What the tasks share: JSON values, cache keys of our own, and the rule for retries."""
 
+import base64
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import msgspec
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
+from zlib_ng import zlib_ng
 
 import ckptflow
 from ckptflow.errors import can_pass
@@ -21,20 +23,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Packed(Generic[T]):
-    """An engine value as JSON.
+    """An engine value as deflated JSON, in base64.
 
     Prefect walks every argument of a task, which takes seconds for a large plan and no time for one
     string. A fresh result and a cached one also decode alike.
     """
 
-    json: str
+    text: str
 
     def open(self, kind: type[T]) -> T:
-        return msgspec.json.decode(self.json, type=kind)
+        return msgspec.json.decode(zlib_ng.decompress(base64.b64decode(self.text)), type=kind)
 
 
 def pack(value: T) -> Packed[T]:
-    return Packed(msgspec.json.encode(value).decode())
+    return Packed(base64.b64encode(zlib_ng.compress(msgspec.json.encode(value), 2)).decode())
 
 
 @cache

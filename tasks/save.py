@@ -18,3 +18,8 @@ def seal(plan: Packed[Plan], receipts: list[Packed[Receipt]], staging: str) -> s
     """Write the headers, zip directories and small files."""
     slabs.seal(plan.open(Plan), [receipt.open(Receipt) for receipt in receipts], Path(staging))
     return staging
+
+
+def still_on_disk(slab: Packed[Slab], staging: str, receipt: Packed[Receipt]) -> bool:
+    """Asked of every cached receipt before it is believed."""
+    return slabs.slab_holds(slab.open(Slab), staging, receipt.open(Receipt), meter.tick)

@@ -1,30 +1,30 @@
 from pathlib import Path
+from typing import Any
 
 from ckptflow import conversion
 from ckptflow.checks import exact
-from ckptflow.checks.fingerprint import digest_each
-from ckptflow.model import Checkpoint, Model
+from ckptflow.checks.fingerprint import digest_each, matched
+from ckptflow.model import Checkpoint, Description, Model
 from ckptflow.output.manifest import Verification
-from ckptflow.output.plan import Plan
 from ckptflow.request import Level
 from ckptflow.tensors.recipes import Tensor
 from tasks import meter
 from tasks.base import Packed, pack, step
 
-Digested = list[tuple[Tensor, str]]
-
 
 @step(cached=False)
-def reopen(folder: str, model: Packed[Model], plan: Packed[Plan]) -> Packed[exact.Comparison]:
+def reopen(
+    folder: str, model: Packed[Model], planned: Packed[Description], dtype: str
+) -> Packed[exact.Comparison]:
     """Read the output's headers as a stranger would, and list what must be equal."""
-    return pack(exact.compare(model.open(Model), plan.open(Plan), exact.reopen(Path(folder))[1]))
+    output = exact.reopen(Path(folder))[1]
+    return pack(exact.compare(model.open(Model), planned.open(Description), dtype, output))
 
 
 @step(cached=True)
-def digest(tensors: Packed[list[Tensor]], files_stamp: str) -> Packed[Digested]:
-    """Hash some tensors of the source and the output. The stamp is only for the cache key."""
-    opened = tensors.open(list[Tensor])
-    return pack(list(zip(opened, digest_each(opened, meter.tick), strict=True)))
+def digest(tensors: Packed[list[Tensor]], stamps: Packed[Any]) -> Packed[list[str]]:
+    """Hash some tensors of the source and the output. The stamps are only for the cache key."""
+    return pack(digest_each(tensors.open(list[Tensor]), meter.tick))
 
 
 @step(cached=False)
@@ -32,15 +32,16 @@ def verify(
     folder: str,
     level: Level,
     comparison: Packed[exact.Comparison] | None,
-    digested: list[Packed[Digested]],
+    digested: list[Packed[list[str]]],
     source: Packed[Checkpoint],
     dtype: str,
 ) -> Packed[Verification]:
     """Give the verdict, after a forward pass if one was asked for."""
     if comparison is None:
         return pack(conversion.UNVERIFIED)
-    digests = dict(pair for batch in digested for pair in batch.open(Digested))
-    verification = comparison.open(exact.Comparison).conclude(digests)
+    opened = comparison.open(exact.Comparison)
+    digests = matched(opened.tensors(), [batch.open(list[str]) for batch in digested])
+    verification = opened.conclude(digests)
     if level == "logits":
         checkpoint = source.open(Checkpoint)
         verification = conversion.with_logits(

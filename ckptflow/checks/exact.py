@@ -7,9 +7,8 @@ from safetensors import SafetensorError, safe_open
 
 from ckptflow.checks.fingerprint import Digests, canonical, combine
 from ckptflow.errors import CkptflowError, VerificationError, bullets
-from ckptflow.model import Checkpoint, Model, facts_of
+from ckptflow.model import Checkpoint, Description, Model, facts_of
 from ckptflow.output.manifest import Verification
-from ckptflow.output.plan import Plan
 from ckptflow.request import Source
 from ckptflow.source.load import load
 from ckptflow.source.locate import locate
@@ -75,23 +74,23 @@ def replica_claims(model: Model) -> list[Claim]:
     ]
 
 
-def compare(source: Model, plan: Plan, output: Model) -> Comparison:
-    wanted, found = facts_of(plan.about.arch), facts_of(output.about.arch)
+def compare(source: Model, planned: Description, dtype: str, output: Model) -> Comparison:
+    wanted, found = facts_of(planned.arch), facts_of(output.about.arch)
     before, after = canonical(source), canonical(output)
     problems = [
         f"{name} is {found.get(name)!r}; expected {value!r}"
         for name, value in wanted.items()
         if found.get(name) != value
     ]
-    if output.about.layout != plan.about.layout:
-        problems.append(f"it reads as {output.about.layout}; expected {plan.about.layout}")
+    if output.about.layout != planned.layout:
+        problems.append(f"it reads as {output.about.layout}; expected {planned.layout}")
     problems += [
         f"{name} is {'missing' if name in before else 'not in the source'}"
-        for name in sorted(after.keys() ^ plan.about.arch.shapes().keys())
+        for name in sorted(after.keys() ^ planned.arch.shapes().keys())
     ]
     _require_none(problems)
     claims = [
-        Claim(f"{name} differs from the source", cast(before[name], plan.dtype, name), tensor)
+        Claim(f"{name} differs from the source", cast(before[name], dtype, name), tensor)
         for name, tensor in after.items()
     ]
     return Comparison(before, after, claims + replica_claims(output))

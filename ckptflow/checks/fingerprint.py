@@ -1,6 +1,7 @@
 """Digests of tensors, and the fingerprint of a model, which no layout changes."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -40,14 +41,14 @@ def in_batches(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[T
     return batches(list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes, size)
 
 
-def matched(work: list[list[Tensor]], results: list[list[str]]) -> Digests:
-    pairs = (zip(*both, strict=True) for both in zip(work, results, strict=True))
-    return {tensor: digest for batch in pairs for tensor, digest in batch}
+def matched(tensors: Iterable[Tensor], results: list[list[str]]) -> Digests:
+    """Given the digests of ``in_batches(tensors)``, in order."""
+    return dict(zip(dict.fromkeys(tensors), itertools.chain(*results), strict=True))
 
 
 def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
     work = in_batches(tensors, SLAB_BYTES // 4)
-    return matched(work, on_threads(partial(digest_each, tick=tick), work))
+    return matched(itertools.chain(*work), on_threads(partial(digest_each, tick=tick), work))
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:

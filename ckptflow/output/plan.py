@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from ckptflow import containers
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
@@ -22,7 +22,7 @@ from ckptflow.request import SLAB_BYTES, Target
 from ckptflow.source import side_files
 from ckptflow.source.record import record_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
-from ckptflow.tensors.recipes import Tensor, cast, pad, transpose
+from ckptflow.tensors.recipes import Tensor, cast, pad, shared, transpose
 
 
 class Write(Struct, frozen=True, array_like=True, gc=False):
@@ -34,6 +34,9 @@ class Write(Struct, frozen=True, array_like=True, gc=False):
     start: int
     length: int
     columns: tuple[int, int] | None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "file", shared(self.file))
 
 
 class Copy(Struct, frozen=True, array_like=True):

@@ -8,13 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
+
+
+@lru_cache(maxsize=1 << 14)
+def shared(value: T) -> T:
+    """One object in place of many equal ones."""
+    return value
 
 
 class Recipe(Struct, frozen=True, tag=True, array_like=True, gc=False):
@@ -38,6 +47,11 @@ class Stored(Recipe, frozen=True):
     strides: Shape
     # For data that headers interrupt: from each position on, skip that many more bytes.
     gaps: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        # Hundreds of ranks of experts make 100,000 of these, nearly all with the same few values.
+        for name in ("dtype", "shape", "path", "strides"):
+            force_setattr(self, name, shared(getattr(self, name)))
 
     @property
     def contiguous(self) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import queue
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -99,8 +100,8 @@ class Steps:
                 future.wait(timeout=None if isinstance(error, Exception) else 0.2)
             raise
 
-    def many(self, label: str, waves: list[list[Call]]) -> dict[tuple[str, int], Any]:
-        """Each result by task name and number. A wave begins when the one before has ended."""
+    def many(self, label: str, waves: list[list[Call]]) -> defaultdict[str, list[Any]]:
+        """Each task's results, in order of number. A wave begins when the one before has ended."""
         total = sum(call.nbytes for wave in waves for call in wave)
         results, finished, unticked, start = {}, 0, 0, meter.total()
         artifact = create_progress_artifact(0, f"{label}-progress", f"Progress of {label}")
@@ -120,7 +121,10 @@ class Steps:
         update_progress_artifact(artifact, 100)
         if unticked:
             terminal.note(f"{label}: {unticked / total:.0%} was done by an earlier run")
-        return results
+        by_task = defaultdict(list)
+        for name, number in sorted(results):
+            by_task[name].append(results[name, number])
+        return by_task
 
     def _capacity(self) -> int:
         if not self.across_hosts:
