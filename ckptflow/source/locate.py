@@ -13,6 +13,7 @@ from ckptflow.files import Stamp, reject_placeholder, stamps
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, existing
 from ckptflow.model import MANIFEST
+from ckptflow.paths import user_path
 from ckptflow.request import Source
 from ckptflow.source.side_files import find_side_files
 
@@ -32,7 +33,7 @@ class Location(Struct, frozen=True):
 
 
 def local_path(text: str, key: str) -> Path:
-    path = Path(text).expanduser()
+    path = user_path(text)
     if not text or not path.exists():
         raise CkptflowError(f"{path.absolute()} does not exist. Check {key}.")
     # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.

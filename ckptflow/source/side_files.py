@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptflow.files import json_bytes, read_json, reject_placeholder
 from ckptflow.model import SideFile
+from ckptflow.paths import user_path
 from ckptflow.source import tokenizers
 
 _TOKENIZER = (
@@ -90,5 +91,5 @@ def size(file: SideFile) -> int:
 
 def tokenizer_config(tokenizer: str | None) -> dict[str, Any]:
     """The config.json beside a tokenizer that the user named."""
-    path = Path(tokenizer or "").expanduser() / "config.json"
+    path = user_path(tokenizer or "") / "config.json"
     return read_json(path) if tokenizer and path.is_file() else {}

@@ -228,3 +228,12 @@ def test_whole_numbers_written_with_a_point(llama, tmp_path, target, name):
     (source / name).write_text(json.dumps(json.loads((source / name).read_text(), parse_int=float)))
     assert_converts_to(source, llama, tmp_path)
     assert '"hidden_size": 96,' in (tmp_path / "out/config.json").read_text()
+
+
+def test_a_name_that_begins_with_a_tilde(hf_model, llama, tmp_path, monkeypatch):
+    (llama / "tokenizer_config.json").write_text("{}")
+    llama.rename(tmp_path / "~draft")
+    monkeypatch.chdir(tmp_path)
+    assert fingerprint(
+        ckptflow.convert("./~draft", "out", tokenizer="./~draft").path
+    ) == fingerprint(hf_model())
