@@ -139,7 +139,7 @@ def reads(source: Path, output: Path) -> None:
     model = conversion.read(Source(path=str(source)))[1]
     size = sum(stamp.size for stamp in model.about.files.values())
     print("\n| TP | Bytes that `save` reads, over the source's |\n|--:|--:|")
-    for tp in (1, 4, 8, 40):
+    for tp in (1, 2, 4, 8):
         request = Request(source=Source(path=""), target=make_target("megatron", tp=tp), output="")
         plan, destination = conversion.plan_for(model, request), Destination(str(output))
         with destination.locked():

@@ -20,13 +20,14 @@ from ckptflow.output import manifest as manifests
 from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
 from ckptflow.output.plan import Plan, split
-from ckptflow.output.slabs import Receipt, seal, write_slab, write_small
+from ckptflow.output.slabs import Receipt, seal, source_digests, write_slab, write_small
 from ckptflow.parallel import on_threads
 from ckptflow.request import LEVELS, Request, Source
 from ckptflow.source import hub
 from ckptflow.source.load import load
 from ckptflow.source.locate import locate
 from ckptflow.source.rename import in_rotary_order, rename
+from ckptflow.tensors.digest import Known
 from ckptflow.tensors.stream import Tick, no_tick
 
 UNVERIFIED = Verification("none", "unverified")
@@ -124,10 +125,10 @@ def run(request: Request) -> Outcome:
     checkpoint, model = read(request.source)
     plan = plan_for(model, request)
 
-    def verify(folder: Path) -> Verification:
+    def verify(folder: Path, known: Known) -> Verification:
         if request.verify == "none":
             return UNVERIFIED
-        comparison = exact.compare(model, plan.about, plan.dtype, exact.reopen(folder)[1])
+        comparison = exact.compare(model, plan.about, plan.dtype, exact.reopen(folder)[1], known)
         verification = comparison.conclude(digest_all(comparison.tensors()))
         if request.verify == "logits":
             return with_logits(verification, checkpoint, folder, plan.dtype)
@@ -137,13 +138,13 @@ def run(request: Request) -> Outcome:
     with destination.locked():
         if manifest := published.up_to_date(destination.path, plan, model, request.overwrite):
             if needs_stronger_check(manifest, request):
-                manifest = replace(manifest, verification=verify(destination.path))
+                manifest = replace(manifest, verification=verify(destination.path, []))
             return Outcome(destination.path, refresh(destination, plan, manifest), True)
         drift = check_source(model, request.source)
         staging = destination.stage(plan)
         receipts, files = write(plan, staging)
         require_unchanged(plan.source.files)
-        verification = verify(staging)
+        verification = verify(staging, source_digests(plan.slabs, receipts))
         manifest = publish(
             request, plan, destination, staging, files, verification, receipts, drift
         )

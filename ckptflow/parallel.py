@@ -1,5 +1,6 @@
 """Dividing work, and doing it on threads where Prefect is not in charge."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,17 +19,23 @@ def cores() -> int:
 
 
 def batches(things: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
-    """Runs of neighbours, each of about ``batch_bytes``."""
-    limit = max(batch_bytes, sum(map(size_of, things)) // _MOST_BATCHES)
-    result: list[list[T]] = []
-    filled = limit
-    for thing in things:
-        if filled >= limit:
-            result.append([])
-            filled = 0
-        result[-1].append(thing)
-        filled += size_of(thing)
-    return result
+    """Runs of neighbours of about ``batch_bytes``, even in size and in number."""
+    sizes = list(map(size_of, things))
+    total = max(sum(sizes), 1)
+    count = 1 if total <= batch_bytes else min(2 * -(-total // (2 * batch_bytes)), _MOST_BATCHES)
+    runs: dict[int, list[T]] = {}
+    for thing, size, end in zip(things, sizes, itertools.accumulate(sizes), strict=True):
+        runs.setdefault(min((end - size // 2) * count // total, count - 1), []).append(thing)
+    return list(runs.values())
+
+
+def far_apart(things: list[T], lanes: int) -> list[T]:
+    """An order in which those that run together come from distant parts of the list.
+
+    Neighbouring slabs often share a file, and the kernel lets one thread at a time write to it.
+    """
+    stride = -(-len(things) // lanes)
+    return [thing for start in range(stride) for thing in things[start::stride]]
 
 
 def on_threads(function: Callable[[T], R], things: Iterable[T]) -> list[R]:

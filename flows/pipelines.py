@@ -21,12 +21,14 @@ from ckptflow.model import Checkpoint, Model
 from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import FileRecord, Verification
 from ckptflow.output.plan import Plan, slab_bytes
-from ckptflow.output.slabs import Receipt, waves
+from ckptflow.output.slabs import Receipt, source_digests, waves
 from ckptflow.parallel import batches as in_runs
+from ckptflow.parallel import far_apart
 from ckptflow.paths import short_path
 from ckptflow.request import Request, Source
 from ckptflow.source import hub
 from ckptflow.source.locate import locate
+from ckptflow.tensors.digest import Known
 from flows.support import batches, runs, terminal
 from flows.support.job import job_of
 from flows.support.steps import Call, Steps, task_runner
@@ -73,20 +75,22 @@ class Conversion:
                 for name in ("save", "checksum", *(() if again else ("verify",))):
                     steps.one(recorded, name)(wait_for=[self.packed_plan])
                 if again:
-                    manifest = replace(manifest, verification=self.check(str(folder), [])[1])
+                    manifest = replace(
+                        manifest, verification=self.check(str(folder), [], pack([]))[1]
+                    )
                 return Outcome(folder, conversion.refresh(destination, plan, manifest), True)
             drift = steps.one(check_source)(self.model, self.source).open(dict[str, float])
-            staging, receipts = self.save(destination)
+            staging, receipts, known = self.save(destination)
             require_unchanged(plan.source.files)
             sealed = steps.one(seal)(self.packed_plan, receipts, str(staging))
-            files, verification = self.check(sealed, list(plan.sizes))
+            files, verification = self.check(sealed, list(plan.sizes), known)
             opened = [receipt.open(Receipt) for receipt in receipts]
             manifest = conversion.publish(
                 request, plan, destination, staging, files, verification, opened, drift
             )
             return Outcome(folder, manifest, False)
 
-    def save(self, destination: Destination) -> tuple[Path, list[Packed[Receipt]]]:
+    def save(self, destination: Destination) -> tuple[Path, list[Packed[Receipt]], Packed[Known]]:
         plan, steps = self.packed_plan.open(Plan), self.steps
         artifacts.describe_plan(plan)
         staging = steps.with_retries(lambda: destination.stage(plan))
@@ -96,17 +100,23 @@ class Conversion:
             size, trust = slab_bytes(plan.slabs[number]), partial(still_on_disk, slab, str(staging))
             return Call(save, number, (slab, str(staging)), size, self.packed_plan, trust)
 
-        groups = waves(plan.slabs) if steps.across_hosts else [list(range(len(plan.slabs)))]
-        return staging, steps.many("save", [list(map(call, group)) for group in groups])["save"]
+        groups = [far_apart(list(range(len(plan.slabs))), steps.threads)]
+        if steps.across_hosts:
+            groups = waves(plan.slabs)
+        receipts = steps.many("save", [list(map(call, group)) for group in groups])["save"]
+        known = source_digests(plan.slabs, [receipt.open(Receipt) for receipt in receipts])
+        return staging, receipts, pack(known)
 
-    def check(self, folder: str, to_sum: list[str]) -> tuple[dict[str, FileRecord], Verification]:
+    def check(
+        self, folder: str, to_sum: list[str], known: Packed[Known]
+    ) -> tuple[dict[str, FileRecord], Verification]:
         """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
         request, plan, steps = self.request, self.plan, self.steps
         stamps = {name: stamp(Path(folder, name)) for name in plan.sizes}
         calls = self.checksum_calls(folder, {name: stamps[name] for name in to_sum})
         comparison = None
         if request.verify != "none":
-            comparison = steps.one(reopen)(folder, self.model, pack(plan.about), plan.dtype)
+            comparison = steps.one(reopen)(folder, self.model, pack(plan.about), plan.dtype, known)
             calls += self.digest_calls(comparison, pack([stamps, plan.source.files]))
         results = steps.many("verify" if comparison else "checksum", [calls])
         if request.verify == "logits":

@@ -7,6 +7,7 @@ from ckptflow.checks.fingerprint import digest_each, matched
 from ckptflow.model import Checkpoint, Description, Model
 from ckptflow.output.manifest import Verification
 from ckptflow.request import Level
+from ckptflow.tensors.digest import Known
 from ckptflow.tensors.recipes import Tensor
 from tasks import meter
 from tasks.base import Packed, pack, step
@@ -14,11 +15,19 @@ from tasks.base import Packed, pack, step
 
 @step(cached=False)
 def reopen(
-    folder: str, model: Packed[Model], planned: Packed[Description], dtype: str
+    folder: str,
+    model: Packed[Model],
+    planned: Packed[Description],
+    dtype: str,
+    known: Packed[Known],
 ) -> Packed[exact.Comparison]:
     """Read the output's headers as a stranger would, and list what must be equal."""
     output = exact.reopen(Path(folder))[1]
-    return pack(exact.compare(model.open(Model), planned.open(Description), dtype, output))
+    return pack(
+        exact.compare(
+            model.open(Model), planned.open(Description), dtype, output, known.open(Known)
+        )
+    )
 
 
 @step(cached=True)

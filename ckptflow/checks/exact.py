@@ -13,6 +13,7 @@ from ckptflow.request import Source
 from ckptflow.source.load import load
 from ckptflow.source.locate import locate
 from ckptflow.source.rename import rename
+from ckptflow.tensors.digest import Known
 from ckptflow.tensors.recipes import Tensor, Zeros, cast
 
 
@@ -38,12 +39,15 @@ class Comparison(NamedTuple):
     source: dict[str, Tensor]
     output: dict[str, Tensor]
     claims: list[Claim]
+    known: Known  # digests of the source that were taken while saving
 
     def tensors(self) -> list[Tensor]:
-        """Those whose digests decide it."""
-        return [*compared_in(self.claims), *self.source.values()]
+        """Those whose digests are still needed."""
+        known = dict(self.known)
+        return [t for t in (*compared_in(self.claims), *self.source.values()) if t not in known]
 
-    def conclude(self, digests: Digests) -> Verification:
+    def conclude(self, fresh: Digests) -> Verification:
+        digests = {**dict(self.known), **fresh}
         _require_none(broken(self.claims, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification("exact", "verified", len(self.output), *fingerprints)
@@ -74,7 +78,9 @@ def replica_claims(model: Model) -> list[Claim]:
     ]
 
 
-def compare(source: Model, planned: Description, dtype: str, output: Model) -> Comparison:
+def compare(
+    source: Model, planned: Description, dtype: str, output: Model, known: Known
+) -> Comparison:
     wanted, found = facts_of(planned.arch), facts_of(output.about.arch)
     before, after = canonical(source), canonical(output)
     problems = [
@@ -93,7 +99,7 @@ def compare(source: Model, planned: Description, dtype: str, output: Model) -> C
         Claim(f"{name} differs from the source", cast(before[name], dtype, name), tensor)
         for name, tensor in after.items()
     ]
-    return Comparison(before, after, claims + replica_claims(output))
+    return Comparison(before, after, claims + replica_claims(output), known)
 
 
 def _require_none(problems: list[str]) -> None:

@@ -5,13 +5,11 @@ import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-import xxhash
-
 from ckptflow.model import Model
 from ckptflow.parallel import batches, on_threads
 from ckptflow.request import SLAB_BYTES
 from ckptflow.source.rename import in_rotary_order
-from ckptflow.tensors.dtypes import as_bytes
+from ckptflow.tensors.digest import Digest
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader, Tick, no_tick
 
@@ -27,12 +25,11 @@ def digest_each(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
     digests = []
     with Reader() as reader:
         for tensor in tensors:
-            state = xxhash.xxh3_128()
+            digest = Digest(tensor)
             for block in reader.stream(tensor):
-                state.update(as_bytes(block))
+                digest.update(block)
                 tick(block.nbytes)
-            shape = ",".join(map(str, tensor.shape))
-            digests.append(f"{tensor.dtype}[{shape}]{state.hexdigest()}")
+            digests.append(digest.text())
     return digests
 
 

@@ -11,6 +11,7 @@ from ckptflow.containers.base import length_of
 from ckptflow.files import sync
 from ckptflow.output.plan import Copy, Plan, Slab
 from ckptflow.source import side_files
+from ckptflow.tensors.digest import Digest, Known
 from ckptflow.tensors.dtypes import as_bytes
 from ckptflow.tensors.stream import BLOCK_BYTES, OpenFiles, Reader, Tick, no_tick
 
@@ -21,27 +22,33 @@ class Receipt(Struct, frozen=True):
     """Proof that a slab is on the disk."""
 
     crcs: list[int]  # one for each write
+    digests: list[str]  # of each tensor as it was read, so that verifying need not read it again
     underflows: int
 
 
 def write_slab(slab: Slab, folder: str, tick: Tick = no_tick) -> Receipt:
-    files, crcs = OpenFiles(os.O_WRONLY), []
+    files, crcs, digests = OpenFiles(os.O_WRONLY), [], []
     try:
         with Reader() as reader:
             for copy in slab:
-                crcs += _write_copy(copy, reader, files, folder, tick)
+                copy_crcs, digest = _write_copy(copy, reader, files, folder, tick)
+                crcs += copy_crcs
+                digests.append(digest)
         # A file written in place has its full size from the start, so only a sync shows it whole.
         for name in {write.file for copy in slab for write in copy.writes}:
             os.fsync(files[f"{folder}/{name}"])
             tick(0)
     finally:
         files.close()
-    return Receipt(crcs, reader.underflows)
+    return Receipt(crcs, digests, reader.underflows)
 
 
-def _write_copy(copy: Copy, reader: Reader, files: OpenFiles, folder: str, tick: Tick) -> list[int]:
-    crcs, elements_before = [0] * len(copy.writes), 0
+def _write_copy(
+    copy: Copy, reader: Reader, files: OpenFiles, folder: str, tick: Tick
+) -> tuple[list[int], str]:
+    crcs, digest, elements_before = [0] * len(copy.writes), Digest(copy.tensor), 0
     for block in reader.stream(copy.tensor):
+        digest.update(block)
         for number, write in enumerate(copy.writes):
             band = block[:, slice(*write.columns)] if write.columns else block
             band_start = elements_before * band.nbytes // block.size
@@ -58,7 +65,15 @@ def _write_copy(copy: Copy, reader: Reader, files: OpenFiles, folder: str, tick:
             _write_at(files[f"{folder}/{write.file}"], data, write.offset + start - write.start)
             tick(stop - start)
         elements_before += block.size
-    return crcs
+    return crcs, digest.text()
+
+
+def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Known:
+    return [
+        (copy.tensor, digest)
+        for slab, receipt in zip(slabs, receipts, strict=True)
+        for copy, digest in zip(slab, receipt.digests, strict=True)
+    ]
 
 
 def _write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptflow import limits
 from ckptflow.errors import CkptflowError
-from ckptflow.tensors.dtypes import BITS, DTYPES, ITEM_SIZE, Array, as_bytes, values
+from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.recipes import (
     Cast,
     Concat,
@@ -209,7 +209,7 @@ class Reader:
 def _rounded(numbers: Array, dtype: str) -> Array:
     """Through float32, which holds every 16-bit value exactly, and as torch rounds float64."""
     with np.errstate(all="ignore"):
-        return numbers.astype(np.float32, copy=False).astype(DTYPES[dtype].numpy).view(BITS[dtype])
+        return numbers.astype(np.float32, copy=False).astype(numpy_dtype(dtype)).view(BITS[dtype])
 
 
 @cache

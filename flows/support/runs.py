@@ -81,7 +81,13 @@ def close_abandoned() -> None:
     for path in _marker_folder().glob("*-????????????"):
         with suppress(BlockingIOError, FileNotFoundError), path.open("r+") as marker:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _close(path.name) or time.time() - path.stat().st_mtime > _FORGET_AFTER_SECONDS:
+            closed_before, age = marker.read(), time.time() - path.stat().st_mtime
+            if not _close(path.name):
+                if age > _FORGET_AFTER_SECONDS:
+                    path.unlink()
+            elif not closed_before:  # the server may not have stored all of its task runs yet
+                marker.write("closed")
+            elif age > _SECONDS_WITHOUT_NEWS:
                 path.unlink()
 
 

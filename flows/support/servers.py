@@ -59,6 +59,9 @@ class Server:
             # By default the UI is unpacked into site-packages, which may be read-only.
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(state_folder() / "ui"),
         }
+        if self._standing:  # storing task runs one by one would double the server's work
+            settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "100"
+            settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"] = "1"
         program = Path(__file__).with_name("server_process.py")
         arguments = [listener.fileno(), state_folder() / "startup.lock", int(self._standing)]
         with listener, self._log.open("w") as log:

@@ -63,7 +63,7 @@ class Steps:
     def __init__(self, runner: RunnerConfig) -> None:
         self.across_hosts = runner.kind == "dask"
         self._delays = [runner.retry_delay * 2**attempt for attempt in range(runner.retries)]
-        self._threads = _threads(runner)
+        self.threads = _threads(runner)
         self._running: dict[PrefectFuture[Any], Call] = {}
         meter.stop.clear()
 
@@ -128,9 +128,9 @@ class Steps:
 
     def _capacity(self) -> int:
         if not self.across_hosts:
-            return self._threads
+            return self.threads
         context: Any = FlowRunContext.get()
-        return max(sum(context.task_runner.client.nthreads().values()), self._threads)
+        return max(sum(context.task_runner.client.nthreads().values()), self.threads)
 
     def _completions(self, calls: list[Call]) -> Iterator[tuple[Call, Any, bool] | None]:
         """Each call with its result and whether it was cached; None now and then while waiting."""

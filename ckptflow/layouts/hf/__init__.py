@@ -81,7 +81,7 @@ class HuggingFace(Layout):
             raise CkptflowError("Set target.shards or target.max_shard_size, not both.")
         if options.shards or options.max_shard_size:
             return options
-        return Options(max_shard_size=5 * 10**9)
+        return Options(max_shard_size=2 * 10**9)  # one core at a time can write or hash a file
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
         arch, config = about.arch, dict(about.cargo.hf_config)

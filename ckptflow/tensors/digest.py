@@ -1,0 +1,20 @@
+"""The digest of one tensor: its dtype, its shape and the xxh3-128 of its bytes in row order."""
+
+import xxhash
+
+from ckptflow.tensors.dtypes import Array, as_bytes
+from ckptflow.tensors.recipes import Tensor
+
+Known = list[tuple[Tensor, str]]  # pairs, since JSON has only text for keys
+
+
+class Digest:
+    def __init__(self, tensor: Tensor) -> None:
+        self._prefix = f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]"
+        self._state = xxhash.xxh3_128()
+
+    def update(self, block: Array) -> None:
+        self._state.update(as_bytes(block))
+
+    def text(self) -> str:
+        return self._prefix + self._state.hexdigest()
