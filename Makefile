@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-mindspore test-wheel benchmark
+.PHONY: demo test lint test-browser test-mindspore test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs Chromium on the PATH.
+test-browser: .venv/installed-dev
+	$(BIN)/python -m pytest -m browser
 
 # MindSpore is 3 GB and needs numpy 1, so it has an environment of its own.
 test-mindspore: .venv/installed-dev .venv-mindspore/installed

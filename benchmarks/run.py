@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,9 @@ from benchmarks.measure import Measurement, bytes_read, drop_from_cache, load_in
 ROOT = Path(__file__).parents[1]
 SECTIONS = ("warm", "cold", "scaling", "reads", "quick")
 COPY = "cp + cmp"
+# A virtual machine may hand freed memory back to its host within seconds, and it is slow to get
+# again. Without a pause, only a command that writes at once would reuse the last output's pages.
+SECONDS_TO_SETTLE = 5
 Command = Sequence[object]
 
 
@@ -111,6 +115,7 @@ def side_by_side(
         for name, (source, command) in commands.items():
             (drop_from_cache if cold else load_into_cache)(source)
             shutil.rmtree(output, ignore_errors=True)
+            time.sleep(0 if cold else SECONDS_TO_SETTLE)
             synced = ["sh", "-c", '"$@" && sync', "sh", *command]
             runs[name].append(measure(synced if cold else command))
     shutil.rmtree(output)

@@ -26,7 +26,7 @@ def batch() -> int:
                 terminal.fail(error)
                 failures += 1
         return int(failures > 0)
-    with history.session(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
+    with history.recording(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
         from flows.pipelines import convert_batch
 
         return int(not convert_batch(chosen.name, chosen.jobs, return_state=True).is_completed())

@@ -94,7 +94,7 @@ def convert() -> int:
             terminal.fail(error)
             failures += 1
     if jobs:
-        with history.session(jobs[0].name, [job.request.source.path for job in jobs]) as log:
+        with history.recording(jobs[0].name, [job.request.source.path for job in jobs]) as log:
             from flows.pipelines import run_job
 
             for job in jobs:

@@ -19,7 +19,7 @@ def schedule() -> int:
     # Each firing is a new process, which must find our packages before a tasks.py of the user's.
     search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(search)}
-    with history.session(chosen.name, [], standing_port=port or 0, patience=10):
+    with history.recording(chosen.name, [], standing_port=port or 0, patience=10):
         from prefect import serve
         from prefect.types.entrypoint import EntrypointType
 

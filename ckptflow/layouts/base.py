@@ -80,10 +80,6 @@ class Layout:
         """``known`` is what the user and ckptflow.json say; the caller merges it in."""
         raise NotImplementedError
 
-    def refine(self, arch: Any, options: Options) -> Options:
-        """The options of a source, once its whole architecture is known."""
-        return options
-
     # Writing
 
     def kept(self, arch: AnyArchitecture) -> AnyArchitecture:
@@ -100,6 +96,11 @@ class Layout:
 
     def tp_problem(self, arch: Any, options: Options) -> str | None:
         return undivided(arch.split_counts(), options.tp)
+
+    def ep_problem(self, arch: Any, options: Options) -> str | None:
+        experts = getattr(arch, "num_experts", 0)
+        fits = options.ep == 1 or (experts and experts % options.ep == 0)
+        return None if fits else f"does not divide the {experts} experts"
 
     def settle(self, arch: Any, options: Options) -> Options:
         """A target's options with the derived ones filled in."""

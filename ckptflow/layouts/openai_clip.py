@@ -57,6 +57,17 @@ def openai_defaults(facts: Facts) -> Facts:
     return defaults
 
 
+def lacking_parts(rules: Table, arch: Clip) -> list[str]:
+    """The warning for a tower that is less than a loader expects, as one from Megatron is."""
+    keys = [
+        key
+        for key, rule in rules.items()
+        if not rule.kinds.startswith(("text_", "logit")) and not arch.has(rule.kinds.split()[0])
+    ]
+    absent = ", ".join(keys + ["the text tower"] * (not arch.text_num_layers))
+    return [f"The source lacks {absent}. Nothing was made up, so the output lacks it too."]
+
+
 class OpenAIClip(Layout):
     name = "openai_clip"
     source = "openai_clip"
@@ -128,7 +139,7 @@ class OpenAIClip(Layout):
                 "heads": arch.text_num_heads,
                 "mlp_ratio": _ratio(arch.text_ffn_size, arch.text_hidden_size),
             }
-        warnings = []
+        warnings = [] if arch.post_norm and arch.text_num_layers else lacking_parts(TABLE, arch)
         if not config["quick_gelu"] or any(width != n * _HEAD_SIZE for width, n in heads):
             warnings.append(
                 f"OpenAI's loader assumes QuickGELU and heads of {_HEAD_SIZE}, which this model "

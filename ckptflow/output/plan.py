@@ -11,7 +11,7 @@ from msgspec.structs import force_setattr, replace
 from ckptflow import containers
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
 from ckptflow.errors import CkptflowError, bullets, some
-from ckptflow.families import Clip, Opaque
+from ckptflow.families import Opaque
 from ckptflow.families.base import kind_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items, Layout, WeightFile
@@ -148,7 +148,7 @@ def split(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     about = replace(
         about,
         notes=about.notes + package.notes,
-        warnings=about.warnings + package.warnings + _lacking(about, layout),
+        warnings=about.warnings + package.warnings,
     )
     return Plan(
         source=model.about,
@@ -209,21 +209,3 @@ def _writes(
                 write = Write(file.name, index, offset, start, length, part.columns)
                 yield part.name, flipped, part.stop, write
                 start, offset, room = start + length, offset + length, room - length
-
-
-def _lacking(about: Description, layout: Layout) -> list[str]:
-    """A CLIP tower that has been through Megatron is less than these layouts' loaders expect."""
-    arch = about.arch
-    if not isinstance(arch, Clip) or layout.source == "megatron":
-        return []
-    if arch.post_norm and (layout.source == "hf" or arch.text_num_layers):
-        return []
-    keys = [
-        k
-        for k, rule in layout.table(arch, about.options).items()
-        if not arch.has(rule.kinds.split()[0]) and not rule.kinds.startswith(("text_", "logit"))
-    ]
-    absent = keys + ["the text tower"] * (not arch.text_num_layers)
-    return [
-        f"The source lacks {', '.join(absent)}. Nothing was made up, so the output lacks it too."
-    ]

@@ -54,6 +54,8 @@ def load(location: Location, source: Source) -> Checkpoint:
     checkable = found.options.tp > 1 and "num_heads" not in unstated
     if checkable and (problem := layout.tp_problem(arch, found.options)):
         raise CkptflowError(f"{path} is split {found.options.tp} ways, which {problem}.")
+    if problem := layout.ep_problem(arch, found.options):
+        raise CkptflowError(f"{path} has {found.options.ep} expert ranks, which {problem}.")
     own_config = found.hf_config if layout.source == "hf" else record.hf_config
     cargo = Cargo(
         side_files=carried,
@@ -65,7 +67,7 @@ def load(location: Location, source: Source) -> Checkpoint:
         path=path,
         layout=layout.name,
         arch=arch,
-        options=layout.refine(arch, found.options),
+        options=found.options,
         cargo=cargo,
         files=location.weights,
         assumed=assumed,

@@ -37,7 +37,7 @@ def ui_url() -> str:
 
 
 @contextmanager
-def session(
+def recording(
     name: str,
     sources: list[str],
     standing_port: int | None = None,

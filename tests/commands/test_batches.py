@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import ckptflow
+from ckptflow.layouts.megatron.folders import still_being_written
 from tests.commands.harness import SMALL_SLABS, eventually, free_port, sums
 
 NIGHTLY = """
@@ -56,6 +57,15 @@ def test_a_glob_exports_each_finished_iteration_once(shell):
     table = shell.run("batch", *batch).stdout.splitlines()[-2:]
     assert "up to date" in table[0] and "verified" in table[1]
     assert ckptflow.diff(shell.folder / "model", shell.folder / "exports/iter_0000200").same
+
+
+@pytest.mark.parametrize(
+    ("tracker", "waits"), [(None, False), ("", True), ("release", True), ("6", True), ("7", False)]
+)
+def test_which_iterations_wait(tmp_path, tracker, waits):
+    if tracker is not None:
+        (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
+    assert still_being_written(tmp_path / "iter_0000007") == waits
 
 
 def test_a_schedule_fires_and_picks_up_a_new_checkpoint(alone):

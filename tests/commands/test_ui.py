@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.commands.harness import SMALL_SLABS
@@ -7,6 +8,7 @@ from tests.commands.harness import SMALL_SLABS
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
+@pytest.mark.browser
 def test_a_run_page_shows_the_graph_and_the_artifacts(shell, history):
     shell.run("convert", "source.path=model", "target=megatron_tp2", "target.pp=2", SMALL_SLABS)
     run = history.latest()

@@ -13,6 +13,7 @@ from ckptflow.families.base import Facts
 from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
 from ckptflow.layouts.hf import clip, decoder, shards
+from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table
 from ckptflow.model import Description, Options
 from ckptflow.tensors.recipes import Tensor, rows
@@ -84,11 +85,12 @@ class HuggingFace(Layout):
         return Options(max_shard_size=2 * 10**9)  # one core at a time can write or hash a file
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch, config = about.arch, dict(about.cargo.hf_config)
+        arch, config, warnings = about.arch, dict(about.cargo.hf_config), []
         if isinstance(arch, Decoder):
             config |= decoder.config_of(arch)
         elif isinstance(arch, Clip):
             config = clip.config_of(arch, config)
+            warnings = [] if arch.post_norm else lacking_parts(clip.TABLE, arch)
         dtype = main_dtype(items)
         if config and "float" in dtype:
             _set_dtype(config, dtype)
@@ -109,7 +111,7 @@ class HuggingFace(Layout):
         if shared and not aliases:
             pairs = some(f"{alias} as {name}" for alias, name in shared.items())
             notes.append(f"Tensors that share a storage are stored once: {pairs}.")
-        return Package(weights, small_files, notes=notes)
+        return Package(weights, small_files, warnings, notes)
 
 
 class HuggingFaceBin(HuggingFace):

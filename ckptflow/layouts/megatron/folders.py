@@ -44,10 +44,9 @@ def run_folder(path: Path) -> Path:
 
 def still_being_written(path: Path) -> bool:
     """Megatron moves the tracker to an iteration only once all of it is saved."""
-    match = _ITERATION.fullmatch(path.name)
-    if not match:
+    match, tracker = _ITERATION.fullmatch(path.name), path.parent / TRACKER
+    if not match or not tracker.is_file():  # if it is unfinished, reading it will say so
         return False
-    tracker = path.parent / TRACKER
-    if not tracker.is_file() or not tracker.stat().st_size:  # the first save, or the tracker's own
+    if not tracker.stat().st_size:  # the tracker itself is being written
         return True
     return int(match[1]) > (_tracked(path.parent) or 0)

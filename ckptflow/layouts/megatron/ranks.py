@@ -100,22 +100,13 @@ class Megatron(MegatronLayout):
         found.notes += arguments.training_notes(first_state)
         return found
 
-    def refine(self, arch: Decoder | Clip, options: Options) -> Options:
-        experts = getattr(arch, "num_experts", 0)
-        if options.ep > 1 and (not experts or experts % options.ep):
-            raise CkptflowError(f"{options.ep} expert ranks cannot hold {experts} experts.")
-        return options
-
     def settle(self, arch: Decoder | Clip, options: Options) -> Options:
         if isinstance(arch, Clip) and options.pp > 1:
             raise CkptflowError("Megatron keeps a CLIP tower on one stage. Leave target.pp at 1.")
-        experts = getattr(arch, "num_experts", 0)
-        if options.ep > 1 and (not experts or experts % options.ep):
-            valid = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0) or "1"
-            raise CkptflowError(
-                f"target.ep={options.ep} does not divide the {experts} experts. "
-                f"Valid sizes: {valid}."
-            )
+        if problem := self.ep_problem(arch, options):
+            sizes = range(1, getattr(arch, "num_experts", 0) + 2)
+            valid = ", ".join(str(n) for n in sizes if not self.ep_problem(arch, Options(ep=n)))
+            raise CkptflowError(f"target.ep={options.ep} {problem}. Valid sizes: {valid}.")
         return replace(
             options,
             norms=options.norms or "te",
