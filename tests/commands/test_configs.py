@@ -81,7 +81,7 @@ def test_default_outputs_do_not_collide(overrides, expected):
 def test_own_configs_are_found_whatever_editor_saved_them(tmp_path, encoding):
     files = {
         "model/mine.yaml": "defaults: [llama7b, _self_]\nnum_layers: 3\n",
-        "target/ours.yaml": "# @package _global_\ntarget: {pp: 3}\nverify: logits\n",
+        "target/ours.yaml": "# @package _global_\ntarget: {shards: 3}\nverify: logits\n",
         "batch/both.yaml": "jobs:\n  - {model: mine, target: ours}\n",
     }
     for name, text in files.items():
@@ -93,7 +93,7 @@ def test_own_configs_are_found_whatever_editor_saved_them(tmp_path, encoding):
         3,
         32,
     )
-    assert (job["target"]["pp"], job["verify"]) == (3, "logits")
+    assert (job["target"]["shards"], job["verify"]) == (3, "logits")
 
 
 @pytest.mark.parametrize(
