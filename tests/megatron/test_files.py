@@ -15,8 +15,6 @@ import ckptflow
 from ckptflow.errors import CkptflowError
 from tests import models
 
-torch.serialization.add_safe_globals([argparse.Namespace])
-
 FEW_OPEN_FILES = """
 import resource, sys
 hf, there, back, limit = sys.argv[1:]
@@ -25,6 +23,13 @@ import ckptflow
 ckptflow.convert(hf, there, "megatron", tp=4, pp=8, ep=9)
 ckptflow.convert(there, back)
 """
+
+
+@pytest.fixture(autouse=True)
+def allow_args():
+    """For each test: any ``safe_globals`` block elsewhere would undo a lasting allowance."""
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        yield
 
 
 def test_rank_files_are_sound_zips_that_torch_loads_safely_and_maps(hf_model, tmp_path):
