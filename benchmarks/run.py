@@ -21,9 +21,6 @@ from benchmarks.measure import Measurement, bytes_read, drop_from_cache, load_in
 ROOT = Path(__file__).parents[1]
 SECTIONS = ("warm", "cold", "scaling", "reads", "quick")
 COPY = "cp + cmp"
-# A virtual machine may hand freed memory back to its host within seconds, and it is slow to get
-# again. Without a pause, only a command that writes at once would reuse the last output's pages.
-SECONDS_TO_SETTLE = 5
 Command = Sequence[object]
 
 
@@ -107,7 +104,11 @@ def print_table(title: str, runs: dict[str, list[Measurement]]) -> None:
 
 
 def side_by_side(
-    commands: dict[str, tuple[Path, Command]], output: Path, repeats: int, cold: bool = False
+    commands: dict[str, tuple[Path, Command]],
+    output: Path,
+    repeats: int,
+    cold: bool = False,
+    pause: float = 0,
 ) -> dict[str, list[Measurement]]:
     """Rounds of every command, so that a slow spell of the machine falls on all alike."""
     runs: dict[str, list[Measurement]] = {name: [] for name in commands}
@@ -115,7 +116,7 @@ def side_by_side(
         for name, (source, command) in commands.items():
             (drop_from_cache if cold else load_into_cache)(source)
             shutil.rmtree(output, ignore_errors=True)
-            time.sleep(0 if cold else SECONDS_TO_SETTLE)
+            time.sleep(pause)
             synced = ["sh", "-c", '"$@" && sync', "sh", *command]
             runs[name].append(measure(synced if cold else command))
     shutil.rmtree(output)
@@ -129,7 +130,7 @@ def scaling(work: Path, output: Path, repeats: int) -> None:
         size = sum(path.stat().st_size for path in source.iterdir()) / 1e9
         command = convert(source, output, "target=megatron_tp4")
         runs |= side_by_side(
-            {f"{layers} layers, {size:.1f} GB": (source, command)}, output, repeats, True
+            {f"{layers} layers, {size:.1f} GB": (source, command)}, output, repeats, cold=True
         )
         shutil.rmtree(source)
     print_table("Meta to megatron_tp4, cold", runs)
@@ -174,6 +175,9 @@ def main() -> None:
     parser.add_argument("--disk", type=Path, default=ROOT / "outputs")
     parser.add_argument("--memory", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--repeats", type=int, default=3)
+    # A virtual machine may hand freed memory back to its host within seconds, and be slow to get it
+    # again. With no pause, only a command that writes at once reuses the last output's pages.
+    parser.add_argument("--pause", type=float, default=5, help="seconds before each warm run")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     arguments = parser.parse_args()
     baseline, repeats = str(Path(arguments.baseline_python).absolute()), arguments.repeats
@@ -196,11 +200,11 @@ def main() -> None:
                 measure(convert(meta, work / "hf", "target=hf"))
                 measure(convert(meta, work / "megatron", "target=megatron_tp4"))
             if "warm" in arguments.sections:
-                print_table("Warm", side_by_side(contenders(work, fast, baseline), fast, repeats))
+                commands = contenders(work, fast, baseline)
+                print_table("Warm", side_by_side(commands, fast, repeats, pause=arguments.pause))
             if "cold" in arguments.sections:
-                print_table(
-                    "Cold", side_by_side(contenders(work, slow, baseline), slow, repeats, True)
-                )
+                commands = contenders(work, slow, baseline)
+                print_table("Cold", side_by_side(commands, slow, repeats, cold=True))
             for made in ("hf", "megatron"):
                 shutil.rmtree(work / made, ignore_errors=True)
             if "scaling" in arguments.sections:
