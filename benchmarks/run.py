@@ -1,6 +1,6 @@
 """Time whole commands side by side, and print the tables of docs/performance.md. Linux only.
 
-It needs about 25 GB of disk, and memory for the input, the output and the baselines (20 GB).
+It needs about 27 GB of disk, and memory for the input, the output and the baselines (20 GB).
 """
 
 import argparse
