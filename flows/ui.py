@@ -21,6 +21,7 @@ def ui() -> int:
         raise CkptflowError(f"The UI is already running at {running.removesuffix('/api')}.")
     with servers.Server(port or servers.UI_PORT) as server, history.using(server.url):
         server.wait_until_up()
+        history.require_access(server.url)
         from flows.support import runs
 
         runs.close_abandoned()

@@ -66,8 +66,7 @@ def recording(
         _log_to(log)
         from flows.support import runs
 
-        if not server:
-            _require_reachable(url)
+        require_access(url)
         runs.close_abandoned()
         try:
             yield log
@@ -95,14 +94,22 @@ def _import_prefect() -> str | None:
     return get_current_settings().api.url
 
 
-def _require_reachable(url: str) -> None:
+def require_access(url: str) -> None:
     from prefect import get_client
+    from prefect.exceptions import PrefectHTTPStatusError
 
     with get_client(sync_client=True) as client:
         if client.api_healthcheck():
             raise CkptflowError(
                 f"The Prefect server at {url} does not answer. Start it, or unset PREFECT_API_URL."
             )
+        try:
+            client.read_flows(limit=1)  # the health check needs no password
+        except PrefectHTTPStatusError as error:
+            raise CkptflowError(
+                f"The Prefect server at {url} refuses us (HTTP {error.response.status_code}). "
+                "Check PREFECT_API_AUTH_STRING and PREFECT_API_URL."
+            ) from None
 
 
 def _flush() -> None:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import ckptflow
 from tests import models
-from tests.commands.harness import ROOT, manifest, sums
+from tests.commands.harness import ROOT, free_port, manifest, sums
 
 SEVEN = {"load", "rename", "permute_heads", "split_tp", "save", "checksum", "verify"}
 
@@ -192,3 +192,20 @@ def test_inspect_verify_and_diff_need_no_server(alone):
     assert "latest_checkpointed_iteration.txt does not match" in alone.error("verify", "out")
     assert "no conversion.json" in alone.error("verify", "model", status=2)
     assert not alone.home.exists()
+
+
+def test_a_server_with_a_password_is_used_only_with_that_password(alone):
+    job = ("convert", "source.path=model", "output.path=out")
+    alone.env["PREFECT_SERVER_API_AUTH_STRING"] = "user:right"
+    assert "PREFECT_API_AUTH_STRING" in alone.error("ui", f"port={free_port()}")
+    alone.env["PREFECT_API_AUTH_STRING"] = "user:right"
+    with alone.serving("ui"):
+        assert "HTTP 401" in alone.error(*job, PREFECT_API_AUTH_STRING="user:wrong")
+        assert not (alone.folder / "out").exists()
+        assert "verified" in alone.run(*job).stdout
+
+
+def test_a_server_that_is_down_is_named(alone):
+    url = f"http://127.0.0.1:{free_port()}/api"
+    error = alone.error("convert", "source.path=model", PREFECT_API_URL=url)
+    assert f"{url} does not answer" in error
