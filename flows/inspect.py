@@ -1,21 +1,35 @@
 """Say what a checkpoint is, from its headers alone.
 
-python -m flows.inspect checkpoints/llama13b
-python -m flows.inspect codegeex_13b.pt --json model.num_heads=40
+  python -m flows.inspect checkpoints/llama13b
+  python -m flows.inspect codegeex_13b.pt --json model.num_heads=40
+
+Exit status: 0, or 2 for trouble.
 """
 
 import json
+import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from ckptflow import report
-from ckptflow.api import read_model
+from msgspec.structs import replace
+
+from ckptflow import conversion, report
 from ckptflow.checks.fingerprint import fingerprint
 from ckptflow.layouts import LAYOUTS
 from ckptflow.model import Model, facts_of, lacking_facts
 from ckptflow.output.plan import targets_of, valid_tp_sizes
+from ckptflow.request import Source
+from ckptflow.source import hub
 from ckptflow.units import count, show_size
 from flows.support import cli, terminal
+
+
+def read(source: Source, with_weights: bool) -> Model:
+    with tempfile.TemporaryDirectory() as scratch:
+        source = hub.fetch(source, headers_into=None if with_weights else Path(scratch))
+        model = conversion.read(source)[1]
+    return replace(model, about=replace(model.about, path=source.hub or model.about.path))
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -47,7 +61,8 @@ def inspect() -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = cli.parse(parser)
-    model = read_model(arguments.path, cli.facts(arguments, "inspect"))
+    source = Source(path=arguments.path, facts=cli.facts(arguments, "inspect"))
+    model = read(source, with_weights=arguments.fingerprint)
     about, found = model.about, describe(model)
     if arguments.fingerprint:
         with terminal.Progress("fingerprint", found["bytes"]) as progress:
@@ -65,10 +80,7 @@ def inspect() -> int:
         ("Family", found["family"]),
         ("Architecture", " ".join(f"{k}={v}" for k, v in facts if v and k != "shared")),
         ("Dtypes", ", ".join(f"{count(n, 'tensor')} of {d}" for d, n in found["dtypes"].items())),
-        (
-            "Size",
-            f"{found['parameters']:,} parameters; {on_disk}",
-        ),
+        ("Size", f"{found['parameters']:,} parameters; {on_disk}"),
         ("Targets", ", ".join(found["targets"])),
         *(
             ("Valid TP", f"{name}: {', '.join(map(str, n))}")

@@ -51,7 +51,7 @@ def parse(address: str) -> tuple[str, str | None]:
 
 
 def fetch(source: Source, headers_into: Path | None = None) -> Source:
-    """The source with local paths. For a dry run, weights not yet cached are only outlined."""
+    """The source with local paths. Given a folder, weights not yet cached are only outlined."""
     if source.path.startswith(SCHEME):
         folder, pinned = _fetch(source.path, source.layout, headers_into)
         source = replace(source, path=str(folder), hub=pinned)
@@ -70,10 +70,8 @@ def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple
             cached = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
             return cached, f"{SCHEME}{repo}@{cached.name}"
         info = hub.model_info(repo, revision=revision, timeout=60)
-        listed, pinned = (
-            [file.rfilename for file in info.siblings or ()],
-            f"{SCHEME}{repo}@{info.sha}",
-        )
+        listed = [file.rfilename for file in info.siblings or ()]
+        pinned = f"{SCHEME}{repo}@{info.sha}"
 
         def download(name: str) -> Path:
             return Path(hub.hf_hub_download(repo, name, revision=info.sha))
@@ -135,8 +133,8 @@ def _outline(url: str, path: Path, size: int) -> None:
 
     if path.suffix != ".safetensors":
         raise CkptflowError(
-            f"A dry run downloads no weights, and {path.name} cannot be planned from its first "
-            "bytes. Download the model with `hf download`, then run this again."
+            f"This downloads no weights, and the first bytes of {path.name} do not describe it. "
+            "Download the model with `hf download`, then run this again."
         )
     head = b""
     with get_session().stream(
@@ -181,13 +179,8 @@ def _hub_errors(address: str) -> Iterator[None]:
                 "Try again later, or set HF_HUB_OFFLINE=1 to use what is cached."
             ) from None
         if status or isinstance(error, errors.HFValidationError | errors.LocalEntryNotFoundError):
-            why = (
-                f"HTTP {status}"
-                if status
-                else "offline"
-                if constants.HF_HUB_OFFLINE
-                else "bad name"
-            )
+            unasked = "offline" if constants.HF_HUB_OFFLINE else "bad name"
+            why = f"HTTP {status}" if status else unasked
             raise CkptflowError(
                 f"{address} is not available ({why}). Check the name and the revision; for a gated "
                 "or private model, accept its terms and run `hf auth login`."

@@ -42,9 +42,16 @@ def test_disk_faults_that_can_pass():
     assert [can_pass(OSError(code, "")) for code in codes] == [True, True, False, False, False]
 
 
-def test_a_dry_run_downloads_no_weights(tmp_path):
-    command = [sys.executable, "-m", "flows.convert", "model=smollm2_135m", "dry_run=true"]
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("flows.convert model=smollm2_135m dry_run=true", "269.1 MB  model.safetensors"),
+        ("flows.inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct", "134,515,008 parameters"),
+    ],
+)
+def test_a_dry_run_and_inspect_download_no_weights(tmp_path, arguments, expected):
+    command = [sys.executable, "-m", *arguments.split()]
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "269.1 MB  model.safetensors" in done.stdout, done.stderr
+    assert expected in done.stdout, done.stderr
     assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
