@@ -16,9 +16,8 @@ SUMS = "SHA256SUMS"
 MANIFEST = "conversion.json"
 
 RotaryOrder = Literal["halves", "pairs"]
-StoredTensors = dict[
-    str, dict[str, Tensor]
-]  # rank file ("" if there are no ranks) -> key -> tensor
+# rank file ("" if there are no ranks) -> key -> tensor
+StoredTensors = dict[str, dict[str, Tensor]]
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -103,10 +103,7 @@ def convert() -> int:
                     terminal.fail(result, log)
                     failures += 1
                     continue
-                elapsed = (
-                    "Time",
-                    f"{time.monotonic() - started:.1f} s; log in {short_path(log)}",
-                )
+                elapsed = ("Time", f"{time.monotonic() - started:.1f} s; log in {short_path(log)}")
                 terminal.show([*report.summary(*result), elapsed])
                 started = time.monotonic()
     return int(failures > 0)

@@ -159,8 +159,7 @@ def run_job(config: dict[str, Any]) -> Outcome | BaseException:
     # Prefect formats a run's name as a template, and bans some characters in names and tags.
     name, target = (re.sub(r"[^\w.=+ -]", "_", label)[:100] for label in batches.labels(config))
     configured = convert.with_options(
-        flow_run_name=f"{name} to {target}",
-        task_runner=task_runner(config["runner"]),
+        flow_run_name=f"{name} to {target}", task_runner=task_runner(config["runner"])
     )
     with tags(f"model:{name}", f"target:{target}"):
         return configured(config, return_state=True).result(raise_on_failure=False)
@@ -177,26 +176,15 @@ def convert_batch(name: str, jobs: list[dict[str, Any]]) -> State[Any]:
                 result = run_job(config)
                 if isinstance(result, BaseException):
                     terminal.fail(result)
-                    failures, result_text = (
-                        failures + 1,
-                        "FAILED: " + str(result).partition("\n")[0],
-                    )
+                    failures += 1
+                    result_text = "FAILED: " + str(result).partition("\n")[0]
                 else:
-                    output, verdict = (
-                        short_path(result.path),
-                        result.manifest.verification.verdict,
-                    )
+                    output, verdict = short_path(result.path), result.manifest.verification.verdict
                     result_text = "up to date" if result.up_to_date else verdict
                     if not result.up_to_date:
                         terminal.show(report.summary(*result))
-            rows.append(
-                [
-                    *batches.labels(config),
-                    result_text,
-                    f"{time.monotonic() - started:.1f} s",
-                    output,
-                ]
-            )
+            elapsed = f"{time.monotonic() - started:.1f} s"
+            rows.append([*batches.labels(config), result_text, elapsed, output])
         header = ["Source", "Target", "Result", "Time", "Output"]
         terminal.show_table(header, rows)
         artifacts.describe_batch(header, rows)

@@ -26,7 +26,7 @@ def sample() -> int:
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
     plan = plan_sample(facts_in(model), target)
     path = output["path"] or str(preset_folder(model["name"]))
-    with terminal.Progress("sample", 2 * plan.nbytes) as progress:  # written, then checksummed
+    with terminal.Progress("write and checksum", 2 * plan.nbytes) as progress:
         folder, manifest = write_sample(plan, target, path, output["overwrite"], progress.advance)
     layout = report.layout_text(plan.about.layout, plan.about.options)
     terminal.show(

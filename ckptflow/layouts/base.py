@@ -15,6 +15,8 @@ from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts.table import Entry, Table, expand, unranked
 from ckptflow.model import Description, Options, RotaryOrder, StoredTensors
 
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
 Items = list[tuple[Entry, Item]]
 WeightFile = tuple[FileSpec, list[Entry]]  # an entry for each item
 

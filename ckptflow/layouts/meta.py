@@ -130,9 +130,8 @@ class Meta(Layout):
             scaled = "llama3" if params.get("use_scaled_rope") else "default"
             facts |= {"rope_theta": 1e4, "rope_type": scaled}
             facts |= stated(params, KEYS | _SCALING_KEYS)
-        if facts.get("num_kv_heads") == len(files) and known.get("num_kv_heads") in _divisors(
-            len(files)
-        ):
+        one_head_each = facts.get("num_kv_heads") == len(files)
+        if one_head_each and known.get("num_kv_heads") in _divisors(len(files)):
             # More shards than KV heads: params.json counts each copy of a head.
             facts["num_kv_heads"] = known["num_kv_heads"]
             options = replace(options, kv_copies=len(files) // known["num_kv_heads"])

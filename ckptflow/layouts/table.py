@@ -110,9 +110,8 @@ def _cuts(
     axes = arch.KINDS[kinds[0]].axes
     if axes[:1] == ("vocab_size",) and options.padded_vocab:
         shapes = {kind: resized(shape, 0, options.padded_vocab) for kind, shape in shapes.items()}
-    turns = {"heads": getattr(arch, "num_kv_heads", 1), "ranks": options.tp, None: 1}[
-        rule.interleave
-    ]
+    kv_heads = getattr(arch, "num_kv_heads", 1)
+    turns = {"heads": kv_heads, "ranks": options.tp, None: 1}[rule.interleave]
     boxes = [
         Part(kind, rows(shape) * turn // turns, rows(shape) * (turn + 1) // turns)
         for turn in range(turns)

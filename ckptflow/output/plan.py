@@ -146,9 +146,7 @@ def split(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     ]
     left_out = list(dict.fromkeys(kind_of(name) for name in model.tensors if name not in tensors))
     about = replace(
-        about,
-        notes=about.notes + package.notes,
-        warnings=about.warnings + package.warnings,
+        about, notes=about.notes + package.notes, warnings=about.warnings + package.warnings
     )
     return Plan(
         source=model.about,

@@ -7,7 +7,7 @@ from ckptflow.containers.base import damage_reported
 from ckptflow.errors import CkptflowError
 from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.base import Found
+from ckptflow.layouts.base import TOKEN_IDS, Found
 from ckptflow.model import Cargo, Checkpoint, Description
 from ckptflow.request import Source
 from ckptflow.source import facts, side_files, tokenizers
@@ -17,7 +17,6 @@ from ckptflow.source.record import Record, read_record
 _ADAPTER = re.compile(r"(^|[._])lora_[AaBb]($|[._])|\.adapter\.linear_(in|out)\.")
 _QUANTISED = re.compile(r"\.(qweight|qzeros|weight_scale(_inv)?|weight_packed|SCB|absmax|_amax)$")
 _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def load(location: Location, source: Source) -> Checkpoint:
@@ -35,7 +34,7 @@ def load(location: Location, source: Source) -> Checkpoint:
         if not side_files.has_tokenizer(carried):
             raise CkptflowError(f"{source.tokenizer} holds no tokenizer. Check source.tokenizer.")
         beside = side_files.tokenizer_config(source.tokenizer)
-        token_ids |= {key: beside[key] for key in _TOKEN_IDS if key in beside}
+        token_ids |= {key: beside[key] for key in TOKEN_IDS if key in beside}
         padded = found.placeholders.get("vocab_size")
         if padded and "vocab_size" not in found.facts | record.architecture | given:
             sizes = (beside.get("vocab_size"), tokenizers.count_tokens(location.side_files))

@@ -5,7 +5,7 @@ from typing import Any
 from ckptflow.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
-from ckptflow.layouts.base import Found, as_config, stated
+from ckptflow.layouts.base import TOKEN_IDS, Found, as_config, stated
 from ckptflow.layouts.table import aliased, measure, table, with_biases
 from ckptflow.tensors.recipes import Tensor
 
@@ -51,7 +51,6 @@ _VISION_KEYS |= {"patch_size": "patch_size", "image_size": "image_size", "channe
 _TEXT_KEYS = {f"text_{fact}": key for fact, key in _TOWER_KEYS.items()} | _SHARED_KEYS
 _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embeddings"}
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
@@ -74,7 +73,7 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Fo
             raise UnsupportedError("its towers differ in activation or epsilon")
         facts |= {"text_num_layers": facts.get("text_num_layers", 12), "post_norm": True}
         facts |= stated(text, _TEXT_KEYS)
-        token_ids = {key: text[key] for key in _TOKEN_IDS if key in text}
+        token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
     elif "post_norm" not in known:  # only our own record may say that there is none
         facts["post_norm"] = True
     return Found(family=Clip, stored={"": tensors}, facts=facts, hf_config=token_ids)
@@ -87,7 +86,7 @@ def config_of(arch: Clip, carried: dict[str, Any]) -> dict[str, Any]:
         return vision | {"architectures": ["CLIPVisionModel" + "WithProjection" * bool(projection)]}
     # OpenAI's text tower pools at the end-of-text token, which is the vocabulary's last.
     ids = {"bos_token_id": arch.vocab_size - 2, "eos_token_id": arch.vocab_size - 1}
-    ids |= {key: carried[key] for key in _TOKEN_IDS if key in carried}
+    ids |= {key: carried[key] for key in TOKEN_IDS if key in carried}
     return projection | {
         "architectures": ["CLIPModel"],
         "model_type": "clip",

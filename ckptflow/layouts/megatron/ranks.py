@@ -158,10 +158,8 @@ def _split(
         seen.insert(1, 1)
     seen += [1, 1]
     options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
-    if args.get("num_experts") and args.get("expert_tensor_parallel_size") not in (
-        None,
-        options.tp,
-    ):
+    expert_tp = args.get("expert_tensor_parallel_size")
+    if args.get("num_experts") and expert_tp not in (None, options.tp):
         raise CkptflowError(
             f"{files[0]} has an expert tensor parallel size unlike its TP of {options.tp}, which "
             "is not supported. Save the checkpoint as torch_dist."
