@@ -73,6 +73,12 @@ def decoder(name, seed=0, **changes):
     return randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
+def phi3():
+    sizes = {key: value for key, value in SIZES.items() if key != "head_dim"}
+    config = transformers.Phi3Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    return randomise(transformers.Phi3ForCausalLM(config))
+
+
 def load_strictly(folder, kind=transformers.AutoModelForCausalLM):
     model, report = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
