@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 
-.PHONY: demo test lint test-browser test-mindspore test-wheel benchmark
+.PHONY: demo test lint test-te test-browser test-mindspore test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -16,6 +17,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Megatron built from Transformer Engine's classes, in two releases of megatron-core.
+test-te: .venv/installed-dev .judges/installed
+	$(BIN)/python -m pytest -m te --numprocesses 2 --dist loadgroup
 
 # Needs Chromium on the PATH.
 test-browser: .venv/installed-dev
@@ -39,6 +44,12 @@ benchmark: .venv/installed-dev .venv-baseline/installed
 
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dask,dev]'
+	touch $@
+
+# Kept out of .venv: where Python finds this half of Transformer Engine, importing Megatron fails.
+.judges/installed: | .venv/installed
+	$(UNPACK) --target .judges/transformer-engine transformer-engine==2.21.0 einops==0.8.1
+	$(UNPACK) --target .judges/megatron-core-0.21.0 --python-version 3.12 megatron-core==0.21.0
 	touch $@
 
 .venv-mindspore/installed:

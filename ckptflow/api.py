@@ -53,16 +53,25 @@ class Conversion(NamedTuple):
     manifest: dict[str, Any]  # the content of conversion.json
 
 
-def read_model(path: Location, facts: Facts | None) -> Model:
-    return conversion.read(hub.fetch(Source(path=os.fspath(path), facts=facts or {})))[1]
+def _text(path: Location | None) -> str | None:
+    return os.fspath(path) if path else None
 
 
-def open_checkpoint(path: Location, *, model: Facts | None = None) -> OpenCheckpoint:
-    return OpenCheckpoint(read_model(path, model))
+def read_model(path: Location, facts: Facts | None, base: Location | None) -> Model:
+    source = Source(path=os.fspath(path), facts=facts or {}, base=_text(base))
+    return conversion.read(hub.fetch(source))[1]
 
 
-def diff(a: Location, b: Location, *, model: Facts | None = None) -> Diff:
-    return diff_models(read_model(a, model), read_model(b, model))
+def open_checkpoint(
+    path: Location, *, model: Facts | None = None, base: Location | None = None
+) -> OpenCheckpoint:
+    return OpenCheckpoint(read_model(path, model, base))
+
+
+def diff(
+    a: Location, b: Location, *, model: Facts | None = None, base: Location | None = None
+) -> Diff:
+    return diff_models(read_model(a, model, base), read_model(b, model, base))
 
 
 def convert(
@@ -71,6 +80,7 @@ def convert(
     target: str = "hf",
     *,
     model: Facts | None = None,
+    base: Location | None = None,
     tokenizer: Location | None = None,
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
@@ -81,7 +91,8 @@ def convert(
     """``settings`` are the ``target.*`` keys, such as ``tp=4`` or ``dtype="float16"``."""
     origin = Source(
         path=os.fspath(source),
-        tokenizer=os.fspath(tokenizer) if tokenizer else None,
+        tokenizer=_text(tokenizer),
+        base=_text(base),
         facts=model or {},
         replica_tolerance=replica_tolerance,
         checklist=checklist,
@@ -95,5 +106,7 @@ def convert(
         verify=verify,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),
     )
+    for internal in ("opaque", "unfetched"):
+        del request.config["source"][internal]
     path, manifest, up_to_date = conversion.run(request)
     return Conversion(path, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

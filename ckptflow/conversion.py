@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckptflow.checks import exact, logits, published
+from ckptflow.checks import earlier, exact, logits, published
+from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.fingerprint import digest_all
 from ckptflow.checks.source import check_source, drift_warnings
 from ckptflow.errors import CkptflowError
+from ckptflow.families import Opaque
 from ckptflow.files import require_unchanged
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.megatron.arguments import OUTPUT
@@ -22,10 +24,12 @@ from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verific
 from ckptflow.output.plan import Plan, split
 from ckptflow.output.slabs import Receipt, seal, source_digests, write_slab, write_small
 from ckptflow.parallel import on_threads
+from ckptflow.paths import user_path
 from ckptflow.request import LEVELS, Request, Source
 from ckptflow.source import hub
 from ckptflow.source.load import load
 from ckptflow.source.locate import locate
+from ckptflow.source.record import read_record
 from ckptflow.source.rename import in_rotary_order, rename
 from ckptflow.tensors.digest import Known
 from ckptflow.tensors.stream import Tick, no_tick
@@ -48,6 +52,17 @@ def read(source: Source) -> tuple[Checkpoint, Model]:
     return checkpoint, rename(checkpoint)
 
 
+def as_converted_before(request: Request) -> Request:
+    """A model that was re-sharded as opaque stays so, even if its family has been added since."""
+    output = user_path(request.output)
+    if request.overwrite or request.source.facts or not (output / MANIFEST).is_file():
+        return request
+    record = read_record(output)
+    if (record.family, record.layout) != (Opaque.family(), request.target.layout):
+        return request
+    return replace(request, source=replace(request.source, opaque=True))
+
+
 def plan_for(model: Model, request: Request) -> Plan:
     ordered = in_rotary_order(model, LAYOUTS[request.target.layout].rotary)
     return split(ordered, request.target, request.slab_bytes)
@@ -55,7 +70,7 @@ def plan_for(model: Model, request: Request) -> Plan:
 
 def destination_for(plan: Plan, request: Request) -> Destination:
     if request.verify == "logits":
-        logits.require_decoder(plan.source)
+        logits.require_runnable(plan.source)
     destination = Destination(request.output)
     destination.require_usable(plan.source)
     return destination
@@ -63,6 +78,12 @@ def destination_for(plan: Plan, request: Request) -> Destination:
 
 def needs_stronger_check(manifest: Manifest, request: Request) -> bool:
     return LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level)
+
+
+def needs_source_check(manifest: Manifest, source: Source) -> bool:
+    """Whether this run asks more of the source than an output that is up to date has shown."""
+    drift = max(manifest.source.replica_drift.values(), default=0)
+    return source.checklist or drift > source.replica_tolerance
 
 
 def with_logits(
@@ -92,6 +113,7 @@ def publish(
         warnings.append(f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero.")
     source = plan.source
     manifest = Manifest(
+        revision=manifests.REVISION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         versions=manifests.versions(),
         config=request.config,
@@ -100,8 +122,11 @@ def publish(
         model=plan.about.arch.summary(),
         random_weights=plan.about.cargo.random_weights,
         verification=verification,
+        assumptions=plan.about.assumptions,
+        fact_origins=source.origins,
         launch_flags=with_folder(plan.launch_flags, destination.path),
         left_out=plan.left_out,
+        left_behind=source.cargo.left_behind,
         notes=plan.about.notes,
         warnings=warnings,
         files=files | {SUMS: manifests.checksum(staging / SUMS)},
@@ -115,13 +140,21 @@ def publish(
 def refresh(destination: Destination, plan: Plan, manifest: Manifest) -> Manifest:
     """Record new stamps, a new verdict, or the new place of a folder that was moved."""
     manifest = replace(manifest, launch_flags=with_folder(plan.launch_flags, destination.path))
+    current = replace(
+        manifest, assumptions=plan.about.assumptions, fact_origins=plan.source.origins
+    )
+    if manifest.revision >= manifests.REVISION:
+        manifest = current
     if manifest != manifests.read_manifest(destination.path):
         destination.rewrite_manifest(manifest)
-    return manifest
+    # What we know today of an earlier release's output is told, and not written into it.
+    if lacks := earlier.compare(destination.path, manifest, plan)[1]:
+        current = replace(current, warnings=[*current.warnings, earlier.advice(lacks)])
+    return current
 
 
 def run(request: Request) -> Outcome:
-    request = replace(request, source=hub.fetch(request.source))
+    request = as_converted_before(replace(request, source=hub.fetch(request.source)))
     checkpoint, model = read(request.source)
     plan = plan_for(model, request)
 
@@ -137,6 +170,8 @@ def run(request: Request) -> Outcome:
     destination = destination_for(plan, request)
     with destination.locked():
         if manifest := published.up_to_date(destination.path, plan, model, request.overwrite):
+            if needs_source_check(manifest, request.source):
+                check_source(model, request.source)
             if needs_stronger_check(manifest, request):
                 manifest = replace(manifest, verification=verify(destination.path, []))
             return Outcome(destination.path, refresh(destination, plan, manifest), True)
@@ -144,6 +179,7 @@ def run(request: Request) -> Outcome:
         staging = destination.stage(plan)
         receipts, files = write(plan, staging)
         require_unchanged(plan.source.files)
+        check_crcs(model, receipts)
         verification = verify(staging, source_digests(plan.slabs, receipts))
         manifest = publish(
             request, plan, destination, staging, files, verification, receipts, drift

@@ -17,6 +17,10 @@ class UnsupportedError(CkptflowError):
     """A sound model with a feature that no family describes."""
 
 
+class OtherBaseError(CkptflowError):
+    """A base model that the source was not trained from."""
+
+
 class VerificationError(CkptflowError):
     """The output is not the model that it was made from."""
 

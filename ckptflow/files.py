@@ -1,5 +1,6 @@
 """Small files, and the stamps by which a change to any file is noticed."""
 
+import hashlib
 import json
 import os
 import re
@@ -96,6 +97,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_yaml(path: Path) -> Any:
+    import yaml  # few sources have any
+
+    try:
+        text = read_text(path)
+        value = yaml.safe_load(text)
+        check_nesting(value, str(path))
+        if _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise CkptflowError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    return value
+
+
 def check_nesting(value: object, where: str) -> None:
     """Bound the depth and breadth of a tree before anything walks it recursively."""
     level, seen = [value], 0
@@ -115,6 +130,11 @@ def check_nesting(value: object, where: str) -> None:
 
 def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """The values that pass from one step to the next. All of them are small and encode as JSON."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -33,6 +34,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     norms: Literal["te", "local"] | None = None
     max_shard_size: int | None = None
     shards: int | None = None
+    iteration: int | None = None  # Megatron's; None is a release
+    tokenizer_model: str | None = None  # for Megatron's args
     # The rest follow from the above and the architecture.
     padded_vocab: int | None = None
     stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
@@ -46,15 +49,33 @@ class SideFile(Struct, frozen=True, omit_defaults=True):
     sha256: str = ""  # of a copy
     text: str = ""
     from_tiktoken: bool = False
+    named: bool = False  # it is from a folder that the user named
+    renamed: bool = False  # a second copy, under the name that transformers looks for
 
 
 class Cargo(Struct, frozen=True, kw_only=True):
     """What travels with the weights without describing them."""
 
     side_files: dict[str, SideFile] = {}
-    hf_config: dict[str, Any] = {}  # keys of config.json that are no facts, such as token ids
+    left_behind: list[str] = []  # files and folders of the source that do not travel
+    hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
     random_weights: bool = False
+
+    @property
+    def hf_config(self) -> dict[str, Any]:
+        """Keys of config.json that are no facts, such as token ids."""
+        config: dict[str, Any] = json.loads(self.hf_config_text)
+        return config
+
+
+class UnknownSetting(Struct, frozen=True):
+    """A key in someone else's config that we do not know, and that is switched on."""
+
+    text: str  # name=value
+    config: str
+    may_change_outputs: bool
+    kept_in_hf: bool = False  # it reaches the config.json of a Hugging Face output
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -66,15 +87,29 @@ class Description(Struct, frozen=True, kw_only=True):
     options: Options = Options()
     cargo: Cargo = Cargo()
     files: dict[str, Stamp] = {}  # those that hold weights
+    origins: dict[str, str] = {}  # where each fact came from
     assumed: list[str] = []  # facts that nothing stated, and that have a fair default
     unstated: list[str] = []  # facts that nothing stated, and that hold a placeholder
+    granted: dict[str, str] = {}  # what is assumed about the forward pass, in words, by fact
+    unknown_settings: list[UnknownSetting] = []
+    padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
+    unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     no_family: str = ""  # why, for a model of no known family
     notes: list[str] = []
     warnings: list[str] = []
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What must be true besides, for the same tensors to be the same model."""
+        return list(self.granted.values()) + [
+            f"that {setting.text} in {setting.config} changes nothing"
+            for setting in self.unknown_settings
+            if setting.may_change_outputs
+        ]
+
     def require_stated(self, but: frozenset[str] = frozenset()) -> None:
         if lacking := [fact for fact in self.unstated if fact not in but]:
-            raise CkptflowError(lacking_facts(self.path, lacking))
+            raise CkptflowError(lacking_facts(self.path, lacking, self.granted))
 
 
 class Checkpoint(Struct, frozen=True):
@@ -115,9 +150,21 @@ _HINTS = {
 }
 
 
-def lacking_facts(path: str, facts: list[str]) -> str:
-    keys = [f"model.{f}=..." + (f" ({_HINTS[f]})" if f in _HINTS else "") for f in facts]
-    return (
-        f"{path} does not state {', '.join(facts)}. "
-        f"Choose a preset with model=NAME, or set {', '.join(keys)}."
+def lacking_facts(path: str, facts: list[str], granted: dict[str, str]) -> str:
+    # The shapes give these two once the number of heads is known.
+    following = [f for f in facts if f in ("num_kv_heads", "head_dim") and "num_heads" in facts]
+    keys = [
+        f"model.{fact}=... ({_HINTS[fact]})" if fact in _HINTS else f"model.{fact}=..."
+        for fact in facts
+        if fact not in following
+    ]
+    message = (
+        f"{path} does not state {', '.join(facts)}. Set source.base to the model that it was "
+        f"trained from, choose a preset with model=NAME, or set {', '.join(keys)}."
     )
+    if "num_kv_heads" in following:
+        message += " The KV heads then follow from the shapes."
+    if granted:
+        others = ", ".join(f"{words} (model.{fact})" for fact, words in granted.items())
+        message += f" Also unknown, and assumed unless you state otherwise: {others}."
+    return message

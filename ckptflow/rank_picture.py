@@ -23,6 +23,7 @@ _GROUPS = {
     "attention": r"\.[qkvo]$",
     "MLP": r"\.(gate|up|down)$",
 }
+_ITERATION = re.compile(r"^(release|iter_\d+)/")
 _MOST_FILES, _ROW, _LEFT, _BAR = 64, 30, 300, 380
 
 
@@ -53,7 +54,7 @@ def rank_picture(plan: Plan) -> str:
 
     def name_in(file: FileSpec, key: tuple[str, ...]) -> str:
         joined = "/".join(key)
-        rank = file.name.removeprefix("release/")
+        rank = _ITERATION.sub("", file.name)
         return logical.get((rank, joined)) or logical["", joined]
 
     files = plan.weights[:_MOST_FILES]
@@ -79,7 +80,7 @@ def rank_picture(plan: Plan) -> str:
             "experts", r"experts\.(\d{1,6})\.", names
         )
         label = "; ".join([show_size(plan.sizes[file.name]), *held])
-        shapes += [_text(12, y, file.name.removeprefix("release/")), _text(left + 8, y, label)]
+        shapes += [_text(12, y, _ITERATION.sub("", file.name)), _text(left + 8, y, label)]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="1000" height="{80 + len(files) * _ROW}" '
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>'

@@ -33,10 +33,13 @@ def layout_text(layout: str, options: Options) -> str:
 
 def verdict(manifest: Manifest) -> str:
     result, dtype = manifest.verification, manifest.settings.dtype
+    assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
     if result.level == "none":
-        return "not verified (checksums only)"
+        return f"not verified (checksums only){assuming}"
     cast = f" cast to {dtype}" * (dtype != "keep")
-    return f"verified: {count(result.tensors, 'tensor')} bit-identical to the source{cast}"
+    return (
+        f"verified: {count(result.tensors, 'tensor')} bit-identical to the source{cast}{assuming}"
+    )
 
 
 def verification(manifest: Manifest) -> Lines:
@@ -62,6 +65,10 @@ def remarks(notes: list[str], warnings: list[str], left_out: list[str], random: 
     return lines + [("Warning", text) for text in warnings + [RANDOM_WEIGHTS] * random]
 
 
+def listed(label: str, names: list[str]) -> Lines:
+    return [(label, some(names, 12))] if names else []
+
+
 def summary(folder: Path, manifest: Manifest, up_to_date: bool) -> Lines:
     size = sum(file.stamp.size for file in manifest.files.values())
     source = manifest.source
@@ -74,6 +81,7 @@ def summary(folder: Path, manifest: Manifest, up_to_date: bool) -> Lines:
             f"{short_path(folder)} ({output}; {show_size(size)})" + ": up to date" * up_to_date,
         ),
         *verification(manifest),
+        *listed("Left behind", manifest.left_behind),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
         *([("Launch with", " ".join(manifest.launch_flags))] if manifest.launch_flags else []),
     ]
@@ -100,6 +108,8 @@ def dry_run(plan: Plan, folder: Path, free: int, flags: list[str]) -> Lines:
         *files,
         ("Disk", f"{show_size(plan.nbytes)} needed, {show_size(free)} free{room}"),
         ("Memory", "under 512 MiB, whatever the model's size"),
+        *listed("Assuming", about.assumptions),
+        *listed("Left behind", about.cargo.left_behind),
         *remarks(about.notes, about.warnings, plan.left_out, about.cargo.random_weights),
         *([("Launch with", " ".join(flags))] if flags else []),
     ]

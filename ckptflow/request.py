@@ -28,14 +28,22 @@ class Source(Struct, frozen=True, kw_only=True):
     path: str
     layout: str = "auto"
     tokenizer: str | None = None
+    base: str | None = None
     facts: Facts = {}
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
+    unfetched: list[str] = []  # what else the Hub has there
+    opaque: bool = False  # read it as a model of no known family, as an earlier conversion did
 
     def __post_init__(self) -> None:
         one_of("source", self.layout, (*SOURCES, *(n for n in LAYOUTS if n not in SOURCES)))
-        if not self.replica_tolerance >= 0:
+        if not isinstance(self.facts, dict) or not all(isinstance(key, str) for key in self.facts):
+            raise CkptflowError(
+                f"model must be a dict of facts, such as {{'num_heads': 40}}, "
+                f"not {self.facts!r:.60}. Presets are for the commands."
+            )
+        if not isinstance(self.replica_tolerance, int | float) or not self.replica_tolerance >= 0:
             raise CkptflowError("source.replica_tolerance must be 0 or more.")
 
 
@@ -76,6 +84,8 @@ def make_target(layout: str, **settings: Any) -> Target:
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
         if key in _CHOICES:
             one_of(f"target.{key}", value, _CHOICES[key])
+        elif key == "tokenizer_model":
+            given[key] = str(value)
         elif key == "max_shard_size":
             given[key] = parse_size(value, "target.max_shard_size")
         elif type(value) is not int or value < 1:

@@ -47,6 +47,7 @@ class SourceConfig:
     layout: str = "auto"
     path: str | None = None
     tokenizer: str | None = None
+    base: str | None = None
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
 
@@ -65,6 +66,8 @@ class TargetConfig:
     norms: str | None = None
     max_shard_size: str | None = None
     shards: int | None = None
+    iteration: int | None = None
+    tokenizer_model: str | None = None
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
   python -m flows.convert model=llama13b target=megatron_tp4
   python -m flows.convert source.path=hf://org/name target=megatron target.tp=2 target.pp=2
-  python -m flows.convert source.path=runs/exp1 source.tokenizer=base_model target=hf
+  python -m flows.convert source.path=runs/exp1 source.base=base_model target=hf
   python -m flows.convert --multirun model=tiny target=megatron_tp2,megatron_tp4
 
 What to read
@@ -10,12 +10,14 @@ What to read
   model=NAME             a preset: the default source, and the facts that files leave out
   model.KEY=VALUE        one such fact, such as model.num_heads or model.vocab_size
   source=NAME            the layout to take, where a folder holds more than one
+  source.base=PATH       the model that it was trained from: gives the config and tokenizer it lacks
   source.tokenizer=PATH  where to take the tokenizer from
 
 What to write
   target=NAME            the layout (default: hf)
   target.tp, .pp, .vpp, .ep              parallel sizes; for meta, tp is the shard count
   target.norms=te|local                  Megatron's two norm namings
+  target.iteration=N                     Megatron: write iter_N in place of release
   target.shards=N, .max_shard_size=5GB   Hugging Face sharding
   target.dtype=keep|float32|float16|bfloat16
   output.path=DIR        default: outputs/<model>/<target>
@@ -63,6 +65,7 @@ def rehearse(request: Request) -> None:
     if hub.is_remote(request.source):
         return
     try:
+        request = conversion.as_converted_before(request)
         plan = conversion.plan_for(conversion.read(request.source)[1], request)
         published.screen(conversion.destination_for(plan, request).path, plan, request.overwrite)
     except OSError as error:

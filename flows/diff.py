@@ -17,8 +17,8 @@ _MOST_SHOWN = 20
 
 def diff() -> int:
     arguments = cli.parse(cli.parser("diff", __doc__, "a", "b"))
-    facts = cli.facts(arguments, "diff")
-    a, b = read_model(arguments.a, facts), read_model(arguments.b, facts)
+    facts, base = cli.facts_and_base(arguments, "diff")
+    a, b = read_model(arguments.a, facts, base), read_model(arguments.b, facts, base)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
     with terminal.Progress("diff", size) as progress:
         result = diff_models(a, b, progress.advance)

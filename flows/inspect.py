@@ -42,6 +42,7 @@ def describe(model: Model) -> dict[str, Any]:
         "family": about.arch.family(),
         "architecture": facts_of(about.arch) | dict.fromkeys(about.unstated),
         "unstated": about.unstated,
+        "assumptions": about.assumptions,
         "parallel": {name: getattr(about.options, name) for name in ("tp", "pp", "vpp", "ep")},
         "dtypes": dict(Counter(tensor.dtype for tensor in distinct)),
         "tensors": len(distinct),
@@ -61,7 +62,8 @@ def inspect() -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = cli.parse(parser)
-    source = Source(path=arguments.path, facts=cli.facts(arguments, "inspect"))
+    facts, base = cli.facts_and_base(arguments, "inspect")
+    source = Source(path=arguments.path, facts=facts, base=base)
     model = read(source, with_weights=arguments.fingerprint)
     about, found = model.about, describe(model)
     if arguments.fingerprint:
@@ -70,15 +72,16 @@ def inspect() -> int:
     if arguments.json:
         print(json.dumps(found, indent=2))
         return 0
-    facts = found["architecture"].items()
-    lacking = [lacking_facts("It", about.unstated)] if about.unstated else []
+    stated = found["architecture"].items()
+    lacking = [lacking_facts("It", about.unstated, {})] if about.unstated else []
     no_family = [f"No known family: {about.no_family}."] if about.no_family else []
     on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"
     lines = [
         ("Checkpoint", report.source_text(about)),
         ("Model", about.arch.summary()),
         ("Family", found["family"]),
-        ("Architecture", " ".join(f"{k}={v}" for k, v in facts if v and k != "shared")),
+        ("Architecture", " ".join(f"{k}={v}" for k, v in stated if v and k != "shared")),
+        *report.listed("Assuming", about.assumptions),
         ("Dtypes", ", ".join(f"{count(n, 'tensor')} of {d}" for d, n in found["dtypes"].items())),
         ("Size", f"{found['parameters']:,} parameters; {on_disk}"),
         ("Targets", ", ".join(found["targets"])),

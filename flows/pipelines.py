@@ -12,6 +12,7 @@ from prefect.states import Completed, Failed
 
 from ckptflow import conversion, report
 from ckptflow.checks import published
+from ckptflow.checks.earlier import ADVICE
 from ckptflow.checks.exact import Comparison
 from ckptflow.checks.fingerprint import in_batches
 from ckptflow.conversion import Outcome
@@ -50,6 +51,7 @@ class Conversion:
     """One run of the flow. Making it plans; ``finish`` moves the bytes."""
 
     def __init__(self, request: Request, steps: Steps) -> None:
+        request = conversion.as_converted_before(request)
         self.steps, self.source = steps, pack(request.source)
         if hub.is_remote(request.source):
             self.source = steps.one(fetch)(self.source)
@@ -71,6 +73,8 @@ class Conversion:
                 folder, plan, self.model.open(Model), request.overwrite, meter.tick
             )
             if manifest:
+                if conversion.needs_source_check(manifest, request.source):
+                    steps.one(check_source)(self.model, self.source)
                 again = conversion.needs_stronger_check(manifest, request)
                 for name in ("save", "checksum", *(() if again else ("verify",))):
                     steps.one(recorded, name)(wait_for=[self.packed_plan])
@@ -82,7 +86,7 @@ class Conversion:
             drift = steps.one(check_source)(self.model, self.source).open(dict[str, float])
             staging, receipts, known = self.save(destination)
             require_unchanged(plan.source.files)
-            sealed = steps.one(seal)(self.packed_plan, receipts, str(staging))
+            sealed = steps.one(seal)(self.packed_plan, self.model, receipts, str(staging))
             files, verification = self.check(sealed, list(plan.sizes), known)
             opened = [receipt.open(Receipt) for receipt in receipts]
             manifest = conversion.publish(
@@ -181,7 +185,8 @@ def convert_batch(name: str, jobs: list[dict[str, Any]]) -> State[Any]:
                 else:
                     output, verdict = short_path(result.path), result.manifest.verification.verdict
                     result_text = "up to date" if result.up_to_date else verdict
-                    if not result.up_to_date:
+                    outdated = any(w.startswith(ADVICE) for w in result.manifest.warnings)
+                    if not result.up_to_date or outdated:
                         terminal.show(report.summary(*result))
             elapsed = f"{time.monotonic() - started:.1f} s"
             rows.append([*batches.labels(config), result_text, elapsed, output])

@@ -9,7 +9,7 @@ from ckptflow import report
 from ckptflow.checks.published import verify_folder
 from ckptflow.errors import CkptflowError, VerificationError, bullets
 from ckptflow.output.manifest import listing
-from ckptflow.source.locate import local_path
+from ckptflow.paths import local_path
 from ckptflow.units import count
 from flows.support import cli, terminal
 

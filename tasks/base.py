@@ -42,7 +42,9 @@ def pack(value: T) -> Packed[T]:
 @cache
 def engine_version() -> str:
     """Of the code itself, so that an edit in a checkout invalidates results as an upgrade does."""
-    files = sorted(Path(ckptflow.__file__).parent.rglob("*.py"))
+    files = sorted(
+        p for p in Path(ckptflow.__file__).parent.rglob("*") if p.suffix in (".py", ".txt")
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+from ckptflow.checks.crcs import check_crcs
+from ckptflow.model import Model
 from ckptflow.output import slabs
 from ckptflow.output.plan import Plan, Slab
 from ckptflow.output.slabs import Receipt
@@ -14,9 +16,13 @@ def save(slab: Packed[Slab], staging: str) -> Packed[Receipt]:
 
 
 @step(cached=False)
-def seal(plan: Packed[Plan], receipts: list[Packed[Receipt]], staging: str) -> str:
-    """Write the headers, zip directories and small files."""
-    slabs.seal(plan.open(Plan), [receipt.open(Receipt) for receipt in receipts], Path(staging))
+def seal(
+    plan: Packed[Plan], model: Packed[Model], receipts: list[Packed[Receipt]], staging: str
+) -> str:
+    """Check the source's CRCs, and write the headers, zip directories and small files."""
+    opened = [receipt.open(Receipt) for receipt in receipts]
+    check_crcs(model.open(Model), opened, meter.tick)
+    slabs.seal(plan.open(Plan), opened, Path(staging))
     return staging
 
 

@@ -4,6 +4,7 @@ No two sizes are equal, heads / KV heads is not the number of KV heads, the rota
 neither the identity nor its own inverse, and norms, biases, theta and epsilon are not the defaults.
 """
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -79,6 +80,15 @@ def phi3():
     return randomise(transformers.Phi3ForCausalLM(config))
 
 
+def save_tokenizer(folder, size=SIZES["vocab_size"], end=7):
+    """One word for each id, and "<end>" at ``end``."""
+    words = {"<end>" if number == end else f"w{number}": number for number in range(size)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>")
+    fast.save_pretrained(folder)
+    return folder
+
+
 def load_strictly(folder, kind=transformers.AutoModelForCausalLM):
     model, report = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
@@ -90,6 +100,17 @@ def load_strictly(folder, kind=transformers.AutoModelForCausalLM):
 @torch.no_grad()
 def logits(folder, tokens=TOKENS):
     return load_strictly(folder)(tokens).logits
+
+
+def reply(folder):
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        load_strictly(folder),
+    )
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=40, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
 
 
 def saved_tensors(folder):

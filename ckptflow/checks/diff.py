@@ -11,6 +11,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.model import Description, Model, facts_of
 from ckptflow.parallel import on_threads
 from ckptflow.request import REPLICA_TOLERANCE
+from ckptflow.source.vocabulary import is_padding
 from ckptflow.tensors.recipes import Tensor, narrow
 from ckptflow.tensors.stream import Reader, Tick, no_tick
 
@@ -39,6 +40,9 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
         why = [f"{m.about.path}: {m.about.no_family}." for m in (a, b) if m.about.no_family]
         return Diff(False, 0, {"family": families}, [], [], why)
     fields, notes = _compare_facts(a, b)
+    for side, model in (("A", a), ("B", b)):
+        if assumptions := model.about.assumptions:
+            notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
     first, second = canonical(a), canonical(b)
     if common := _common_vocabulary(a, b):
         notes.append(f"The padding is unknown, so vocabularies were compared over {common} rows.")
@@ -70,8 +74,14 @@ def _common_vocabulary(a: Model, b: Model) -> int | None:
     if "vocab_size" not in a.about.unstated + b.about.unstated:
         return None
     shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
-    cut = (m for m in (a, b) if m.tensors["embed"].shape[0] > shorter)
-    return shorter if all("vocab_size" in m.about.unstated for m in cut) else None
+    for model in (a, b):
+        matrices = [model.tensors["embed"], model.tensors["head"]]
+        if matrices[0].shape[0] > shorter and not (
+            "vocab_size" in model.about.unstated
+            and is_padding(matrices, shorter, model.about.padding_multiples)
+        ):
+            return None
+    return shorter
 
 
 def _leaves_out(about: Description, fact: str) -> bool:

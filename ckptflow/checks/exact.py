@@ -7,11 +7,11 @@ from safetensors import SafetensorError, safe_open
 
 from ckptflow.checks.fingerprint import Digests, canonical, combine
 from ckptflow.errors import CkptflowError, VerificationError, bullets
-from ckptflow.model import Checkpoint, Description, Model, facts_of
-from ckptflow.output.manifest import Verification
+from ckptflow.model import MANIFEST, Checkpoint, Description, Model, facts_of
+from ckptflow.output.manifest import REVISION, Verification, read_manifest
 from ckptflow.request import Source
-from ckptflow.source.load import load
-from ckptflow.source.locate import locate
+from ckptflow.source.load import load_output
+from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
 from ckptflow.tensors.digest import Known
 from ckptflow.tensors.recipes import Tensor, Zeros, cast
@@ -55,9 +55,10 @@ class Comparison(NamedTuple):
 
 def reopen(folder: Path) -> tuple[Checkpoint, Model]:
     """Nothing of the plan is passed on: the layout and the architecture come from the files."""
-    source = Source(path=str(folder))
+    # 0.1.0 left more to ckptflow.json, such as the context length in Mistral's layout.
+    earlier = (folder / MANIFEST).is_file() and read_manifest(folder).revision < REVISION
     try:
-        checkpoint = load(locate(source), source)
+        checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_record=earlier)
         for name in checkpoint.about.files:
             if name.endswith(".safetensors"):
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
@@ -87,6 +88,9 @@ def compare(
         f"{name} is {found.get(name)!r}; expected {value!r}"
         for name, value in wanted.items()
         if found.get(name) != value
+    ]
+    problems += [
+        f"it does not state {n}" for n in output.about.unstated if n not in planned.unstated
     ]
     if output.about.layout != planned.layout:
         problems.append(f"it reads as {output.about.layout}; expected {planned.layout}")

@@ -8,6 +8,7 @@ import numpy as np
 from ckptflow.checks.consumers import CONSUMERS, Consumer
 from ckptflow.errors import CkptflowError, VerificationError
 from ckptflow.families import Decoder
+from ckptflow.families.decoder import LLAMA3_BANDS
 from ckptflow.layouts import LAYOUTS
 from ckptflow.model import Checkpoint, Description
 from ckptflow.output.manifest import Logits
@@ -17,23 +18,32 @@ from ckptflow.tensors.stream import Reader, Tick, no_tick
 TOKENS = 16
 # Of a block's largest output. Summing in another order gives about 1e-6.
 TOLERANCE = 5e-4
+# The facts that the forward pass below heeds. A model with any other is refused.
+RUNS = {
+    "model_type", "num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "ffn_size",
+    "vocab_size", "norm_eps", "context_length", "tied_embeddings", "sliding_window", "qkv_bias",
+    "qk_norm", "num_experts", "experts_per_token", "normalize_router", "rope_theta", "rope_factor",
+    "rope_type=linear", "rope_type=llama3", *LLAMA3_BANDS,
+}  # fmt: skip
 
 # name, function of the hidden states, and whether its result is added to them
 Step = tuple[str, Callable[[Array], Array], bool]
 
 
-def require_decoder(about: Description) -> None:
+def require_runnable(about: Description) -> None:
     if not isinstance(about.arch, Decoder):
         raise CkptflowError(
             f"verify=logits covers the decoder families, and this is a {about.arch.TITLE}. "
             "Use verify=exact."
         )
+    if beyond := about.arch.settings_beyond(RUNS):
+        raise CkptflowError(f"verify=logits cannot run {' or '.join(beyond)}. Use verify=exact.")
 
 
 def consumer_of(
     checkpoint: Checkpoint, reader: Reader, dtype: str = "keep", tick: Tick = no_tick
 ) -> Consumer:
-    require_decoder(checkpoint.about)
+    require_runnable(checkpoint.about)
     return CONSUMERS[LAYOUTS[checkpoint.about.layout].source](checkpoint, dtype, reader, tick)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckptflow.checks import exact
+from ckptflow.checks import earlier, exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
 from ckptflow.errors import CkptflowError, some
 from ckptflow.files import read_text, stamp
@@ -16,7 +16,6 @@ from ckptflow.output.manifest import (
     checksum,
     listing,
     read_manifest,
-    settings_of,
 )
 from ckptflow.output.plan import Plan
 from ckptflow.parallel import on_threads
@@ -117,8 +116,8 @@ def _refuse_other(folder: Path, differences: list[str]) -> CkptflowError:
 def screen(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
     """Refuse what can be refused without reading weights; return a manifest with our settings."""
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
-    differences = settings_of(plan).unlike(manifest.settings) if manifest else []
-    if manifest and not differences:
+    differences, lacks = earlier.compare(folder, manifest, plan) if manifest else ([], [])
+    if manifest and not differences and not (lacks and overwrite):
         return manifest
     require_only_ours(folder)
     if differences and not overwrite:

@@ -1,14 +1,12 @@
 """What every container shares: how a file to be written is described, and how damage is told."""
 
 import math
-import struct
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from ckptflow import limits
@@ -71,19 +69,23 @@ def length_of(piece: bytes | Hole) -> int:
     return piece.length if isinstance(piece, Hole) else len(piece)
 
 
+class MalformedError(Exception):
+    """What a parser found wrong in a file's bytes."""
+
+
 @contextmanager
 def damage_reported(path: Path | str, kind: str) -> Iterator[None]:
-    """Parsers index and unpack what a file gives them. This words whatever that raises."""
+    """Only what a parser says of the bytes is damage. Any other error is a fault of ours."""
     try:
         yield
-    except (
-        ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError,
-        ValueError, struct.error, zipfile.BadZipFile, zlib.error,
-    ) as error:  # fmt: skip
-        raise CkptflowError(
-            f"{path} is a damaged or cut-off {kind} ({str(error)[:200]}). "
-            "Download or copy it again."
-        ) from None
+    except (MalformedError, msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(path, kind, str(error)) from None
+
+
+def damaged(path: Path | str, kind: str, finding: str) -> CkptflowError:
+    return CkptflowError(
+        f"{path} is a damaged or cut-off {kind} ({finding[:200]}). Download or copy it again."
+    )
 
 
 def refuse_wrapping(path: Path, head: bytes) -> None:
@@ -96,14 +98,14 @@ def refuse_wrapping(path: Path, head: bytes) -> None:
 def whole_numbers(numbers: object) -> Shape:
     """Sizes, strides or offsets as a file gave them, checked."""
     if not isinstance(numbers, list | tuple) or len(numbers) > limits.DIMENSIONS:
-        raise ValueError(f"a shape is not a list of at most {limits.DIMENSIONS} numbers")
+        raise MalformedError(f"a shape is not a list of at most {limits.DIMENSIONS} numbers")
     if not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
-        raise ValueError("a size or offset is not a whole number")
+        raise MalformedError("a size or offset is not a whole number")
     return tuple(numbers)
 
 
 def checked_shape(numbers: object) -> Shape:
     shape = whole_numbers(numbers)
     if math.prod(n or 1 for n in shape) > limits.ELEMENTS:
-        raise ValueError(f"shape {shape} is above the limit of {limits.ELEMENTS:,} elements")
+        raise MalformedError(f"shape {shape} is above the limit of {limits.ELEMENTS:,} elements")
     return shape

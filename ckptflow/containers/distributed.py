@@ -12,6 +12,7 @@ from ckptflow.containers.base import (
     Frame,
     Hole,
     Item,
+    MalformedError,
     checked_shape,
     damage_reported,
     length_of,
@@ -50,35 +51,43 @@ class Index:
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.stat().st_size, limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
-            metadata = unpickle(self._path.read_bytes())[0].state
-            for key, entry in metadata["state_dict_metadata"].items():
-                if entry.name.endswith("TensorStorageMetadata"):
-                    self.shapes[_text(key)] = checked_shape(entry.state["size"].args[0])
-            for index, info in metadata["storage_data"].items():
-                corner, where = index.state.get("offset"), info.state
-                if where.get("transform_descriptors"):
-                    raise CkptflowError(f"{folder} has compressed chunks, which are not supported.")
-                extent = whole_numbers([where["offset"], where["length"]])
-                places = self._places.setdefault(_text(index.state["fqn"]), {})
-                corner = whole_numbers(corner.args[0]) if corner else ()
-                places[corner] = Place(_text(where["relative_path"]), *extent)
+            metadata = _attributes(unpickle(self._path.read_bytes())[0])
+            for key, entry in _dict(metadata.get("state_dict_metadata")).items():
+                if isinstance(entry, Record) and entry.name.endswith("TensorStorageMetadata"):
+                    self.shapes[_text(key)] = checked_shape(
+                        _numbers(_attributes(entry).get("size"))
+                    )
+            for index, info in _dict(metadata.get("storage_data")).items():
+                self._add_place(_attributes(index), _attributes(info))
+            # One wrong bit in a file's name can point at the same place in another rank's file.
+            chunks = [place for key in self.shapes for place in self._places.get(key, {}).values()]
+            if len(set(chunks)) != len(chunks):
+                raise MalformedError("it puts two chunks in one place")
+
+    def _add_place(self, index: dict[Any, Any], where: dict[Any, Any]) -> None:
+        if where.get("transform_descriptors"):
+            raise CkptflowError(f"{self._folder} has compressed chunks, which are not supported.")
+        extent = whole_numbers([where.get("offset"), where.get("length")])
+        corner = whole_numbers(_numbers(index["offset"])) if index.get("offset") else ()
+        places = self._places.setdefault(_text(index.get("fqn")), {})
+        places[corner] = Place(_text(where.get("relative_path")), *extent)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._places
+        return () in self._places.get(key, {})
 
     def value(self, key: str) -> Any:
         """An entry that is no tensor."""
-        with damage_reported(self._path, "checkpoint index"):
-            return self._open(self._places[key][()])
+        return self._open(self._places[key][()])
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         tensors = {}
         for key in filter(wanted, self.shapes):
             with damage_reported(self._path, "checkpoint index"):
-                chunks = [(corner, self._open(at)) for corner, at in self._places[key].items()]
-                rank = len(self.shapes[key])
-                if not all(isinstance(c, Stored) and len(c.shape) == rank for _, c in chunks):
-                    raise ValueError(f"a chunk of {key} is no tensor of {rank} dimensions")
+                places, rank = self._places.get(key, {}), len(self.shapes[key])
+                chunks = [(corner, self._open(place)) for corner, place in places.items()]
+                for corner, chunk in chunks:
+                    if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
+                        raise MalformedError(f"a chunk of {key} is no tensor of {rank} dimensions")
                 tensors[key] = _tile(key, chunks, self.shapes[key], 0)
         return tensors
 
@@ -89,21 +98,37 @@ class Index:
         reject_placeholder(path)
         with damage_reported(path, "chunk file"), path.open("rb") as file:
             if place.offset + place.length > path.stat().st_size:
-                raise ValueError("it is shorter than the index says")
+                raise MalformedError("it is shorter than the index says")
             return torch_file.read_zip(file, path, place.offset, place.length)
+
+
+def _dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise MalformedError("a table or a set of attributes is missing")
+    return value
+
+
+def _attributes(value: object) -> dict[Any, Any]:
+    return _dict(value.state if isinstance(value, Record) else None)
+
+
+def _numbers(size: object) -> object:
+    """What a ``torch.Size`` holds."""
+    return size.args[0] if isinstance(size, Record) and size.args else None
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError("a name is not text")
+        raise MalformedError("a name is not text")
     return value
 
 
 def _tile(key: str, chunks: list[tuple[Shape, Stored]], shape: Shape, axis: int) -> Tensor:
     """Join a grid of chunks, axis by axis, and require that it covers the shape exactly."""
     if axis == len(shape):
-        ((_, only),) = chunks
-        return only
+        if len(chunks) != 1:
+            raise MalformedError(f"the chunks of {key} do not fit together")
+        return chunks[0][1]
     parts: list[Tensor] = []
     end = 0
     ordered = sorted((c for c in chunks if c[1].size), key=lambda chunk: chunk[0][axis])
@@ -111,11 +136,11 @@ def _tile(key: str, chunks: list[tuple[Shape, Stored]], shape: Shape, axis: int)
         part = _tile(key, list(group), shape, axis + 1)
         first = parts[0] if parts else part
         if start != end or (part.dtype, part.shape[:axis]) != (first.dtype, first.shape[:axis]):
-            raise ValueError(f"the chunks of {key} do not fit together")
+            raise MalformedError(f"the chunks of {key} do not fit together")
         parts.append(part)
         end += part.shape[axis]
-    if end != shape[axis]:
-        raise ValueError(f"the chunks of {key} do not cover it")
+    if not parts or end != shape[axis]:
+        raise MalformedError(f"the chunks of {key} do not cover it")
     return concat(parts, axis)
 
 

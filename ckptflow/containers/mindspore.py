@@ -8,7 +8,14 @@ from typing import BinaryIO
 from zlib_ng import zlib_ng
 
 from ckptflow import limits
-from ckptflow.containers.base import FileSpec, Frame, Hole, checked_shape, damage_reported
+from ckptflow.containers.base import (
+    FileSpec,
+    Frame,
+    Hole,
+    MalformedError,
+    checked_shape,
+    damage_reported,
+)
 from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import DTYPES
 from ckptflow.tensors.recipes import Shape, Stored, dense_strides
@@ -29,12 +36,12 @@ def read(path: Path) -> dict[str, Stored]:
         for number, (key, length) in enumerate(_fields(file, 0, end)):
             limits.enforce(f"The number of tensors in {path}", number, limits.TENSORS)
             if key != _ENTRY:
-                raise ValueError("it has an unknown field; an encrypted file looks like this")
+                raise MalformedError("it has an unknown field; an encrypted file looks like this")
             name, dtype, shape, payload = _entry(file, length, path)
             if name != previous:  # a name that comes back later replaces the earlier tensor
                 pieces[name] = (dtype, shape, [])
             elif pieces[name][:2] != (dtype, shape):
-                raise ValueError(f"the pieces of {name} disagree")
+                raise MalformedError(f"the pieces of {name} disagree")
             pieces[name][2].append(payload)
             previous = name
         return {
@@ -77,7 +84,7 @@ def _joined(path: Path, name: str, dtype: str, shape: Shape, at: list[tuple[int,
     strides = dense_strides(shape)
     tensor = Stored(_DTYPE_NAMES[dtype], shape, str(path), at[0][0], strides, tuple(gaps))
     if position - tensor.offset != tensor.nbytes:
-        raise ValueError(f"{name} has {position - tensor.offset} bytes for the shape {shape}")
+        raise MalformedError(f"{name} has {position - tensor.offset} bytes for the shape {shape}")
     return tensor
 
 
@@ -89,18 +96,20 @@ def _fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]
         key, number = _read_varint(file), _read_varint(file)
         start = file.tell() + (number if key & 7 == 2 else 0)
         if start > end or key & 7 not in (0, 2):
-            raise ValueError("a field is malformed or reaches past the end")
+            raise MalformedError("a field is malformed or reaches past the end")
         yield key, number
 
 
 def _read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        byte = file.read(1)[0]
+        if not (raw := file.read(1)):
+            raise MalformedError("it ends inside a number")
+        byte = raw[0]
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
             return value
-    raise ValueError("a number is too long")
+    raise MalformedError("a number is too long")
 
 
 def _trailer(file: BinaryIO) -> tuple[int, int | None]:

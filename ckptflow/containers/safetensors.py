@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ckptflow import limits
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
     Hole,
+    MalformedError,
     checked_shape,
     damage_reported,
     whole_numbers,
@@ -21,46 +24,61 @@ from ckptflow.tensors.recipes import Stored, dense_strides
 _DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Any
+    data_offsets: tuple[int, int]
+
+
 def read(path: Path) -> dict[str, Stored]:
     size = path.stat().st_size
     with damage_reported(path, "safetensors file"), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if 8 + length > size:
-            raise ValueError(f"its header claims {length:,} bytes, and the file has {size:,}")
+            raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
-        header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
-        header.pop("__metadata__", None)
+        header = _header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
         tensors = {key: _tensor(path, 8 + length, key, entry) for key, entry in header.items()}
         end = 8 + length
         for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
             if tensor.offset != end:
-                raise ValueError("its tensors overlap or leave gaps")
+                raise MalformedError("its tensors overlap or leave gaps")
             end += tensor.nbytes
         if end != size:
-            raise ValueError(f"its header describes {end:,} bytes, and the file has {size:,}")
+            raise MalformedError(f"its header describes {end:,} bytes, and the file has {size:,}")
         return tensors
+
+
+def _header(raw: bytes) -> dict[str, _Entry]:
+    try:
+        header = json.loads(raw.decode(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"its header is not JSON: {error}") from None
+    if isinstance(header, dict):
+        header.pop("__metadata__", None)
+    return msgspec.convert(header, dict[str, _Entry])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
-        raise ValueError("its header has a name twice")
+        raise MalformedError("its header has a name twice")
     return mapping
 
 
-def _tensor(path: Path, data_start: int, key: str, entry: dict[str, Any]) -> Stored:
+def _tensor(path: Path, data_start: int, key: str, entry: _Entry) -> Stored:
     key.encode()  # JSON can spell a lone surrogate, which nothing can print or store
-    if entry["dtype"] not in _DTYPE_NAMES:
+    if entry.dtype not in _DTYPE_NAMES:
         raise CkptflowError(
-            f"{path}: {key} has the dtype {entry['dtype']}, which is not supported. "
+            f"{path}: {key} has the dtype {entry.dtype}, which is not supported. "
             "If the weights are quantised, convert the unquantised model."
         )
-    shape, (start, stop) = checked_shape(entry["shape"]), whole_numbers(entry["data_offsets"])
-    dtype = _DTYPE_NAMES[entry["dtype"]]
+    shape, (start, stop) = checked_shape(entry.shape), whole_numbers(entry.data_offsets)
+    dtype = _DTYPE_NAMES[entry.dtype]
     tensor = Stored(dtype, shape, str(path), data_start + start, dense_strides(shape))
     if tensor.nbytes != stop - start:
-        raise ValueError(f"{key} has {stop - start} bytes for the shape {shape}")
+        raise MalformedError(f"{key} has {stop - start} bytes for the shape {shape}")
     return tensor
 
 

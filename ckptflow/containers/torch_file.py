@@ -1,14 +1,13 @@
 """What ``torch.save`` writes: the zip, the older plain form, and TorchScript archives."""
 
-import io
 import math
 import mmap
-import struct
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
 
 from ckptflow import limits
 from ckptflow.containers import pickling, zip_frame
@@ -17,15 +16,17 @@ from ckptflow.containers.base import (
     Frame,
     Hole,
     Item,
+    MalformedError,
     checked_shape,
     damage_reported,
     whole_numbers,
 )
 from ckptflow.containers.unpickling import Record, unpickle
 from ckptflow.containers.zip_frame import Member
+from ckptflow.containers.zip_reading import Archive
 from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
-from ckptflow.tensors.recipes import Stored, dense_strides
+from ckptflow.tensors.recipes import Extent, Stored, dense_strides
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _UNTYPED = "torch.storage.UntypedStorage"
@@ -33,13 +34,21 @@ _STORAGE_DTYPES = {_UNTYPED: "uint8"} | {
     f"torch.{dtype.torch_storage}": name for name, dtype in DTYPES.items() if dtype.torch_storage
 }
 _TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 
 
 class _Storage(NamedTuple):
     dtype: str
-    offset: int
-    nbytes: int
+    extent: Extent
+
+
+class _Reference(NamedTuple):
+    """What a pickle says of a storage."""
+
+    kind: str
+    key: str
+    elements: int
 
 
 def read(path: Path) -> Any:
@@ -49,77 +58,25 @@ def read(path: Path) -> Any:
         return _read_legacy(file, path)
 
 
-class _Window(io.RawIOBase):
-    """A stretch of a file, as a file: a distributed checkpoint keeps many zips in one."""
-
-    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._at = file, start, length, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._length)[whence], 0)
-        return self._at
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(self._length - self._at, 0)
-        size = left if size is None or size < 0 else min(size, left)
-        if size > limits.HEADER_BYTES:
-            raise ValueError(f"a header is above the limit of {limits.HEADER_BYTES:,} bytes")
-        if not size:
-            return b""
-        self._file.seek(self._start + self._at)
-        self._at += size
-        return self._file.read(size)
-
-
 def read_zip(file: BinaryIO, path: Path, start: int, length: int) -> Any:
-    window = _Window(file, start, length)
-    archive = zipfile.ZipFile(window)
-    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "data.pkl" not in members:
+    archive = Archive(file, path, start, length)
+    if "data.pkl" not in archive:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
-
-    def small(name: str) -> bytes:
-        info = members[name]
-        limits.enforce(f"The size of {name} in {path}", info.file_size, limits.HEADER_BYTES)
-        if info.compress_type != zipfile.ZIP_STORED and (
-            info.compress_type != zipfile.ZIP_DEFLATED or info.file_size > length
-        ):
-            raise _compressed(path)
-        with archive.open(info) as member:
-            return member.read(info.file_size)
-
-    def locate(key: str) -> tuple[int, int]:
-        info = members[f"data/{key}"]
-        if info.compress_type != zipfile.ZIP_STORED:
-            raise _compressed(path)
-        window.seek(info.header_offset)
-        signature, name_length, extra_length = struct.unpack("<4s22x2H", window.read(30))
-        offset = info.header_offset + 30 + name_length + extra_length
-        if signature != b"PK\3\4" or info.header_offset < 0 or offset + info.file_size > length:
-            raise ValueError(f"storage {key} lies outside the file")
-        return start + offset, info.file_size
-
-    if "byteorder" in members and small("byteorder") != b"little":
+    if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
-    return unpickle(small("data.pkl"), 0, partial(_storage, locate), partial(_rebuild, path))[0]
-
-
-def _compressed(path: Path) -> CkptflowError:
-    return CkptflowError(
-        f"{path} was zipped again with compression, so it cannot be streamed. "
-        "Unzip it and repack it with `zip -0 -r`."
-    )
+    storage = partial(_storage, lambda key: archive.extent(f"data/{key}"))
+    return unpickle(archive.read("data.pkl"), 0, storage, partial(_rebuild, path))[0]
 
 
 def _read_legacy(file: BinaryIO, path: Path) -> Any:
     """Five pickles, then each storage behind its length. Offsets need a first pass for sizes."""
-    sizes: dict[str, int] = {}
+    references: dict[str, _Reference] = {}
 
-    def note_size(reference: Any) -> Record:
-        sizes[_key(reference)] = reference[4] * ITEM_SIZE[_STORAGE_DTYPES[reference[1].name]]
+    def note(persistent_id: Any) -> Record:
+        reference = _reference(persistent_id)
+        if reference.kind not in _STORAGE_DTYPES:
+            raise CkptflowError(f"{path} holds a {reference.kind}, which is not supported.")
+        references[reference.key] = reference
         return Record("storage")
 
     size = path.stat().st_size
@@ -132,55 +89,83 @@ def _read_legacy(file: BinaryIO, path: Path) -> Any:
                 "Save its state dict with torch.save."
             )
         system, body = unpickle(data, unpickle(data, at)[1])
+        if not isinstance(system, dict) or "little_endian" not in system:
+            raise MalformedError("it does not state its byte order")
         if not system["little_endian"]:
             raise CkptflowError(f"{path} is big-endian, which is not supported.")
-        keys, at = unpickle(data, unpickle(data, body, note_size)[1])
-        places = {}
-        for key in keys:
-            nbytes = sizes[key if isinstance(key, str) else ""]
-            places[key], at = (at + 8, nbytes), at + 8 + nbytes
-        if at > size:
-            raise ValueError(f"its header describes {at:,} bytes, and the file has {size:,}")
-        storage = partial(_storage, places.__getitem__)
+        keys, at = unpickle(data, unpickle(data, body, note)[1])
+        if sorted(msgspec.convert(keys, list[str])) != sorted(references):
+            raise MalformedError("its list of storages is not that of its tensors")
+        extents = _legacy_extents(file, at, size, [references[key] for key in keys])
+        storage = partial(_storage, extents.__getitem__)
         return unpickle(data, body, storage, partial(_rebuild, path))[0]
 
 
-def _key(reference: Any) -> str:
-    """A persistent id is ("storage", type, key, device, element count)."""
-    if reference[0] != "storage" or not isinstance(reference[2], str):
-        raise ValueError("it refers to something that is no storage")
-    if any(reference[5:]):  # before torch 0.4, a storage could be a slice of another
-        raise ValueError("it has storage views, which are not supported")
-    whole_numbers([reference[4]])
-    return reference[2]
+def _legacy_extents(
+    file: BinaryIO, at: int, size: int, storages: list[_Reference]
+) -> dict[str, Extent]:
+    extents = {}
+    for kind, key, elements in storages:
+        nbytes = elements * ITEM_SIZE[_STORAGE_DTYPES[kind]]
+        if at + 8 + nbytes > size:
+            raise MalformedError(f"storage {key} reaches past its {size:,} bytes")
+        file.seek(at)
+        if int.from_bytes(file.read(8), "little") != elements:
+            raise MalformedError(f"storage {key} is not where its header says")
+        extents[key] = Extent(at + 8, nbytes)
+        at += 8 + nbytes
+    return extents
 
 
-def _storage(locate: Callable[[str], tuple[int, int]], reference: Any) -> _Storage | Record:
-    key, dtype = _key(reference), _STORAGE_DTYPES.get(reference[1].name)
-    return _Storage(dtype, *locate(key)) if dtype else Record(reference[1].name)
+def _reference(persistent_id: Any) -> _Reference:
+    match persistent_id:
+        case ("storage", Record(name=kind), str(key), _, elements, *view):
+            if any(view):  # before torch 0.4, a storage could be a slice of another
+                raise MalformedError("it has storage views, which are not supported")
+            return _Reference(kind, key, *whole_numbers([elements]))
+    raise MalformedError("it refers to something that is no storage")
+
+
+def _storage(extent_of: Callable[[str], Extent], persistent_id: Any) -> _Storage | Record:
+    kind, key, _ = _reference(persistent_id)
+    if kind not in _STORAGE_DTYPES:
+        return Record(kind)
+    return _Storage(_STORAGE_DTYPES[kind], extent_of(key))
 
 
 def _rebuild(path: Path, record: Record) -> Any:
     """A tensor becomes a recipe. Any other call stays an inert record."""
-    args = record.args or ()
-    if record.name in _PARAMETERS:
-        return args[0]
-    if record.name == "torch._tensor._rebuild_from_type_v2" and isinstance(args[2], tuple):
-        return _rebuild(path, Record(args[0].name, args[2]))  # a tensor with attributes
-    if record.name not in _TENSORS or not isinstance(args[0], _Storage):
-        return record
-    storage, shape, strides = args[0], checked_shape(args[2]), whole_numbers(args[3])
-    dtype = args[6].name.removeprefix("torch.") if record.name.endswith("v3") else storage.dtype
-    flags = args[7 if record.name.endswith("v3") else 6 :]  # a pending negation or conjugation
-    if dtype not in DTYPES or any(flags):
-        return record
-    (first,), item = whole_numbers([args[1]]), ITEM_SIZE[dtype]
-    tensor = Stored(dtype, shape, str(path), storage.offset + first * item, strides)
+    match record.args:
+        case (tensor, *_) if record.name in _PARAMETERS:
+            return tensor
+        case (Record(name=maker), _, tuple(args), *_) if record.name == _WITH_ATTRIBUTES:
+            return record if maker == _WITH_ATTRIBUTES else _rebuild(path, Record(maker, args))
+        case (_Storage() as storage, first, shape, strides, *rest) if record.name in _TENSORS:
+            dtype, flags = storage.dtype, rest[2:]
+            if record.name.endswith("v3"):  # the dtype comes before the flags
+                if not flags or not isinstance(flags[0], Record):
+                    raise MalformedError("a tensor has no dtype")
+                dtype = flags.pop(0).name.removeprefix("torch.")
+            if dtype in DTYPES and not any(flags):  # a pending negation or conjugation
+                return _view(path, storage.extent, dtype, first, shape, strides)
+    return record
+
+
+def _view(path: Path, extent: Extent, dtype: str, first: Any, shape: Any, strides: Any) -> Stored:
+    skipped, item = whole_numbers([first])[0], ITEM_SIZE[dtype]
+    tensor = Stored(
+        dtype,
+        checked_shape(shape),
+        str(path),
+        extent.offset + skipped * item,
+        whole_numbers(strides),
+        checksummed=extent if extent.crc else None,
+    )
     if len(strides) != len(shape) or (
-        tensor.size and (first + tensor.span) * item > storage.nbytes
+        tensor.size and (skipped + tensor.span) * item > extent.length
     ):
-        raise ValueError(f"a tensor of shape {shape} reaches outside its storage")
-    if tensor.nbytes > storage.nbytes:  # with a stride of 0, a few bytes can pose as terabytes
+        raise MalformedError(f"a tensor of shape {tensor.shape} reaches outside its storage")
+    if tensor.nbytes > extent.length:  # with a stride of 0, a few bytes can pose as terabytes
         limits.enforce(
             f"The size of an expanded view in {path}", tensor.nbytes, limits.EXPANDED_BYTES
         )

@@ -11,6 +11,7 @@ from mmap import mmap
 from typing import Any
 
 from ckptflow import limits
+from ckptflow.containers.base import MalformedError
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -53,6 +54,18 @@ def unpickle(
 
     ``rebuild`` sees each would-be call, and may return a value to stand for it.
     """
+    try:
+        return _interpret(data, start, persistent, rebuild)
+    except (IndexError, struct.error):  # of the data or of the stack
+        raise MalformedError("its pickle ends early, or uses a value that it lacks") from None
+
+
+def _interpret(
+    data: bytes | mmap,
+    start: int,
+    persistent: Callable[[Any], Any],
+    rebuild: Callable[[Record], Any],
+) -> tuple[Any, int]:
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[int, Any] = {}
@@ -64,10 +77,12 @@ def unpickle(
             width = 1 if op in b"hq" else 4
             slot = int.from_bytes(data[at : at + width], "little")
             at += width
-            if op in b"hj":
+            if op in b"qr":
+                memo[slot] = stack[-1]
+            elif slot in memo:
                 stack.append(memo[slot])
             else:
-                memo[slot] = stack[-1]
+                raise MalformedError("its pickle recalls a value that it never stored")
         elif op == 0x94:
             memo[len(memo)] = stack[-1]
         elif op in _NUMBERS:
@@ -76,13 +91,17 @@ def unpickle(
         elif op in _SIZED:
             width, meaning = _SIZED[op]
             end = at + width + int.from_bytes(data[at : at + width], "little")
+            if end > len(data):
+                raise MalformedError("its pickle ends inside a value")
             stack.append(meaning(data[at + width : end]))
             at = end
         elif op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
         elif op in b"(":
             if len(outer) == limits.PICKLE_NESTING:
-                raise ValueError(f"its pickle is nested above the limit of {len(outer):,} levels")
+                raise MalformedError(
+                    f"its pickle is nested above the limit of {len(outer):,} levels"
+                )
             outer.append(stack)
             stack = []
         elif op in b"tuel1\x90\x91":
@@ -93,7 +112,7 @@ def unpickle(
                 stack.pop()  # keyword arguments
             args, function = stack.pop(), stack.pop()
             if not isinstance(args, tuple) or not isinstance(function, Record):
-                raise ValueError("its pickle has a malformed call")
+                raise MalformedError("its pickle has a malformed call")
             call = Record(function.name, args)
             stack.append(_dict_from(args) if call.name in _DICTS else rebuild(call))
         elif op in b"Q":
@@ -101,7 +120,7 @@ def unpickle(
         elif op in b"c":
             end = data.find(b"\n", data.find(b"\n", at) + 1)
             if not at < end < at + 1024:
-                raise ValueError("its pickle has a malformed class name")
+                raise MalformedError("its pickle has a malformed class name")
             stack.append(Record(data[at:end].decode().replace("\n", ".")))
             at = end + 1
         elif op in b"\x80\x95":
@@ -110,7 +129,7 @@ def unpickle(
             return stack.pop(), at
         else:
             _rearrange(op, stack)
-    raise ValueError(f"its pickle is above the limit of {limits.PICKLE_STEPS:,} instructions")
+    raise MalformedError(f"its pickle is above the limit of {limits.PICKLE_STEPS:,} instructions")
 
 
 def _dict_from(args: tuple[Any, ...]) -> dict[Any, Any]:
@@ -118,7 +137,10 @@ def _dict_from(args: tuple[Any, ...]) -> dict[Any, Any]:
     made: dict[Any, Any] = {}
     pairs = args[0] if args and isinstance(args[0], list) else []
     while pairs:  # used up, so that one list cannot fill many dicts
-        _set_items(made, [pairs[-1][0], pairs.pop()[1]])
+        pair = pairs.pop()
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise MalformedError("its pickle has a malformed dict")
+        _set_items(made, list(pair))
     return dict(reversed(made.items()))
 
 
@@ -130,6 +152,8 @@ def _close_mark(op: int, marked: list[Any], stack: list[Any]) -> None:
     elif op in b"u":
         _set_items(stack[-1], marked)
     elif op in b"e\x90" and not isinstance(stack[-1], Record):
+        if not isinstance(stack[-1], list):
+            raise MalformedError("its pickle appends to something that is no list")
         stack[-1].extend(marked)
 
 
@@ -152,22 +176,22 @@ def _rearrange(op: int, stack: list[Any]) -> None:
     elif op == 0x93:
         name, module = stack.pop(), stack.pop()
         if not isinstance(name, str) or not isinstance(module, str) or len(name + module) > 1024:
-            raise ValueError("its pickle has a malformed class name")
+            raise MalformedError("its pickle has a malformed class name")
         stack.append(Record(f"{module}.{name}"))
     elif op in b"0":
         stack.pop()
     elif op in b"2":
         stack.append(stack[-1])
     else:
-        raise ValueError(f"its pickle has the unknown instruction {op:#04x}")
+        raise MalformedError(f"its pickle has the unknown instruction {op:#04x}")
 
 
 def _set_items(target: Any, flat: list[Any]) -> None:
     if isinstance(target, Record):  # a subclass of dict
         target.state = target.state if isinstance(target.state, dict) else {}
         target = target.state
-    if not isinstance(target, dict):
-        raise ValueError("its pickle sets items on something that is no dict")
+    if not isinstance(target, dict) or len(flat) % 2:
+        raise MalformedError("its pickle has a malformed dict")
     for key, value in zip(flat[::2], flat[1::2], strict=True):
         # Hashing nested tuples can take exponential time or the whole stack.
         flat_key = isinstance(key, _SCALARS) or (

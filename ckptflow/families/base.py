@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from ckptflow import limits
 from ckptflow.tensors.recipes import Shape
@@ -51,6 +52,7 @@ class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
     # Stand-ins for facts that change outputs but no shape. Files that lack them can be inspected
     # and compared, but not converted.
     PLACEHOLDERS: ClassVar[Facts] = {}
+    IN_WORDS: ClassVar[dict[str, str]] = {}  # for messages, by ``name`` or ``name=value``
 
     @classmethod
     def family(cls) -> str:
@@ -60,6 +62,32 @@ class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
     def derive(cls, facts: Facts) -> Facts:
         """The facts that follow from these."""
         return {}
+
+    @classmethod
+    def simplified(cls, facts: Facts) -> Facts:
+        """The same facts, with each neutral spelling of a setting replaced by no setting."""
+        return facts
+
+    @classmethod
+    def taken_for_granted(cls, facts: Facts) -> dict[str, str]:
+        """Facts that these leave open, and that are then assumed to be neutral, in words."""
+        return {}
+
+    def settings_beyond(self, allowed: Collection[str]) -> list[str]:
+        """Each fact that is not neutral, and is allowed neither as ``name`` nor ``name=value``.
+
+        A fact's neutral value is its default. So a new fact, or a new choice for an old one, is
+        refused by every layout and check until it is listed there.
+        """
+        beyond = []
+        for fact in fields(self):
+            value = getattr(self, fact.name)
+            setting = f"{fact.name}={value}"
+            if value == fact.default or fact.name in allowed or setting in allowed:
+                continue
+            words = self.IN_WORDS.get(setting) or self.IN_WORDS.get(fact.name)
+            beyond.append(f"{words} ({setting})" if words else setting)
+        return beyond
 
     def has(self, kind: str) -> bool:
         when = self.KINDS[kind].when

@@ -32,6 +32,7 @@ _MLP = {
     "down": "hidden_size ffn_size",
 }
 _VOCABULARY = "vocab_size hidden_size"
+LLAMA3_BANDS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context")
 
 
 class Decoder(Architecture, frozen=True, kw_only=True, tag="decoder"):
@@ -46,6 +47,11 @@ class Decoder(Architecture, frozen=True, kw_only=True, tag="decoder"):
         **kinds(_LAYER + "experts.{expert}.", _MLP, "num_experts", alias="expert_"),
     }
     PLACEHOLDERS: ClassVar[Facts] = {"norm_eps": 1e-5, "rope_theta": 1e4}
+    IN_WORDS: ClassVar[dict[str, str]] = {
+        "rope_type=linear": "this linear RoPE scaling",
+        "rope_type=llama3": "llama3 RoPE scaling",
+        **dict.fromkeys(LLAMA3_BANDS, "RoPE scaling with other bands than Llama 3's"),
+    }
 
     num_layers: Repeats
     hidden_size: Size
@@ -102,6 +108,31 @@ class Decoder(Architecture, frozen=True, kw_only=True, tag="decoder"):
             derived["num_kv_heads"] = kv_size // head_dim if kv_size and head_dim else heads
         return derived
 
+    @classmethod
+    def simplified(cls, facts: Facts) -> Facts:
+        facts = dict(facts)
+        if facts.get("sliding_window") == 0:
+            facts["sliding_window"] = None
+        if facts.get("rope_type") in ("linear", "llama3") and facts.get("rope_factor") == 1:
+            facts["rope_type"] = "default"
+        if facts.get("rope_type") == "default":
+            facts.pop("rope_factor", None)
+        if facts.get("rope_type") in ("default", "linear"):
+            facts = {name: value for name, value in facts.items() if name not in LLAMA3_BANDS}
+        return facts
+
+    @classmethod
+    def taken_for_granted(cls, facts: Facts) -> dict[str, str]:
+        variant = VARIANTS.get(facts.get("model_type", ""))
+        words = {"rope_type": "no RoPE scaling"}
+        if facts.get("rope_type") == "linear":
+            words["rope_factor"] = "a RoPE factor of 1"
+        if not variant or variant.sliding_window:
+            words["sliding_window"] = "no sliding window"
+        if facts.get("num_experts") and (not variant or "normalize_router" in variant.hf_keys):
+            words["normalize_router"] = "a normalised router"
+        return {name: text for name, text in words.items() if name not in facts}
+
     @property
     def q_size(self) -> int:
         return self.num_heads * self.head_dim
@@ -113,12 +144,6 @@ class Decoder(Architecture, frozen=True, kw_only=True, tag="decoder"):
     @property
     def dense(self) -> bool:
         return not self.num_experts
-
-    @property
-    def standard_llama3_bands(self) -> bool:
-        """Meta's and Megatron's code fix these three numbers of Llama 3 scaling."""
-        bands = self.rope_low_freq_factor, self.rope_high_freq_factor, self.rope_original_context
-        return self.rope_type != "llama3" or bands == (1, 4, 8192)
 
     def ties(self) -> dict[str, str]:
         return {"head": "embed"} if self.tied_embeddings else {}

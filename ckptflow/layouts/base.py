@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -13,7 +13,15 @@ from ckptflow.errors import CkptflowError, some
 from ckptflow.families import AnyArchitecture
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts.table import Entry, Table, expand, unranked
-from ckptflow.model import Description, Options, RotaryOrder, StoredTensors
+from ckptflow.model import (
+    Description,
+    Options,
+    RotaryOrder,
+    SideFile,
+    StoredTensors,
+    UnknownSetting,
+)
+from ckptflow.tensors.recipes import Tensor
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -21,14 +29,40 @@ Items = list[tuple[Entry, Item]]
 WeightFile = tuple[FileSpec, list[Entry]]  # an entry for each item
 
 
+class PaddedVocabulary(NamedTuple):
+    """Embedding rows of which the last may be padding."""
+
+    rows: int
+    matrices: list[Tensor]  # the embedding and the head, whole
+    multiples: list[int]  # what the trainer may have padded to a multiple of
+    stated_size: int | None
+    stated_reliably: bool  # or else it may be from before tokens were added
+    usually_unpadded: bool  # the trainer keeps Hugging Face's number of rows
+
+
+class Companions(NamedTuple):
+    """What a checkpoint keeps or names outside its root folder, the best first."""
+
+    configs: tuple[Path, ...] = ()
+    own_tokenizers: tuple[Path, ...] = ()
+    bases: tuple[Path, ...] = ()  # folders that may have the model's config.json
+    named_tokenizers: tuple[Path, ...] = ()
+
+
 class Found(Struct, kw_only=True):
     """What a layout's own files say."""
 
     family: type[Architecture]
     stored: StoredTensors
-    facts: Facts
+    measured: Facts = {}  # from the tensors' shapes
+    facts: Facts = {}  # from the config
+    config: str = "the files"  # its name
+    implied: Facts = {}  # what the format or its loader takes, where the config is silent
     defaults: Facts = {}  # fair guesses at facts that the files do not state
     placeholders: Facts = {}  # as ``Architecture.PLACEHOLDERS``
+    granted: dict[str, str] = {}  # as ``Architecture.taken_for_granted``
+    unknown_settings: list[UnknownSetting] = []
+    vocabulary: PaddedVocabulary | None = None
     options: Options = field(default_factory=Options)
     hf_config: dict[str, Any] = {}
     extras: bytes = b""
@@ -53,6 +87,15 @@ class Layout:
     settings: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
     rotary: ClassVar[RotaryOrder] = "halves"
     default_dtype: ClassVar[str] = "keep"
+    # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
+    # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.
+    states: ClassVar[frozenset[str]] = frozenset()
+    remembers: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        # A fact that is listed by its values is allowed with those alone.
+        return self.states | (self.remembers - {each.partition("=")[0] for each in self.states})
 
     def table(self, arch: Any, options: Options) -> Table:
         raise NotImplementedError
@@ -63,6 +106,10 @@ class Layout:
     def stores_ties(self, options: Options) -> bool:
         """Whether a tied tensor is written a second time, under its own name."""
         return True
+
+    def omitted(self, about: Description) -> Collection[str]:
+        """The logical tensors that are not written, since the loader ties them to another."""
+        return () if self.stores_ties(about.options) else about.arch.ties()
 
     # Reading
 
@@ -78,6 +125,13 @@ class Layout:
         """The folder of the config and side files that go with a source path."""
         return path if path.is_dir() else path.parent
 
+    def markers(self, files: list[Path]) -> list[Path]:
+        """Other files that belong to the format, and so are not left behind."""
+        return []
+
+    def companions(self, files: list[Path], root: Path) -> Companions:
+        return Companions()
+
     def read(self, files: list[Path], root: Path, known: Facts) -> Found:
         """``known`` is what the user and ckptflow.json say; the caller merges it in."""
         raise NotImplementedError
@@ -89,8 +143,12 @@ class Layout:
         return arch
 
     def obstacles(self, arch: Any) -> Iterable[str]:
-        """Settings that change the model's outputs, and that this layout cannot state."""
+        """Values that this layout cannot state, of facts that it can."""
         return ()
+
+    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+        """Those that its loader can bear."""
+        return files
 
     def needless_facts(self, options: Options) -> frozenset[str]:
         """Facts that may stay unstated when writing."""
@@ -159,15 +217,6 @@ def require_ranks(files: list[Path], expected: int) -> None:
             f"{files[0]} is one of {expected} shards, but {len(files)} were found. Set source.path "
             "to the folder, and if a shard is missing there, download or copy it again."
         )
-
-
-def stated(config: Mapping[str, Any], keys: Mapping[str, str]) -> Facts:
-    """The facts in a config, given each fact's key there."""
-    return {fact: config[key] for fact, key in keys.items() if config.get(key) is not None}
-
-
-def as_config(arch: Architecture, keys: Mapping[str, str]) -> dict[str, Any]:
-    return {key: getattr(arch, fact) for fact, key in keys.items()}
 
 
 def main_dtype(items: Items) -> str:

@@ -69,6 +69,8 @@ class CodeGeeXLayout(Layout):
     source = "codegeex"
     families = (CodeGeeX,)
     settings = ("tp",)
+    states = frozenset({"num_layers", "hidden_size", "ffn_size", "vocab_size", "context_length"})
+    remembers = frozenset({"num_heads"})
 
     def table(self, arch: CodeGeeX, options: Options) -> Table:
         return TABLE
@@ -101,7 +103,7 @@ class CodeGeeXLayout(Layout):
         return Found(
             family=CodeGeeX,
             stored={FILE.format(rank): {**tensors} for rank, tensors in enumerate(ranks)},
-            facts=measure(TABLE, CodeGeeX, ranks[0], len(files)),
+            measured=measure(TABLE, CodeGeeX, ranks[0], len(files)),
             options=Options(tp=len(files)),
             extras=pickling.dumps(plain),
             notes=[f"Passed over {some(dropped)}: not plain values."] if dropped else [],

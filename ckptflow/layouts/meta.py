@@ -16,15 +16,14 @@ from ckptflow.layouts.base import (
     Items,
     Layout,
     Package,
-    as_config,
     by_file,
     existing,
     numbered,
     one_file,
     require_ranks,
-    stated,
     undivided,
 )
+from ckptflow.layouts.configs import as_config, shown, stated, unknown_settings
 from ckptflow.layouts.table import (
     COLUMNS,
     ROWS,
@@ -36,7 +35,7 @@ from ckptflow.layouts.table import (
     measure,
     table,
 )
-from ckptflow.model import Description, Options
+from ckptflow.model import Description, Options, UnknownSetting
 from ckptflow.tensors.recipes import Tensor
 
 PARAMS = "params.json"
@@ -85,6 +84,13 @@ _REFUSED = {
 }
 
 
+_FIXED = {"activation": "silu", "causal": True, "model_type": "transformer", "use_qk_norm": False}
+_KNOWN = {*KEYS.values(), *_SCALING_KEYS.values(), *_REFUSED, *_FIXED}
+_KNOWN |= {"_sliding_window", "sliding_window", "max_position_embeddings", "tied_embeddings", "moe"}
+_KNOWN |= {"use_scaled_rope", "max_batch_size", "max_seq_len"}
+_KNOWN |= {"ffn_dim_multiplier", "head_dim", "hidden_dim", "multiple_of"}  # the shapes show these
+
+
 def read_params(root: Path) -> dict[str, Any]:
     params = read_json(root / PARAMS) if existing(root, PARAMS) else {}
     for key, what in _REFUSED.items():
@@ -92,9 +98,42 @@ def read_params(root: Path) -> dict[str, Any]:
             raise CkptflowError(
                 f"{root / PARAMS} describes {what} ({key}), which is not supported."
             )
+    for key, value in _FIXED.items():
+        if params.get(key) not in (None, value):
+            raise CkptflowError(
+                f"{root / PARAMS} has {shown(key, params[key])}, which no supported family has."
+            )
     if params.get("vocab_size") == -1:  # LLaMA 1 and Llama 2 leave it to the tokenizer
         del params["vocab_size"]
     return params
+
+
+def params_facts(params: dict[str, Any], root: Path) -> Facts:
+    """What Meta's and Mistral's params.json state alike."""
+    facts = stated(params, KEYS | _SCALING_KEYS | {"tied_embeddings": "tied_embeddings"})
+    if params.get("use_scaled_rope"):
+        facts["rope_type"] = "llama3"
+    window = params.get("sliding_window") or params.get("_sliding_window")
+    windows = window if isinstance(window, list) else [window]  # a list repeats over the layers
+    if any(each != windows[0] for each in windows):
+        raise CkptflowError(
+            f"{root / PARAMS} has {shown('sliding_window', window)}: windows that differ by layer "
+            "are not supported."
+        )
+    if windows and windows[0]:
+        facts["sliding_window"] = windows[0]
+    return facts
+
+
+def params_implied(params: dict[str, Any]) -> Facts:
+    if not params:
+        return {}
+    context = stated(params, {"context_length": "max_position_embeddings"})
+    return {"rope_type": "default", "sliding_window": None} | context
+
+
+def unknown_params(params: dict[str, Any]) -> list[UnknownSetting]:
+    return unknown_settings(params, _KNOWN, PARAMS)
 
 
 def fixed_head_size(arch: Decoder) -> Iterator[str]:
@@ -108,6 +147,10 @@ class Meta(Layout):
     families = (Decoder,)
     settings: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
     rotary = "pairs"
+    states = frozenset({*KEYS, "head_dim", "ffn_size", "rope_type=llama3"})
+    remembers = frozenset(
+        {"model_type", "context_length", "tied_embeddings", "rope_factor", "num_kv_heads"}
+    )
     file_name = "consolidated.{:02d}.pth"
 
     def table(self, arch: Decoder | None, options: Options) -> Table:
@@ -125,33 +168,32 @@ class Meta(Layout):
         ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
         options = _options(ranks[0], files)
-        facts = measure(self.table(None, options), Decoder, ranks[0], len(files))
+        measured = measure(self.table(None, options), Decoder, ranks[0], len(files))
+        facts = params_facts(params, root)
         if params:
-            scaled = "llama3" if params.get("use_scaled_rope") else "default"
-            facts |= {"rope_theta": 1e4, "rope_type": scaled}
-            facts |= stated(params, KEYS | _SCALING_KEYS)
+            facts = {"rope_theta": 1e4, "rope_type": "default"} | facts
         one_head_each = facts.get("num_kv_heads") == len(files)
         if one_head_each and known.get("num_kv_heads") in _divisors(len(files)):
             # More shards than KV heads: params.json counts each copy of a head.
             facts["num_kv_heads"] = known["num_kv_heads"]
-            options = replace(options, kv_copies=len(files) // known["num_kv_heads"])
-        merged = known | facts
+            options = replace(options, kv_copies=len(files) // int(known["num_kv_heads"]))
         return Found(
             family=Decoder,
             stored={self.file_name.format(rank): tensors for rank, tensors in enumerate(ranks)},
+            measured=measured,
             facts=facts,
-            defaults={"tied_embeddings": False, "context_length": _usual_context(merged)},
+            config=PARAMS,
+            implied=params_implied(params),
+            defaults={"tied_embeddings": False, "context_length": _usual_context(known | facts)},
+            unknown_settings=unknown_params(params),
             options=options,
             notes=notes,
         )
 
     def obstacles(self, arch: Decoder) -> Iterator[str]:
         yield from fixed_head_size(arch)
-        if arch.sliding_window:
-            yield f"sliding_window={arch.sliding_window}"
-        factor_known = arch.rope_type != "llama3" or arch.rope_factor in (8, 32)
-        if arch.rope_type == "linear" or not (factor_known and arch.standard_llama3_bands):
-            yield f"this {arch.rope_type} RoPE scaling (factor {arch.rope_factor:g})"
+        if arch.rope_type == "llama3" and arch.rope_factor not in (8, 32):
+            yield f"rope_factor={arch.rope_factor:g}"
 
     def tp_problem(self, arch: Decoder, options: Options) -> str | None:
         counts = arch.split_counts() | {"tokens": arch.vocab_size}

@@ -9,17 +9,8 @@ from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
 from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts import meta
-from ckptflow.layouts.base import (
-    Found,
-    Items,
-    Layout,
-    Package,
-    as_config,
-    existing,
-    main_dtype,
-    one_file,
-    stated,
-)
+from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
+from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf.decoder import LLAMA3_KEYS
 from ckptflow.layouts.table import Table, measure, table
 from ckptflow.model import Description, Options
@@ -48,6 +39,13 @@ KEYS = {
 }
 # Not pad_token_id: many models pad with their end-of-turn token, which must not be masked.
 _TOKEN_IDS = {key: key for key in ("bos_token_id", "eos_token_id")}
+_KNOWN = {*KEYS.values(), *_TOKEN_IDS, "extend_method", "scaling_factor", "tie_word_embeddings"}
+_KNOWN |= {
+    "batch_size", "compute_dtype", "embedding_init_type", "ffn_dim_multiplier", "fused_rms_norm",
+    "layernorm_compute_type", "multiple_of", "pad_token_id", "param_init_type", "residual_dtype",
+    "rotary_dtype", "seq_length", "softmax_compute_type", "type", "use_flash_attention", "use_past",
+    "use_rope_slice",
+}  # fmt: skip
 _PADDING_NOTE = (
     "MindFormers masks every input token that equals its pad_token_id, 0 by default. "
     "Set that to an id that your text never has."
@@ -58,6 +56,8 @@ class MindSpore(Layout):
     name = "mindspore"
     source = "mindspore"
     families = (Decoder,)
+    states = frozenset({*KEYS, *LLAMA3_KEYS, "head_dim", "rope_type=llama3"})
+    remembers = frozenset({"model_type", "tied_embeddings"})
 
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
@@ -77,27 +77,32 @@ class MindSpore(Layout):
             for key in state:
                 del tensors[key]
         config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
-        facts = measure(TABLE, Decoder, tensors) | stated(config, KEYS)
+        facts = stated(config, KEYS)
         if config.get("tie_word_embeddings"):
             facts["tied_embeddings"] = True
         if (known | facts).get("tied_embeddings") and EMBEDDING in tensors:
             tensors.setdefault("lm_head.weight", tensors[EMBEDDING])  # a tied model saves no head
         method = config.get("extend_method", "None")
         if method == "LLAMA3":
-            facts |= {"rope_type": "llama3"} | stated(config["scaling_factor"], LLAMA3_KEYS)
+            scaling = typed(config, "scaling_factor", dict, root / CONFIG)
+            facts |= {"rope_type": "llama3"} | stated(scaling, LLAMA3_KEYS)
         elif method != "None":
             raise CkptflowError(f"{root / CONFIG}: the RoPE type {method} is not supported.")
-        defaults = {"tied_embeddings": False, "context_length": 2048}
         return Found(
-            family=Decoder, stored={"": tensors}, facts=facts, defaults=defaults, notes=notes
+            family=Decoder,
+            stored={"": tensors},
+            measured=measure(TABLE, Decoder, tensors),
+            facts=facts,
+            config=CONFIG,
+            implied={"rope_type": "default", "sliding_window": None} if config else {},
+            defaults={"tied_embeddings": False, "context_length": 2048},
+            unknown_settings=unknown_settings(config, _KNOWN, CONFIG),
+            hf_config=stated(config, _TOKEN_IDS),
+            notes=notes,
         )
 
     def obstacles(self, arch: Decoder) -> Iterator[str]:
-        yield from meta.fixed_head_size(arch)
-        if arch.sliding_window:
-            yield f"sliding_window={arch.sliding_window}"
-        if arch.rope_type == "linear":
-            yield "linear RoPE scaling"
+        return meta.fixed_head_size(arch)
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
         arch = about.arch

@@ -1,27 +1,20 @@
-"""Mistral's own layout: Meta's names and rotary order, in one file, with explicit sizes."""
+"""Mistral's own layout: Meta's names and rotary order, with explicit sizes."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
 from ckptflow.files import json_bytes
 from ckptflow.layouts import meta
-from ckptflow.layouts.base import (
-    Found,
-    Items,
-    Layout,
-    Package,
-    as_config,
-    existing,
-    one_file,
-    stated,
-)
+from ckptflow.layouts.base import Found, Items, Layout, Package, existing, one_file
+from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.hf import shards
 from ckptflow.layouts.table import Table, measure, table
-from ckptflow.model import Description, Options
+from ckptflow.model import Description, Options, SideFile
 
 FILE = "consolidated.safetensors"
+INDEX = FILE + ".index.json"
 TABLE = meta.TABLE | table(
     "layers.{layer}.feed_forward.",
     {
@@ -40,6 +33,8 @@ class Mistral(Layout):
     source = "meta"
     families = (Decoder,)
     rotary = "pairs"
+    states = frozenset({*KEYS, *MOE_KEYS, "sliding_window", "context_length"})
+    remembers = frozenset({"model_type", "tied_embeddings"})
 
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
@@ -48,33 +43,47 @@ class Mistral(Layout):
         older = existing(folder, "consolidated.00.pth")
         if older and "hidden_dim" in meta.read_params(folder):
             return older
-        return existing(folder, FILE)
+        if single := existing(folder, FILE):
+            return single
+        if existing(folder, INDEX):
+            return shards.listed_files(folder / INDEX)
+        return shards.numbered_files(folder, "consolidated", ".safetensors")
 
     def read(self, files: list[Path], root: Path, known: Facts) -> Found:
         notes: list[str] = []
-        tensors = unwrapped(read_state_dict(files[0], notes), files[0])
+        tensors = unwrapped(shards.read(files, root / INDEX, notes), files[0])
         # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.
         params = meta.read_params(root)
-        facts = measure(TABLE, Decoder, tensors) | stated(params, KEYS)
-        facts |= stated(params, {"sliding_window": "sliding_window"})
-        facts |= stated(params.get("moe") or {}, MOE_KEYS)
-        defaults = {
-            "model_type": "mixtral" if facts.get("num_experts") else "mistral",
-            "tied_embeddings": False,
-            "context_length": params.get("max_position_embeddings", 32768),
-        }
+        moe = typed(params, "moe", dict, root / meta.PARAMS)
+        measured = measure(TABLE, Decoder, tensors)
+        facts = meta.params_facts(params, root) | stated(params, KEYS) | stated(moe, MOE_KEYS)
+        if facts.get("tied_embeddings") and meta.EMBEDDING in tensors:
+            tensors.setdefault("output.weight", tensors[meta.EMBEDDING])
+        unknown = unknown_settings(moe, MOE_KEYS.values(), meta.PARAMS, "moe.")
         return Found(
-            family=Decoder, stored={"": tensors}, facts=facts, defaults=defaults, notes=notes
+            family=Decoder,
+            stored={"": tensors},
+            measured=measured,
+            facts=facts,
+            config=meta.PARAMS,
+            implied=meta.params_implied(params) | ({"normalize_router": True} if moe else {}),
+            defaults={
+                "model_type": "mixtral" if measured.get("num_experts") else "mistral",
+                "tied_embeddings": False,
+                "context_length": 32768,
+            },
+            unknown_settings=meta.unknown_params(params) + unknown,
+            notes=notes,
         )
 
-    def obstacles(self, arch: Decoder) -> Iterator[str]:
-        if arch.rope_type != "default":
-            yield f"{arch.rope_type} RoPE scaling"
+    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+        """Mistral's loader insists on finding one tokenizer."""
+        return {name: file for name, file in files.items() if not file.renamed}
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
         arch = about.arch
         assert isinstance(arch, Decoder)
-        params = as_config(arch, KEYS)
+        params = as_config(arch, KEYS) | {"max_position_embeddings": arch.context_length}
         if arch.sliding_window:
             params["sliding_window"] = arch.sliding_window
         if arch.num_experts:

@@ -11,8 +11,9 @@ from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
 from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import Found, Items, Layout, Package, existing, one_file
+from ckptflow.layouts.configs import shown, typed, unknown_settings
 from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
-from ckptflow.model import Description, Options
+from ckptflow.model import Description, Options, UnknownSetting
 
 FILE, CONFIG = "open_clip_pytorch_model.bin", "open_clip_config.json"
 _BLOCK = with_biases(
@@ -45,6 +46,23 @@ TABLE = {
 }
 _NO_WEIGHTS = re.compile(r"input_resolution|context_length|vocab_size|(.*\.)?attn_mask")
 _HEAD_SIZE = 64
+TOWER_FACTS = frozenset(
+    {"num_layers", "hidden_size", "ffn_size", "num_heads", "patch_size", "image_size", "channels"}
+    | {"norm_eps", "activation=quick_gelu", "activation=gelu"}
+)
+# Keys of a tower's config that change outputs, with the values that the family covers.
+_FIXED = {
+    "pool_type": ("tok", "argmax"),
+    "no_causal_mask": (False,),
+    "norm_kwargs": (None,),
+    "act_kwargs": (None,),
+    "global_average_pool": (False,),
+}
+_KNOWN = {
+    *_FIXED, "context_length", "custom_text", "embed_dim", "head_width", "heads",
+    "hf_tokenizer_name", "image_size", "layers", "mlp_ratio", "patch_dropout", "patch_size",
+    "preprocess_cfg", "quick_gelu", "text_cfg", "vision_cfg", "vocab_size", "width",
+}  # fmt: skip
 
 
 def openai_defaults(facts: Facts) -> Facts:
@@ -72,6 +90,10 @@ class OpenAIClip(Layout):
     name = "openai_clip"
     source = "openai_clip"
     families = (Clip,)
+    states = TOWER_FACTS | {
+        "post_norm", "embed_size", "text_num_layers", "text_hidden_size", "text_ffn_size",
+        "text_num_heads", "vocab_size", "context_length",
+    }  # fmt: skip
 
     def table(self, arch: Clip, options: Options) -> Table:
         return TABLE
@@ -95,18 +117,23 @@ class OpenAIClip(Layout):
             raise CkptflowError(
                 f"{files[0]} is a ResNet CLIP, or no CLIP. Only ViTs are supported."
             )
-        facts = measure(TABLE, Clip, tensors)
+        measured = measure(TABLE, Clip, tensors)
+        facts: Facts = {}
+        unknown: list[UnknownSetting] = []
         if existing(root, CONFIG):
             config = read_json(root / CONFIG)
-            facts |= _config_facts(config, facts, root / CONFIG)
+            facts, unknown = _config_facts(config, measured, root / CONFIG)
             if steps := config.get("preprocess_cfg"):
                 notes.append(f"The preprocess_cfg of {CONFIG} is not carried over: {steps}.")
         return Found(
             family=Clip,
             stored={"": tensors},
+            measured=measured,
             facts=facts,
-            defaults=openai_defaults(facts),
-            placeholders={"text_num_heads": 1} if facts.get("text_num_layers") else {},
+            config=CONFIG,
+            defaults=openai_defaults(measured),
+            placeholders={"text_num_heads": 1} if measured.get("text_num_layers") else {},
+            unknown_settings=unknown,
             notes=notes,
         )
 
@@ -162,25 +189,28 @@ def _ratio(ffn_size: int, width: int) -> float:
     )
 
 
-def _config_facts(config: dict[str, Any], measured: Facts, path: Path) -> Facts:
-    model = config.get("model_cfg", config)
-    vision, text = model.get("vision_cfg") or {}, model.get("text_cfg") or {}
-    usual = {"pool_type": ("tok", "argmax"), "no_causal_mask": (False,), "norm_kwargs": (None,)}
-    usual |= {"act_kwargs": (None,), "global_average_pool": (False,)}
+def _config_facts(
+    config: dict[str, Any], measured: Facts, path: Path
+) -> tuple[Facts, list[UnknownSetting]]:
+    model = typed(config, "model_cfg", dict, path) or config
+    vision, text = typed(model, "vision_cfg", dict, path), typed(model, "text_cfg", dict, path)
     for tower in (vision, text):
-        for key, allowed in usual.items():
+        for key, allowed in _FIXED.items():
             if key in tower and tower[key] not in allowed:
-                raise CkptflowError(f"{path}: {key}={tower[key]!r} is not supported.")
+                raise CkptflowError(f"{path}: {shown(key, tower[key])} is not supported.")
+    head_size = typed(vision, "head_width", int, path) or _HEAD_SIZE
     facts: Facts = {
         "activation": "quick_gelu" if model.get("quick_gelu") else "gelu",
         "norm_eps": 1e-5,
-        "num_heads": measured.get("hidden_size", 0) // vision.get("head_width", _HEAD_SIZE),
+        "num_heads": measured.get("hidden_size", 0) // head_size,
     }
     if size := vision.get("image_size"):
-        height, width = size if isinstance(size, list) else (size, size)
-        if height != width:
-            raise CkptflowError(f"{path}: image_size={size} is not supported, only squares.")
-        facts["image_size"] = height
+        sides = size if isinstance(size, list) else [size]
+        if any(side != sides[0] for side in sides):
+            raise CkptflowError(
+                f"{path}: {shown('image_size', size)} is not supported, only squares."
+            )
+        facts["image_size"] = sides[0]
     if measured.get("text_num_layers"):
         facts["text_num_heads"] = text.get("heads", 8)
-    return facts
+    return facts, unknown_settings(model | vision | text, _KNOWN, CONFIG)

@@ -19,6 +19,7 @@ from ckptflow.source.record import FORMAT_VERSION, read_versioned
 from ckptflow.tensors.stream import BLOCK_BYTES, Tick, no_tick
 from ckptflow.version import __version__
 
+REVISION = 2  # of what a conversion writes; checks/earlier.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
 
 
@@ -56,7 +57,11 @@ class Settings(Struct, frozen=True):
 
     def unlike(self, earlier: "Settings") -> list[str]:
         """Facts that only a later version knows do not count: an upgrade invalidates nothing."""
-        facts = [n for n, v in earlier.architecture.items() if self.architecture.get(n) != v]
+        facts = [
+            f"{name}: {value!r:.40} there and {self.architecture.get(name)!r:.40} here"
+            for name, value in earlier.architecture.items()
+            if self.architecture.get(name) != value
+        ]
         names = (n for n in self.__struct_fields__ if n != "architecture")
         return [n for n in names if getattr(self, n) != getattr(earlier, n)] + facts
 
@@ -71,6 +76,7 @@ class SourceRecord(Struct, frozen=True):
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
+    revision: int = 1
     created: str
     versions: dict[str, str]
     config: dict[str, Any]
@@ -79,8 +85,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     model: str
     random_weights: bool
     verification: Verification
+    assumptions: list[str] = []
+    fact_origins: dict[str, str] = {}
     launch_flags: list[str]
     left_out: list[str]
+    left_behind: list[str] = []
     notes: list[str]
     warnings: list[str]
     files: dict[str, FileRecord]  # all but the manifest

@@ -85,7 +85,21 @@ def describe_output(source: Description, target: Target) -> Description:
     if problem := layout.tp_problem(arch, options):
         valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
         raise CkptflowError(f"target.tp={options.tp} {problem}. Valid sizes: {valid}.")
-    return replace(source, layout=layout.name, arch=arch, options=layout.settle(arch, options))
+    unknown = source.unknown_settings
+    if layout.source == "hf":
+        unknown = [setting for setting in unknown if not setting.kept_in_hf]
+    notes = list(source.notes)
+    if others := [setting.text for setting in unknown if not setting.may_change_outputs]:
+        notes.append(f"Passed over settings that ckptflow does not know: {some(others, 6)}.")
+    return replace(
+        source,
+        layout=layout.name,
+        arch=arch,
+        options=layout.settle(arch, options),
+        cargo=replace(source.cargo, side_files=layout.side_files(source.cargo.side_files)),
+        unknown_settings=unknown,
+        notes=notes,
+    )
 
 
 def targets_of(about: Description) -> list[str]:
@@ -111,7 +125,7 @@ def _refusal(about: Description, layout: Layout) -> str | None:
     }
     if homeless := [kind for kind in arch.KINDS if arch.has(kind) and kind not in placed]:
         return f"that layout has no place for {some(homeless)}"
-    if obstacles := list(layout.obstacles(arch)):
+    if obstacles := [*layout.obstacles(arch), *arch.settings_beyond(layout.allowed)]:
         return f"that layout cannot state {' or '.join(obstacles)}, and outputs would change"
     return None
 
@@ -123,8 +137,8 @@ def split(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     ties = about.arch.ties()
     tensors = {n: cast(model.tensors[n], target.dtype, n) for n in about.arch.shapes()}
     entries = layout.entries(about.arch, about.options)
-    if not layout.stores_ties(about.options):
-        entries = [entry for entry in entries if entry.parts[0].name not in ties]
+    omitted = layout.omitted(about)
+    entries = [entry for entry in entries if entry.parts[0].name not in omitted]
     package = layout.package(about, about.options, _items(entries, tensors))
     small_files = package.small_files | {RECORD: record_bytes(about)}
     sizes = {name: side_files.size(file) for name, file in about.cargo.side_files.items()}

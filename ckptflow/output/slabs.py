@@ -1,6 +1,7 @@
 """Writes a plan: slabs of weights in place, in any order and on any host, then all the rest."""
 
 import os
+import shutil
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,12 +9,14 @@ from zlib_ng import zlib_ng
 
 from ckptflow import containers
 from ckptflow.containers.base import length_of
-from ckptflow.files import sync
+from ckptflow.files import sha256_of, sync
+from ckptflow.model import SideFile
 from ckptflow.output.plan import Copy, Plan, Slab
-from ckptflow.source import side_files
+from ckptflow.source import tiktoken
 from ckptflow.tensors.digest import Digest, Known
 from ckptflow.tensors.dtypes import as_bytes
-from ckptflow.tensors.stream import BLOCK_BYTES, OpenFiles, Reader, Tick, no_tick
+from ckptflow.tensors.recipes import Extent
+from ckptflow.tensors.stream import BLOCK_BYTES, CrcLog, OpenFiles, Reader, Tick, no_tick
 
 _PAGE = 64 << 10  # the largest that a Linux host uses
 
@@ -24,12 +27,13 @@ class Receipt(Struct, frozen=True):
     crcs: list[int]  # one for each write
     digests: list[str]  # of each tensor as it was read, so that verifying need not read it again
     underflows: int
+    source_crcs: dict[str, list[Extent]]  # of what was read from files that have CRCs
 
 
 def write_slab(slab: Slab, folder: str, tick: Tick = no_tick) -> Receipt:
-    files, crcs, digests = OpenFiles(os.O_WRONLY), [], []
+    files, log, crcs, digests = OpenFiles(os.O_WRONLY), CrcLog(), [], []
     try:
-        with Reader() as reader:
+        with Reader(log) as reader:
             for copy in slab:
                 copy_crcs, digest = _write_copy(copy, reader, files, folder, tick)
                 crcs += copy_crcs
@@ -40,7 +44,7 @@ def write_slab(slab: Slab, folder: str, tick: Tick = no_tick) -> Receipt:
             tick(0)
     finally:
         files.close()
-    return Receipt(crcs, digests, reader.underflows)
+    return Receipt(crcs, digests, reader.underflows, log.by_file())
 
 
 def _write_copy(
@@ -144,9 +148,21 @@ def seal(plan: Plan, receipts: list[Receipt], folder: Path) -> None:
                 position += length_of(piece)
             os.fsync(opened.fileno())
     for name, side_file in plan.about.cargo.side_files.items():
-        write_small(folder / name, side_files.content(side_file))
+        _write_side_file(folder / name, side_file)
     for name, data in plan.small_files.items():
         write_small(folder / name, data)
+
+
+def _write_side_file(path: Path, file: SideFile) -> None:
+    if file.from_tiktoken:
+        write_small(path, tiktoken.as_json(Path(file.path)))
+    elif not file.path:
+        write_small(path, file.text.encode())
+    else:
+        if not path.is_file() or sha256_of(path) != file.sha256:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file.path, path)
+        sync(path)
 
 
 def write_small(path: Path, data: bytes) -> None:

@@ -1,125 +1,215 @@
-"""Settles an architecture: the layout's files, then ckptflow.json, then presets and model.*."""
+"""Settles an architecture from all that speaks of it, and keeps where each fact came from."""
 
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ckptflow.errors import CkptflowError, bullets
+from ckptflow.errors import CkptflowError, OtherBaseError, bullets
 from ckptflow.families import Opaque
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.clip import TOWER_ONLY, Clip
 from ckptflow.layouts.base import Found
 from ckptflow.model import RECORD, lacking_facts
-from ckptflow.source.record import Record
 
+GIVEN = "model.*"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
 _FREE = ("context_length",)
 _QUIET_DEFAULTS = ("model_type", "tied_embeddings")
 
 
+class Statements(NamedTuple):
+    """What is said of a source from outside its layout's own files."""
+
+    recorded: Facts  # in ckptflow.json
+    given: Facts  # by a preset or model.*
+    base: Facts
+    base_name: str
+    sample: bool = False
+
+
 class Settled(NamedTuple):
     arch: Any
+    origins: dict[str, str]
     assumed: list[str]
     unstated: list[str]
+    granted: dict[str, str]
     warnings: list[str]
 
 
-def settle(found: Found, record: Record, given: Facts, path: str) -> Settled:
-    family, facts, warnings = found.family, dict(found.facts), []
+class _Ledger:
+    """Facts in the order of their authority: the first to state one holds."""
+
+    def __init__(self, family: type[Architecture], path: str) -> None:
+        self.family, self.path = family, path
+        self.facts: Facts = {}
+        self.origins: dict[str, str] = {}
+
+    def add(self, facts: Facts, origin: str) -> dict[str, str]:
+        """Take those that are still open. Return, in words, each that is already otherwise."""
+        facts = self.family.simplified(typed(self.family, facts, self.path))
+        other_rope = facts.get("rope_type") not in (None, self.facts.get("rope_type"))
+        if (
+            other_rope and "rope_type" in self.facts
+        ):  # the numbers of one scaling do not fit another
+            kept = ("rope_type", "rope_theta")
+            facts = {n: v for n, v in facts.items() if n in kept or not n.startswith("rope_")}
+        disagreements = {}
+        for name, value in facts.items():
+            if name not in self.facts:
+                self.facts[name], self.origins[name] = value, origin
+            elif self.facts[name] != value:
+                disagreements[name] = (
+                    f"{name} is {self.facts[name]!r} in {self._place(name)} and {value!r} in "
+                    + (f"model.{name}" if origin == GIVEN else origin)
+                )
+        return disagreements
+
+    def _place(self, name: str) -> str:
+        return f"model.{name}" if self.origins[name] == GIVEN else "the files"
+
+    def is_size(self, name: str) -> bool:
+        return type(self.facts[name]) is int and name not in (*_FREE, "sliding_window")
+
+
+def settle(found: Found, said: Statements, path: str) -> Settled:
+    family = found.family
     if family is Opaque:
-        if given:
+        if said.given:
             raise CkptflowError(
                 f"{path} is of no known family ({found.no_family}), so model= and model.* do not "
                 "apply. Leave them out."
             )
-        return Settled(build(family, facts, path), [], [], [])
-    if record.family == family.family():
-        _merge_record(facts, record.architecture, path)
-    warnings += _merge_given(facts, given, family, record.random_weights, path)
-    assumed = [name for name in found.defaults if name not in facts]
-    placeholders = family.PLACEHOLDERS | found.placeholders
-    if facts.get("rope_type") == "llama3":
-        placeholders |= {"rope_factor": 8.0}
-    unstated = [name for name in placeholders if name not in facts and name not in assumed]
+        return Settled(build(family, found.facts, path), {}, [], [], {}, [])
+    ledger = _Ledger(family, path)
+    ledger.add(found.facts, found.config)
+    ledger.add(found.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
+    _add_recorded(ledger, said.recorded)
+    warnings = _add_given(ledger, said)
+    # A run's sequence length stands in for the context length only if the base has none.
+    ledger.add({n: v for n, v in found.implied.items() if n not in _FREE}, "implied")
+    warnings += _add_base(ledger, said)
+    ledger.add(found.implied, "implied")
+    _require_rope_type(ledger)
+
+    granted = family.taken_for_granted(ledger.facts)
+    granted |= {name: words for name, words in found.granted.items() if name not in ledger.facts}
+    assumed = [name for name in found.defaults if name not in ledger.facts]
     for name in assumed:
         if name not in _QUIET_DEFAULTS:
+            value = found.defaults[name]
             warnings.append(
-                f"The files do not state {name}; took {found.defaults[name]}. "
-                f"Set model.{name} if that is wrong."
+                f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
             )
-    if "model_type" in family.__struct_fields__ and "model_type" not in facts | found.defaults:
+            if name not in _FREE:
+                granted[name] = f"{name}={value}"
+    ledger.add(found.defaults, "assumed")
+    if "model_type" in family.__struct_fields__ and "model_type" not in ledger.facts:
         assumed.append("model_type")
-    arch = build(family, placeholders | found.defaults | facts, path, unstated)
-    return Settled(arch, assumed, unstated, warnings)
+
+    placeholders = family.PLACEHOLDERS | found.placeholders
+    if ledger.facts.get("rope_type") == "llama3":
+        placeholders |= {"rope_factor": 8.0}
+    unstated = [name for name in placeholders if name not in ledger.facts]
+    origins = (
+        dict.fromkeys(granted, "assumed") | dict.fromkeys(unstated, "unknown") | ledger.origins
+    )
+    arch = build(family, placeholders | ledger.facts, path, unstated, granted)
+    origins = {name: origins.get(name, "implied") for name in family.__struct_fields__}
+    return Settled(arch, origins, assumed, unstated, granted, warnings)
 
 
-def _merge_record(facts: Facts, recorded: Facts, path: str) -> None:
-    conflicts = [
-        f"{name} is {facts[name]!r} in the files and {value!r} in {RECORD}"
-        for name, value in recorded.items()
-        if facts.setdefault(name, value) != value and name not in _FREE
-    ]
+def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
+    conflicts = [text for name, text in ledger.add(recorded, RECORD).items() if name not in _FREE]
     if conflicts:
         raise CkptflowError(
-            f"{path} disagrees with its {RECORD}. If you changed the model on purpose, delete "
-            f"{RECORD}.{bullets(conflicts)}"
+            f"{ledger.path} disagrees with its {RECORD}. If you changed the model on purpose, "
+            f"delete {RECORD}.{bullets(conflicts)}"
         )
 
 
-def _merge_given(
-    facts: Facts, given: Facts, family: type[Architecture], sample: bool, path: str
-) -> list[str]:
-    if foreign := [name for name in given if name not in family.__struct_fields__]:
+def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
+    family = ledger.family
+    if foreign := [name for name in said.given if name not in family.__struct_fields__]:
         raise CkptflowError(
-            f"{path} holds a {family.TITLE}, which has no {', '.join(foreign[:4])}. "
+            f"{ledger.path} holds a {family.TITLE}, which has no {', '.join(foreign[:4])}. "
             "Choose another preset, or model=auto."
         )
-    warnings, conflicts = [], []
-    for name, value in given.items():
-        if family is Clip and name in TOWER_ONLY and not facts.get("text_num_layers"):
-            continue  # a preset describes the whole model, and the files may hold the tower alone
-        if facts.setdefault(name, value) == value or (sample and name == "num_layers"):
-            continue
-        disagreement = f"{name} is {facts[name]!r} in the files and {value!r} in model.{name}"
-        if type(value) is int and name not in (*_FREE, "rope_theta", "rope_factor"):
-            conflicts.append(disagreement)
-        else:
-            warnings.append(f"{disagreement}; took the files' value.")
-    if conflicts:
+    disagreements = ledger.add(_of_the_parts_present(ledger, said.given), GIVEN)
+    if said.sample:
+        disagreements.pop("num_layers", None)
+    if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
         raise CkptflowError(
-            f"{path} is not the model that the preset or model.* describes. Choose another "
+            f"{ledger.path} is not the model that the preset or model.* describes. Choose another "
             f"preset, or model=auto.{bullets(conflicts)}"
         )
-    return warnings
+    return [f"{text}; took the files' value." for text in disagreements.values()]
 
 
-def _typed(field: msgspec.structs.FieldInfo, value: Any) -> Any:
-    """Checked before anything is derived from it, so that an error names the fact at fault."""
-    if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
-        value = int(value)  # some JSON writers give every number a point
-    try:
-        return msgspec.convert(value, field.type)
-    except msgspec.ValidationError as error:
-        shown = f"{value!r:.40}" if isinstance(value, str | int | float) else type(value).__name__
-        raise ValueError(f"{field.name} is {shown} ({error})") from None
+def _add_base(ledger: _Ledger, said: Statements) -> list[str]:
+    disagreements = ledger.add(_of_the_parts_present(ledger, said.base), said.base_name)
+    for name in (*_FREE, "vocab_size"):  # fine-tuning may add tokens
+        disagreements.pop(name, None)
+    if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
+        raise OtherBaseError(
+            f"{ledger.path} was not trained from {said.base_name}: their sizes differ."
+            f"{bullets(conflicts)}"
+        )
+    return [f"{text}; took the first." for text in disagreements.values()]
+
+
+def _of_the_parts_present(ledger: _Ledger, facts: Facts) -> Facts:
+    """A preset or a base describes a whole CLIP, and the files may hold the tower alone."""
+    if ledger.family is Clip and not ledger.facts.get("text_num_layers"):
+        return {name: value for name, value in facts.items() if name not in TOWER_ONLY}
+    return facts
+
+
+def _require_rope_type(ledger: _Ledger) -> None:
+    if "rope_type" not in ledger.facts and (factor := ledger.facts.get("rope_factor", 1)) != 1:
+        raise CkptflowError(
+            f"{ledger.path} is given a RoPE factor of {factor:g}, but no kind of scaling. "
+            "Set model.rope_type to linear or llama3."
+        )
+
+
+def typed(family: type[Architecture], facts: Facts, path: str) -> Facts:
+    """Checked before anything is derived from them, so that an error names the fact at fault."""
+    checked = dict(facts)
+    for field in msgspec.structs.fields(family):
+        if field.name not in facts or (field.name == "sliding_window" and not facts[field.name]):
+            continue
+        value = facts[field.name]
+        if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
+            value = int(value)  # some JSON writers give every number a point
+        try:
+            checked[field.name] = msgspec.convert(value, field.type)
+        except msgspec.ValidationError as error:
+            plain = isinstance(value, str | int | float)
+            shown = f"{value!r:.40}" if plain else type(value).__name__
+            raise _impossible(path, f"{field.name} is {shown} ({error})") from None
+    return checked
+
+
+def _impossible(path: str, problem: str) -> CkptflowError:
+    return CkptflowError(
+        f"The architecture of {path} is impossible or above the limits: {problem}. "
+        "Check its config and model.*."
+    )
 
 
 def build(
-    family: type[Architecture], facts: Facts, path: str, unstated: list[str] | None = None
+    family: type[Architecture],
+    facts: Facts,
+    path: str,
+    unstated: list[str] | None = None,
+    granted: dict[str, str] | None = None,
 ) -> Any:
+    facts = family.simplified(typed(family, facts, path))
+    facts = family.derive(facts) | facts
     fields = msgspec.structs.fields(family)
+    if lacking := [field.name for field in fields if field.required and field.name not in facts]:
+        raise CkptflowError(lacking_facts(path, lacking + (unstated or []), granted or {}))
     try:
-        facts = facts | {f.name: _typed(f, facts[f.name]) for f in fields if f.name in facts}
-        facts = family.derive(facts) | facts
-        lacking = [f.name for f in fields if f.required and f.name not in facts]
-        if "num_heads" in lacking:  # the shapes give these two once that is known
-            lacking = [name for name in lacking if name not in ("head_dim", "num_kv_heads")]
-        if lacking:
-            raise CkptflowError(lacking_facts(path, lacking + (unstated or [])))
         return msgspec.convert(facts, family)
-    except (ArithmeticError, TypeError, ValueError, msgspec.ValidationError) as error:
-        problem = str(error).replace("`$.", "`")
-        raise CkptflowError(
-            f"The architecture of {path} is impossible or above the limits: {problem}. "
-            "Check its config and model.*."
-        ) from None
+    except msgspec.ValidationError as error:
+        raise _impossible(path, str(error).replace("`$.", "`")) from None

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from ckptflow import limits
 from ckptflow.errors import CkptflowError, TransientError
-from ckptflow.files import read_text
+from ckptflow.files import read_json, read_text
 from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.request import Source
-from ckptflow.source.side_files import is_side_file
+from ckptflow.source import side_files
 from ckptflow.units import show_size
 
 SCHEME = "hf://"
@@ -28,6 +28,8 @@ _SETS = (
     ("hf", "pytorch_model.bin"),
     ("hf", "pytorch_model.bin.index.json"),
     ("meta", "consolidated.safetensors"),
+    ("meta", "consolidated.safetensors.index.json"),
+    ("meta", "consolidated-*-of-*.safetensors"),
     ("meta", "consolidated.*.pth"),
     ("meta", "original/consolidated.*.pth"),
     ("meta", "merged.pth"),
@@ -41,7 +43,8 @@ _SETS = (
 
 
 def is_remote(source: Source) -> bool:
-    return any(place.startswith(SCHEME) for place in (source.path, source.tokenizer or ""))
+    places = (source.path, source.tokenizer, source.base)
+    return any(place.startswith(SCHEME) for place in places if place)
 
 
 def parse(address: str) -> tuple[str, str | None]:
@@ -53,22 +56,26 @@ def parse(address: str) -> tuple[str, str | None]:
 def fetch(source: Source, headers_into: Path | None = None) -> Source:
     """The source with local paths. Given a folder, weights not yet cached are only outlined."""
     if source.path.startswith(SCHEME):
-        folder, pinned = _fetch(source.path, source.layout, headers_into)
-        source = replace(source, path=str(folder), hub=pinned)
+        folder, pinned, unfetched = _fetch(source.path, source.layout, headers_into)
+        source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
+    if source.base and source.base.startswith(SCHEME):
+        source = replace(source, base=str(_fetch(source.base, None, None)[0]))
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
         source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, None)[0]))
     return source
 
 
-def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple[Path, str]:
-    """The local folder and the pinned address. With no layout, only the tokenizer is fetched."""
+def _fetch(
+    address: str, layout: str | None, headers_into: Path | None
+) -> tuple[Path, str, list[str]]:
+    """The local folder, the pinned address, and what was not fetched. No layout, no weights."""
     import huggingface_hub as hub
 
     repo, revision = parse(address)
     with _hub_errors(address):
         if hub.constants.HF_HUB_OFFLINE:
             cached = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
-            return cached, f"{SCHEME}{repo}@{cached.name}"
+            return cached, f"{SCHEME}{repo}@{cached.name}", []
         info = hub.model_info(repo, revision=revision, timeout=60)
         listed = [file.rfilename for file in info.siblings or ()]
         pinned = f"{SCHEME}{repo}@{info.sha}"
@@ -83,9 +90,13 @@ def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple
             tracked = read_text(download(TRACKER)).strip()
             weights += [n for n in listed if n.startswith((f"{tracked}/", f"iter_{tracked:0>7}/"))]
         prefix = "original/" if weights and weights[0].startswith("original/") else ""
-        names = _small_files(listed, prefix, tokenizer_only=not layout) + weights
+        small = _small_files(listed, prefix, download)
+        if layout:  # a part of the model in a subfolder
+            weights += [name for name in small if side_files.is_weight_file(name)]
+        names = [name for name in small if not side_files.is_weight_file(name)] + weights
         if not names:
-            raise CkptflowError(f"{address} holds no tokenizer. Check source.tokenizer.")
+            raise CkptflowError(f"{address} holds no tokenizer or config. Check its name.")
+        unfetched = _unfetched(listed, names)
         urls = {
             name: hub.hf_hub_url(repo, name, revision=info.sha)
             for name in weights
@@ -99,22 +110,37 @@ def _fetch(address: str, layout: str | None, headers_into: Path | None) -> tuple
                     _outline(urls[name], headers_into / name, absent[name])
                 else:
                     (headers_into / name).symlink_to(download(name))
-            return headers_into / prefix, pinned
+            return headers_into / prefix, pinned, unfetched
         _require_room(Path(hub.constants.HF_HUB_CACHE), sum(absent.values()))
         paths = [download(name) for name in names]
         if absent or not layout:  # the cache learns which commit the branch is at, for use offline
             hub.hf_hub_download(repo, names[0], revision=revision)
-        return paths[0].parents[names[0].count("/")] / prefix, pinned
+        return paths[0].parents[names[0].count("/")] / prefix, pinned, unfetched
 
 
-def _small_files(listed: list[str], prefix: str, tokenizer_only: bool) -> list[str]:
-    inside = (name.removeprefix(prefix) for name in listed if name.startswith(prefix))
-    return [
-        prefix + name
-        for name in inside
-        if is_side_file(name, tokenizer_only)
-        or ("/" not in name and any(fnmatch.fnmatchcase(name, each) for each in _CONFIGS))
+def _small_files(listed: list[str], prefix: str, download: Callable[[str], Path]) -> list[str]:
+    inside = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
+    config, modules = {}, []
+    if "config.json" in inside:
+        config = read_json(download(prefix + "config.json"))
+    if side_files.MODULES in inside:
+        modules = side_files.module_folders(download(prefix + side_files.MODULES))
+    names = side_files.travelling(inside, config, modules)
+    names += [
+        n for n in inside if "/" not in n and any(fnmatch.fnmatchcase(n, c) for c in _CONFIGS)
     ]
+    return [prefix + name for name in dict.fromkeys(names)]
+
+
+def _unfetched(listed: list[str], fetched: list[str]) -> list[str]:
+    """A folder of which nothing is fetched is named whole."""
+    used_folders = {name.partition("/")[0] for name in fetched if "/" in name}
+    names = []
+    for name in sorted(set(listed) - set(fetched)):
+        top, nested, _ = name.partition("/")
+        if not name.startswith(".") and not side_files.is_config(name):
+            names.append(f"{top}/" if nested and top not in used_folders else name)
+    return list(dict.fromkeys(names))
 
 
 def _one_set(names: list[str], layout: str, address: str) -> list[str]:

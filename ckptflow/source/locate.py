@@ -4,18 +4,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.containers.base import damage_reported, refuse_wrapping
+from ckptflow.containers.base import refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.errors import CkptflowError, some
 from ckptflow.files import Stamp, reject_placeholder, stamps
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, existing
+from ckptflow.layouts.megatron.folders import places_of_weights
 from ckptflow.model import MANIFEST
-from ckptflow.paths import user_path
+from ckptflow.paths import local_path
 from ckptflow.request import Source
-from ckptflow.source.side_files import find_side_files
+from ckptflow.source.surroundings import Surroundings, surroundings_of
 
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
@@ -27,39 +29,42 @@ class Location(Struct, frozen=True):
     layout: str
     root: str
     weights: dict[str, Stamp]
-    side_files: dict[str, str]
-    others: dict[str, Stamp]  # configs and side files
     notes: list[str]
-
-
-def local_path(text: str, key: str) -> Path:
-    path = user_path(text)
-    if not text or not path.exists():
-        raise CkptflowError(f"{path.absolute()} does not exist. Check {key}.")
-    # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    surroundings: Surroundings = Surroundings()
+    others: dict[str, Stamp] = {}  # configs and side files
 
 
 def locate(source: Source) -> Location:
+    location = locate_weights(source)
+    weights = list(map(Path, location.weights))
+    around = surroundings_of(LAYOUTS[location.layout], weights, Path(location.root), source)
+    others = map(Path, [*around.configs, *around.side_files.values()])
+    return replace(
+        location, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
+    )
+
+
+def locate_weights(source: Source) -> Location:
     path = local_path(source.path, "source.path")
     if path.is_file() and (path.name.endswith(".index.json") or path.name == "config.json"):
         path = path.parent
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
     layouts = named or [LAYOUTS[source.layout]]
-    with damage_reported(path, "checkpoint"):
-        layout, files, notes = _in_folder(path, layouts) if path.is_dir() else _lone(path, layouts)
+    place = _place_with_weights(path, layouts) if path.is_dir() else path
+    layout, files, notes = _in_folder(place, layouts) if place.is_dir() else _lone(place, layouts)
     for file in files:
         # A rank with nothing to save leaves its file empty.
         if file.suffix != ".distcp" or not file.exists() or file.stat().st_size:
             refuse_wrapping(file, reject_placeholder(file))
-    root = layout.root(path)
-    tokenizer = local_path(source.tokenizer, "source.tokenizer") if source.tokenizer else None
-    side_files = find_side_files(root, tokenizer, layout.source == "meta")
-    folders = {root, files[0].parent, tokenizer or root}
-    configs = sorted(p for folder in folders for p in folder.glob("*.json") if p.is_file())
-    others = stamps([*(p for p in configs if p.name != MANIFEST), *side_files.values()])
-    sides = {name: str(file) for name, file in side_files.items()}
-    return Location(str(path), layout.name, str(root), stamps(files), sides, others, notes)
+    return Location(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
+
+
+def _place_with_weights(folder: Path, layouts: list[Layout]) -> Path:
+    places = places_of_weights(folder)
+    if len(places) == 1:
+        return places[0]
+    holding = (place for place in places if any(layout.find(place) for layout in layouts))
+    return next(holding, places[0])
 
 
 def _in_folder(folder: Path, layouts: list[Layout]) -> tuple[Layout, list[Path], list[str]]:

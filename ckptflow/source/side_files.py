@@ -1,85 +1,168 @@
-"""The tokenizer and other small files that travel with the weights."""
+"""Which files of a source's folder travel with its weights, and which are left behind."""
 
 import fnmatch
-import hashlib
-from collections.abc import Iterable
+import itertools
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptflow.files import json_bytes, read_json, reject_placeholder
-from ckptflow.model import SideFile
-from ckptflow.paths import user_path
-from ckptflow.source import tokenizers
+from ckptflow import limits
+from ckptflow.containers import WEIGHT_SUFFIXES
+from ckptflow.files import read_text, reject_placeholder, sha256_of
+from ckptflow.model import MANIFEST, RECORD, SUMS, SideFile
 
+GENERATION, MODULES = "generation_config.json", "modules.json"
 _TOKENIZER = (
     "tokenizer*.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "tekken.json",
     "vocab*.json", "vocab.txt", "merges.txt", "bpe.codes", "added_tokens.json",
-    "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja",
-    "generation_config.json",
+    "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja", GENERATION,
 )  # fmt: skip
-_OTHERS = (
+_USUAL = (
     "preprocessor_config.json", "processor_config.json", "normalizer.json", "LICENSE*", "NOTICE*",
-    "USE_POLICY*", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-    "1_Pooling/config.json",
-    # A model's own code is copied as bytes, and never imported.
-    "modeling_*.py", "configuration_*.py", "tokenization_*.py",
+    "USE_POLICY*", MODULES, "sentence_bert_config.json", "config_sentence_transformers.json",
+    "1_Pooling/config.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
+)  # fmt: skip
+# Each layout reads and writes its own.
+CONFIGS = (
+    "config.json", "params.json", "mindformers_config.json", "open_clip_config.json",
+    "*.index.json", "latest_checkpointed_iteration.txt", "checklist.chk", MANIFEST, RECORD, SUMS,
+)  # fmt: skip
+_WEIGHTS = (*WEIGHT_SUFFIXES, ".distcp", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
+# Other copies of the model, and what a trainer leaves.
+_NO_PART = (
+    "original", "onnx", "openvino", "coreml", "metal", "checkpoint*", "global_step*", "iter_*",
+    "release", "runs", "logs", "outputs", "wandb", "tensorboard*", "rollout", "zero_to_fp32.py",
+    "trainer_state.json", "args.json", "latest", "*.log", "*.tfevents.*",
 )  # fmt: skip
 
 
-def is_side_file(name: str, tokenizer_only: bool = False) -> bool:
-    patterns = _TOKENIZER if tokenizer_only else _TOKENIZER + _OTHERS
+def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(
         fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
         for pattern in patterns
     )
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    names = {path.relative_to(folder).as_posix(): path for path in paths}
-    return {
-        n: p for n, p in names.items() if n.isprintable() and not {"\\"} & set(n) and n[0] != "."
-    }
+def is_tokenizer_file(name: str) -> bool:
+    return _matches(name, _TOKENIZER)
 
 
-def find_side_files(root: Path, tokenizer: Path | None, look_above: bool) -> dict[str, Path]:
-    found = _matching(root, _TOKENIZER)
-    if tokenizer:
-        given = (
-            _matching(tokenizer, _TOKENIZER) if tokenizer.is_dir() else {tokenizer.name: tokenizer}
-        )
-        found = _matching(root, ["generation_config.json"]) | given
-    elif look_above and not found:  # where LLaMA 1 and Llama 2 keep it
-        found = _matching(root.parent, ["tokenizer.model"])
-    return dict(sorted((_matching(root, _OTHERS) | found).items()))
+def is_usual(name: str) -> bool:
+    """Whether a file travels from any folder."""
+    return _matches(name, _TOKENIZER + _USUAL)
+
+
+def is_config(name: str) -> bool:
+    return _matches(name, CONFIGS)
+
+
+def is_weight_file(name: str) -> bool:
+    return name.endswith(_WEIGHTS)
 
 
 def has_tokenizer(names: Iterable[str]) -> bool:
-    return any(is_side_file(name, True) and name != "generation_config.json" for name in names)
+    return any(is_tokenizer_file(name) and name != GENERATION for name in names)
 
 
-def describe(paths: dict[str, str]) -> tuple[dict[str, SideFile], dict[str, Any]]:
-    """The files to write, and the token ids that a bare Meta tokenizer implies."""
-    files = {}
-    for name, path in paths.items():
-        if Path(path).stat().st_size:
-            reject_placeholder(Path(path))
-        with Path(path).open("rb") as file:
-            files[name] = SideFile(path, hashlib.file_digest(file, "sha256").hexdigest())
-    if "tokenizer.model" not in paths or {"tokenizer.json", "tokenizer_config.json"} & set(paths):
-        return files, {}
-    model = Path(paths["tokenizer.model"])
-    config, token_ids = tokenizers.describe_meta(model)
-    files["tokenizer_config.json"] = SideFile(text=json_bytes(config).decode())
-    if tokenizers.is_tiktoken(model):
-        files["tokenizer.json"] = SideFile(str(model), from_tiktoken=True)
-    return files, token_ids
+def travelling(names: Collection[str], config: dict[str, Any], modules: list[str]) -> list[str]:
+    """Of the files in a model's own folder, those that it may need.
+
+    A model's code is copied as bytes, and never imported.
+    """
+    has_code = bool(config.get("auto_map")) or any(_matches(n, ["modeling_*.py"]) for n in names)
+    weighty = {name.partition("/")[0] for name in names if is_weight_file(name)}
+    outputs = {name.partition("/")[0] for name in names if name.endswith(f"/{MANIFEST}")}
+
+    def travels(name: str) -> bool:
+        top, nested, _ = name.partition("/")
+        if is_usual(name) or (nested and top in modules):
+            return True
+        if _matches(top, _NO_PART) or top in outputs:
+            return False
+        if nested:
+            return has_code or top not in weighty
+        return name.endswith(".py") or (
+            has_code and not is_weight_file(name) and not is_config(name)
+        )
+
+    return [name for name in names if _is_plain_name(name) and travels(name)]
 
 
-def content(file: SideFile) -> bytes:
-    if file.from_tiktoken:
-        return tokenizers.tiktoken_as_json(Path(file.path))
-    return Path(file.path).read_bytes() if file.path else file.text.encode()
+def module_folders(path: Path) -> list[str]:
+    """The subfolders that sentence-transformers' modules.json lists."""
+    try:
+        listed = json.loads(read_text(path)) if path.is_file() and path.stat().st_size else []
+    except (ValueError, RecursionError):  # it travels as it is
+        return []
+    modules = listed if isinstance(listed, list) else []
+    return [str(each.get("path")).partition("/")[0] for each in modules if isinstance(each, dict)]
+
+
+def in_model_folder(folder: Path, config: dict[str, Any]) -> dict[str, Path]:
+    modules = module_folders(folder / MODULES)
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    for path in folder.iterdir():
+        if path.is_dir() and (path.name in modules or not _matches(path.name, _NO_PART)):
+            inside = list(itertools.islice(_files_under(path), limits.SIDE_FILES + 1))
+            if len(inside) <= limits.SIDE_FILES:  # or else it is data, and no part of a model
+                names += [file.relative_to(folder).as_posix() for file in inside]
+    return {name: folder / name for name in travelling(names, config, modules)}
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    if _is_plain_name(folder.name):
+        for parent, _, names in os.walk(folder):
+            yield from (path for name in names if (path := Path(parent, name)).is_file())
+
+
+def _is_plain_name(name: str) -> bool:
+    """Not hidden, and one that SHA256SUMS can hold as it is."""
+    hidden = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+    return name.isprintable() and "\\" not in name and not hidden
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    names = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {name: path for name, path in names.items() if _is_plain_name(name)}
+
+
+def usual_in(folder: Path) -> dict[str, Path]:
+    return _matching(folder, _TOKENIZER + _USUAL)
+
+
+def tokenizer_in(path: Path) -> dict[str, Path]:
+    """A folder's tokenizer files, or one such file."""
+    if path.is_dir():
+        return _matching(path, [*_TOKENIZER, "tokenization_*.py"])
+    # Trainers take a SentencePiece model under any name, and transformers under one.
+    return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
+
+
+def left_behind(folder: Path, used: Iterable[Path]) -> list[str]:
+    """What is in a folder and is not used. A subfolder of which nothing is used is named whole."""
+    used = set(used)
+    holders = {parent for path in used for parent in path.parents}
+
+    def unused(parent: Path) -> Iterator[str]:
+        for path in sorted(parent.iterdir()):
+            name = path.relative_to(folder).as_posix()
+            if path in holders:
+                yield from unused(path)
+            elif (
+                path not in used and not path.name.startswith((".", "__py")) and not is_config(name)
+            ):
+                yield f"{name}/" if path.is_dir() else name
+
+    return [ascii(name)[1:-1] if not name.isprintable() else name for name in unused(folder)]
+
+
+def described(name: str, path: Path) -> SideFile:
+    if (is_usual(name) or is_weight_file(name)) and path.stat().st_size:
+        reject_placeholder(path)
+    return SideFile(str(path), sha256_of(path))
 
 
 def size(file: SideFile) -> int:
@@ -87,9 +170,3 @@ def size(file: SideFile) -> int:
     if not file.path:
         return len(file.text)
     return Path(file.path).stat().st_size * (5 if file.from_tiktoken else 1)
-
-
-def tokenizer_config(tokenizer: str | None) -> dict[str, Any]:
-    """The config.json beside a tokenizer that the user named."""
-    path = user_path(tokenizer or "") / "config.json"
-    return read_json(path) if tokenizer and path.is_file() else {}

@@ -1,111 +1,217 @@
-"""Makes Meta's tokenizer.model loadable by transformers, and counts a tokenizer's tokens."""
+"""What a tokenizer's files say of its size and its special tokens. No code of theirs is run."""
 
-import base64
-import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from ckptflow.containers.base import damage_reported
-from ckptflow.files import read_json, read_text, reject_placeholder
+import msgspec
+from msgspec import Struct
 
-_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# Llama 3's 256 special tokens follow the file's last rank, and are not in the file.
-_SPECIAL_COUNT = 256
-_NAMED = {
-    0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id",
-    7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag",
-}  # fmt: skip
-_BOS, _EOS = "<|begin_of_text|>", "<|end_of_text|>"
+from ckptflow import limits
+from ckptflow.containers.base import damaged
+from ckptflow.errors import CkptflowError
+from ckptflow.files import json_bytes, read_text, reject_placeholder
+from ckptflow.model import SideFile
+from ckptflow.source import tiktoken
+
+T = TypeVar("T")
+MODEL, JSON, CONFIG = "tokenizer.model", "tokenizer.json", "tokenizer_config.json"
+_VERSIONED = re.compile(r"tokenizer\.model\.v\w+")  # Mistral's
+_BPE = 2  # SentencePiece's model type
 
 
-def is_tiktoken(path: Path) -> bool:
+class _Added(Struct):
+    content: str
+    id: int = -1
+
+
+class _Model(Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Json(Struct):
+    model: _Model
+    added_tokens: list[_Added] = []
+
+
+class _Config(Struct):
+    bos_token: str | _Added | None = None
+    eos_token: str | _Added | None = None
+    pad_token: str | _Added | None = None
+    added_tokens_decoder: dict[int, _Added] = {}
+
+
+class _TekkenConfig(Struct):
+    default_vocab_size: int
+
+
+class _TekkenToken(Struct):
+    rank: int
+    token_str: str
+
+
+class _Tekken(Struct):
+    config: _TekkenConfig
+    special_tokens: list[_TekkenToken] | None = None
+
+
+class Tokens(NamedTuple):
+    size: int | None  # one more than the highest id
+    ids: dict[str, Any]  # under config.json's keys
+
+
+class Tokenizer:
+    """Its files are parsed only when something is asked of it."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._files = {name: Path(path) for name, path in files.items()}
+        versioned = sorted(filter(_VERSIONED.fullmatch, files))
+        self._model = self._files.get(MODEL) or (self._files[versioned[-1]] if versioned else None)
+        self.warnings: list[str] = []
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        try:
+            return self._read_tokens()
+        except CkptflowError as error:  # it still travels, and may mean something to its own code
+            self.warnings.append(f"The tokenizer's size and special tokens are unknown: {error}")
+            return Tokens(None, {})
+
+    def _read_tokens(self) -> Tokens:
+        vocabulary, own = self._vocabulary()
+        added = self._parsed("added_tokens.json", dict[str, int]) or {}
+        configs = [self._parsed(name, _Config) for name in ("special_tokens_map.json", CONFIG)]
+        special: dict[str, str] = {}
+        for config in filter(None, configs):
+            added |= {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
+            for name in ("bos_token", "eos_token", "pad_token"):
+                if token := getattr(config, name):
+                    special[f"{name}_id"] = token if isinstance(token, str) else token.content
+        vocabulary |= added
+        ids = own.ids | {
+            key: vocabulary[text] for key, text in special.items() if text in vocabulary
+        }
+        if own.size is None:
+            return Tokens(None, ids)
+        # transformers gives the next ids to special tokens that the vocabulary lacks.
+        appended = len(set(special.values()) - vocabulary.keys()) if vocabulary else 0
+        return Tokens(max(own.size, max(added.values(), default=0) + 1) + appended, ids)
+
+    def _vocabulary(self) -> tuple[dict[str, int], Tokens]:
+        """The ids by text, where they are needed, and what the main file says by itself."""
+        vocabulary: dict[str, int] = {}
+        ids: dict[str, Any] = {}
+        if parsed := self._parsed(JSON, _Json):
+            listed = parsed.model.vocab
+            if isinstance(listed, list):
+                listed = {text: id_ for id_, (text, _) in enumerate(listed)}
+            vocabulary = listed | {token.content: token.id for token in parsed.added_tokens}
+        elif self._model and not _is_tiktoken(self._model):
+            proto = _sentencepiece(self._model)
+            vocabulary = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
+            ids = {
+                "bos_token_id": proto.trainer_spec.bos_id,
+                "eos_token_id": proto.trainer_spec.eos_id,
+            }
+            ids = {key: id_ for key, id_ in ids.items() if id_ >= 0}
+        elif self._model and self._ranks == tiktoken.LLAMA3_RANKS:
+            return {}, Tokens(self._ranks + tiktoken.SPECIAL_COUNT, tiktoken.token_ids(self._ranks))
+        elif tekken := self._parsed("tekken.json", _Tekken):
+            named = {"<s>": 1, "</s>": 2} | {
+                t.token_str: t.rank for t in tekken.special_tokens or ()
+            }
+            ids = {"bos_token_id": named["<s>"], "eos_token_id": named["</s>"]}
+            return {}, Tokens(tekken.config.default_vocab_size, ids)
+        else:
+            vocabulary = self._parsed("vocab.json", dict[str, int]) or {}
+        return vocabulary, Tokens(max(vocabulary.values()) + 1 if vocabulary else None, ids)
+
+    def _parsed(self, name: str, kind: type[T]) -> T | None:
+        """Only the keys in ``kind`` are kept, so the merges of a large tokenizer cost no memory."""
+        if name not in self._files:
+            return None
+        try:
+            return msgspec.json.decode(read_text(self._files[name]), type=kind)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise CkptflowError(f"{self._files[name]} is not as expected ({error}).") from None
+
+    @cached_property
+    def _ranks(self) -> int:
+        assert self._model
+        return len(tiktoken.read_ranks(self._model))
+
+    def declarations(self, vocab_size: int) -> dict[str, SideFile]:
+        """The files that transformers needs besides, to load a publisher's bare tokenizer."""
+        if JSON in self._files:
+            return {}
+        if not self._model:
+            if "tekken.json" in self._files and CONFIG not in self._files:
+                self.warnings.append("transformers loads tekken.json only with mistral-common.")
+            return {}
+        files = {}
+        if MODEL not in self._files:
+            files[MODEL] = SideFile(str(self._model), renamed=True)
+        if CONFIG in self._files:
+            return files
+        if _is_tiktoken(self._model):
+            declared = self._declare_tiktoken(self._model, vocab_size)
+        else:
+            declared = self._declare_sentencepiece(self._model)
+        return files | declared if declared else {}
+
+    def _declare_tiktoken(self, path: Path, vocab_size: int) -> dict[str, SideFile]:
+        count = self._ranks + tiktoken.SPECIAL_COUNT
+        if self._ranks != tiktoken.LLAMA3_RANKS and count != vocab_size:
+            return self._undeclared(path, "is a tiktoken vocabulary, but not Llama 3's")
+        self.tokens = Tokens(count, tiktoken.token_ids(self._ranks))
+        return {CONFIG: _as_file(tiktoken.CONFIG), JSON: SideFile(str(path), from_tiktoken=True)}
+
+    def _declare_sentencepiece(self, path: Path) -> dict[str, SideFile]:
+        try:
+            proto = _sentencepiece(path)
+        except CkptflowError:
+            return self._undeclared(path, "is no tokenizer that ckptflow can read")
+        trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+        plain = not normalizer.precompiled_charsmap and not normalizer.remove_extra_whitespaces
+        if trainer.model_type != _BPE or not plain or not trainer.byte_fallback:
+            return self._undeclared(
+                path, "is a SentencePiece model that splits text unlike Llama's"
+            )
+        config: dict[str, Any] = {"tokenizer_class": "LlamaTokenizer", "legacy": True}
+        config["add_bos_token"] = trainer.bos_id >= 0
+        for name in ("bos", "eos", "unk"):
+            id_ = getattr(trainer, f"{name}_id")
+            config[f"{name}_token"] = (
+                proto.pieces[id_].piece if 0 <= id_ < len(proto.pieces) else None
+            )
+        if not normalizer.add_dummy_prefix:
+            config["add_prefix_space"] = False
+        return {CONFIG: _as_file(config)}
+
+    def _undeclared(self, path: Path, why: str) -> dict[str, SideFile]:
+        self.warnings.append(
+            f"{path.name} {why}. It is copied, but transformers will not load it rightly as it is. "
+            "Set source.tokenizer to a folder with its tokenizer.json."
+        )
+        return {}
+
+
+def _as_file(config: Mapping[str, Any]) -> SideFile:
+    return SideFile(text=json_bytes(config).decode())
+
+
+def _is_tiktoken(path: Path) -> bool:
     return not reject_placeholder(path).startswith(b"\x0a")  # SentencePiece's first byte
 
 
-def _ranks(path: Path) -> dict[bytes, int]:
-    with damage_reported(path, "tokenizer"):
-        lines = (line.split() for line in read_text(path).splitlines() if line)
-        return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+def _sentencepiece(path: Path) -> Any:
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from sentencepiece import sentencepiece_model_pb2
 
-
-def describe_meta(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """tokenizer_config.json, and the token ids for config.json."""
-    if not is_tiktoken(path):
-        config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
-        config |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        return config, {"bos_token_id": 1, "eos_token_id": 2}
-    first = len(_ranks(path))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _BOS, "eos_token": _EOS}
-    config["clean_up_tokenization_spaces"] = False
-    config["model_input_names"] = ["input_ids", "attention_mask"]
-    # Instruct models stop at the end of a message or a turn; base models never emit those.
-    return config, {"bos_token_id": first, "eos_token_id": [first + 1, first + 8, first + 9]}
-
-
-def tiktoken_as_json(path: Path) -> bytes:
-    """The same BPE as a tokenizer.json. transformers' converter would bring torch into memory."""
-    ranks = _ranks(path)
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    alphabet = {byte: 256 + number for number, byte in enumerate(hidden)}
-
-    def spelt(token: bytes) -> str:
-        return token.decode("latin-1").translate(alphabet)
-
-    merges = []
-    for token in sorted(ranks, key=ranks.__getitem__):
-        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
-        known = sorted((ranks[a], ranks[b], a, b) for a, b in halves if a in ranks and b in ranks)
-        merges += [f"{spelt(left)} {spelt(right)}" for _, _, left, right in known]
-    reserved = (f"reserved_special_token_{number}" for number in range(_SPECIAL_COUNT))
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    special = [
-        {"id": len(ranks) + n, "content": f"<|{_NAMED.get(n) or next(reserved)}|>", "special": True}
-        | plain
-        for n in range(_SPECIAL_COUNT)
-    ]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    byte_level["use_regex"] = False
-    split = {"type": "Split", "pattern": {"Regex": _SPLIT}, "behavior": "Isolated", "invert": False}
-
-    def after_bos(sequence: str, kind: int) -> list[dict[str, Any]]:
-        return [
-            {"SpecialToken": {"id": _BOS, "type_id": kind}},
-            {"Sequence": {"id": sequence, "type_id": kind}},
-        ]
-
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": special,
-        "normalizer": None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": after_bos("A", 0),
-            "pair": after_bos("A", 0) + after_bos("B", 1),
-            "special_tokens": {_BOS: {"id": _BOS, "ids": [len(ranks)], "tokens": [_BOS]}},
-        },
-        "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": True,
-            "vocab": {spelt(token): rank for token, rank in ranks.items()},
-            "merges": merges,
-        },
-    }
-    return json.dumps(tokenizer, ensure_ascii=False).encode()
-
-
-def count_tokens(side_files: dict[str, str]) -> int | None:
-    """The size that Megatron would have padded, where a tokenizer file shows it."""
-    if path := side_files.get("tokenizer.json"):
-        with damage_reported(path, "tokenizer"):
-            tokenizer = read_json(Path(path))
-            added = (token["id"] + 1 for token in tokenizer.get("added_tokens", ()))
-            return int(max([len(tokenizer["model"]["vocab"]), *added]))
-    if (path := side_files.get("tokenizer.model")) and is_tiktoken(Path(path)):
-        return len(_ranks(Path(path))) + _SPECIAL_COUNT
-    return None
+    limits.enforce(f"The size of {path}", path.stat().st_size, limits.CONFIG_BYTES)
+    try:
+        return sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    except DecodeError as error:
+        raise damaged(path, "tokenizer", str(error)) from None

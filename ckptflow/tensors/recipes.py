@@ -7,13 +7,14 @@ block of any recipe is itself a recipe that names just the bytes that the block 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
+from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
 
 Shape = tuple[int, ...]
@@ -39,6 +40,14 @@ class Recipe(Struct, frozen=True, tag=True, array_like=True, gc=False):
         return math.prod(self.shape) * ITEM_SIZE[self.dtype]
 
 
+class Extent(Struct, frozen=True, array_like=True, gc=False):
+    """A stretch of a file."""
+
+    offset: int
+    length: int
+    crc: int = 0  # its CRC-32, where one is known
+
+
 class Stored(Recipe, frozen=True):
     """A strided view of a file. The offset is in bytes, the strides in elements."""
 
@@ -47,6 +56,7 @@ class Stored(Recipe, frozen=True):
     strides: Shape
     # For data that headers interrupt: from each position on, skip that many more bytes.
     gaps: tuple[tuple[int, int], ...] = ()
+    checksummed: Extent | None = None  # the stretch around it that the file has a CRC of
 
     def __post_init__(self) -> None:
         # Hundreds of ranks of experts make 100,000 of these, nearly all with the same few values.
@@ -98,6 +108,18 @@ class Noise(Recipe, frozen=True):
 
 
 Tensor = Stored | Concat | Rotary | Cast | Zeros | Noise
+
+
+def stored_in(tensor: Tensor) -> Iterator[Stored]:
+    """The views of files that a recipe reads."""
+    match tensor:
+        case Stored():
+            yield tensor
+        case Concat():
+            for part in tensor.parts:
+                yield from stored_in(part)
+        case Rotary() | Cast():
+            yield from stored_in(tensor.base)
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -190,7 +212,7 @@ def transpose(tensor: Tensor) -> Tensor:
 
 def reshape(tensor: Stored, shape: Shape) -> Stored:
     if not tensor.contiguous or math.prod(shape) != tensor.size:
-        raise ValueError(f"a tensor of shape {tensor.shape} cannot be viewed as {shape}")
+        raise CkptflowError(f"{tensor.path}: a shape of {tensor.shape} cannot be read as {shape}.")
     return replace(tensor, shape=shape, strides=dense_strides(shape))
 
 

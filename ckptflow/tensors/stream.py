@@ -8,6 +8,7 @@ from statistics import NormalDist
 from typing import Self
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from ckptflow import limits
 from ckptflow.errors import CkptflowError
@@ -15,6 +16,7 @@ from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtyp
 from ckptflow.tensors.recipes import (
     Cast,
     Concat,
+    Extent,
     Noise,
     Rotary,
     Stored,
@@ -82,11 +84,30 @@ class OpenFiles:
             os.close(self._descriptors.popitem()[1])
 
 
+class CrcLog:
+    """The CRC of each unbroken run of reads, so that checking a zip's CRCs needs no second read."""
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[str, int], Extent] = {}  # by file, and where the run ends
+
+    def add(self, path: str, offset: int, data: memoryview) -> None:
+        run = self._runs.pop((path, offset), Extent(offset, 0))
+        longer = Extent(run.offset, run.length + len(data), zlib_ng.crc32(data, run.crc))
+        self._runs[path, offset + len(data)] = longer
+
+    def by_file(self) -> dict[str, list[Extent]]:
+        runs: dict[str, list[Extent]] = {}
+        for (path, _), run in self._runs.items():
+            runs.setdefault(path, []).append(run)
+        return runs
+
+
 class Reader:
     """Evaluates recipes for one thread. Arrays hold raw bits; see ``dtypes.values``."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: CrcLog | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
+        self._log = log
         self._files = OpenFiles(os.O_RDONLY)
         self._buffers: dict[object, Array] = {}
 
@@ -149,7 +170,7 @@ class Reader:
 
     def _fill_stored(self, tensor: Stored, out: Array) -> None:
         if out.flags.c_contiguous and tensor.contiguous:
-            self._read_into(tensor, as_bytes(out))
+            self._read_into(tensor, as_bytes(out), logged=True)
             return
         item, span = ITEM_SIZE[tensor.dtype], tensor.span
         axis = max(range(out.ndim), key=lambda a: (tensor.shape[a] > 1, tensor.strides[a]))
@@ -157,7 +178,7 @@ class Reader:
         unused_between = (length * stride - span) * item if length > 1 else 0
         if span * item <= 2 * BLOCK_BYTES and unused_between < _WORTH_A_SEEK:
             raw = self.scratch("span", tensor.dtype, (span,))
-            self._read_into(tensor, as_bytes(raw))
+            self._read_into(tensor, as_bytes(raw), logged=tensor.contiguous)
             strides = [s * item * (n > 1) for n, s in zip(out.shape, tensor.strides, strict=True)]
             out[...] = np.ndarray(tensor.shape, raw.dtype, raw, strides=strides)
             return
@@ -167,7 +188,7 @@ class Reader:
             window = out[(*(slice(None),) * axis, slice(start, stop))]
             self._fill(narrow(tensor, axis, start, stop), window, 0)
 
-    def _read_into(self, tensor: Stored, memory: memoryview) -> None:
+    def _read_into(self, tensor: Stored, memory: memoryview, logged: bool) -> None:
         try:
             descriptor, position = self._files[tensor.path], tensor.offset
         except FileNotFoundError:
@@ -182,6 +203,8 @@ class Reader:
                 raise CkptflowError(
                     f"{tensor.path} changed while it was being read: it now ends too early."
                 )
+            if logged and self._log and tensor.checksummed:
+                self._log.add(tensor.path, position, memory[:done])
             memory, position = memory[done:], position + done
 
     def _fill_cast(self, tensor: Cast, bits: Array, out: Array) -> None:

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from ckptflow.errors import CkptflowError
-from ckptflow.files import check_nesting, read_text
+from ckptflow.files import read_yaml
 from ckptflow.layouts.megatron.folders import still_being_written
 from ckptflow.paths import user_path
 from ckptflow.request import make_target
@@ -35,11 +33,7 @@ def read_batch(overrides: list[str], own: Path | None) -> Batch:
     if not names:
         raise CkptflowError("Name a batch with batch=NAME. See --help.")
     path = config.find("batch", names[-1], own)
-    try:
-        content = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise CkptflowError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    check_nesting(content, str(path))
+    content = read_yaml(path)
     jobs = content.get("jobs") if isinstance(content, dict) else None
     if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
         raise CkptflowError(f"{path} needs `jobs`: a list of mappings of convert's keys.")

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -33,14 +34,16 @@ def parse(arguments: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments.parse_intermixed_args()
 
 
-def facts(arguments: argparse.Namespace, command: str) -> Facts:
-    """What ``model=`` and ``model.*`` say. Hydra is imported only if there are any."""
+def facts_and_base(arguments: argparse.Namespace, command: str) -> tuple[Facts, str | None]:
+    """What ``model=``, ``model.*`` and ``source.base`` say. Hydra is imported only if needed."""
     if not arguments.overrides:
-        return {}
+        return {}, None
     from flows.support import config, job
 
-    config.require_only(arguments.overrides, command, "model")
-    return job.facts_in(config.compose(arguments.overrides, arguments.config_dir)["model"])
+    others = [each for each in arguments.overrides if not each.startswith("source.base=")]
+    config.require_only(others, command, "model")
+    resolved = config.compose(arguments.overrides, arguments.config_dir)
+    return job.facts_in(resolved["model"]), resolved["source"]["base"]
 
 
 def take_port(overrides: list[str]) -> tuple[int | None, list[str]]:
@@ -61,6 +64,10 @@ def run(command: Callable[[], int], trouble: int = 1) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
     except (CkptflowError, OSError) as error:
+        terminal.fail(error)
+        status = trouble
+    except Exception as error:
+        traceback.print_exc()
         terminal.fail(error)
         status = trouble
     except KeyboardInterrupt:

@@ -27,7 +27,14 @@ Resolved = dict[str, Any]
 BUILT_IN = Path(conf.__file__).parent
 GROUPS = ("model", "source", "target", "runner")
 # Hydra's grammar trips over '=', ',', '~' and other scripts, so these never go through it.
-_LITERAL = ("source.path", "source.tokenizer", "output.path", "runner.address")
+_LITERAL = (
+    "source.path",
+    "source.tokenizer",
+    "source.base",
+    "target.tokenizer_model",
+    "output.path",
+    "runner.address",
+)
 
 ConfigStore.instance().store("schema", Config)
 

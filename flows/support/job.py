@@ -21,6 +21,8 @@ _SETTING_NAMES = {
     "first_stage_layers": "first",
     "last_stage_layers": "last",
     "max_shard_size": "max",
+    "iteration": "iter",
+    "tokenizer_model": "tokenizer",
     **dict.fromkeys(("norms", "embedding_split", "dtype"), ""),
 }
 _GENERIC_FILES = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")
@@ -117,7 +119,7 @@ def job_of(config: dict[str, Any]) -> Job:
     source = Source(
         **config["source"] | {"path": _source_path(config)}, facts=facts_in(config["model"])
     )
-    for place in (source.path, source.tokenizer or ""):
+    for place in (source.path, source.tokenizer or "", source.base or ""):
         if place.startswith(hub.SCHEME):
             hub.parse(place)
     request = Request(

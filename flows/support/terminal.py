@@ -57,7 +57,8 @@ def fail(error: BaseException, log: Path | None = None) -> None:
             text += " Free some space and run the same command: what was finished is kept."
     elif not isinstance(error, CkptflowError):
         text = "".join(traceback.format_exception_only(error)).strip()
-        text += f"\nThis is unexpected. The traceback is in {short_path(log)}." if log else ""
+        text += "\nThis is a fault in ckptflow, not in your files."
+        text += f" The traceback is in {short_path(log)}." if log else ""
     print(
         _styled("Error:", 7, sys.stderr) + printable(text, keep="\n"), file=sys.stderr, flush=True
     )

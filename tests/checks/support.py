@@ -12,6 +12,7 @@ import ckptflow
 from ckptflow import conversion, sample
 from ckptflow.errors import CkptflowError
 from ckptflow.request import Source, make_target
+from tests import models
 
 WEIGHTS = "model.safetensors"
 RANK = "release/mp_rank_{}/model_optim_rng.pt"
@@ -210,6 +211,44 @@ def as_megatron(source, folder, tp=2, bug=None):
         torch.save({"args": args, "checkpoint_version": 3.0, "model": model}, path)
     (folder / "latest_checkpointed_iteration.txt").write_text("release")
     return folder
+
+
+def edit_ranks(folder, change):
+    for path in folder.glob("*/mp_rank_*/*.pt"):
+        edit_weights(path, change)
+
+
+def as_trained(source, folder, padding="zeros", tp=2, drop=(), **args):
+    """Rank files as a run leaves them. With ``drop=["args"]``, it records no settings."""
+    model = ckptflow.convert(source, folder, "megatron", tp=tp)
+    tokens = config_of(source)["vocab_size"]
+    for path in folder.iterdir():
+        if path.name not in ("release", "latest_checkpointed_iteration.txt"):
+            path.unlink()
+    noise = torch.Generator().manual_seed(0)
+    for number, path in enumerate(sorted(folder.glob("release/*/*.pt"))):
+        state = load(path)
+        for key in ("embedding.word_embeddings.weight", "output_layer.weight"):
+            matrix = state["model"].get(key, torch.empty(0))
+            unused = matrix[max(tokens - number * len(matrix), 0) :]
+            if padding == "trained":  # it was initialised like the rest
+                unused.normal_(generator=noise)
+        vars(state["args"]).update({"vocab_size": None} | args)
+        for key in drop:
+            del (state if key == "args" else vars(state["args"]))[key]
+        torch.save(state, path)
+    return model.path
+
+
+def assert_same_model(folder, expected):
+    models.assert_same_tensors(models.saved_tensors(folder), models.saved_tensors(expected))
+    # Far apart, so that a lost RoPE scaling shows.
+    positions = {"position_ids": torch.arange(24)[None] * 21, "attention_mask": torch.ones(2, 24)}
+    with torch.no_grad():
+        outputs = [
+            models.load_strictly(f)(models.TOKENS, **positions).logits for f in (folder, expected)
+        ]
+    assert torch.equal(*outputs)
 
 
 def with_config(source, folder):

@@ -1,23 +1,30 @@
 """Seeded damage to headers and configs ends in a result or in our own error, and in no other."""
 
 import argparse
+import itertools
 import json
 import random
 import shutil
-import zipfile
+import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
+import yaml
 
 import ckptflow
 from ckptflow import containers
 from ckptflow.checks.published import verify_folder
+from ckptflow.containers import zip_reading
 from ckptflow.containers.state_dict import flatten
 from ckptflow.errors import CkptflowError
+from tests import models
 from tests.checks import support
 from tests.checks.support import TARGETS
+from tests.megatron import test_stacks as stacks
 
 ROUNDS = 120
 ODD_VALUES = [
@@ -28,7 +35,13 @@ ODD_VALUES = [
 # Keys that readers look for, and that these tiny models' files lack.
 ABSENT = {
     "config.json": ["rope_parameters", "auto_map", "layer_types", "eos_token_id", "sliding_window"],
-    "params.json": ["moe", "use_scaled_rope", "max_position_embeddings", "sliding_window"],
+    "params.json": [
+        "moe",
+        "use_scaled_rope",
+        "tied_embeddings",
+        "sliding_window",
+        "_sliding_window",
+    ],
     "mindformers_config.json": ["extend_method"],
 }
 CASES = TARGETS | {
@@ -95,7 +108,9 @@ def mutated(original, positions, chance):
 @pytest.mark.parametrize("case", [*TARGETS, "hf_bin legacy"])
 def test_damaged_headers(tmp_path, monkeypatch, case):
     # Or the zip's CRC would stop every change before the pickle's parser.
-    monkeypatch.setattr(zipfile.ZipExtFile, "_update_crc", lambda *_: None)
+    monkeypatch.setattr(
+        zip_reading, "zlib", SimpleNamespace(**vars(zlib) | {"crc32": lambda _: ANY})
+    )
     target, chance = case.split()[0], random.Random(case)
     folder = written(tmp_path, target)
     if "legacy" in case:
@@ -158,9 +173,24 @@ def test_odd_values_in_megatrons_args(tmp_path):
     path, seen = folder / support.RANK.format("00_000"), Counter()
     state = support.load(path)
     args = dict(vars(state["args"]))
-    for change in edits(args, ["window_size", "tokenizer_type"], random.Random(0)):
+    absent = ["rope_scaling", "softmax_scale", "hf_checkpoint", "megatron_extra_kwargs"]
+    for change in edits(args, absent, random.Random(0)):
         torch.save(state | {"args": argparse.Namespace(**args)}, path)
         seen[outcome(folder, "megatron", change)] += 1
+    assert seen.keys() == {"refused", "converted"}
+
+
+@pytest.mark.parametrize("stack", [stacks.bridge, stacks.nemo, stacks.verl, stacks.swift_4])
+def test_odd_values_in_a_stacks_configs_and_tokenizer(tmp_path, stack):
+    models.decoder("llama3_tied", num_hidden_layers=1).save_pretrained(hf := tmp_path / "hf")
+    run, seen = stack(models.save_tokenizer(hf, 110), tmp_path / "run")[0], Counter()
+    for path in sorted([*run.rglob("*.json"), *run.rglob("*.yaml")]):
+        original = path.read_text()
+        content = yaml.safe_load(original) if path.suffix == ".yaml" else json.loads(original)
+        for change in itertools.islice(edits(content, (), random.Random(0)), ROUNDS // 3):
+            stacks.write(path, content)
+            seen[outcome(run, "hf", (path.name, change))] += 1
+        path.write_text(original)
     assert seen.keys() == {"refused", "converted"}
 
 

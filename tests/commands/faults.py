@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from ckptflow.containers import safetensors
 from flows import convert
 from tasks import meter
 
@@ -44,4 +45,6 @@ def forbidden_read(*_):
 os.pwrite, Path.rename = write, rename
 if FAULT == "unreadable":
     os.preadv = forbidden_read
+if FAULT == "bug":
+    safetensors.dense_strides = None
 convert.main()

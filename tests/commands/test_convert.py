@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import pty
 import re
@@ -7,10 +8,13 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import ckptflow
+from ckptflow import api
 from tests import models
+from tests.checks import support
 from tests.commands.harness import ROOT, free_port, manifest, sums
 
 SEVEN = {"load", "rename", "permute_heads", "split_tp", "save", "checksum", "verify"}
@@ -209,3 +213,36 @@ def test_a_server_that_is_down_is_named(alone):
     url = f"http://127.0.0.1:{free_port()}/api"
     error = alone.error("convert", "source.path=model", PREFECT_API_URL=url)
     assert f"{url} does not answer" in error
+
+
+def test_infinity_in_a_config_survives_the_tasks(shell):
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8}
+    config = transformers.Mamba2Config(vocab_size=64, num_hidden_layers=1, **sizes)
+    transformers.Mamba2ForCausalLM(config).save_pretrained(shell.folder / "mamba")
+    support.edit_json(shell.folder / "mamba/config.json", time_step_limit=[0.0, math.inf])
+    command = ("convert", "source.path=mamba", "output.path=out")
+    shell.run(*command)
+    assert support.config_of(shell.folder / "out")["time_step_limit"] == [0.0, math.inf]
+    assert "up to date" in shell.run(*command).stdout
+
+
+def test_a_base_assumptions_and_the_checks_of_the_source_reach_the_command(shell):
+    run = support.as_trained(shell.folder / "model", shell.folder / "run", drop=["args"])
+    facts = ("model.num_heads=12", "model.norm_eps=3e-4", "model.rope_theta=5e4")
+    told = shell.run("convert", "source.path=run", "model.vocab_size=116", *facts).stdout
+    assert "bit-identical to the source, assuming no RoPE scaling" in told
+    command = ("convert", "source.path=run", "source.base=model", "output.path=out")
+    assert "assuming" not in shell.run(*command).stdout
+    assert "same model" in shell.run("diff", "run", "out", "source.base=model").stdout
+    assert "there is no" in shell.error(*command, "source.checklist=true")
+    model = api.read_model(run, None, shell.folder / "model")
+    support.flip_lowest_bit(model.tensors["final_norm"])
+    assert "do not match their CRC" in shell.error(*command, "output.path=other")
+
+
+def test_a_fault_of_ours_says_so(alone):
+    with alone.start("convert", "source.path=model", fault=("bug", 0)) as process:
+        message = process.communicate(timeout=400)[1]
+    assert process.returncode == 1
+    assert "This is a fault in ckptflow, not in your files." in message
+    assert "damaged" not in message

@@ -141,6 +141,7 @@ def mistral_files(name):
     tensors = releases.whole(model)
     params = {"dim": 96, "n_layers": 4, "n_heads": 12, "n_kv_heads": 4, "hidden_dim": 168}
     params |= {"norm_eps": 3e-4, "vocab_size": 116, "rope_theta": 5e4}
+    params["max_position_embeddings"] = 512
     if name == "mistral":
         return model, tensors, params | {"head_dim": 10, "sliding_window": 11}
     for number, layer in enumerate(model.model.layers):

@@ -24,17 +24,6 @@ def cached(name):
     return Path(hub.fetch(Source(path=name)).path)
 
 
-def reply(folder):
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(folder),
-        models.load_strictly(folder),
-    )
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False)
-    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
-
-
 def test_smollm2_through_megatron_and_meta_and_back(work):
     name = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     ckptflow.convert(name, work / "megatron", "megatron", tp=3)
@@ -43,9 +32,9 @@ def test_smollm2_through_megatron_and_meta_and_back(work):
     models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(original))
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert (back / file).read_bytes() == (original / file).read_bytes()
-    text = reply(back)
+    text = models.reply(back)
     assert "Paris" in text
-    assert text == reply(original)
+    assert text == models.reply(original)
 
 
 @pytest.mark.parametrize(

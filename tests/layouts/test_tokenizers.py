@@ -11,7 +11,8 @@ from llama_models.llama3 import tokenizer as llama3
 from transformers import AutoTokenizer
 
 import ckptflow
-from ckptflow.source.tokenizers import count_tokens
+from ckptflow.source.tokenizers import Tokenizer
+from tests.checks import support
 from tests.layouts import releases
 from tests.layouts.common import read_json
 
@@ -25,22 +26,22 @@ TEXTS = [
 ]
 
 
-def train_sentencepiece(path):
+def train_sentencepiece(path, **changes):
     """With Llama's settings, on made-up words."""
     draw = random.Random(0)
     words = ["".join(draw.choices("etaoinshrdlu", k=draw.randint(1, 7))) for _ in range(300)]
     lines = [" ".join(draw.choices(words, k=12)) for _ in range(300)]
+    settings = {
+        "model_type": "bpe",
+        "vocab_size": 400,
+        "byte_fallback": True,
+        "split_digits": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
     with path.open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=file,
-            model_type="bpe",
-            vocab_size=400,
-            byte_fallback=True,
-            split_digits=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            minloglevel=2,
+            sentence_iterator=iter(lines), model_writer=file, minloglevel=2, **settings | changes
         )
     return lines
 
@@ -80,7 +81,7 @@ def test_the_real_llama_3_tokenizer(tmp_path):
     assert read_json(out / "config.json")["eos_token_id"] == theirs.stop_tokens
     assert len(ours) == theirs.n_words
     for name in ("tokenizer.model", "tokenizer.json"):
-        assert count_tokens({name: str(out / name)}) == theirs.n_words
+        assert Tokenizer({name: str(out / name)}).tokens.size == theirs.n_words
 
 
 def test_a_damaged_tokenizer_is_named(tmp_path):
@@ -88,3 +89,46 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
     (tmp_path / "meta/tokenizer.model").write_text("IQ== 0\nnot a token\n")
     with pytest.raises(ckptflow.CkptflowError, match=r"tokenizer\.model is a damaged"):
         ckptflow.convert(tmp_path / "meta", tmp_path / "hf")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tokenizer.model.v3", {"control_symbols": ["[INST]", "[/INST]"]}),
+        ("tokenizer.model", {"unk_id": 2, "bos_id": 0, "eos_id": 1, "eos_piece": "<|end|>"}),
+        ("tokenizer.model", {"add_dummy_prefix": False}),
+    ],
+)
+def test_sentencepiece_is_declared_with_its_own_ids(hf_model, tmp_path, name, changes):
+    source = support.as_foreign(
+        ckptflow.convert(hf_model("mistral"), tmp_path / "in", "mistral").path
+    )
+    (source / "generation_config.json").unlink()
+    lines = train_sentencepiece(source / name, **changes)
+    out = ckptflow.convert(source, tmp_path / "hf").path
+    ours = AutoTokenizer.from_pretrained(out)
+    theirs = sentencepiece.SentencePieceProcessor(str(source / name))
+    for text in TEXTS + lines[:50]:
+        assert ours(text).input_ids == theirs.encode(text, add_bos=True)
+    for symbol in changes.get("control_symbols", ()):
+        assert ours(symbol).input_ids == [theirs.bos_id(), theirs.piece_to_id(symbol)]
+    assert read_json(out / "config.json")["eos_token_id"] == ours.eos_token_id == theirs.eos_id()
+    again = ckptflow.convert(source, tmp_path / "mistral", "mistral").path
+    assert [path.name for path in again.glob("tokenizer.model*")] == [name]
+
+
+@pytest.mark.parametrize(
+    ("write", "warning"),
+    [
+        (lambda path: train_sentencepiece(path, model_type="unigram", vocab_size=330), "unlike"),
+        (lambda path: train_sentencepiece(path, normalization_rule_name="nmt_nfkc"), "unlike"),
+        (lambda path: path.write_text("IQ== 0\nIg== 1\n"), "not Llama 3's"),
+        (lambda path: path.write_bytes(b"\n\xff\xff"), "no tokenizer that ckptflow can read"),
+    ],
+)
+def test_a_tokenizer_that_is_not_llamas_is_not_declared_as_one(tmp_path, write, warning):
+    releases.release(tmp_path / "meta", "llama_3")
+    write(tmp_path / "meta/tokenizer.model")
+    done = ckptflow.convert(tmp_path / "meta", tmp_path / "hf")
+    assert [path.name for path in done.path.glob("tokenizer*")] == ["tokenizer.model"]
+    assert warning in str(done.manifest["warnings"])

@@ -3,15 +3,21 @@
 The model is built from Hugging Face's config alone, so nothing that ckptflow wrote can steer it.
 """
 
+import importlib
 import multiprocessing
+import os
 import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from importlib.metadata import version
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+JUDGES = Path(__file__).parents[2] / ".judges"
 TOKENS = torch.randint(101, (2, 24), generator=torch.Generator().manual_seed(1))
 
 # Ranks are forked from one process that has imported Megatron, which takes seconds.
@@ -74,23 +80,21 @@ def describe(folder):
     return {"config": config, "model": model, "vocab": hf["vocab_size"]}
 
 
-def _rank(number, split, jobs, scratch):
-    from tests.megatron import rank
-
+def _rank(module, number, split, jobs, scratch):
     try:
-        rank.main(number, split, jobs, scratch)
+        importlib.import_module(module).main(number, split, jobs, scratch)
     except BaseException:  # torch's CheckpointException is no Exception
         (scratch / f"{number}.error").write_text(traceback.format_exc())
         raise SystemExit(1) from None
 
 
-def run(split, jobs):
-    """Run each (function of rank.py, arguments) on every rank. For each, what ranks returned."""
-    _CONTEXT.set_forkserver_preload(["tests.megatron.rank"])
+def run(split, jobs, module="tests.megatron.rank"):
+    """Run each (function of the module, arguments) on every rank. For each, what ranks returned."""
+    _CONTEXT.set_forkserver_preload([module])
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         ranks = [
-            _CONTEXT.Process(target=_rank, args=(number, split, jobs, scratch))
+            _CONTEXT.Process(target=_rank, args=(module, number, split, jobs, scratch))
             for number in range(split.world)
         ]
         for process in ranks:
@@ -109,6 +113,24 @@ def run(split, jobs):
             raise RuntimeError(errors[0].read_text() if errors else "A rank was killed.")
         results = [torch.load(scratch / f"{number}.pt") for number in range(split.world)]
     return [[value for value in job if value is not None] for job in zip(*results, strict=True)]
+
+
+@contextmanager
+def with_transformer_engine(release):
+    """Gives a ``run`` for te_rank.py in that megatron-core. It has a fork server of its own."""
+    folders = [JUDGES / "transformer-engine"]
+    if release != version("megatron-core"):
+        folders.append(JUDGES / f"megatron-core-{release}")
+    assert all(map(Path.is_dir, folders)), "Run `make test-te`, which installs these."
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawning, _set_te_path, [folders]) as process:
+        yield lambda split, jobs: process.submit(
+            run, split, jobs, "tests.megatron.te_rank"
+        ).result()
+
+
+def _set_te_path(folders):
+    os.environ["TE_PATH"] = os.pathsep.join(map(str, folders))
 
 
 def logits_job(hf, checkpoint, norms="te"):

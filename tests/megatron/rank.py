@@ -33,7 +33,7 @@ from megatron.core.models.vision.clip_vit_model import CLIPViTModel
 from megatron.core.models.vision.vit_layer_specs import get_vit_layer_with_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
-from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 # Transformer Engine needs a GPU, so a local model plays its part under these names.
@@ -48,10 +48,14 @@ def point_cuda_at_cpu():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_: None
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    torch.ones, torch.zeros = map(_never_on_cuda, (torch.ones, torch.zeros))
+    for name in ("ones", "tensor", "zeros"):
+        setattr(torch, name, _never_on_cuda(getattr(torch, name)))
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: contextlib.nullcontext()
     vars(moe_utils).setdefault("te_general_gemm", None)
-    grouped_gemm_util.grouped_gemm = object()  # GroupedMLP is loaded and saved, never run
+    with contextlib.suppress(ImportError):  # later releases have no GroupedMLP
+        from megatron.core.transformer.moe import grouped_gemm_util
+
+        grouped_gemm_util.grouped_gemm = object()  # it is loaded and saved, never run
 
 
 def _never_on_cuda(make):
@@ -79,7 +83,7 @@ def join(rank, split, scratch):
     )
 
 
-def _config(split, **settings):
+def config_of(split, **settings):
     return TransformerConfig(
         **settings,
         hidden_dropout=0.0,
@@ -96,7 +100,7 @@ def _config(split, **settings):
     )
 
 
-def _blank(model):
+def blank(model):
     for parameter in model.parameters():
         parameter.fill_(math.nan)  # a weight that is never loaded cannot pass
     return model.eval()
@@ -106,9 +110,13 @@ def _padded(spec, split):
     return math.ceil(spec["vocab"] / (128 * split.tp)) * 128 * split.tp
 
 
-def build(spec, split, grouped=False):
+def _local_layer(**settings):
+    return get_gpt_layer_local_spec(**settings, normalization="RMSNorm")
+
+
+def build(spec, split, grouped=False, layer_spec=_local_layer):
     """This rank's models, by their key in a checkpoint."""
-    config = _config(
+    config = config_of(
         split,
         **spec["config"],
         normalization="RMSNorm",
@@ -116,11 +124,10 @@ def build(spec, split, grouped=False):
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
     )
-    layer = get_gpt_layer_local_spec(
+    layer = layer_spec(
         num_experts=config.num_moe_experts,
         moe_grouped_gemm=grouped,
         qk_layernorm=config.qk_layernorm,
-        normalization="RMSNorm",
     )
     chunks = {}
     for chunk in range(split.vpp):
@@ -136,11 +143,11 @@ def build(spec, split, grouped=False):
             vp_stage=chunk if split.vpp > 1 else None,
             **spec["model"],
         )
-        chunks[f"model{chunk}" if split.vpp > 1 else "model"] = _blank(model)
+        chunks[f"model{chunk}" if split.vpp > 1 else "model"] = blank(model)
     return chunks
 
 
-def _rank_file(folder, split):
+def rank_file(folder, split):
     name = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02d}"
     name += f"_{mpu.get_pipeline_model_parallel_rank():03d}" * (split.pp > 1)
     name += f"_{mpu.get_expert_model_parallel_rank():03d}" * (split.ep > 1)
@@ -158,14 +165,15 @@ def _load_strictly(model, saved, norms):
     own = model.state_dict()
     if norms == "local":  # these layers do not ask for their empty state back
         saved = {key: None for key in own if key.endswith("_extra_state")} | saved
-    else:
-        saved = {k: None for k in own if k.endswith("_extra_state") and "linear_" not in k} | saved
+    else:  # which modules have extra state is for te_rank.py to judge
+        saved = {key: value for key, value in saved.items() if "_extra_state" not in key}
+        saved |= {_te_name(key, model): None for key in own if key.endswith("_extra_state")}
         local = {_te_name(key, model): key for key in own}
         saved = {local[key]: value for key, value in saved.items()}
     model.load_state_dict(saved, strict=True)
 
 
-def _sharded(chunks, norms, **metadata):
+def sharded(chunks, norms, **metadata):
     metadata["dp_cp_group"] = mpu.get_data_parallel_group(with_context_parallel=True)
     state = {name: model.sharded_state_dict(metadata=metadata) for name, model in chunks.items()}
     for name, entries in state.items():
@@ -175,13 +183,26 @@ def _sharded(chunks, norms, **metadata):
     return state
 
 
+def iteration_folder(root):
+    tracked = (root / "latest_checkpointed_iteration.txt").read_text()
+    return root / (f"iter_{int(tracked):07d}" if tracked.isdigit() else tracked)
+
+
+def load_torch_dist(state, folder):
+    """A missing entry is an error, and so is a spare weight. Spare extra state is never read."""
+    saved, spare, missing = dist_checkpointing.load(state, str(folder), strict="return_all")
+    assert not missing, f"missing: {sorted(missing)}"
+    assert not [key for key in spare if "_extra_state" not in key], f"spare: {sorted(spare)}"
+    return saved
+
+
 def load(chunks, split, root, norms):
-    folder = root / (root / "latest_checkpointed_iteration.txt").read_text()
+    folder = iteration_folder(root)
     if (folder / "metadata.json").exists():
-        saved = dist_checkpointing.load(_sharded(chunks, norms), str(folder), strict="raise_all")
+        saved = load_torch_dist(sharded(chunks, norms), folder)
         norms = "local"
     else:
-        saved = torch.load(_rank_file(folder, split), weights_only=True)
+        saved = torch.load(rank_file(folder, split), weights_only=True)
         assert saved["args"].tensor_model_parallel_size == split.tp
         assert saved["args"].pipeline_model_parallel_size == split.pp
     assert saved["checkpoint_version"] == 3.0
@@ -212,10 +233,10 @@ def logits(split, spec, root, norms, tokens):
 
 
 def clip_features(split, spec, file_pattern, norms, pixels):
-    config = _config(split, **spec["config"], activation_func=lambda x: x * (1.702 * x).sigmoid())
+    config = config_of(split, **spec["config"], activation_func=lambda x: x * (1.702 * x).sigmoid())
     layer = get_vit_layer_with_local_spec()
     layer.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
-    model = _blank(CLIPViTModel(config, layer, ln_pre_impl=WrappedTorchNorm, **spec["model"]))
+    model = blank(CLIPViTModel(config, layer, ln_pre_impl=WrappedTorchNorm, **spec["model"]))
     saved = torch.load(file_pattern.format(dist.get_rank()), weights_only=True)["model"]
     states = {key: None for key in model.state_dict() if key.endswith("_extra_state")}
     _load_strictly(model, states | saved, norms)
@@ -271,20 +292,20 @@ def save(split, spec, source, norms, root, form, grouped=False, **metadata):
             own = model.state_dict_for_save_checkpoint().items()
             state[name] = {_te_name(k, model) if norms == "te" else k: v for k, v in own}
         state |= {"optimizer": {"state": {0: {"exp_avg": moments}}}, "rng_state": rng}
-        _rank_file(folder, split).parent.mkdir()
-        torch.save(state, _rank_file(folder, split))
+        rank_file(folder, split).parent.mkdir()
+        torch.save(state, rank_file(folder, split))
         return
     state["optimizer"] = ShardedTensor.from_rank_offsets(
         "optimizer.state.exp_avg.decoder.final_layernorm.weight", moments, (0, rank, split.world)
     )
     state["rng_state"] = ShardedObject("rng_state", rng, (split.world,), (rank,))
-    dist_checkpointing.save(state | _sharded(chunks, norms, **metadata), str(folder))
+    dist_checkpointing.save(state | sharded(chunks, norms, **metadata), str(folder))
 
 
-def main(rank, split, jobs, scratch):
+def main(rank, split, jobs, scratch, functions=None):
     torch.serialization.add_safe_globals([argparse.Namespace])
     join(rank, split, scratch)
-    results = [globals()[name](split, **arguments) for name, arguments in jobs]
+    results = [(functions or globals())[name](split, **arguments) for name, arguments in jobs]
     torch.save(results, scratch / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

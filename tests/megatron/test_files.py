@@ -152,7 +152,7 @@ def test_args_hold_megatron_to_the_expert_names_in_rank_files(hf_model, tmp_path
     ranks = ckptflow.convert(hf_model("mixtral"), tmp_path / "ranks", "megatron")
     assert written_args(ranks.path).moe_grouped_gemm is False
     dist = ckptflow.convert(hf_model("mixtral"), tmp_path / "dist", "megatron_dist")
-    assert not hasattr(written_args(dist.path), "moe_grouped_gemm")
+    assert written_args(dist.path).moe_grouped_gemm is None  # which Megatron does not restore
 
 
 def test_torch_dist_args_keep_embedding_rows_that_the_tokenizer_lacks(tmp_path):

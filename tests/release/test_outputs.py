@@ -7,6 +7,7 @@ import transformers
 
 import ckptflow
 from ckptflow.checks.published import verify_folder
+from ckptflow.families.variants import VARIANTS, Variant
 from ckptflow.layouts import LAYOUTS
 from tests import models
 from tests.checks import support
@@ -105,3 +106,58 @@ def test_it_converts_back(stored, case, tmp_path):
         facts = [ckptflow.open_checkpoint(folder).architecture for folder in (back, source)]
         assert facts[0] == facts[1]
     models.assert_same_tensors(models.saved_tensors(back), expected)
+
+
+@pytest.mark.parametrize("case", [n for n, (name, *_) in enumerate(CASES) if name == "phi3"])
+def test_an_opaque_output_outlives_the_arrival_of_its_family(stored, case, monkeypatch, tmp_path):
+    fused = {"self_attn.qkv_proj.weight": "q k v", "mlp.gate_up_proj.weight": "gate up"}
+    monkeypatch.setitem(VARIANTS, "phi3", Variant("Phi3ForCausalLM", hf_names=fused))
+    assert ckptflow.open_checkpoint(stored[case]["source"]).family == "decoder"
+    assert verify_folder(stored[case]["output"])[1] == []
+    assert ckptflow.convert(**stored[case]).up_to_date
+    ckptflow.convert(stored[case]["output"], tmp_path / "out", "megatron")
+
+
+@EACH_CASE
+def test_converting_again_says_what_is_better_now_and_how_to_get_it(stored, case, tmp_path):
+    _, target, settings = CASES[case]
+    better = {"mistral": "max_position_embeddings"}.get(target)
+    if target == "megatron_dist" or (
+        target.startswith("mega") and settings.get("norms") != "local"
+    ):
+        better = "Transformer Engine"
+    call = stored[case] | {"output": shutil.copytree(stored[case]["output"], tmp_path / "out")}
+    advice = [w for w in ckptflow.convert(**call).manifest["warnings"] if "output.overwrite" in w]
+    assert [better in each for each in advice] == ([True] if better else [])
+    assert ckptflow.convert(**call, overwrite=True).up_to_date == (not better)
+    assert "output.overwrite" not in str(ckptflow.convert(**call).manifest["warnings"])
+
+
+def test_side_files_and_token_ids_that_the_release_passed_over(in_release, hf_model, tmp_path):
+    coded = shutil.copytree(hf_model(), tmp_path / "coded")
+    (coded / "helper.py").write_text("")
+    run = support.as_trained(hf_model(), tmp_path / "run")
+    calls = {
+        "helper.py": {"source": coded},
+        "eos_token_id": {"source": run, "tokenizer": models.save_tokenizer(tmp_path / "tokenizer")},
+    }
+    calls = {lack: call | {"output": tmp_path / lack} for lack, call in calls.items()}
+    in_release(*calls.values())
+    for lack, call in calls.items():
+        done = ckptflow.convert(**call)
+        assert done.up_to_date
+        assert lack in done.manifest["warnings"][-1]
+    (coded / "chat_template.jinja").write_text("{{ messages }}")  # which the release would carry
+    with pytest.raises(ckptflow.CkptflowError, match="different conversion"):
+        ckptflow.convert(**calls["helper.py"])
+
+
+def test_a_wrong_model_of_the_release_is_not_called_up_to_date(in_release, hf_model, tmp_path):
+    args = {"vocab_size": 116, "use_rope_scaling": False, "rope_scaling": models.LLAMA3_ROPE}
+    run = support.as_trained(hf_model("llama3_tied"), tmp_path / "run", **args)
+    in_release({"source": run, "output": tmp_path / "out"})
+    assert verify_folder(tmp_path / "out")[1] == []
+    with pytest.raises(
+        ckptflow.CkptflowError, match=r"'default' there and 'llama3' here.*overwrite"
+    ):
+        ckptflow.convert(run, tmp_path / "out")

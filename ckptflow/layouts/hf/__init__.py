@@ -12,14 +12,17 @@ from ckptflow.families import Clip, Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
+from ckptflow.layouts.configs import typed
 from ckptflow.layouts.hf import clip, decoder, shards
+from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table
-from ckptflow.model import Description, Options
+from ckptflow.model import RECORD, Description, Options
 from ckptflow.tensors.recipes import Tensor, rows
 
-CONFIG = "config.json"
+CONFIG = decoder.CONFIG
 _HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)")
+_TIED_BY_THE_FLAG = re.compile(_HEADS.pattern + r"|(.*\.)?(en|de)coder\.embed_tokens\.weight")
 
 
 class HuggingFace(Layout):
@@ -27,6 +30,8 @@ class HuggingFace(Layout):
     source = "hf"
     families = (Decoder, Clip, Opaque)
     settings = ("max_shard_size", "shards")
+    states = decoder.STATES | clip.STATES
+    remembers = frozenset({"post_norm", "shared"})
     stem, suffix, container = "model", ".safetensors", "safetensors"
 
     @property
@@ -47,13 +52,24 @@ class HuggingFace(Layout):
     def stores_ties(self, options: Options) -> bool:
         return False
 
+    def omitted(self, about: Description) -> Collection[str]:
+        if not isinstance(about.arch, Opaque) or self.container == "torch":
+            return about.arch.ties()
+        # Tensors can share a storage that transformers would not share again, and so leave random.
+        if about.cargo.hf_config.get("tie_word_embeddings") is not True:
+            return ()
+        return [alias for alias in about.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
+
     def find(self, folder: Path) -> list[Path]:
         # The same order as transformers, so that we convert the weights that it would load.
         if single := existing(folder, self.stem + self.suffix):
             return single
+        has_shards = any(folder.glob(f"{self.stem}-*-of-*{self.suffix}"))
+        if existing(folder, TRACKER) and not has_shards:  # Pai copies in every .json of the base
+            return []
         if existing(folder, self.index_name):
             return shards.listed_files(folder / self.index_name)
-        if any(folder.glob(f"{self.stem}-*-of-*{self.suffix}")):
+        if has_shards:
             raise CkptflowError(f"{folder} has shards but no {self.index_name}. Download it too.")
         return []
 
@@ -61,16 +77,18 @@ class HuggingFace(Layout):
         return True
 
     def read(self, files: list[Path], root: Path, known: Facts) -> Found:
-        config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
-        if config.get("quantization_config"):
-            raise CkptflowError(
-                f"{root / CONFIG} describes quantised weights, which are not supported. "
-                "Convert the unquantised model."
-            )
+        return self.read_as(read_config(root), files, root, known)
+
+    def read_as(
+        self, config: dict[str, Any], files: list[Path], root: Path, known: Facts, opaque: str = ""
+    ) -> Found:
+        """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
         saved = shards.read(files, root / self.index_name, notes)
         try:
-            found = _reader(config, known)(config, unwrapped(saved, root), known)
+            if opaque:
+                raise UnsupportedError(opaque)
+            found = reader_for(config, known)(config, unwrapped(saved, root), known)
         except UnsupportedError as reason:
             found = _opaque(config, unwrapped(saved, root, known_names=False), known)
             found.no_family = str(reason)
@@ -108,8 +126,8 @@ class HuggingFace(Layout):
         if len(groups) > 1:
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
         notes = []
-        if shared and not aliases:
-            pairs = some(f"{alias} as {name}" for alias, name in shared.items())
+        if shared and not aliases and (omitted := self.omitted(about)):
+            pairs = some(f"{alias} as {shared[alias]}" for alias in omitted)
             notes.append(f"Tensors that share a storage are stored once: {pairs}.")
         return Package(weights, small_files, warnings, notes)
 
@@ -119,7 +137,17 @@ class HuggingFaceBin(HuggingFace):
     stem, suffix, container = "pytorch_model", ".bin", "torch"
 
 
-def _reader(config: dict[str, Any], known: Facts) -> Callable[..., Found]:
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
+    if config.get("quantization_config"):
+        raise CkptflowError(
+            f"{folder / CONFIG} describes quantised weights, which are not supported. "
+            "Convert the unquantised model."
+        )
+    return config
+
+
+def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., Found]:
     """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
@@ -144,9 +172,10 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) ->
         if tensor.size and (first := first_names.setdefault(tensor, name)) != name:
             shared[name] = first
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    for alias, name in dict(known.get("shared", {})).items():
-        if alias not in shapes and name in tensors:
-            shapes[alias], shared[alias] = shapes[name], name
+    for alias, name in typed(known, "shared", dict, RECORD).items():
+        if isinstance(name, str) and name in tensors and alias != name:
+            shapes.setdefault(alias, shapes[name])
+            shared[alias] = name
     facts = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
     facts["tensors"] = dict(sorted(shapes.items(), key=lambda item: shards.natural_order(item[0])))
-    return Found(family=Opaque, stored={"": tensors}, facts=facts, hf_config=config)
+    return Found(family=Opaque, stored={"": tensors}, facts=facts, config=CONFIG, hf_config=config)

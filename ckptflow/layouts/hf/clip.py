@@ -5,7 +5,10 @@ from typing import Any
 from ckptflow.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
-from ckptflow.layouts.base import TOKEN_IDS, Found, as_config, stated
+from ckptflow.layouts.base import TOKEN_IDS, Found
+from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.hf import generic_keys
+from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.layouts.table import aliased, measure, table, with_biases
 from ckptflow.tensors.recipes import Tensor
 
@@ -51,6 +54,11 @@ _VISION_KEYS |= {"patch_size": "patch_size", "image_size": "image_size", "channe
 _TEXT_KEYS = {f"text_{fact}": key for fact, key in _TOWER_KEYS.items()} | _SHARED_KEYS
 _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embeddings"}
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+STATES = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
+STATES |= {"activation=quick_gelu", "activation=gelu"}
+_KNOWN = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.HARMLESS}
+_KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection_dim"}
+_KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
 
 
 def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
@@ -60,23 +68,32 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Fo
         raise UnsupportedError("a CLIP with a classifier is not known")
 
     def tower(name: str, heads: int) -> dict[str, Any]:
-        own = (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {})
+        own = typed(config, f"{name}_config", dict, CONFIG)
+        own = own | typed(config, f"{name}_config_dict", dict, CONFIG)
         whole = config["model_type"] == "clip"
         return _DEFAULTS | {"num_attention_heads": heads} | (own if whole else config)
 
     vision, text = tower("vision", 12), tower("text", 8)
     if vision["hidden_act"] not in ("quick_gelu", "gelu"):
         raise UnsupportedError(f"hidden_act={vision['hidden_act']!r} is not supported")
-    facts, token_ids = measure(TABLE, Clip, tensors) | stated(vision, _VISION_KEYS), {}
+    measured, facts, token_ids = measure(TABLE, Clip, tensors), stated(vision, _VISION_KEYS), {}
     if config["model_type"] == "clip":
         if stated(text, _SHARED_KEYS) != stated(vision, _SHARED_KEYS):
             raise UnsupportedError("its towers differ in activation or epsilon")
-        facts |= {"text_num_layers": facts.get("text_num_layers", 12), "post_norm": True}
+        facts |= {"text_num_layers": measured.get("text_num_layers", 12), "post_norm": True}
         facts |= stated(text, _TEXT_KEYS)
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
     elif "post_norm" not in known:  # only our own record may say that there is none
         facts["post_norm"] = True
-    return Found(family=Clip, stored={"": tensors}, facts=facts, hf_config=token_ids)
+    return Found(
+        family=Clip,
+        stored={"": tensors},
+        measured=measured,
+        facts=facts,
+        config=CONFIG,
+        unknown_settings=unknown_settings(config | vision | text, _KNOWN, CONFIG),
+        hf_config=token_ids,
+    )
 
 
 def config_of(arch: Clip, carried: dict[str, Any]) -> dict[str, Any]:

@@ -3,20 +3,23 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from ckptflow import limits
 from ckptflow.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
 from ckptflow.families.variants import VARIANTS, Variant
-from ckptflow.layouts.base import Found, as_config, stated
+from ckptflow.layouts.base import Found
+from ckptflow.layouts.configs import as_config, shown, stated, typed, unknown_settings
+from ckptflow.layouts.hf import generic_keys
 from ckptflow.layouts.table import Table, measure, table
+from ckptflow.model import UnknownSetting
 from ckptflow.tensors.recipes import Tensor, narrow, select
 
-_OUTER = {
-    "model.embed_tokens.weight": "embed",
-    "model.norm.weight": "final_norm",
-    "lm_head.weight": "head",
-}
+CONFIG = "config.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTER = {_EMBEDDING: "embed", "model.norm.weight": "final_norm", _HEAD: "head"}
 _LAYER = {
     "input_layernorm.weight": "attention_norm",
     **{f"self_attn.{n}_proj.weight": n for n in "qkvo"},
@@ -49,14 +52,16 @@ LLAMA3_KEYS = {
 }
 _SCALING_KEYS = {"default": {}, "linear": {"rope_factor": "factor"}, "llama3": LLAMA3_KEYS}
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
+STATES = frozenset(
+    {*_KEYS, *_EXPERT_KEYS, *LLAMA3_KEYS, "rope_type=linear", "rope_type=llama3"}
+    | {"model_type", "qkv_bias", "qk_norm", "sliding_window", "normalize_router"}
+)
 # Keys that change outputs, with the only value that the family covers.
 _FIXED = {
-    "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
-    "use_sliding_window": False,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
     "is_causal": True,
@@ -65,6 +70,13 @@ _REWRITTEN = {
     "architectures", "model_type", "hidden_act", "rope_scaling", "rope_parameters", "dtype",
     "torch_dtype", "num_local_experts", "num_experts", "transformers_version", "_name_or_path",
 }  # fmt: skip
+# They bear on training alone, or _require_supported has looked at them.
+_HARMLESS = {
+    "attention_dropout", "auto_map", "intermediate_size", "layer_types", "max_window_layers",
+    "output_router_logits", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise",
+    "use_sliding_window", "is_llama_config",
+}  # fmt: skip
+_UNPREFIXED = ("embed_tokens.", "layers.", "norm.")
 _FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(gate_up|down)_proj")
 
 
@@ -89,51 +101,90 @@ def type_of(config: dict[str, Any], known: Facts) -> str:
     return model_type
 
 
-def read(model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], _: Facts) -> Found:
+def read(
+    model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], known: Facts
+) -> Found:
     variant, rules = VARIANTS[model_type], table_of(model_type)
-    tensors = _unfused(tensors, rules)
+    tensors = _unfused(_prefixed(tensors), rules)
     facts = {"model_type": model_type, "qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm}
+    if config.get("tie_word_embeddings", known.get("tied_embeddings")) and _HEAD in tensors:
+        tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # a tied pair may be saved under either name
     if not config:
-        facts = measure(rules, Decoder, tensors) | facts
-        defaults = {"context_length": 2048, "tied_embeddings": "lm_head.weight" not in tensors}
-        return Found(family=Decoder, stored={"": tensors}, facts=facts, defaults=defaults)
+        return Found(
+            family=Decoder,
+            stored={"": tensors},
+            measured=measure(rules, Decoder, tensors) | facts,
+            defaults={"context_length": 2048, "tied_embeddings": _HEAD not in tensors},
+        )
     _require_supported(config, variant)
     keys = _keys(variant)
     full = _DEFAULTS | dict(variant.hf_defaults) | config
     experts = full.get("num_local_experts") or full.get("num_experts")
     facts |= stated(full | {"num_experts": experts, "num_local_experts": experts}, keys)
+    if known.get("tied_embeddings") is False and _HEAD in tensors:
+        facts.pop("tied_embeddings", None)  # the user says that the stored head is its own
+    scaling, unknown = rope_facts(_rope_of(config), CONFIG)
+    usual = {*_REWRITTEN, *keys.values(), *_FIXED, *_HARMLESS, *generic_keys.HARMLESS}
+    if "use_sliding_window" in config:  # which is off
+        usual.add("sliding_window")
+    unknown += [replace(each, kept_in_hf=True) for each in unknown_settings(config, usual, CONFIG)]
     return Found(
         family=Decoder,
         stored={"": tensors},
-        facts=facts | _rope_facts(config),
+        facts=facts | scaling,
+        config=CONFIG,
+        implied={"sliding_window": None},
         defaults={"context_length": 2048},
+        unknown_settings=unknown,
         hf_config={k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}},
     )
+
+
+def _prefixed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers also loads a model that was saved without its outer class."""
+    renamed = {
+        f"model.{key}" if key.startswith(_UNPREFIXED) else key: tensor
+        for key, tensor in tensors.items()
+    }
+    return renamed if len(renamed) == len(tensors) else tensors
 
 
 def _require_supported(config: dict[str, Any], variant: Variant) -> None:
     for key, value in _FIXED.items():
         if config.get(key) not in (None, value):
-            raise UnsupportedError(f"{key}={config[key]!r} is not supported")
-    for name in config.get("architectures") or ():
-        if name.lower() != variant.hf_class.lower():  # the first LLaMA conversions had LLaMA...
+            raise UnsupportedError(f"{shown(key, config[key])} is not supported")
+    if config.get("hidden_act") not in (None, "silu", "swish"):
+        raise UnsupportedError(f"{shown('hidden_act', config['hidden_act'])} is not supported")
+    if config.get("use_sliding_window") and config.get("sliding_window", True):
+        raise UnsupportedError("use_sliding_window=True is not supported")
+    for name in typed(config, "architectures", list, CONFIG):
+        # The first LLaMA conversions had LLaMAForCausalLM.
+        if str(name).lower() != variant.hf_class.lower():
             raise UnsupportedError(f"the architecture {name!r} is not known")
-    if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+    if "AutoModelForCausalLM" in typed(config, "auto_map", dict, CONFIG):
         raise UnsupportedError("it runs its own code (auto_map)")
-    if any(kind != "full_attention" for kind in config.get("layer_types") or ()):
+    if any(kind != "full_attention" for kind in typed(config, "layer_types", list, CONFIG)):
         raise UnsupportedError("layer_types other than full_attention are not supported")
 
 
-def _rope_facts(config: dict[str, Any]) -> Facts:
+def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
-    newer = config.get("rope_parameters") or {}
-    rope = config.get("rope_scaling") or newer
+    newer = typed(config, "rope_parameters", dict, CONFIG)
+    rope = typed(config, "rope_scaling", dict, CONFIG) or newer
     theta = rope.get("rope_theta") or config.get("rope_theta")
     if newer.get("rope_theta", theta) != theta:  # transformers would drop the newer one in silence
         raise UnsupportedError(
             "rope_scaling hides the theta in rope_parameters; state that as rope_theta too"
         )
-    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    return rope
+
+
+def rope_facts(rope: dict[str, Any], where: str) -> tuple[Facts, list[UnknownSetting]]:
+    """What a ``rope_scaling`` or ``rope_parameters`` says."""
+    rope_type = typed(rope, "rope_type", str, where) or typed(rope, "type", str, where) or "default"
+    rescales_attention = any(rope.get(key) for key in ("attention_factor", "mscale"))
+    if rope_type == "yarn" and rope.get("factor") == 1 and not rescales_attention:
+        return {"rope_type": "default"} | stated(rope, {"rope_theta": "rope_theta"}), []
     if rope_type not in _SCALING_KEYS:
         raise UnsupportedError(f"the RoPE type {rope_type!r} is not supported")
     if rope.get("partial_rotary_factor", 1) != 1:
@@ -141,7 +192,9 @@ def _rope_facts(config: dict[str, Any]) -> Facts:
     if lacking := [key for key in _SCALING_KEYS[rope_type].values() if rope.get(key) is None]:
         raise UnsupportedError(f"its {rope_type} RoPE scaling lacks {lacking[0]}")
     keys = {"rope_theta": "rope_theta"} | _SCALING_KEYS[rope_type]
-    return {"rope_type": rope_type} | stated(rope, keys)
+    known = {"rope_type", "type", "partial_rotary_factor", "rope_theta", *LLAMA3_KEYS.values()}
+    unknown = unknown_settings(rope, known, where, "rope_scaling.")
+    return {"rope_type": rope_type} | stated(rope, keys), unknown
 
 
 def _unfused(tensors: dict[str, Tensor], rules: Table) -> dict[str, Tensor]:

@@ -39,6 +39,16 @@ def listed_files(index: Path) -> list[Path]:
     return files
 
 
+def numbered_files(folder: Path, stem: str, suffix: str) -> list[Path]:
+    """Shards with no index, whose names say how many there are."""
+    pattern = re.compile(rf"{stem}-\d{{5}}-of-(\d{{5}}){re.escape(suffix)}")
+    counts = [int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name))]
+    numbers = range(1, max(counts, default=0) + 1)
+    files = [folder / f"{stem}-{n:05d}-of-{len(numbers):05d}{suffix}" for n in numbers]
+    require_files(folder, files)
+    return files
+
+
 def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
     """The tensors of one file, or of all that an index lists, which must agree with it."""
     if len(files) == 1 and not (index.is_file() and _lists(index, files[0])):
@@ -47,6 +57,8 @@ def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
                 f"{files[0]} is one shard of several. Set source.path to its folder."
             )
         return read_state_dict(files[0], notes)
+    if not index.is_file():
+        return _joined(files, notes)
     listed = {key: index.parent / name for key, name in weight_map(index).items()}
     tensors, problems = {}, []
     for path in files:
@@ -59,6 +71,15 @@ def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
         raise CkptflowError(
             f"{index} disagrees with its files. Download the folder again.{bullets(problems)}"
         )
+    return tensors
+
+
+def _joined(files: list[Path], notes: list[str]) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in files:
+        for key, tensor in read_state_dict(path, notes).items():
+            if tensors.setdefault(key, tensor) is not tensor:
+                raise CkptflowError(f"{path} holds {key}, and so does another shard.")
     return tensors
 
 

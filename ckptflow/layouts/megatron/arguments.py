@@ -1,138 +1,36 @@
-"""Megatron's ``args``: the facts in them, the ones we write, and the flags to launch with."""
+"""The ``args`` that we write for Megatron, and the flags to launch with."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from ckptflow.containers import pickling
-from ckptflow.containers.state_dict import children
-from ckptflow.errors import CkptflowError
+from ckptflow.containers.unpickling import Record
 from ckptflow.families import Clip, Decoder
-from ckptflow.families.base import Facts
-from ckptflow.layouts.base import as_config, stated
+from ckptflow.layouts.configs import as_config
+from ckptflow.layouts.megatron.trained_with import DECODER, EXPERTS, LLAMA_LIKE, SIZES
 from ckptflow.model import Cargo, Options
 
 VOCAB_MULTIPLE = 128
-TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
-_SIZES = {
-    "num_layers": "num_layers",
-    "hidden_size": "hidden_size",
-    "ffn_size": "ffn_hidden_size",
-    "num_heads": "num_attention_heads",
-    "norm_eps": "layernorm_epsilon",
+STATES = frozenset(
+    {*DECODER, *EXPERTS, "vocab_size", "tied_embeddings", "sliding_window", "normalize_router"}
+    | {"rope_type=linear", "rope_type=llama3", "rope_factor"}
+)
+# Megatron-Bridge reads these with no default. --use-checkpoint-args passes over a None.
+_FOR_BRIDGE = {
+    "bias_swiglu_fusion": True,
+    "fp16_lm_cross_entropy": False,
+    "heterogeneous_layers_config_path": None,
+    "init_method_xavier_uniform": False,
+    "init_model_with_meta_device": False,
+    "moe_grouped_gemm": None,
+    "mtp_num_layers": None,
+    "multi_latent_attention": False,
+    "no_persist_layer_norm": False,
+    "overlap_p2p_comm": False,
+    "qk_l2_norm": False,
+    "spec": None,
+    "use_legacy_models": False,
 }
-_DECODER = _SIZES | {
-    "head_dim": "kv_channels",
-    "num_kv_heads": "num_query_groups",
-    "vocab_size": "vocab_size",
-    "rope_theta": "rotary_base",
-    "context_length": "max_position_embeddings",
-    "qkv_bias": "add_qkv_bias",
-    "qk_norm": "qk_layernorm",
-}
-_EXPERTS = {
-    "num_experts": "num_experts",
-    "ffn_size": "moe_ffn_hidden_size",
-    "experts_per_token": "moe_router_topk",
-}
-# Arguments that change outputs, with the only value that the decoder family covers.
-_FIXED = {
-    "position_embedding_type": "rope",
-    "normalization": "RMSNorm",
-    "swiglu": True,
-    "add_bias_linear": False,
-    "rotary_percent": 1.0,
-    "rotary_interleaved": False,
-    "squared_relu": False,
-    "apply_layernorm_1p": False,
-}
-_ALSO_FIXED = {
-    "softmax_type": "vanilla",
-    "moe_router_score_function": "softmax",
-    "moe_router_topk_scaling_factor": 1,
-    **dict.fromkeys(
-        (
-            "activation_func_clamp_value", "apply_residual_connection_post_layernorm",
-            "attention_output_gate", "enable_mhc_connections", "experimental_attention_variant",
-            "glu_linear_offset", "heterogeneous_layers_config_path", "hybrid_layer_pattern",
-            "hybrid_override_pattern", "is_hybrid_model",
-            "layernorm_zero_centered_gamma", "moe_apply_probs_on_input", "moe_latent_size",
-            "moe_mlp_glu_interleave_size", "moe_router_enable_expert_bias", "moe_router_group_topk",
-            "moe_shared_expert_intermediate_size", "mtp_num_layers", "multi_latent_attention",
-            "no_rope_freq", "qk_l2_norm", "quick_geglu", "softmax_scale", "use_legacy_models",
-            "use_mup", "window_attn_skip_freq",
-        ),
-        False,
-    ),
-}  # fmt: skip
-
-
-def read_args(state: dict[Any, Any]) -> dict[str, Any]:
-    """The pickled Namespace as a dict. Values of classes that are not installed stay inert."""
-    args = dict(children(state.get("args")) or {})
-    args.setdefault("layernorm_epsilon", args.get("norm_epsilon"))
-    return args
-
-
-def training_notes(keys: Iterable[Any]) -> list[str]:
-    if any(isinstance(key, str) and key.startswith(TRAINING_STATE) for key in keys):
-        return ["Optimizer and RNG state were passed over without being read."]
-    return []
-
-
-def clip_facts(args: dict[str, Any]) -> Facts:
-    return stated(args, {"num_heads": "num_attention_heads", "norm_eps": "layernorm_epsilon"})
-
-
-def decoder_facts(args: dict[str, Any], where: Path) -> Facts:
-    if args.get("use_rotary_position_embeddings"):
-        args = args | {"position_embedding_type": "rope"}
-    for key, value in (_FIXED | _ALSO_FIXED).items():
-        if args.get(key) not in (None, value):
-            shown = args[key] if isinstance(args[key], str | int | float) else "..."
-            raise CkptflowError(
-                f"{where} was trained with {key}={shown}, which no supported family has."
-            )
-    facts = stated(args, _DECODER)
-    if args.get("group_query_attention") is False:  # num_query_groups is then a stale default
-        facts.pop("num_kv_heads", None)
-    # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
-    adds_one = args.get("tokenizer_type") == "NullTokenizer" and "null_tokenizer_eod_id" not in args
-    if adds_one and type(facts.get("vocab_size")) is int:
-        facts["vocab_size"] += 1
-    if (untied := args.get("untie_embeddings_and_output_weights")) is not None:
-        facts["tied_embeddings"] = not untied
-    if args.get("num_experts"):
-        facts |= _expert_facts(args, where)
-    linear = args.get("rotary_seq_len_interpolation_factor")
-    if args.get("use_rope_scaling"):
-        if linear:
-            raise CkptflowError(f"{where} scales RoPE in two ways at once, which is not supported.")
-        facts |= {"rope_type": "llama3", "rope_factor": args.get("rope_scaling_factor", 8.0)}
-    elif linear:
-        facts |= {"rope_type": "linear", "rope_factor": linear}
-    elif "use_rope_scaling" in args:
-        facts["rope_type"] = "default"
-    if (window := args.get("window_size")) and window[0] >= 0:
-        facts["sliding_window"] = window[0] + 1
-    return facts
-
-
-def _expert_facts(args: dict[str, Any], where: Path) -> Facts:
-    if any(every != 1 for every in _listed(args.get("moe_layer_freq", 1))):
-        raise CkptflowError(
-            f"{where} mixes dense and expert layers (moe_layer_freq): not supported."
-        )
-    if "sinkhorn" in _listed(args.get("moe_router_load_balancing_type")):
-        raise CkptflowError(
-            f"{where} was trained with sinkhorn routing, which weighs experts as no supported "
-            "family does."
-        )
-    return stated(args, _EXPERTS) | {"normalize_router": not args.get("moe_router_pre_softmax")}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def padded_vocab(size: int, tp: int) -> int:
@@ -143,8 +41,6 @@ def padded_vocab(size: int, tp: int) -> int:
 def obstacles(arch: Decoder | Clip) -> Iterator[str]:
     if isinstance(arch, Clip):
         return
-    if not arch.standard_llama3_bands:
-        yield "Llama 3 RoPE scaling with other bands than 1, 4 and 8192"
     if not float(arch.rope_theta).is_integer():
         yield f"the fractional rope_theta={arch.rope_theta}"
     if arch.rope_type == "linear" and not float(arch.rope_factor).is_integer():
@@ -154,8 +50,9 @@ def obstacles(arch: Decoder | Clip) -> Iterator[str]:
 
 
 def _decoder_args(arch: Decoder) -> dict[str, Any]:
-    args = as_config(arch, _DECODER) | _FIXED
+    args = as_config(arch, DECODER) | LLAMA_LIKE | _FOR_BRIDGE
     args |= {
+        "vocab_size": arch.vocab_size,
         "rotary_base": int(arch.rope_theta),
         "seq_length": arch.context_length,
         "group_query_attention": arch.num_kv_heads != arch.num_heads,
@@ -165,21 +62,20 @@ def _decoder_args(arch: Decoder) -> dict[str, Any]:
         "hidden_dropout": 0.0,
         "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
         "use_rope_scaling": arch.rope_type == "llama3",
+        "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
         "num_experts": None,
     }
     if arch.rope_type == "llama3":
         args["rope_scaling_factor"] = float(arch.rope_factor)
     if arch.rope_type == "linear":
         args["rotary_seq_len_interpolation_factor"] = int(arch.rope_factor)
-    if arch.sliding_window:
-        args["window_size"] = (arch.sliding_window - 1, 0)
     if arch.num_experts:
-        args |= as_config(arch, _EXPERTS) | {"moe_router_pre_softmax": not arch.normalize_router}
+        args |= as_config(arch, EXPERTS) | {"moe_router_pre_softmax": not arch.normalize_router}
     return args
 
 
 def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) -> dict[str, Any]:
-    args = _decoder_args(arch) if isinstance(arch, Decoder) else as_config(arch, _SIZES)
+    args = _decoder_args(arch) if isinstance(arch, Decoder) else as_config(arch, SIZES)
     if args.get("num_experts") and form == "torch":
         args["moe_grouped_gemm"] = False  # it has other names, and would load no expert
     optional = {
@@ -198,13 +94,19 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
         "transformer_impl": "local" if options.norms == "local" else "transformer_engine",
         "bf16": dtype == "bfloat16",
         "fp16": dtype == "float16",
+        "params_dtype": Record(f"torch.{dtype}"),
         "ckpt_format": form,
+        "no_save_optim": True,
+        "no_save_rng": True,
+        # Any value here would override the user's flags under --use-checkpoint-args.
+        "tokenizer_type": "HuggingFaceTokenizer" if options.tokenizer_model else None,
+        "tokenizer_model": options.tokenizer_model,
     }
 
 
-def common_state(args: dict[str, Any]) -> dict[str, Any]:
+def common_state(args: dict[str, Any], options: Options) -> dict[str, Any]:
     namespace = pickling.instance("argparse.Namespace", args)
-    return {"args": namespace, "checkpoint_version": 3.0, "iteration": 0}
+    return {"args": namespace, "checkpoint_version": 3.0, "iteration": options.iteration or 0}
 
 
 # What --use-checkpoint-args does not restore. Flags that are off or absent are left out.
@@ -241,7 +143,7 @@ def launch_warnings(arch: Decoder) -> list[str]:
     ]
 
 
-def launch_flags(args: dict[str, Any], cargo: Cargo) -> list[str]:
+def launch_flags(args: dict[str, Any], options: Options, cargo: Cargo) -> list[str]:
     flags = [f"--load {OUTPUT}", "--use-checkpoint-args"]
     for key, flag in _FLAGS.items():
         value = args.get(key)
@@ -253,6 +155,8 @@ def launch_flags(args: dict[str, Any], cargo: Cargo) -> list[str]:
             flags.append(f"{flag} {','.join(map(str, value)) if type(value) is tuple else value}")
     if args.get("num_experts") and args["tensor_model_parallel_size"] > 1:
         flags.append("--sequence-parallel")  # Megatron requires it to train experts with TP
-    if "tokenizer_config.json" in cargo.side_files:
+    if options.iteration:  # Megatron looks for both, except in a release
+        flags += ["--no-load-optim", "--no-load-rng"]
+    if "tokenizer_config.json" in cargo.side_files and not options.tokenizer_model:
         flags += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
     return flags

@@ -9,8 +9,9 @@ from ckptflow.families import Clip
 from ckptflow.families.base import Facts
 from ckptflow.layouts.base import Found, Items, Package, by_file, numbered, one_file, require_ranks
 from ckptflow.layouts.megatron import tables
-from ckptflow.layouts.megatron.base import MegatronLayout, found_clip
+from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.ranks import tower_note
+from ckptflow.layouts.megatron.reading import found_clip
 from ckptflow.layouts.table import Entry, by_rank, expand, table
 from ckptflow.model import Description, Options
 
@@ -21,6 +22,7 @@ class MegatronClip(MegatronLayout):
     name = "megatron_clip"
     families = (Clip,)
     settings = ("tp", "norms")
+    remembers = frozenset({"num_heads", "norm_eps", "activation", "image_size"})
     default_dtype = "float32"
 
     def entries(self, arch: Clip, options: Options) -> list[Entry]:
@@ -46,5 +48,8 @@ class MegatronClip(MegatronLayout):
 
     def package(self, about: Description, options: Options, items: Items) -> Package:
         assert isinstance(about.arch, Clip)
-        weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
+        weights = []
+        for name, held in by_file(items).items():
+            states = tables.extra_states((entry.key for entry, _ in held), options.norms)
+            weights.append(one_file(name, "torch", held, nones=states))
         return Package(weights, notes=[tower_note(about.arch, options)])

@@ -19,8 +19,8 @@ from ckptflow.families.base import Facts
 from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import Found, Items, Package, existing, main_dtype, one_file
 from ckptflow.layouts.hf import shards
-from ckptflow.layouts.megatron import arguments, folders, tables
-from ckptflow.layouts.megatron.base import MegatronLayout, found_decoder
+from ckptflow.layouts.megatron import arguments, folders, reading, stacks, tables
+from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Table
 from ckptflow.model import Description, Options
 from ckptflow.tensors.recipes import Tensor, concat, select
@@ -40,7 +40,7 @@ _FILE_BYTES = 2 * 10**9
 class MegatronDist(MegatronLayout):
     name = "megatron_dist"
     families = (Decoder,)
-    settings = ("norms",)
+    settings = ("norms", "iteration", "tokenizer_model")
 
     def table(self, arch: Any, options: Options) -> Table:
         rules = tables.table_of(arch, "te")
@@ -68,21 +68,29 @@ class MegatronDist(MegatronLayout):
             )
         if backend is None:
             return []
+        if existing(folder, "adapter_metadata.json"):  # NeMo's mark
+            raise CkptflowError(
+                f"{folder} is a LoRA adapter, which is not supported. "
+                "Merge it into its model first."
+            )
         return [
             folder / distributed.INDEX,
             *existing(folder, COMMON),
             *sorted(folder.glob("*.distcp")),
         ]
 
+    def markers(self, files: list[Path]) -> list[Path]:
+        return [files[0].parent / MARKER]
+
+    def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
+        return _common_state(files[0].parent, None), files[0].parent
+
     def read(self, files: list[Path], root: Path, known: Facts) -> Found:
         folder = files[0].parent
         index = distributed.Index(folder)
-        common = read_tree(folder / COMMON) if existing(folder, COMMON) else None
-        if common is None and COMMON_ENTRY in index:
-            common = index.value(COMMON_ENTRY)
-        state = children(common[0] if isinstance(common, list) and common else common) or {}
+        state = _common_state(folder, index)
         stacked = index.tensors(
-            lambda k: not k.startswith(arguments.TRAINING_STATE) and "_extra_state" not in k
+            lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
         )
         tensors = _unstacked(_with_whole_fc1(unwrapped(stacked, folder)))
         layers = {match[1] for match in map(_UNSTACKED.fullmatch, tensors) if match}
@@ -90,8 +98,9 @@ class MegatronDist(MegatronLayout):
             key.endswith(tables.TE_MLP_NORM) for key in tensors
         )
         options = Options(norms="local" if local else "te", stage_layers=(len(layers),))
-        found = found_decoder({"": tensors}, tensors, arguments.read_args(state), options, folder)
-        found.notes += arguments.training_notes([*state, *index.shapes])
+        args = stacks.read_args(state)
+        found = reading.found_decoder({"": tensors}, tensors, args, options, folder, root)
+        found.notes += reading.training_notes([*state, *index.shapes])
         return found
 
     def settle(self, arch: Decoder, options: Options) -> Options:
@@ -102,6 +111,7 @@ class MegatronDist(MegatronLayout):
         assert isinstance(arch, Decoder)
         args = arguments.written_args(arch, options, main_dtype(items), "torch_dist")
         extra_state = torch_file.saved([None])
+        folder = folders.iteration_name(options.iteration)
         weights, indexed, values = [], [], {}
         dtypes: dict[str, str] = {}
         for number, group in enumerate(
@@ -114,22 +124,39 @@ class MegatronDist(MegatronLayout):
                     raise CkptflowError(f"{key} stacks layers of unlike dtypes. Set target.dtype.")
                 chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
                 held.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
-                if state := tables.extra_state_key(key):
-                    shard = "_".join(".".join(map(str, numbers)) for numbers in (corner, counts))
-                    values[f"{state}/shard_{shard}"] = Place("__0_0.distcp", 0, len(extra_state))
+                for state in _extra_states(key, corner, counts):
+                    values[state] = Place("__0_0.distcp", 0, len(extra_state))
             file, entries = one_file(f"__0_{number}.distcp", "distcp", held)
             indexed.append((file, chunks))
-            weights.append((replace(file, name=f"{folders.RELEASE}/{file.name}"), entries))
+            weights.append((replace(file, name=f"{folder}/{file.name}"), entries))
         inner = {
             MARKER: json_bytes(_BACKENDS),
-            COMMON: torch_file.saved(arguments.common_state(args)),
+            COMMON: torch_file.saved(arguments.common_state(args, options)),
             "__0_0.distcp": extra_state,
             distributed.INDEX: distributed.index_bytes(indexed, values),
         }
-        small_files = {f"{folders.RELEASE}/{name}": data for name, data in inner.items()}
-        small_files[folders.TRACKER] = folders.RELEASE.encode()
-        flags = arguments.launch_flags(args, about.cargo)
+        small_files = {f"{folder}/{name}": data for name, data in inner.items()}
+        small_files |= folders.tracker_file(options.iteration)
+        flags = arguments.launch_flags(args, options, about.cargo)
         return Package(weights, small_files, arguments.launch_warnings(arch), launch_flags=flags)
+
+
+def _common_state(folder: Path, index: distributed.Index | None) -> dict[Any, Any]:
+    """A file of its own before Megatron 0.19, and an entry of the index since."""
+    if existing(folder, COMMON):
+        return children(read_tree(folder / COMMON)) or {}
+    index = index or distributed.Index(folder)
+    common = index.value(COMMON_ENTRY) if COMMON_ENTRY in index else None
+    return children(common[0] if isinstance(common, list) and common else common) or {}
+
+
+def _extra_states(key: str, corner: tuple[int, ...], counts: tuple[int, ...]) -> list[str]:
+    """A missing entry stops a load and a spare one is never read, so these are for any release."""
+    states = [tables.extra_state_key(key)]
+    if key.endswith("linear_qkv.weight"):  # asked for up to Megatron 0.14
+        states.append(key.replace("linear_qkv.weight", "core_attention._extra_state"))
+    shard = "_".join(".".join(map(str, numbers)) for numbers in (corner or [0], counts or [1]))
+    return [f"{state}/shard_{shard}" for state in states if state]
 
 
 def _stacked(key: str, arch: Decoder) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
@@ -148,7 +175,12 @@ def _with_whole_fc1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     joined = dict(tensors)
     for key in (key.removesuffix("_w") for key in tensors if key.endswith("fc1.weight_w")):
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
-        if up and key not in tensors and (up.dtype, up.shape) == (gate.dtype, gate.shape):
+        if (
+            up
+            and up.shape
+            and key not in tensors
+            and (up.dtype, up.shape) == (gate.dtype, gate.shape)
+        ):
             joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")], 0)
     return joined
 
@@ -160,6 +192,8 @@ def _unstacked(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
     def unstack(tensor: Tensor, number: str | None) -> list[tuple[int, Tensor]]:
         if number:
             return [(int(number), tensor)]
+        if not tensor.shape:
+            raise CkptflowError(f"{key} is a single number, where layers should be stacked.")
         limits.enforce("The length of a stack", tensor.shape[0], limits.REPEATS)
         limits.enforce("The number of tensors", len(tensors), limits.TENSORS)
         return [(index, select(tensor, index)) for index in range(tensor.shape[0])]

@@ -1,4 +1,4 @@
-"""The tracker file and the iteration folders that it chooses among."""
+"""The folders of a training run: the tracker, the iterations, and each stack's nesting."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ from ckptflow.files import read_text
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 _ITERATION = re.compile(r"iter_(\d+)")
+_NESTED = ("model/huggingface", "huggingface", "model/dist_ckpt", "dist_ckpt", "weights")
 
 
 def _tracked(root: Path) -> int | None:
@@ -22,11 +23,33 @@ def _tracked(root: Path) -> int | None:
     return None if text == RELEASE else int(text)
 
 
+def iteration_name(number: int | None) -> str:
+    return RELEASE if number is None else f"iter_{number:07d}"
+
+
+def tracker_file(number: int | None) -> dict[str, bytes]:
+    return {TRACKER: str(number or RELEASE).encode()}
+
+
+def places_of_weights(folder: Path) -> list[Path]:
+    """The folder, and those below it where verl and NeMo 2 keep the weights; the best first."""
+    if (folder / TRACKER).is_file() and any(folder.glob("global_step_*/actor")):
+        step = folder / f"global_step_{_tracked(folder)}"
+        if not step.is_dir():
+            raise CkptflowError(
+                f"{folder / TRACKER} names {step.name}, which is not there. "
+                "Set source.path to a global_step_* folder that is."
+            )
+        folder = step
+    if (folder / "actor").is_dir() and folder.name.startswith("global_step_"):
+        folder /= "actor"
+    return [folder, *(folder / name for name in _NESTED if (folder / name).is_dir())]
+
+
 def iteration_folder(path: Path) -> Path:
     if not (path / TRACKER).is_file():
         return path
-    number = _tracked(path)
-    folder = path / (RELEASE if number is None else f"iter_{number:07d}")
+    folder = path / iteration_name(_tracked(path))
     if not folder.is_dir():
         raise CkptflowError(
             f"{path / TRACKER} names {folder.name}, which is not there. "
@@ -40,6 +63,15 @@ def run_folder(path: Path) -> Path:
     if path.is_file():
         path = path.parent.parent if path.parent.name.startswith("mp_rank_") else path.parent
     return path.parent if path.name == RELEASE or _ITERATION.fullmatch(path.name) else path
+
+
+def settings_folder(path: Path) -> Path:
+    """The folder that a stack's settings are under, given one with the weights."""
+    if path.name == "dist_ckpt":
+        return path.parent.parent if path.parent.name == "model" else path.parent
+    if path.name == "weights":
+        return path.parent
+    return run_folder(path)
 
 
 def still_being_written(path: Path) -> bool:

@@ -24,8 +24,9 @@ from ckptflow.layouts.base import (
     require_files,
     require_ranks,
 )
-from ckptflow.layouts.megatron import arguments, folders, stages, tables
-from ckptflow.layouts.megatron.base import MegatronLayout, found_clip, found_decoder
+from ckptflow.layouts.configs import typed
+from ckptflow.layouts.megatron import arguments, folders, reading, stacks, stages, tables
+from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Entry, expand
 from ckptflow.model import Description, Options, StoredTensors
 from ckptflow.tensors.recipes import Tensor
@@ -46,7 +47,16 @@ def chunk_name(options: Options, chunk: int) -> str:
 class Megatron(MegatronLayout):
     name = "megatron"
     families = (Decoder, Clip)
-    settings = ("tp", "pp", "vpp", "ep", "first_stage_layers", "last_stage_layers", "norms")
+    settings = (
+        "tp",
+        "pp",
+        "vpp",
+        "ep",
+        "first_stage_layers",
+        "last_stage_layers",
+        "norms",
+        "iteration",
+    )
 
     def entries(self, arch: Decoder | Clip, options: Options) -> list[Entry]:
         routes = stages.routes(options.stage_layers)
@@ -76,11 +86,19 @@ class Megatron(MegatronLayout):
     def claims(self, keys: Collection[str]) -> bool:
         return any(".self_attention.linear_qkv.weight" in key for key in keys)
 
+    def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
+        folder = files[0].parent
+        in_a_rank = _RANK_FOLDER.fullmatch(folder.name)
+        return children(read_tree(files[0])) or {}, folder.parent if in_a_rank else folder
+
     def read(self, files: list[Path], root: Path, known: Facts) -> Found:
-        first_state = children(read_tree(files[0])) or {}
-        args = arguments.read_args(first_state)
+        first_state, folder = self.common_state(files)
+        args = stacks.read_args(first_state)
         options, paths = _split(files, args, first_state)
-        local_experts = (args.get("num_experts") or known.get("num_experts", 0)) // options.ep
+        experts = typed(args, "num_experts", int, folder) or typed(
+            known, "num_experts", int, "model"
+        )
+        local_experts = experts // options.ep
         stored: StoredTensors = {}
         for name, path in paths.items():
             state = first_state if path == files[0] else children(read_tree(path)) or {}
@@ -94,10 +112,10 @@ class Megatron(MegatronLayout):
             stage_layers=tuple(_layer_count(rank, prefix) for prefix in prefixes for rank in ranks),
         )
         if "class_token" in first:
-            found = found_clip(stored, first, args, options)
+            found = reading.found_clip(stored, first, args, options)
         else:
-            found = found_decoder(stored, first, args, options, files[0].parent.parent)
-        found.notes += arguments.training_notes(first_state)
+            found = reading.found_decoder(stored, first, args, options, folder, root)
+        found.notes += reading.training_notes(first_state)
         return found
 
     def settle(self, arch: Decoder | Clip, options: Options) -> Options:
@@ -118,16 +136,14 @@ class Megatron(MegatronLayout):
         arch = about.arch
         assert isinstance(arch, Decoder | Clip)
         args = arguments.written_args(arch, options, main_dtype(items), "torch")
-        extras = pickling.pairs(arguments.common_state(args))
-        weights = []
+        extras = pickling.pairs(arguments.common_state(args, options))
+        folder, weights = folders.iteration_name(options.iteration), []
         for name, held in by_file(items).items():
-            states = (tables.extra_state_key(entry.key) for entry, _ in held)
-            nones = [tuple(key.split("/")) for key in states if key and options.norms == "te"]
-            path = f"{folders.RELEASE}/{name}"
-            weights.append(one_file(path, "torch", held, nones=nones, extras=extras))
-        package = Package(weights, {folders.TRACKER: folders.RELEASE.encode()})
+            states = tables.extra_states((entry.key for entry, _ in held), options.norms)
+            weights.append(one_file(f"{folder}/{name}", "torch", held, nones=states, extras=extras))
+        package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
-            package.launch_flags = arguments.launch_flags(args, about.cargo)
+            package.launch_flags = arguments.launch_flags(args, options, about.cargo)
             package.warnings = arguments.launch_warnings(arch)
         else:
             package.notes = [tower_note(arch, options)]
@@ -147,7 +163,9 @@ def _split(
 ) -> tuple[Options, dict[str, Path]]:
     """The parallel sizes, and the path of every rank file that they call for."""
     names = ("tensor", "pipeline", "expert")
-    tp, pp, ep = (args.get(f"{name}_model_parallel_size") for name in names)
+    tp, pp, ep = (typed(args, f"{name}_model_parallel_size", int, files[0]) for name in names)
+    if min(tp, pp, ep) < 0:
+        raise CkptflowError(f"{files[0]} has a negative parallel size in its args.")
     vpp = sum(isinstance(key, str) and bool(re.fullmatch(r"model\d+", key)) for key in state) or 1
     if not _RANK_FOLDER.fullmatch(files[0].parent.name):  # a lone file
         require_ranks(files, (tp or 1) * (pp or 1) * (ep or 1))
@@ -176,7 +194,8 @@ def _split(
 def _model_tensors(
     state: dict[Any, Any], path: Path, options: Options, local_experts: int
 ) -> Iterator[tuple[str, Tensor]]:
-    if state.get("checkpoint_version", 3.0) < 2:
+    version = state.get("checkpoint_version", 3.0)
+    if not isinstance(version, int | float) or version < 2:
         raise CkptflowError(f"{path} has a checkpoint_version below 2, whose QKV order is another.")
     for chunk in (chunk_name(options, number) for number in range(options.vpp)):
         if (saved := children(state.get(chunk))) is None:

@@ -1,9 +1,11 @@
 """Megatron-Core's names, and the other spellings that training leaves."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ckptflow import limits
+from ckptflow.containers.base import KeyPath
 from ckptflow.errors import CkptflowError
 from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.table import COLUMNS, ROWS, Rule, Table, table, with_biases
@@ -71,10 +73,22 @@ def naming_of(tensors: dict[str, Tensor]) -> Any:
     return "te" if any(key.endswith(TE_ATTENTION_NORM) for key in tensors) else "local"
 
 
+# The modules that Transformer Engine builds. Its strict load asks each for an ``_extra_state``.
+_TE_MODULE = re.compile(
+    r"(.*[./](linear_\w+|[qk]_layernorm|pre_mlp_layernorm|final_layernorm|ln_pre)\.)weight"
+)
+
+
 def extra_state_key(key: str) -> str | None:
-    """Each linear layer has one, which Transformer Engine's strict load asks for."""
-    match = re.fullmatch(r"(.*\.linear_\w+\.)weight", key)
+    """The entry that goes with a weight, if its module has one."""
+    match = _TE_MODULE.fullmatch(key)
     return f"{match[1]}_extra_state" if match else None
+
+
+def extra_states(keys: Iterable[str], naming: str | None) -> list[KeyPath]:
+    """For a rank file, where an entry that the model lacks is an error too."""
+    states = map(extra_state_key, keys) if naming == "te" else ()
+    return [tuple(state.split("/")) for state in states if state]
 
 
 _GROUPED = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.weight(\d+)")

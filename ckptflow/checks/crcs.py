@@ -1,0 +1,60 @@
+"""Checks the CRCs that a source's zips have of their weights, from the reads that saving made."""
+
+import bisect
+from collections import defaultdict
+
+from zlib_ng import zlib_ng
+
+from ckptflow.errors import CkptflowError
+from ckptflow.model import Model
+from ckptflow.output.slabs import Receipt
+from ckptflow.tensors.dtypes import as_bytes
+from ckptflow.tensors.recipes import Extent, Stored, stored_in
+from ckptflow.tensors.stream import Reader, Tick, no_tick
+
+
+def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> None:
+    """Only what saving did not read, such as replicas and padding, is read here."""
+    runs: dict[str, list[Extent]] = defaultdict(list)
+    for receipt in receipts:
+        for path, extents in receipt.source_crcs.items():
+            runs[path] += extents
+    for extents in runs.values():
+        extents.sort(key=_offset)
+    with Reader() as reader:
+        for (path, member), name in _members(model).items():
+            if _crc_of(path, member, runs[path], reader, tick) != member.crc:
+                raise CkptflowError(
+                    f"{path} is damaged: the bytes of {name} do not match their CRC. Download or "
+                    "copy it again. If you edited it in place, save it again with torch.save."
+                )
+
+
+def _offset(extent: Extent) -> int:
+    return extent.offset
+
+
+def _members(model: Model) -> dict[tuple[str, Extent], str]:
+    """Each zip member that holds a part of the model, and the name of a tensor in it."""
+    copies = ((replica.name, replica.copy) for replica in model.replicas)
+    return {
+        (stored.path, stored.checksummed): name
+        for name, tensor in (*model.tensors.items(), *model.padding.items(), *copies)
+        for stored in stored_in(tensor)
+        if stored.checksummed
+    }
+
+
+def _crc_of(path: str, member: Extent, runs: list[Extent], reader: Reader, tick: Tick) -> int:
+    crc, position, end = 0, member.offset, member.offset + member.length
+    first, last = (bisect.bisect_left(runs, at, key=_offset) for at in (position, end))
+    for run in [*runs[first:last], Extent(end, 0)]:
+        if run.offset < position or run.offset + run.length > end:  # views may overlap
+            continue
+        unread = Stored("uint8", (run.offset - position,), path, position, (1,))
+        for block in reader.stream(unread):
+            crc = zlib_ng.crc32(as_bytes(block), crc)
+            tick(0)
+        crc = zlib_ng.crc32_combine(crc, run.crc, run.length)
+        position = run.offset + run.length
+    return crc

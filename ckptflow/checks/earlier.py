@@ -1,0 +1,94 @@
+"""Outputs of release 0.1.0: which differences from today's are only improvements since."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow.errors import some
+from ckptflow.families import Decoder, Opaque
+from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
+from ckptflow.output.plan import Plan
+from ckptflow.source import side_files
+from ckptflow.source.record import read_record
+
+ADVICE = "An earlier ckptflow wrote this output"
+
+
+def compare(folder: Path, manifest: Manifest, plan: Plan) -> tuple[list[str], list[str]]:
+    """How a published folder is another conversion than this plan, and else what it lacks."""
+    now, then = settings_of(plan), manifest.settings
+    if manifest.revision >= REVISION:
+        return now.unlike(then), []
+    lacks = _in_the_layout(plan)
+    architecture = then.architecture
+    if isinstance(plan.source.arch, Decoder):
+        architecture = Decoder.simplified(architecture)
+    if (size := plan.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
+        lacks.append(f"the embedding rows past {size:,}, which nothing proves to be padding")
+        architecture = architecture | {"vocab_size": now.architecture["vocab_size"]}
+    then = replace(then, architecture=architecture)
+    if added := _added_files(now, then, plan):
+        lacks.append(some(added))
+        then = replace(then, side_files=now.side_files)
+    if keys := _mended_keys(read_record(folder).hf_config, plan.about.cargo.hf_config):
+        lacks.append(f"the right {some(keys)} in its config")
+        then = replace(then, carried=now.carried)
+    return now.unlike(then), lacks
+
+
+def advice(lacks: list[str]) -> str:
+    return (
+        f"{ADVICE}, so it lacks {'; '.join(lacks)}. Set output.overwrite=true to convert it again."
+    )
+
+
+def _in_the_layout(plan: Plan) -> list[str]:
+    about, layout, lacks = plan.about, LAYOUTS[plan.about.layout], []
+    if layout.source == "megatron" and (
+        about.options.norms == "te" or layout.name == "megatron_dist"
+    ):
+        lacks.append("the _extra_state entries that a strict load with Transformer Engine needs")
+    if layout.name == "megatron_dist":
+        lacks.append("the args that Megatron-Bridge reads")
+    if layout.name == "mistral":
+        lacks.append("max_position_embeddings in params.json")
+    if isinstance(about.arch, Opaque):
+        dropped = [name for name in about.arch.shared if name not in layout.omitted(about)]
+        if dropped:
+            lacks.append(f"{some(dropped)}, which transformers may not tie to another tensor")
+    return lacks
+
+
+def _added_files(now: Settings, then: Settings, plan: Plan) -> list[str]:
+    """Side files that were there for 0.1.0 to take, and that it passed over or wrote wrongly."""
+    files = plan.about.cargo.side_files
+    if any(
+        now.side_files.get(name) != sha256 and not (name in files and files[name].text)
+        for name, sha256 in then.side_files.items()
+    ):
+        return []
+    added = [name for name in files if now.side_files.get(name) != then.side_files.get(name)]
+    # Had one of the usual files lain there, or been named, 0.1.0 would have taken it.
+    looked_in = LAYOUTS[plan.source.layout].root(Path(plan.source.path))
+    for name in added:
+        file = files[name]
+        lay_there = Path(file.path) == looked_in / name or file.named
+        if side_files.is_usual(name) and lay_there and not file.renamed:
+            return []
+    return added
+
+
+def _mended_keys(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Token ids, keys that a base gives, and Infinity, which the commands turned into null."""
+    changed = [key for key in then | now if json.dumps(then.get(key)) != json.dumps(now.get(key))]
+    as_then = json.loads(json.dumps(now), parse_constant=lambda _: None)
+    mended = [
+        key
+        for key in changed
+        if key in TOKEN_IDS or not then.keys() - TOKEN_IDS or as_then.get(key) == then.get(key)
+    ]
+    return mended if mended == changed else []

@@ -1,0 +1,163 @@
+"""From a Megatron checkpoint's tensors and the records of its training, to what it states."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow.errors import CkptflowError, bullets
+from ckptflow.families import Clip, Decoder
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import Found, PaddedVocabulary
+from ckptflow.layouts.configs import stated, typed
+from ckptflow.layouts.megatron import stacks, tables, trained_with
+from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
+from ckptflow.layouts.megatron.trained_with import Args, Training
+from ckptflow.layouts.openai_clip import openai_defaults
+from ckptflow.layouts.table import measure
+from ckptflow.layouts.unsupported import refuse_special_tensors
+from ckptflow.model import Options, StoredTensors
+from ckptflow.tensors.recipes import Concat, Tensor, concat
+
+TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
+_HEAD = "output_layer.weight"
+# With any other tokenizer Megatron never reads args.vocab_size, so it may be the base model's.
+_SIZED_BY_ARGS = (None, "NullTokenizer", "TikTokenizer")
+_UNPADDED_STACKS = ("model_dir", "hf_model_type", "patch_tokenizer_type")  # ms-swift's and Pai's
+
+
+def training_notes(keys: Iterable[Any]) -> list[str]:
+    if any(isinstance(key, str) and key.startswith(TRAINING_STATE) for key in keys):
+        return ["Optimizer and RNG state were passed over without being read."]
+    return []
+
+
+def found_clip(
+    stored: StoredTensors, first: dict[str, Tensor], args: Args, options: Options
+) -> Found:
+    measured = measure(tables.clip_table(options.norms), Clip, first, options.tp)
+    return Found(
+        family=Clip,
+        stored=stored,
+        measured=measured,
+        facts=stated(args, {"num_heads": "num_attention_heads", "norm_eps": "layernorm_epsilon"}),
+        config="args",
+        defaults=openai_defaults(measured),
+        options=options,
+    )
+
+
+def found_decoder(
+    stored: StoredTensors,
+    first: dict[str, Tensor],
+    args: Args,
+    options: Options,
+    folder: Path,
+    root: Path,
+) -> Found:
+    """``first`` is the first stage's tensors on rank 0, and ``folder`` the iteration's."""
+    refuse_special_tensors(stored, str(folder))
+    keys = {key.rpartition("/")[2] for tensors in stored.values() for key in tensors}
+    has_experts = "decoder.layers.0.mlp.router.weight" in keys
+    measured = _measured(first, options, has_experts)
+    if not (rows := measured.pop("vocab_size", None)):
+        raise CkptflowError(
+            f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
+        )
+    trainings = stacks.trainings(args, folder, root)
+    facts = _agreed_facts(trainings, has_experts, str(folder))
+    if facts.get("num_layers", measured["num_layers"]) != measured["num_layers"]:
+        raise CkptflowError(
+            f"{folder} holds {measured['num_layers']} layers, but its args say "
+            f"{facts['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
+        )
+    settings: Args = {}
+    for training in trainings:
+        settings = training.args | settings
+    implied = stated(settings, {"context_length": "seq_length"})
+    if "window_size" in settings:
+        implied["sliding_window"] = None
+    return Found(
+        family=Decoder,
+        stored=stored,
+        measured=measured,
+        facts=facts,
+        config=" and ".join(training.name for training in trainings),
+        implied=implied,
+        defaults={"context_length": 4096, "tied_embeddings": _HEAD not in keys},
+        placeholders={"vocab_size": rows},
+        granted=_unrecorded_block(trainings),
+        unknown_settings=[each for t in trainings for each in trained_with.unknown_in(t)],
+        vocabulary=_vocabulary(stored, options, rows, settings, folder),
+        options=replace(options, padded_vocab=rows),
+    )
+
+
+def _measured(first: dict[str, Tensor], options: Options, has_experts: bool) -> Facts:
+    rules = tables.decoder_table(options.norms, has_experts)
+    facts = measure(rules, Decoder, first, options.tp) | {"num_layers": sum(options.stage_layers)}
+    fused = first.get("decoder.layers.0.self_attention.linear_qkv.weight")
+    if fused and fused.shape and fused.shape[0] * options.tp > facts.get("q_size", 0) > 0:
+        facts["kv_size"] = (fused.shape[0] * options.tp - facts["q_size"]) // 2
+    return facts
+
+
+def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> Facts:
+    facts: Facts = {}
+    conflicts = []
+    for training in trainings:
+        its_own = Decoder.simplified(trained_with.decoder_facts(training, has_experts, where))
+        for name, value in its_own.items():
+            if facts.setdefault(name, value) != value and name != "context_length":
+                conflicts.append(
+                    f"{name} is {facts[name]!r:.40}, and {value!r:.40} in {training.name}"
+                )
+    if conflicts:
+        raise CkptflowError(
+            f"The records of how {where} was trained disagree. Remove the one that is wrong."
+            f"{bullets(conflicts)}"
+        )
+    return facts
+
+
+def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
+    """No tensor shows the activation or the kind of positions. A known ``model_type`` does."""
+    for training in trainings:
+        activation = "activation" if training.closed else "swiglu"
+        if activation in training.args and "position_embedding_type" in training.args:
+            return {}
+    return {"model_type": "Llama's SiLU and whole RoPE"}
+
+
+def _vocabulary(
+    stored: StoredTensors, options: Options, rows: int, settings: Args, folder: Path
+) -> PaddedVocabulary:
+    matrices = [m for name in (tables.EMBEDDING, _HEAD) if (m := _whole(stored, name, options))]
+    tp = typed(settings, "tensor_model_parallel_size", int, folder)
+    if not tp:  # torch_dist has a chunk for each tensor rank
+        tp = len(matrices[0].parts) if matrices and isinstance(matrices[0], Concat) else 1
+    divisor = typed(settings, "make_vocab_size_divisible_by", int, folder)
+    divisors = [divisor] if divisor else [2**n for n in range(VOCAB_MULTIPLE.bit_length())]
+    multiples = [each * tp for each in divisors if each > 0 and tp > 0]
+    size, tokenizer = typed(settings, "vocab_size", int, folder), settings.get("tokenizer_type")
+    # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
+    if size and tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in settings:
+        size += 1
+    return PaddedVocabulary(
+        rows,
+        matrices,
+        multiples,
+        stated_size=size or None,
+        stated_reliably=tokenizer in _SIZED_BY_ARGS,
+        usually_unpadded=any(settings.get(key) for key in _UNPADDED_STACKS),
+    )
+
+
+def _whole(stored: StoredTensors, name: str, options: Options) -> Tensor | None:
+    """A matrix over all tensor ranks; None if it is absent, or its pieces do not fit."""
+    held = (t for rank in stored.values() for k, t in rank.items() if k.rpartition("/")[2] == name)
+    pieces = list(held)[:: options.ep]
+    if len(pieces) != options.tp or len({(piece.dtype, piece.shape) for piece in pieces}) != 1:
+        return None
+    return concat(pieces) if len(pieces[0].shape) == 2 and pieces[0].size else None

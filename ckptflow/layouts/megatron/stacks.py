@@ -1,0 +1,166 @@
+"""Where the stacks built on Megatron keep a checkpoint's settings, tokenizer and base model."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers.state_dict import children
+from ckptflow.errors import CkptflowError
+from ckptflow.files import read_json, read_yaml
+from ckptflow.layouts.base import Companions
+from ckptflow.layouts.configs import stated, typed
+from ckptflow.layouts.megatron.trained_with import Args, Training, window_of
+
+RUN_CONFIG = "run_config.yaml"  # Megatron-LM from 0.21, and Megatron-Bridge
+NEMO_CONFIG = "context/model.yaml"
+VERL_CONFIG = "transformer_config.json"
+SWIFT_ARGS = "args.json"
+# Names in TransformerConfig and GPTModel, and the same among Megatron-LM's arguments.
+_ARGUMENT_NAMES = {
+    "gated_linear_unit": "swiglu",
+    "num_moe_experts": "num_experts",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "transformer_layer_spec": "spec",
+    "activation_func": "activation",
+}
+_NEMO_ROPE = {
+    "rope_factor": "scale_factor",
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_context": "old_context_len",
+}
+# Another class may compute what none of its settings shows. These are compared, never imported.
+_PLAIN_CLASSES = re.compile(
+    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?GPTModel(Builder|Config|Provider)"
+    r"|megatron\.bridge\.models\.(llama|mistral|qwen)\.[\w.]*"
+    r"\b(CodeLlama|Llama(2|3|31|32)?|Mistral\w*|Qwen(2|25|3|3MoE))ModelProvider\w*"
+    r"|nemo\.collections\.llm\.gpt\.model\.(base|llama|mistral|mixtral|qwen2|qwen3)"
+    r"\.(?!Llama4)\w+Config\w*"
+)
+_BARE_EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d{1,3}")  # PyYAML takes 1e-5 for text
+
+
+def read_args(state: dict[Any, Any]) -> Args:
+    """The pickled Namespace as a dict. Values of classes that are not installed stay inert."""
+    args = {k: v for k, v in (children(state.get("args")) or {}).items() if isinstance(k, str)}
+    if args.get("layernorm_epsilon") is None and "norm_epsilon" in args:
+        args["layernorm_epsilon"] = args["norm_epsilon"]
+    return args
+
+
+def trainings(args: Args, folder: Path, root: Path) -> list[Training]:
+    """Every record of the settings of the iteration in ``folder``."""
+    found = []
+    if args := _with_swift_overrides(args, root):
+        found.append(Training("args", args))
+    if (path := folder / RUN_CONFIG).is_file():
+        model = _section(path, "model")
+        flat = typed(model, "transformer", dict, path) | model
+        flat.pop("transformer", None)
+        _require_plain_class(model, path)
+        found.append(_from_config(flat, path))
+    if (path := root / NEMO_CONFIG).is_file():
+        found.append(_from_nemo(_section(path, "config"), path))
+    if (path := root / VERL_CONFIG).is_file():
+        found.append(_from_config(read_json(path), path))
+    return found
+
+
+def companions(args: Args, folder: Path, root: Path) -> Companions:
+    settings: Args = {}
+    for training in trainings(args, folder, root):
+        settings = training.args | settings
+    inside = (
+        folder / "hf",
+        folder / "tokenizer",
+        root / "model/huggingface",
+        root / "huggingface",
+        root / "context/nemo_tokenizer",
+        root / "context",
+    )
+    bases = _named(settings, ("hf_checkpoint", "model_dir", "hf_model_id"), root)
+    return Companions(
+        configs=(folder / RUN_CONFIG, root / NEMO_CONFIG, root / VERL_CONFIG, root / SWIFT_ARGS),
+        own_tokenizers=inside,
+        bases=(root, *inside, *bases),
+        named_tokenizers=(*_named(settings, ("tokenizer_model",), root), *bases),
+    )
+
+
+def _named(settings: Args, keys: tuple[str, ...], root: Path) -> list[Path]:
+    """The paths in these settings that exist here. A name on the Hub is never fetched unasked."""
+    names = [name for key in keys if isinstance(name := settings.get(key), str) and name]
+    # A relative path is from wherever training was started, which is often above the run.
+    paths = (start / name for name in names for start in (*root.parents, Path.cwd()))
+    return [path for path in dict.fromkeys(paths) if os.path.exists(path)]  # noqa: PTH110 (never raises)
+
+
+def _with_swift_overrides(args: Args, root: Path) -> Args:
+    """ms-swift 4 takes the model from ``model_dir``, and lets two arguments override it."""
+    if (root / SWIFT_ARGS).is_file():
+        saved = read_json(root / SWIFT_ARGS)
+        keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
+        args = args | {key: saved[key] for key in keys if saved.get(key) and not args.get(key)}
+    for key in ("rope_scaling", "megatron_extra_kwargs"):
+        if isinstance(args.get(key), str):
+            with suppress(ValueError, RecursionError):  # and refused below as text
+                args = args | {key: json.loads(args[key])}
+    if isinstance(args.get("rope_scaling"), bool):  # GPTModel's flag, as some scripts record it
+        args = _as_arguments({"rope_scaling": args["rope_scaling"]}) | args | {"rope_scaling": None}
+    return args | _as_arguments(typed(args, "megatron_extra_kwargs", dict, root))
+
+
+def _section(path: Path, key: str) -> dict[str, Any]:
+    content = read_yaml(path)
+    section = content.get(key) if isinstance(content, dict) else None
+    if not isinstance(section, dict):
+        raise CkptflowError(f"{path} has no '{key}' section, so it does not describe the model.")
+    return section
+
+
+def _require_plain_class(config: dict[str, Any], path: Path) -> None:
+    for key in ("_target_", "_builder_"):
+        name = typed(config, key, str, path)
+        if name and not _PLAIN_CLASSES.fullmatch(name):
+            raise CkptflowError(
+                f"{path} builds the model with {name[:200]}, which no supported family has."
+            )
+
+
+def _as_arguments(config: dict[Any, Any]) -> Args:
+    args: Args = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+            value = value["_target_"]
+        if isinstance(value, str) and _BARE_EXPONENT.fullmatch(value):
+            value = float(value)
+        if key == "activation_func" and isinstance(value, str):
+            value = value.rpartition(".")[2]
+        if key == "share_embeddings_and_output_weights" and value is not None:
+            args["untie_embeddings_and_output_weights"] = not value
+        elif key == "rope_scaling" and isinstance(value, dict):
+            args[key] = value
+        elif isinstance(key, str) and key not in ("_target_", "_builder_"):
+            args[_ARGUMENT_NAMES.get(key, key)] = value
+    return args
+
+
+def _from_config(config: dict[str, Any], path: Path) -> Training:
+    # NeMo, and Bridge's first providers, state Llama 3's scaling in fields of their own.
+    facts = stated(config, _NEMO_ROPE)
+    if facts or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
+        facts["rope_type"] = "llama3"
+    rest = {key: value for key, value in config.items() if key not in _NEMO_ROPE.values()}
+    return Training(path.name, _as_arguments(rest), facts, closed=True)
+
+
+def _from_nemo(config: dict[str, Any], path: Path) -> Training:
+    _require_plain_class(config, path)
+    training = _from_config({"rope_scaling": False} | config, path)
+    if window := window_of(training.args, str(path)):
+        training.facts["sliding_window"] = window - 1  # NeMo stores Hugging Face's number as it is
+    return training

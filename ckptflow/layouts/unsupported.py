@@ -1,0 +1,38 @@
+"""Tensors whose names or shapes show that a checkpoint holds no plain, whole model."""
+
+import re
+
+from ckptflow.errors import CkptflowError, some
+from ckptflow.model import StoredTensors
+
+_ADAPTER = re.compile(r"(^|[._])lora_[AaBb]($|[._])|\.adapter\.linear_(in|out)\.")
+_QUANTISED = re.compile(r"\.(qweight|qzeros|weight_scale(_inv)?|weight_packed|SCB|absmax|_amax)$")
+_FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
+
+
+def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
+    for tensors in stored.values():
+        for key, tensor in tensors.items():
+            if _ADAPTER.search(key):
+                what, remedy = "a LoRA adapter", "Merge it into its model first"
+            elif _QUANTISED.search(key) or tensor.dtype.startswith("float8"):
+                what, remedy = "quantised weights", "Convert the unquantised model"
+            elif _FLAT.search(key):
+                what, remedy = "FSDP's flat parameters", "Save a full state dict"
+            else:
+                continue
+            raise CkptflowError(f"{path} holds {what} ({key}), which is not supported. {remedy}.")
+
+
+def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) -> None:
+    """Under ZeRO-3 and FSDP, a parameter that was not gathered is saved with the shape (0,)."""
+    for tensors in stored.values():
+        empty = [key for key, tensor in tensors.items() if tensor.shape == (0,)]
+        if not from_deepspeed and len(empty) < len(tensors):
+            empty = [key for key in empty if key.endswith("weight")]
+        if empty:
+            raise CkptflowError(
+                f"{path} holds empty placeholders for {some(empty, 2)}, as ZeRO-3 and FSDP save "
+                "parameters that were not gathered. The weights are in the ranks' shards: join "
+                "those first, for ZeRO with the zero_to_fp32.py beside them."
+            )

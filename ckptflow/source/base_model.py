@@ -1,0 +1,42 @@
+"""What the model that a source was trained from says of it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptflow.errors import UnsupportedError
+from ckptflow.families.base import Facts
+from ckptflow.files import read_json
+from ckptflow.layouts import hf
+from ckptflow.model import Description, UnknownSetting, facts_of
+
+
+class Base(NamedTuple):
+    name: str  # for messages
+    family: str
+    facts: Facts
+    hf_config: dict[str, Any]  # the keys that are no facts
+    whole_config: dict[str, Any]
+    unknown_settings: list[UnknownSetting]
+    no_family: str = ""
+
+
+NO_BASE = Base("", "", {}, {}, {}, [])
+
+
+def base_from_config(path: Path, name: str) -> Base:
+    """Its weights are not needed, so they may be absent or quantised."""
+    config = read_json(path)
+    config.pop("quantization_config", None)
+    try:
+        found = hf.reader_for(config, {})(config, {}, {})
+    except UnsupportedError as reason:
+        return Base(name, "opaque", {}, config, config, [], str(reason))
+    facts = found.implied | found.facts
+    return Base(name, found.family.family(), facts, found.hf_config, config, found.unknown_settings)
+
+
+def base_from_checkpoint(about: Description, name: str) -> Base:
+    guessed = ("assumed", "unknown")
+    facts = {n: v for n, v in facts_of(about.arch).items() if about.origins.get(n) not in guessed}
+    family, config = about.arch.family(), about.cargo.hf_config
+    return Base(name, family, facts, config, {}, about.unknown_settings, about.no_family)

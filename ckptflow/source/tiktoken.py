@@ -1,0 +1,96 @@
+"""Llama 3's tokenizer.model, a tiktoken vocabulary, as transformers loads it."""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from ckptflow.containers.base import damaged
+from ckptflow.files import read_text
+
+LLAMA3_RANKS = 128000
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Llama 3's 256 special tokens follow the file's last rank, and are not in the file.
+SPECIAL_COUNT = 256
+_NAMED = {
+    0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id",
+    7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag",
+}  # fmt: skip
+_BOS, _EOS = "<|begin_of_text|>", "<|end_of_text|>"
+CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "bos_token": _BOS,
+    "eos_token": _EOS,
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+
+
+def read_ranks(path: Path) -> dict[bytes, int]:
+    lines = [line.split() for line in read_text(path).splitlines() if line]
+    try:
+        return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+    except ValueError as error:
+        raise damaged(path, "tokenizer", str(error)) from None
+
+
+def token_ids(ranks: int) -> dict[str, Any]:
+    """Instruct models stop at the end of a message or a turn; base models never emit those."""
+    return {"bos_token_id": ranks, "eos_token_id": [ranks + 1, ranks + 8, ranks + 9]}
+
+
+def as_json(path: Path) -> bytes:
+    """The same BPE as a tokenizer.json. transformers' converter would bring torch into memory."""
+    ranks = read_ranks(path)
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    alphabet = {byte: 256 + number for number, byte in enumerate(hidden)}
+
+    def spelt(token: bytes) -> str:
+        return token.decode("latin-1").translate(alphabet)
+
+    merges = []
+    for token in sorted(ranks, key=ranks.__getitem__):
+        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        known = sorted((ranks[a], ranks[b], a, b) for a, b in halves if a in ranks and b in ranks)
+        merges += [f"{spelt(left)} {spelt(right)}" for _, _, left, right in known]
+    reserved = (f"reserved_special_token_{number}" for number in range(SPECIAL_COUNT))
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = [
+        {"id": len(ranks) + n, "content": f"<|{_NAMED.get(n) or next(reserved)}|>", "special": True}
+        | plain
+        for n in range(SPECIAL_COUNT)
+    ]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    byte_level["use_regex"] = False
+    split = {"type": "Split", "pattern": {"Regex": _SPLIT}, "behavior": "Isolated", "invert": False}
+
+    def after_bos(sequence: str, kind: int) -> list[dict[str, Any]]:
+        return [
+            {"SpecialToken": {"id": _BOS, "type_id": kind}},
+            {"Sequence": {"id": sequence, "type_id": kind}},
+        ]
+
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": special,
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": after_bos("A", 0),
+            "pair": after_bos("A", 0) + after_bos("B", 1),
+            "special_tokens": {_BOS: {"id": _BOS, "ids": [len(ranks)], "tokens": [_BOS]}},
+        },
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": True,
+            "vocab": {spelt(token): rank for token, rank in ranks.items()},
+            "merges": merges,
+        },
+    }
+    return json.dumps(tokenizer, ensure_ascii=False).encode()
