@@ -52,8 +52,8 @@ def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> V
     notes, warnings = [], []
     if kept < padded.rows:
         notes.append(
-            f"Trimmed {padded.rows - kept:,} rows of padding, to the vocabulary of {kept:,} that "
-            f"{origin} gives."
+            f"Trimmed {padded.rows - kept:,} rows of padding, to the vocabulary of {kept:,} "
+            f"(from {origin})."
         )
     if not proven:
         why = "they differ from the padding after them"
