@@ -97,6 +97,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def optional_json(path: Path) -> dict[str, Any] | None:
+    """For a file that may be absent, or someone else's under the same name."""
+    try:
+        return read_json(path)
+    except CkptflowError:
+        return None
+
+
 def read_yaml(path: Path) -> Any:
     import yaml  # few sources have any
 

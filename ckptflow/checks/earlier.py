@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from ckptflow.errors import some
 from ckptflow.families import Decoder, Opaque
+from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.model import facts_of
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
 from ckptflow.output.plan import Plan
 from ckptflow.source import side_files
+from ckptflow.source.facts import GIVEN
 from ckptflow.source.record import read_record
 
 ADVICE = "An earlier ckptflow wrote this output"
@@ -30,6 +33,9 @@ def compare(folder: Path, manifest: Manifest, plan: Plan) -> tuple[list[str], li
     if (size := plan.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
         lacks.append(f"the embedding rows past {size:,}, which nothing proves to be padding")
         architecture = architecture | {"vocab_size": now.architecture["vocab_size"]}
+    for name in _labels_found_since(architecture, plan):
+        lacks.append(f"{name}={now.architecture[name]}")
+        architecture = architecture | {name: now.architecture[name]}
     then = replace(then, architecture=architecture)
     if added := _added_files(now, then, plan):
         lacks.append(some(added))
@@ -61,6 +67,15 @@ def _in_the_layout(plan: Plan) -> list[str]:
         if dropped:
             lacks.append(f"{some(dropped)}, which transformers may not tie to another tensor")
     return lacks
+
+
+def _labels_found_since(then: Facts, plan: Plan) -> list[str]:
+    """0.1.0 guessed these where Megatron's args lack them. They change no output."""
+    now, origins = facts_of(plan.source.arch), plan.source.origins
+    if LAYOUTS[plan.source.layout].source != "megatron":
+        return []
+    labels = ("context_length", "model_type", "tied_embeddings")
+    return [n for n in labels if then.get(n) != now.get(n) and origins.get(n) != GIVEN]
 
 
 def _added_files(now: Settings, then: Settings, plan: Plan) -> list[str]:

@@ -44,9 +44,8 @@ class Companions(NamedTuple):
     """What a checkpoint keeps or names outside its root folder, the best first."""
 
     configs: tuple[Path, ...] = ()
-    own_tokenizers: tuple[Path, ...] = ()
+    tokenizers: tuple[Path, ...] = ()
     bases: tuple[Path, ...] = ()  # folders that may have the model's config.json
-    named_tokenizers: tuple[Path, ...] = ()
 
 
 class Found(Struct, kw_only=True):

@@ -1,15 +1,13 @@
 """Gathers what travels with a source's weights."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.errors import CkptflowError
 from ckptflow.families import Decoder, Opaque
-from ckptflow.files import json_bytes, read_json
+from ckptflow.files import json_bytes, optional_json
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.model import Cargo, SideFile
@@ -25,14 +23,7 @@ _NEARLY_ALL = 0.9
 
 
 def config_beside_tokenizer(around: Surroundings) -> Config:
-    return _optional_json(Path(around.tokenizer, CONFIG)) or {} if around.tokenizer else {}
-
-
-def _optional_json(path: Path) -> Config | None:
-    """A side file that we cannot parse still travels."""
-    with suppress(CkptflowError):
-        return read_json(path)
-    return None
+    return optional_json(Path(around.tokenizer, CONFIG)) or {} if around.tokenizer else {}
 
 
 def gather(
@@ -47,7 +38,7 @@ def gather(
             files[name] = replace(file, named=True)
     for name, file in tokenizer.declarations(getattr(arch, "vocab_size", 0)).items():
         files[name] = replace(file, sha256=_sha256_in(files, file)) if name == MODEL else file
-    config, warnings = dict(own_config), []
+    config, warnings = dict(own_config), side_files.placeholders_among(files)
     if isinstance(arch, Decoder):
         lent = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
         config = (lent if base.family == arch.family() and not own_config else {}) | config
@@ -74,7 +65,7 @@ def _add_token_ids(
     tokenizer: Tokenizer,
     vocab_size: int,
 ) -> list[str]:
-    generation = _optional_json(Path(files[GENERATION].path)) if GENERATION in files else None
+    generation = optional_json(Path(files[GENERATION].path)) if GENERATION in files else None
     # A tokenizer from elsewhere than the base knows better than the base where a text ends.
     from_base = (
         around.tokenizer in (None, around.base) or "eos_token_id" not in tokenizer.tokens.ids

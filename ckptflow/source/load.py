@@ -18,7 +18,7 @@ from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base
 from ckptflow.source.facts import Statements
 from ckptflow.source.locate import Location, locate
 from ckptflow.source.record import Record, read_record
-from ckptflow.source.tokenizers import Tokenizer
+from ckptflow.source.tokenizers import Tokenizer, Tokens
 from ckptflow.source.vocabulary import Size, Vocabulary
 
 _WRITTEN_OPAQUE = "it was converted as a model of no known family"
@@ -60,7 +60,7 @@ def _load(location: Location, source: Source, base: Base) -> Checkpoint:
     refuse_special_tensors(found.stored, path)
     from_deepspeed = any(name.endswith("model_states.pt") for name in location.weights)
     refuse_placeholders(found.stored, path, from_deepspeed)
-    _require_same_family(found, base, path)
+    _require_same_family(found, base, source, path)
     recorded = record.architecture if record.family == found.family.family() else {}
     said = Statements(recorded, source.facts, base.facts, base.name, record.random_weights)
     tokenizer = Tokenizer(around.side_files)
@@ -74,7 +74,7 @@ def _load(location: Location, source: Source, base: Base) -> Checkpoint:
     is_hf = LAYOUTS[location.layout].source == "hf"
     own_config = found.hf_config if is_hf else record.hf_config or found.hf_config
     carried, warnings = cargo.gather(about.arch, own_config, base, around, tokenizer)
-    has_tokenizer = side_files.has_tokenizer(carried.side_files)
+    has_tokenizer = side_files.has_vocabulary(carried.side_files)
     if isinstance(about.arch, Decoder) and not has_tokenizer and not record.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
     about = replace(
@@ -127,11 +127,15 @@ def _read(location: Location, known: Facts, base: Base, opaque: bool) -> Found:
     return layout.read_as(config, files, root, known, _WRITTEN_OPAQUE if opaque else "")
 
 
-def _require_same_family(found: Found, base: Base, path: str) -> None:
+def _require_same_family(found: Found, base: Base, source: Source, path: str) -> None:
     if base.family in ("", found.family.family()) or found.family is Opaque:
         return
     why = base.no_family or f"it is a {base.family} model"
-    raise OtherBaseError(f"{base.name} cannot give the facts of {path}: {why}.")
+    message = f"{base.name} cannot give the facts of {path}: {why}."
+    # Where a run leaves its forward pass to that config, what the config says is what it computed.
+    stated = found.facts | source.facts
+    self_described = "rope_type" in stated and stated.keys() >= found.granted.keys()
+    raise OtherBaseError(message) if self_described else CkptflowError(message)
 
 
 def _describe(location: Location, found: Found, said: Statements) -> Description:
@@ -188,11 +192,24 @@ def _vocabulary(
     stated = {origin: config.get("vocab_size", 0) for origin, config in configs.items()}
     if padded.usually_unpadded and not any(stated.values()):
         stated["the tensors"] = padded.rows
-    sizes = [Size(int(n), origin) for origin, n in stated.items() if _fits(n, padded)]
-    if padded.stated_size and _fits(padded.stated_size, padded):
-        sizes.append(Size(padded.stated_size, vocabulary.ARGS, padded.stated_reliably))
-    if not _is_our_own_padding(padded, said, location) and _fits(tokenizer.tokens.size, padded):
-        sizes.append(Size(tokenizer.tokens.size or 0, "the tokenizer"))
+    tokens, uncounted = Tokens(None, {}), False
+    if not _is_our_own_padding(padded, said, location):
+        tokens = tokenizer.tokens
+        # A config may be from before tokens were added to a tokenizer that we cannot count.
+        uncounted = tokens.size is None and side_files.has_vocabulary(around.side_files)
+    sizes = [
+        Size(int(size), origin, origin == vocabulary.GIVEN or not uncounted)
+        for origin, size in stated.items()
+        if _fits(size, padded)
+    ]
+    sizes += [
+        size
+        for size in (
+            Size(padded.stated_size or 0, vocabulary.ARGS, padded.stated_reliably),
+            Size(tokens.size or tokens.at_least, "the tokenizer", tokens.size is not None),
+        )
+        if _fits(size.tokens, padded)
+    ]
     return vocabulary.true_vocabulary(padded, sizes, location.path) if sizes else None
 
 

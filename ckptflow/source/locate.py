@@ -37,7 +37,9 @@ class Location(Struct, frozen=True):
 def locate(source: Source) -> Location:
     location = locate_weights(source)
     weights = list(map(Path, location.weights))
-    around = surroundings_of(LAYOUTS[location.layout], weights, Path(location.root), source)
+    root, path = Path(location.root), Path(location.path)
+    outer = places_of_weights(path)[0] if path in root.parents else root
+    around = surroundings_of(LAYOUTS[location.layout], weights, root, outer, source)
     others = map(Path, [*around.configs, *around.side_files.values()])
     return replace(
         location, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)

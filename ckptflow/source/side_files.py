@@ -10,13 +10,17 @@ from typing import Any
 
 from ckptflow import limits
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.files import read_text, reject_placeholder, sha256_of
+from ckptflow.errors import CkptflowError
+from ckptflow.files import optional_json, read_text, reject_placeholder, sha256_of
 from ckptflow.model import MANIFEST, RECORD, SUMS, SideFile
 
 GENERATION, MODULES = "generation_config.json", "modules.json"
+_VOCABULARIES = (
+    "tokenizer.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "tekken.json",
+    "vocab*.json", "vocab.txt",
+)  # fmt: skip
 _TOKENIZER = (
-    "tokenizer*.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "tekken.json",
-    "vocab*.json", "vocab.txt", "merges.txt", "bpe.codes", "added_tokens.json",
+    *_VOCABULARIES, "tokenizer*.json", "merges.txt", "bpe.codes", "added_tokens.json",
     "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja", GENERATION,
 )  # fmt: skip
 _USUAL = (
@@ -32,9 +36,10 @@ CONFIGS = (
 _WEIGHTS = (*WEIGHT_SUFFIXES, ".distcp", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
 # Other copies of the model, and what a trainer leaves.
 _NO_PART = (
-    "original", "onnx", "openvino", "coreml", "metal", "checkpoint*", "global_step*", "iter_*",
-    "release", "runs", "logs", "outputs", "wandb", "tensorboard*", "rollout", "zero_to_fp32.py",
-    "trainer_state.json", "args.json", "latest", "*.log", "*.tfevents.*",
+    "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*", "checkpoint_[0-9]*",
+    "checkpoints", "global_step*", "iter_[0-9]*", "release", "runs", "logs", "outputs", "wandb",
+    "tensorboard", "rollout", "zero_to_fp32.py", "trainer_state.json", "args.json", "latest",
+    "*.log", "*.tfevents.*",
 )  # fmt: skip
 
 
@@ -64,6 +69,10 @@ def is_weight_file(name: str) -> bool:
 
 def has_tokenizer(names: Iterable[str]) -> bool:
     return any(is_tokenizer_file(name) and name != GENERATION for name in names)
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(_matches(name, _VOCABULARIES) for name in names)
 
 
 def travelling(names: Collection[str], config: dict[str, Any], modules: list[str]) -> list[str]:
@@ -136,7 +145,8 @@ def usual_in(folder: Path) -> dict[str, Path]:
 def tokenizer_in(path: Path) -> dict[str, Path]:
     """A folder's tokenizer files, or one such file."""
     if path.is_dir():
-        return _matching(path, [*_TOKENIZER, "tokenization_*.py"])
+        has_code = (optional_json(path / "tokenizer_config.json") or {}).get("auto_map")
+        return _matching(path, [*_TOKENIZER, "*.py" if has_code else "tokenization_*.py"])
     # Trainers take a SentencePiece model under any name, and transformers under one.
     return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
 
@@ -160,9 +170,20 @@ def left_behind(folder: Path, used: Iterable[Path]) -> list[str]:
 
 
 def described(name: str, path: Path) -> SideFile:
-    if (is_usual(name) or is_weight_file(name)) and path.stat().st_size:
+    if is_usual(name) and path.stat().st_size:
         reject_placeholder(path)
     return SideFile(str(path), sha256_of(path))
+
+
+def placeholders_among(files: dict[str, SideFile]) -> list[str]:
+    """A part of the model that was not downloaded need not stop the rest."""
+    warnings = []
+    for name in filter(is_weight_file, files):
+        try:
+            reject_placeholder(Path(files[name].path))
+        except CkptflowError as error:
+            warnings.append(f"Copied as it is: {error}")
+    return warnings
 
 
 def size(file: SideFile) -> int:

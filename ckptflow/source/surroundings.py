@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ckptflow.errors import CkptflowError
-from ckptflow.files import read_json
+from ckptflow.files import optional_json
 from ckptflow.layouts.base import Companions, Layout
 from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.model import RECORD
@@ -14,7 +14,6 @@ from ckptflow.paths import local_path
 from ckptflow.request import Source
 from ckptflow.source import side_files
 from ckptflow.source.record import read_record
-from ckptflow.source.side_files import GENERATION
 
 
 class Surroundings(Struct, frozen=True):
@@ -27,36 +26,36 @@ class Surroundings(Struct, frozen=True):
 
 
 def surroundings_of(
-    layout: Layout, weights: list[Path], root: Path, source: Source
+    layout: Layout, weights: list[Path], root: Path, outer: Path, source: Source
 ) -> Surroundings:
+    """``outer`` is the folder whose other contents are left behind: the root, or one above it."""
     companions = layout.companions(weights, root)
     files = _files_in(root)
-    base = next((folder for folder in companions.bases if (folder / CONFIG).is_file()), None)
-    from_base: dict[str, Path] = side_files.usual_in(base) if base else {}
+    base = next((folder for folder in companions.bases if optional_json(folder / CONFIG)), None)
     if source.base:
         base = _base_folder(source.base)
-        from_base = _files_in(base)
+    in_base = _files_in(base) if base and base != root else {}
+    lent = _without_weights(in_base)
     tokenizer = _tokenizer(layout, root, companions, source, base)
-    carried = _without_weights(from_base) | files
+    own = {name: path for name, path in files.items() if side_files.is_tokenizer_file(name)}
     if tokenizer:
-        own = side_files.tokenizer_in(tokenizer)
-        if GENERATION in files and not source.tokenizer:
-            own.pop(GENERATION, None)
-    else:
-        own = {name: path for name, path in files.items() if side_files.is_tokenizer_file(name)}
+        borrowed = side_files.tokenizer_in(tokenizer)
+        own = borrowed if source.tokenizer else borrowed | own
     # Files of two tokenizers must not mix.
-    carried = {n: path for n, path in carried.items() if not side_files.has_tokenizer([n])} | own
+    carried = {n: p for n, p in (lent | files).items() if not side_files.has_tokenizer([n])} | own
     configs = [path for path in companions.configs if path.is_file()]
     for folder in dict.fromkeys(filter(None, (root, weights[0].parent, base, tokenizer))):
         configs += (path for path in sorted(folder.glob("*.json")) if path.is_file())
-    used = [*carried.values(), *companions.configs, *([base / CONFIG] if base else [])]
-    left = _left_behind(layout, weights, root, used)
+    used = [*weights, *layout.markers(weights), *carried.values(), *companions.configs]
+    left = {*source.unfetched, *(f"{name} of the base" for name in in_base if name not in lent)}
+    if _is_own_folder(outer, weights):
+        left.update(side_files.left_behind(outer, [*used, *([base / CONFIG] if base else [])]))
     return Surroundings(
         base=str(base) if base else None,
         tokenizer=str(tokenizer) if tokenizer else None,
         named=str(tokenizer) if source.tokenizer else None,
         side_files={name: str(path) for name, path in sorted(carried.items())},
-        left_behind=sorted({*left, *source.unfetched}),
+        left_behind=sorted(left),
         configs=list(map(str, configs)),
     )
 
@@ -64,7 +63,7 @@ def surroundings_of(
 def _model_config(folder: Path) -> dict[str, Any] | None:
     """None unless the folder is one model's own, so that all in it may belong to that model."""
     if (folder / CONFIG).is_file():
-        return read_json(folder / CONFIG)
+        return optional_json(folder / CONFIG)
     return read_record(folder).hf_config if (folder / RECORD).is_file() else None
 
 
@@ -92,26 +91,24 @@ def _tokenizer(
 ) -> Path | None:
     if source.tokenizer:
         given = local_path(source.tokenizer, "source.tokenizer")
-        if not _holds_tokenizer(given):
+        if not side_files.has_tokenizer(side_files.tokenizer_in(given)):
             raise CkptflowError(f"{source.tokenizer} holds no tokenizer. Check source.tokenizer.")
         return given
-    if _holds_tokenizer(root):
+    if _holds_vocabulary(root):
         return None
-    places = list(companions.own_tokenizers)
+    places = list(companions.tokenizers)
     if layout.source == "meta":  # where LLaMA 1 and Llama 2 keep it
         places.append(root.parent / "tokenizer.model")
-    if source.base and base:
+    if base:
         places.append(base)
-    return next(filter(_holds_tokenizer, [*places, *companions.named_tokenizers]), None)
+    return next(filter(_holds_vocabulary, [*places, *companions.bases]), None)
 
 
-def _holds_tokenizer(path: Path) -> bool:
-    return path.exists() and side_files.has_tokenizer(side_files.tokenizer_in(path))
+def _holds_vocabulary(path: Path) -> bool:
+    return path.exists() and side_files.has_vocabulary(side_files.tokenizer_in(path))
 
 
-def _left_behind(layout: Layout, weights: list[Path], root: Path, used: list[Path]) -> list[str]:
-    """A lone file's neighbours are named only if they share a model's folder with it."""
-    in_own_folder = _model_config(root) is not None or weights[0].parent != root
-    if not in_own_folder and not (root / "params.json").is_file() and len(weights) == 1:
-        return []
-    return side_files.left_behind(root, [*weights, *used, *layout.markers(weights)])
+def _is_own_folder(folder: Path, weights: list[Path]) -> bool:
+    """A lone file's neighbours may have nothing to do with it."""
+    configs = (folder / name for name in (CONFIG, RECORD, "params.json"))
+    return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)

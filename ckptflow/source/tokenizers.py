@@ -12,7 +12,7 @@ from msgspec import Struct
 from ckptflow import limits
 from ckptflow.containers.base import damaged
 from ckptflow.errors import CkptflowError
-from ckptflow.files import json_bytes, read_text, reject_placeholder
+from ckptflow.files import json_bytes, read_json, read_text, reject_placeholder
 from ckptflow.model import SideFile
 from ckptflow.source import tiktoken
 
@@ -60,6 +60,7 @@ class _Tekken(Struct):
 class Tokens(NamedTuple):
     size: int | None  # one more than the highest id
     ids: dict[str, Any]  # under config.json's keys
+    at_least: int = 0  # where the size is unknown, what its added tokens show
 
 
 class Tokenizer:
@@ -94,7 +95,7 @@ class Tokenizer:
             key: vocabulary[text] for key, text in special.items() if text in vocabulary
         }
         if own.size is None:
-            return Tokens(None, ids)
+            return Tokens(None, ids, max(added.values(), default=-1) + 1)
         # transformers gives the next ids to special tokens that the vocabulary lacks.
         appended = len(set(special.values()) - vocabulary.keys()) if vocabulary else 0
         return Tokens(max(own.size, max(added.values(), default=0) + 1) + appended, ids)
@@ -133,6 +134,8 @@ class Tokenizer:
         if name not in self._files:
             return None
         try:
+            if kind is _Config:  # which may hold Infinity
+                return msgspec.convert(read_json(self._files[name]), kind, str_keys=True)
             return msgspec.json.decode(read_text(self._files[name]), type=kind)
         except (msgspec.DecodeError, RecursionError) as error:
             raise CkptflowError(f"{self._files[name]} is not as expected ({error}).") from None

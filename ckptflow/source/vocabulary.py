@@ -13,7 +13,6 @@ from ckptflow.tensors.stream import Reader
 GIVEN, ARGS = "model.vocab_size", "args.vocab_size"
 _NEARLY_ALL = 0.9  # a size below this share of the rows in use is taken for a mistake
 _ROWS_AT_ONCE = 64
-_LARGEST_TP = 64
 
 
 class Size(NamedTuple):
@@ -80,15 +79,7 @@ def is_padding(matrices: list[Tensor], size: int, multiples: list[int]) -> bool:
 
 
 def rule_explains(rows: int, size: int, multiples: list[int]) -> bool:
-    if any(_rounded_up(size, multiple) == rows for multiple in multiples):
-        return True
-    # A run keeps the padding of the checkpoint that it started from, which may be a larger TP's.
-    factors = range(2, _LARGEST_TP + 1) if rows - size < rows / 16 else ()
-    return any(_rounded_up(size, m * factor) == rows for m in multiples for factor in factors)
-
-
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return any(-(-size // multiple) * multiple == rows for multiple in multiples)
 
 
 def rows_in_use(matrices: list[Tensor], rows: int, at_least: int) -> int:

@@ -200,3 +200,13 @@ def test_a_zip_that_was_saved_without_crcs(llama, tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     assert_same_model(support.convert(source, tmp_path, "hf"), llama)
+
+
+def test_a_model_that_was_saved_without_its_head_is_resharded(llama, tmp_path):
+    weights = {k.removeprefix("model."): t for k, t in load_file(llama / WEIGHTS).items()}
+    del weights["lm_head.weight"]
+    save_file(weights, llama / WEIGHTS, {"format": "pt"})
+    models.assert_same_tensors(
+        models.saved_tensors(support.convert(llama, tmp_path, "hf")), weights
+    )
+    assert "saved without its head" in support.refusal(llama, tmp_path, "megatron")

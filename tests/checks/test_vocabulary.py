@@ -115,3 +115,28 @@ def test_diff_does_not_call_a_cut_model_the_same(hf, tmp_path, padding):
 def test_our_own_padding_goes_even_if_the_tokenizer_was_too_large(hf, tmp_path):
     models.save_tokenizer(hf, TOKENS + 2)
     assert_same_model(support.convert(hf, tmp_path, "megatron", "hf", tp=2), hf)
+
+
+def test_the_runs_own_tokenizer_outranks_the_bases(hf, tmp_path):
+    own = models.save_tokenizer(tmp_path / "own", TOKENS)
+    source = as_trained(hf, tmp_path / "run", "trained", tokenizer_model=str(own))
+    base = models.save_tokenizer(support.with_config(hf, tmp_path / "base"), TOKENS - 4)
+    edit_json(base / "config.json", vocab_size=TOKENS - 4)
+    assert_same_model(ckptflow.convert(source, tmp_path / "out", base=base).path, hf)
+
+
+@pytest.mark.parametrize("file", ["qwen.tiktoken", "vocab.txt"])
+def test_a_tokenizer_that_cannot_be_counted_proves_nothing(hf, tmp_path, file):
+    source = as_trained(hf, tmp_path / "run", "trained")
+    tokenizer = support.with_config(hf, tmp_path / "tokenizer")
+    edit_json(tokenizer / "config.json", vocab_size=TOKENS - 4)
+    (tokenizer / file).write_text("IQ== 0\n")
+    out = ckptflow.convert(source, tmp_path / "out", tokenizer=tokenizer).path
+    assert config_of(out)["vocab_size"] == 1024
+
+
+def test_infinity_in_a_tokenizers_config(hf, tmp_path):
+    source = as_trained(hf, tmp_path / "run", "trained")
+    tokenizer = models.save_tokenizer(tmp_path / "tokenizer", TOKENS)
+    edit_json(tokenizer / "tokenizer_config.json", model_max_length=float("inf"))
+    assert_same_model(ckptflow.convert(source, tmp_path / "out", tokenizer=tokenizer).path, hf)

@@ -140,7 +140,7 @@ def build(spec, split, grouped=False, layer_spec=_local_layer):
             post_process=stage == split.pp * split.vpp - 1,
             parallel_output=False,
             position_embedding_type="rope",
-            vp_stage=chunk if split.vpp > 1 else None,
+            **{"vp_stage": chunk} if split.vpp > 1 else {},
             **spec["model"],
         )
         chunks[f"model{chunk}" if split.vpp > 1 else "model"] = blank(model)

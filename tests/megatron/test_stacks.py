@@ -269,3 +269,43 @@ def test_the_args_that_bridge_reads_with_no_default(hf, tmp_path):
     assert not any(args[name] for name in off.split())
     assert (args["params_dtype"], args["bias_swiglu_fusion"]) == (torch.float32, True)
     assert (args["tokenizer_type"], args["tokenizer_model"]) == ("HuggingFaceTokenizer", "org/name")
+
+
+@pytest.mark.parametrize("stack", [verl, swift_4])
+def test_a_config_that_a_run_relies_on_and_no_family_covers_is_refused(stack, hf, tmp_path):
+    run = stack(hf, tmp_path / "run")[0]
+    for config in (hf / "config.json", *run.rglob("config.json")):
+        support.edit_json(config, hidden_act="gelu")
+    assert "hidden_act=gelu" in refusal(run, tmp_path)
+
+
+def test_the_rest_of_a_verl_actor_is_named_and_an_adapter_refused(hf, tmp_path):
+    run = verl_with_hf_weights(hf, tmp_path / "run")[0]
+    assert "optimizer/" in ckptflow.convert(run, tmp_path / "out").manifest["left_behind"]
+    (run / "global_step_3/actor/lora_adapter").mkdir()
+    assert "LoRA" in refusal(run, tmp_path)
+
+
+def test_a_named_bases_code_travels_whole_and_foreign_files_stop_nothing(hf, tmp_path):
+    support.edit_json(hf / "config.json", auto_map={"AutoModel": "modeling_own.Own"})
+    for name in ("modeling_own.py", "checkpoint_utils.py"):
+        (hf / name).write_text("")
+    run = slime(hf, tmp_path / "run")[0]
+    for name, text in {
+        "args.json": "[1]",
+        "config.json": "{,}",
+        "chat_template.jinja": "?",
+    }.items():
+        (run / name).write_text(text)
+    files = ckptflow.convert(run, tmp_path / "out").manifest["files"]
+    assert {"checkpoint_utils.py", "tokenizer.json", "chat_template.jinja"} <= files.keys()
+
+
+def test_the_releases_output_of_such_a_run_is_up_to_date(hf, in_release, tmp_path):
+    facts = {"num_heads": 12, "num_kv_heads": 2, "norm_eps": 3e-4, "rope_theta": 5e4}
+    facts |= {"vocab_size": 116, "rope_type": "llama3", "rope_factor": 8}
+    call = {"source": bridge(hf, tmp_path / "run")[0], "output": tmp_path / "out", "model": facts}
+    in_release(call)
+    done = ckptflow.convert(**call)
+    assert done.up_to_date
+    assert "lacks context_length=131072" in done.manifest["warnings"][-1]

@@ -105,9 +105,12 @@ def read(
     model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], known: Facts
 ) -> Found:
     variant, rules = VARIANTS[model_type], table_of(model_type)
+    tied = config.get("tie_word_embeddings", known.get("tied_embeddings"))
+    if config and not tied and "embed_tokens.weight" in tensors and _HEAD not in tensors:
+        raise UnsupportedError("it was saved without its head")
     tensors = _unfused(_prefixed(tensors), rules)
     facts = {"model_type": model_type, "qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm}
-    if config.get("tie_word_embeddings", known.get("tied_embeddings")) and _HEAD in tensors:
+    if tied and _HEAD in tensors:
         tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # a tied pair may be saved under either name
     if not config:
         return Found(

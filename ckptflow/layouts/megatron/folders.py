@@ -43,6 +43,11 @@ def places_of_weights(folder: Path) -> list[Path]:
         folder = step
     if (folder / "actor").is_dir() and folder.name.startswith("global_step_"):
         folder /= "actor"
+    if folder.name == "actor" and (folder / "lora_adapter").is_dir():
+        raise CkptflowError(
+            f"{folder} has a LoRA adapter, which is not supported, and which the weights beside it "
+            "lack. Merge it into its model first."
+        )
     return [folder, *(folder / name for name in _NESTED if (folder / name).is_dir())]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptflow.containers.state_dict import children
 from ckptflow.errors import CkptflowError
-from ckptflow.files import read_json, read_yaml
+from ckptflow.files import optional_json, read_json, read_yaml
 from ckptflow.layouts.base import Companions
 from ckptflow.layouts.configs import stated, typed
 from ckptflow.layouts.megatron.trained_with import Args, Training, window_of
@@ -85,9 +85,8 @@ def companions(args: Args, folder: Path, root: Path) -> Companions:
     bases = _named(settings, ("hf_checkpoint", "model_dir", "hf_model_id"), root)
     return Companions(
         configs=(folder / RUN_CONFIG, root / NEMO_CONFIG, root / VERL_CONFIG, root / SWIFT_ARGS),
-        own_tokenizers=inside,
+        tokenizers=(*inside, *_named(settings, ("tokenizer_model",), root)),
         bases=(root, *inside, *bases),
-        named_tokenizers=(*_named(settings, ("tokenizer_model",), root), *bases),
     )
 
 
@@ -101,8 +100,7 @@ def _named(settings: Args, keys: tuple[str, ...], root: Path) -> list[Path]:
 
 def _with_swift_overrides(args: Args, root: Path) -> Args:
     """ms-swift 4 takes the model from ``model_dir``, and lets two arguments override it."""
-    if (root / SWIFT_ARGS).is_file():
-        saved = read_json(root / SWIFT_ARGS)
+    if saved := optional_json(root / SWIFT_ARGS):
         keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
         args = args | {key: saved[key] for key in keys if saved.get(key) and not args.get(key)}
     for key in ("rope_scaling", "megatron_extra_kwargs"):
