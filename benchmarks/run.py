@@ -139,11 +139,12 @@ def scaling(work: Path, output: Path, repeats: int) -> None:
 def reads(source: Path, output: Path) -> None:
     from ckptflow import conversion
     from ckptflow.output.destination import Destination
+    from ckptflow.output.settings import Request, make_target
     from ckptflow.output.slabs import write_slab
-    from ckptflow.request import Request, Source, make_target
+    from ckptflow.source.settings import Source
 
     model = conversion.read(Source(path=str(source)))[1]
-    size = sum(stamp.size for stamp in model.about.files.values())
+    size = sum(stamp.size for stamp in model.description.files.values())
     print("\n| TP | Bytes that `save` reads, over the source's |\n|--:|--:|")
     for tp in (1, 2, 4, 8):
         request = Request(source=Source(path=""), target=make_target("megatron", tp=tp), output="")

@@ -1,7 +1,7 @@
 """Convert model checkpoints between layouts. The names here are the whole public API."""
 
 from ckptflow.api import convert, diff, open_checkpoint
-from ckptflow.errors import CkptflowError
-from ckptflow.version import __version__
+from ckptflow.base.errors import CkptflowError
+from ckptflow.base.version import __version__
 
 __all__ = ["CkptflowError", "__version__", "convert", "diff", "open_checkpoint"]

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from ckptflow import conversion
+from ckptflow.base.errors import CkptflowError
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
-from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
-from ckptflow.model import Model, facts_of
-from ckptflow.request import REPLICA_TOLERANCE, Level, Request, Source, make_target
+from ckptflow.layouts.checkpoint import Model, facts_of
+from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub
+from ckptflow.source.settings import REPLICA_TOLERANCE, Source
 from ckptflow.tensors.stream import Reader
 
 if TYPE_CHECKING:
     import torch
 
-Location = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 class OpenCheckpoint:
@@ -27,10 +28,10 @@ class OpenCheckpoint:
 
     def __init__(self, model: Model) -> None:
         self._model, self._tensors = model, canonical(model)
-        self.layout: str = model.about.layout
-        self.family: str = model.about.arch.family()
-        facts = facts_of(model.about.arch)
-        self.architecture: Facts = facts | dict.fromkeys(model.about.unstated)
+        self.layout: str = model.description.layout
+        self.family: str = model.description.arch.family()
+        facts = facts_of(model.description.arch)
+        self.architecture: Facts = facts | dict.fromkeys(model.description.unstated)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> "torch.Tensor":
@@ -38,7 +39,9 @@ class OpenCheckpoint:
         import torch
 
         if name not in self._tensors:
-            raise CkptflowError(f"{self._model.about.path} has no tensor {name}; see .shapes.")
+            raise CkptflowError(
+                f"{self._model.description.path} has no tensor {name}; see .shapes."
+            )
         recipe = self._tensors[name]
         with Reader() as reader:
             return torch.from_numpy(reader.read(recipe)).view(getattr(torch, recipe.dtype))
@@ -47,47 +50,47 @@ class OpenCheckpoint:
         return fingerprint(self._model)
 
 
-class Conversion(NamedTuple):
+class Converted(NamedTuple):
     path: Path
     up_to_date: bool
     manifest: dict[str, Any]  # the content of conversion.json
 
 
-def _text(path: Location | None) -> str | None:
+def _text(path: PathLike | None) -> str | None:
     return os.fspath(path) if path else None
 
 
-def read_model(path: Location, facts: Facts | None, base: Location | None) -> Model:
+def read_model(path: PathLike, facts: Facts | None, base: PathLike | None) -> Model:
     source = Source(path=os.fspath(path), facts=facts or {}, base=_text(base))
     return conversion.read(hub.fetch(source))[1]
 
 
 def open_checkpoint(
-    path: Location, *, model: Facts | None = None, base: Location | None = None
+    path: PathLike, *, model: Facts | None = None, base: PathLike | None = None
 ) -> OpenCheckpoint:
     return OpenCheckpoint(read_model(path, model, base))
 
 
 def diff(
-    a: Location, b: Location, *, model: Facts | None = None, base: Location | None = None
+    a: PathLike, b: PathLike, *, model: Facts | None = None, base: PathLike | None = None
 ) -> Diff:
     return diff_models(read_model(a, model, base), read_model(b, model, base))
 
 
 def convert(
-    source: Location,
-    output: Location,
+    source: PathLike,
+    output: PathLike,
     target: str = "hf",
     *,
     model: Facts | None = None,
-    base: Location | None = None,
-    tokenizer: Location | None = None,
+    base: PathLike | None = None,
+    tokenizer: PathLike | None = None,
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
     overwrite: bool = False,
     **settings: Any,
-) -> Conversion:
+) -> Converted:
     """``settings`` are the ``target.*`` keys, such as ``tp=4`` or ``dtype="float16"``."""
     origin = Source(
         path=os.fspath(source),
@@ -109,4 +112,4 @@ def convert(
     for internal in ("opaque", "unfetched"):
         del request.config["source"][internal]
     path, manifest, up_to_date = conversion.run(request)
-    return Conversion(path, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))
+    return Converted(path, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

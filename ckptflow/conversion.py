@@ -8,30 +8,31 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ckptflow.base.errors import CkptflowError
+from ckptflow.base.threads import on_threads
 from ckptflow.checks import earlier, exact, logits, published
 from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.fingerprint import digest_all
 from ckptflow.checks.source import check_source, drift_warnings
-from ckptflow.errors import CkptflowError
 from ckptflow.families import Opaque
-from ckptflow.files import require_unchanged
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Checkpoint, Model
 from ckptflow.layouts.megatron.arguments import OUTPUT
-from ckptflow.model import MANIFEST, SUMS, Checkpoint, Model
 from ckptflow.output import manifest as manifests
 from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
 from ckptflow.output.plan import Plan, split
+from ckptflow.output.settings import LEVELS, Request
 from ckptflow.output.slabs import Receipt, seal, source_digests, write_slab, write_small
-from ckptflow.parallel import on_threads
-from ckptflow.paths import user_path
-from ckptflow.request import LEVELS, Request, Source
 from ckptflow.source import hub
 from ckptflow.source.load import load
 from ckptflow.source.locate import locate
-from ckptflow.source.record import read_record
 from ckptflow.source.rename import in_rotary_order, rename
-from ckptflow.tensors.digest import Known
+from ckptflow.source.settings import Source
+from ckptflow.source.sidecar import read_sidecar
+from ckptflow.storage.files import require_unchanged
+from ckptflow.storage.paths import user_path
+from ckptflow.tensors.digest import SourceDigests
 from ckptflow.tensors.stream import Tick, no_tick
 
 UNVERIFIED = Verification("none", "unverified")
@@ -57,7 +58,7 @@ def as_converted_before(request: Request) -> Request:
     output = user_path(request.output)
     if request.overwrite or request.source.facts or not (output / MANIFEST).is_file():
         return request
-    record = read_record(output)
+    record = read_sidecar(output)
     if (record.family, record.layout) != (Opaque.family(), request.target.layout):
         return request
     return replace(request, source=replace(request.source, opaque=True))
@@ -104,11 +105,11 @@ def publish(
     drift: dict[str, float],
 ) -> Manifest:
     require_unchanged(plan.source.files)
-    for name, file in plan.about.cargo.side_files.items():
+    for name, file in plan.description.attachments.side_files.items():
         if file.sha256 and file.sha256 != files[name].sha256:
             raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
     write_small(staging / SUMS, manifests.sums_bytes(files))
-    warnings = plan.about.warnings + drift_warnings(drift)
+    warnings = plan.description.warnings + drift_warnings(drift)
     if underflows := sum(receipt.underflows for receipt in receipts):
         warnings.append(f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero.")
     source = plan.source
@@ -119,15 +120,15 @@ def publish(
         config=request.config,
         source=SourceRecord(source.path, source.layout, request.source.hub, source.files, drift),
         settings=manifests.settings_of(plan),
-        model=plan.about.arch.summary(),
-        random_weights=plan.about.cargo.random_weights,
+        model=plan.description.arch.summary(),
+        random_weights=plan.description.attachments.random_weights,
         verification=verification,
-        assumptions=plan.about.assumptions,
+        assumptions=plan.description.assumptions,
         fact_origins=source.origins,
         launch_flags=with_folder(plan.launch_flags, destination.path),
         left_out=plan.left_out,
-        left_behind=source.cargo.left_behind,
-        notes=plan.about.notes,
+        left_behind=source.attachments.left_behind,
+        notes=plan.description.notes,
         warnings=warnings,
         files=files | {SUMS: manifests.checksum(staging / SUMS)},
     )
@@ -141,7 +142,7 @@ def refresh(destination: Destination, plan: Plan, manifest: Manifest) -> Manifes
     """Record new stamps, a new verdict, or the new place of a folder that was moved."""
     manifest = replace(manifest, launch_flags=with_folder(plan.launch_flags, destination.path))
     current = replace(
-        manifest, assumptions=plan.about.assumptions, fact_origins=plan.source.origins
+        manifest, assumptions=plan.description.assumptions, fact_origins=plan.source.origins
     )
     if manifest.revision >= manifests.REVISION:
         manifest = current
@@ -158,10 +159,12 @@ def run(request: Request) -> Outcome:
     checkpoint, model = read(request.source)
     plan = plan_for(model, request)
 
-    def verify(folder: Path, known: Known) -> Verification:
+    def verify(folder: Path, known: SourceDigests) -> Verification:
         if request.verify == "none":
             return UNVERIFIED
-        comparison = exact.compare(model, plan.about, plan.dtype, exact.reopen(folder)[1], known)
+        comparison = exact.compare(
+            model, plan.description, plan.dtype, exact.reopen(folder)[1], known
+        )
         verification = comparison.conclude(digest_all(comparison.tensors()))
         if request.verify == "logits":
             return with_logits(verification, checkpoint, folder, plan.dtype)

@@ -5,17 +5,18 @@ from pathlib import Path
 import xxhash
 
 from ckptflow import conversion
+from ckptflow.base.errors import CkptflowError
 from ckptflow.checks import published
-from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.variants import VARIANTS
 from ckptflow.layouts import LAYOUTS
-from ckptflow.model import Cargo, Description, Model
+from ckptflow.layouts.checkpoint import Attachments, Description, Model
 from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan, split
-from ckptflow.request import Request, Source, Target
+from ckptflow.output.settings import Request, Target
 from ckptflow.source.facts import build
+from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import Noise, Shape, Tensor
 from ckptflow.tensors.stream import Tick, no_tick
 
@@ -36,9 +37,11 @@ def plan_sample(facts: Facts, target: Target, seed: int = 0) -> Plan:
         name: _noise(ties.get(name, name), shape, target.dtype, seed)
         for name, shape in arch.shapes().items()
     }
-    cargo = Cargo(random_weights=True)
-    about = Description(path=f"seed {seed}", layout="random", arch=arch, cargo=cargo)
-    return split(Model(about, tensors, layout.rotary), target)
+    attachments = Attachments(random_weights=True)
+    description = Description(
+        path=f"seed {seed}", layout="random", arch=arch, attachments=attachments
+    )
+    return split(Model(description, tensors, layout.rotary), target)
 
 
 def _noise(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:

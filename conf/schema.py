@@ -6,7 +6,7 @@ from typing import Any, get_args
 from msgspec import inspect
 
 from ckptflow.families import AnyArchitecture, Opaque
-from ckptflow.request import REPLICA_TOLERANCE
+from ckptflow.source.settings import REPLICA_TOLERANCE
 
 
 def _plain_type(kind: inspect.Type) -> type:

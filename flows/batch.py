@@ -7,14 +7,15 @@ A batch is batch/NAME.yaml, built in or under --config-dir. Other keys apply to 
 See docs/batches.md.
 """
 
-from ckptflow.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError
+from flows.cli import batches, command, config, terminal
+from flows.cli.job import job_of
 from flows.convert import show_plan
-from flows.support import batches, cli, config, history, terminal
-from flows.support.job import job_of
+from flows.history import recording
 
 
 def batch() -> int:
-    arguments = cli.parse(cli.parser("batch", __doc__ + config.choices_text("batch")))
+    arguments = command.parse(command.parser("batch", __doc__ + config.choices_text("batch")))
     chosen = batches.read_batch(arguments.overrides, arguments.config_dir)
     if all(job["dry_run"] for job in chosen.jobs):
         failures = 0
@@ -26,14 +27,14 @@ def batch() -> int:
                 terminal.fail(error)
                 failures += 1
         return int(failures > 0)
-    with history.recording(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
-        from flows.pipelines import convert_batch
+    with recording.recording(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
+        from flows.history.pipelines import convert_batch
 
         return int(not convert_batch(chosen.name, chosen.jobs, return_state=True).is_completed())
 
 
 def main() -> None:
-    cli.run(batch)
+    command.run(batch)
 
 
 if __name__ == "__main__":

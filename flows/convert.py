@@ -39,14 +39,16 @@ from pathlib import Path
 from msgspec.structs import replace
 from omegaconf import OmegaConf
 
-from ckptflow import conversion, report
+from ckptflow import conversion
+from ckptflow.base.errors import CkptflowError, can_pass
 from ckptflow.checks import published
-from ckptflow.errors import CkptflowError, can_pass
-from ckptflow.paths import short_path
-from ckptflow.request import Request
+from ckptflow.output.settings import Request
+from ckptflow.report import words
 from ckptflow.source import hub
-from flows.support import cli, config, history, terminal
-from flows.support.job import Job, job_of
+from ckptflow.storage.paths import short_path
+from flows.cli import command, config, terminal
+from flows.cli.job import Job, job_of
+from flows.history import recording
 
 
 def show_plan(request: Request) -> None:
@@ -56,7 +58,7 @@ def show_plan(request: Request) -> None:
         destination = conversion.destination_for(plan, request)
     plan = replace(plan, source=replace(plan.source, path=source.hub or plan.source.path))
     flags = conversion.with_folder(plan.launch_flags, destination.path)
-    terminal.show(report.dry_run(plan, destination.path, destination.free_bytes(), flags))
+    terminal.show(words.dry_run(plan, destination.path, destination.free_bytes(), flags))
     terminal.say("Dry run: nothing was written.")
 
 
@@ -67,7 +69,9 @@ def rehearse(request: Request) -> None:
     try:
         request = conversion.as_converted_before(request)
         plan = conversion.plan_for(conversion.read(request.source)[1], request)
-        published.screen(conversion.destination_for(plan, request).path, plan, request.overwrite)
+        published.same_conversion_in(
+            conversion.destination_for(plan, request).path, plan, request.overwrite
+        )
     except OSError as error:
         if not can_pass(error):  # the flow tries again where that may help
             raise
@@ -75,12 +79,12 @@ def rehearse(request: Request) -> None:
 
 def convert() -> int:
     started = time.monotonic()
-    parser = cli.parser("convert", __doc__ + config.choices_text("target", "source", "model"))
+    parser = command.parser("convert", __doc__ + config.choices_text("target", "source", "model"))
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="sweep comma-separated values"
     )
     parser.add_argument("--cfg", nargs="?", const="job", help="print the resolved config and stop")
-    arguments = cli.parse(parser)
+    arguments = command.parse(parser)
     sweep = config.sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
     configs = [config.compose(overrides, arguments.config_dir) for overrides in sweep]
     if arguments.cfg:
@@ -97,8 +101,8 @@ def convert() -> int:
             terminal.fail(error)
             failures += 1
     if jobs:
-        with history.recording(jobs[0].name, [job.request.source.path for job in jobs]) as log:
-            from flows.pipelines import run_job
+        with recording.recording(jobs[0].name, [job.request.source.path for job in jobs]) as log:
+            from flows.history.pipelines import run_job
 
             for job in jobs:
                 result = run_job(job.config)
@@ -107,13 +111,13 @@ def convert() -> int:
                     failures += 1
                     continue
                 elapsed = ("Time", f"{time.monotonic() - started:.1f} s; log in {short_path(log)}")
-                terminal.show([*report.summary(*result), elapsed])
+                terminal.show([*words.summary(*result), elapsed])
                 started = time.monotonic()
     return int(failures > 0)
 
 
 def main() -> None:
-    cli.run(convert)
+    command.run(convert)
 
 
 if __name__ == "__main__":

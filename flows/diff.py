@@ -6,18 +6,18 @@
 Exit status: 0 same, 1 different, 2 trouble.
 """
 
-from ckptflow import report
 from ckptflow.api import read_model
+from ckptflow.base.units import count
 from ckptflow.checks.diff import diff_models
-from ckptflow.units import count
-from flows.support import cli, terminal
+from ckptflow.report import words
+from flows.cli import command, terminal
 
 _MOST_SHOWN = 20
 
 
 def diff() -> int:
-    arguments = cli.parse(cli.parser("diff", __doc__, "a", "b"))
-    facts, base = cli.facts_and_base(arguments, "diff")
+    arguments = command.parse(command.parser("diff", __doc__, "a", "b"))
+    facts, base = command.facts_and_base(arguments, "diff")
     a, b = read_model(arguments.a, facts, base), read_model(arguments.b, facts, base)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
     with terminal.Progress("diff", size) as progress:
@@ -31,8 +31,8 @@ def diff() -> int:
         tensors[_MOST_SHOWN:] = [("Tensor", f"... and {len(tensors) - _MOST_SHOWN:,} more")]
     terminal.show(
         [
-            ("A", report.source_text(a.about)),
-            ("B", report.source_text(b.about)),
+            ("A", words.source_text(a.description)),
+            ("B", words.source_text(b.description)),
             *(("Field", f"{name}: {x} against {y}") for name, (x, y) in result.fields.items()),
             *tensors,
             *(("Note", note) for note in result.notes[:_MOST_SHOWN]),
@@ -44,7 +44,7 @@ def diff() -> int:
 
 
 def main() -> None:
-    cli.run(diff, trouble=2)
+    command.run(diff, trouble=2)
 
 
 if __name__ == "__main__":

@@ -14,58 +14,63 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow import conversion, report
+from ckptflow import conversion
+from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
 from ckptflow.layouts import LAYOUTS
-from ckptflow.model import Model, facts_of, lacking_facts
+from ckptflow.layouts.checkpoint import Model, facts_of, lacking_facts
 from ckptflow.output.plan import targets_of, valid_tp_sizes
-from ckptflow.request import Source
+from ckptflow.report import words
 from ckptflow.source import hub
-from ckptflow.units import count, show_size
-from flows.support import cli, terminal
+from ckptflow.source.settings import Source
+from flows.cli import command, terminal
 
 
 def read(source: Source, with_weights: bool) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         source = hub.fetch(source, headers_into=None if with_weights else Path(scratch))
         model = conversion.read(source)[1]
-    return replace(model, about=replace(model.about, path=source.hub or model.about.path))
+    return replace(
+        model, description=replace(model.description, path=source.hub or model.description.path)
+    )
 
 
 def describe(model: Model) -> dict[str, Any]:
-    about, ties = model.about, model.about.arch.ties()
+    description, ties = model.description, model.description.arch.ties()
     distinct = [tensor for name, tensor in model.tensors.items() if name not in ties]
-    valid = {name: valid_tp_sizes(about, layout) for name, layout in LAYOUTS.items()}
+    valid = {name: valid_tp_sizes(description, layout) for name, layout in LAYOUTS.items()}
     return {
-        "path": about.path,
-        "layout": about.layout,
-        "family": about.arch.family(),
-        "architecture": facts_of(about.arch) | dict.fromkeys(about.unstated),
-        "unstated": about.unstated,
-        "assumptions": about.assumptions,
-        "parallel": {name: getattr(about.options, name) for name in ("tp", "pp", "vpp", "ep")},
+        "path": description.path,
+        "layout": description.layout,
+        "family": description.arch.family(),
+        "architecture": facts_of(description.arch) | dict.fromkeys(description.unstated),
+        "unstated": description.unstated,
+        "assumptions": description.assumptions,
+        "parallel": {
+            name: getattr(description.options, name) for name in ("tp", "pp", "vpp", "ep")
+        },
         "dtypes": dict(Counter(tensor.dtype for tensor in distinct)),
         "tensors": len(distinct),
         "parameters": sum(tensor.size for tensor in distinct),
-        "bytes": sum(stamp.size for stamp in about.files.values()),
-        "files": len(about.files),
-        "targets": targets_of(about),
+        "bytes": sum(stamp.size for stamp in description.files.values()),
+        "files": len(description.files),
+        "targets": targets_of(description),
         "valid_tp": {name: sizes for name, sizes in valid.items() if sizes},
-        "random_weights": about.cargo.random_weights,
-        "notes": about.notes,
-        "warnings": about.warnings,
+        "random_weights": description.attachments.random_weights,
+        "notes": description.notes,
+        "warnings": description.warnings,
     }
 
 
 def inspect() -> int:
-    parser = cli.parser("inspect", __doc__, "path")
+    parser = command.parser("inspect", __doc__, "path")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
-    arguments = cli.parse(parser)
-    facts, base = cli.facts_and_base(arguments, "inspect")
+    arguments = command.parse(parser)
+    facts, base = command.facts_and_base(arguments, "inspect")
     source = Source(path=arguments.path, facts=facts, base=base)
     model = read(source, with_weights=arguments.fingerprint)
-    about, found = model.about, describe(model)
+    description, found = model.description, describe(model)
     if arguments.fingerprint:
         with terminal.Progress("fingerprint", found["bytes"]) as progress:
             found["fingerprint"] = fingerprint(model, progress.advance)
@@ -73,15 +78,15 @@ def inspect() -> int:
         print(json.dumps(found, indent=2))
         return 0
     stated = found["architecture"].items()
-    lacking = [lacking_facts("It", about.unstated, {})] if about.unstated else []
-    no_family = [f"No known family: {about.no_family}."] if about.no_family else []
+    lacking = [lacking_facts("It", description.unstated, {})] if description.unstated else []
+    no_family = [f"No known family: {description.no_family}."] if description.no_family else []
     on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"
     lines = [
-        ("Checkpoint", report.source_text(about)),
-        ("Model", about.arch.summary()),
+        ("Checkpoint", words.source_text(description)),
+        ("Model", description.arch.summary()),
         ("Family", found["family"]),
         ("Architecture", " ".join(f"{k}={v}" for k, v in stated if v and k != "shared")),
-        *report.listed("Assuming", about.assumptions),
+        *words.listed("Assuming", description.assumptions),
         ("Dtypes", ", ".join(f"{count(n, 'tensor')} of {d}" for d, n in found["dtypes"].items())),
         ("Size", f"{found['parameters']:,} parameters; {on_disk}"),
         ("Targets", ", ".join(found["targets"])),
@@ -91,13 +96,15 @@ def inspect() -> int:
         ),
         *([("Fingerprint", found["fingerprint"])] if arguments.fingerprint else []),
     ]
-    notes, warnings = no_family + about.notes, about.warnings + lacking
-    terminal.show(lines + report.remarks(notes, warnings, [], about.cargo.random_weights))
+    notes, warnings = no_family + description.notes, description.warnings + lacking
+    terminal.show(
+        lines + words.remarks(notes, warnings, [], description.attachments.random_weights)
+    )
     return 0
 
 
 def main() -> None:
-    cli.run(inspect, trouble=2)
+    command.run(inspect, trouble=2)
 
 
 if __name__ == "__main__":

@@ -6,18 +6,18 @@
 By default they go where `convert model=NAME` looks: under $CKPTFLOW_CHECKPOINTS, else checkpoints/.
 """
 
-from ckptflow import report
-from ckptflow.errors import CkptflowError
-from ckptflow.paths import short_path
-from ckptflow.request import make_target
+from ckptflow.base.errors import CkptflowError
+from ckptflow.base.units import show_size
+from ckptflow.output.settings import make_target
+from ckptflow.report import words
 from ckptflow.sample import plan_sample, write_sample
-from ckptflow.units import show_size
-from flows.support import cli, config, terminal
-from flows.support.job import facts_in, preset_folder
+from ckptflow.storage.paths import short_path
+from flows.cli import command, config, terminal
+from flows.cli.job import facts_in, preset_folder
 
 
 def sample() -> int:
-    arguments = cli.parse(cli.parser("sample", __doc__ + config.choices_text("model")))
+    arguments = command.parse(command.parser("sample", __doc__ + config.choices_text("model")))
     config.require_only(arguments.overrides, "sample", "model", "output")
     resolved = config.compose(arguments.overrides, arguments.config_dir)
     model, output = resolved["model"], resolved["output"]
@@ -28,19 +28,19 @@ def sample() -> int:
     path = output["path"] or str(preset_folder(model["name"]))
     with terminal.Progress("write and checksum", 2 * plan.nbytes) as progress:
         folder, manifest = write_sample(plan, target, path, output["overwrite"], progress.advance)
-    layout = report.layout_text(plan.about.layout, plan.about.options)
+    layout = words.layout_text(plan.description.layout, plan.description.options)
     terminal.show(
         [
             ("Model", manifest.model),
             ("Sample", f"{short_path(folder)} ({layout}; {show_size(plan.nbytes)})"),
-            ("Warning", report.RANDOM_WEIGHTS),
+            ("Warning", words.RANDOM_WEIGHTS),
         ]
     )
     return 0
 
 
 def main() -> None:
-    cli.run(sample)
+    command.run(sample)
 
 
 if __name__ == "__main__":

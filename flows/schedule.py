@@ -8,22 +8,23 @@ It starts the local server and UI if there is none, and runs until it is stopped
 import os
 from pathlib import Path
 
-from ckptflow.errors import CkptflowError
-from flows.support import batches, cli, config, history, terminal
+from ckptflow.base.errors import CkptflowError
+from flows.cli import batches, command, config, terminal
+from flows.history import recording
 
 
 def schedule() -> int:
-    arguments = cli.parse(cli.parser("schedule", __doc__ + config.choices_text("batch")))
-    port, overrides = cli.take_port(arguments.overrides)
+    arguments = command.parse(command.parser("schedule", __doc__ + config.choices_text("batch")))
+    port, overrides = command.take_port(arguments.overrides)
     chosen = batches.read_batch(overrides, arguments.config_dir)
     # Each firing is a new process, which must find our packages before a tasks.py of the user's.
     search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(search)}
-    with history.recording(chosen.name, [], standing_port=port or 0, patience=10):
+    with recording.recording(chosen.name, [], standing_port=port or 0, patience=10):
         from prefect import serve
         from prefect.types.entrypoint import EntrypointType
 
-        from flows.pipelines import convert_batch
+        from flows.history.pipelines import convert_batch
 
         try:
             deployment = convert_batch.to_deployment(
@@ -40,13 +41,13 @@ def schedule() -> int:
             ) from None
         when = f"at cron '{chosen.cron}' (UTC)" if chosen.cron else "when run from the UI"
         when = f"every {chosen.interval:g} s" if chosen.interval else when
-        terminal.say(f"Serving {chosen.name} {when}. UI: {history.ui_url()}. Ctrl-C stops it.")
+        terminal.say(f"Serving {chosen.name} {when}. UI: {recording.ui_url()}. Ctrl-C stops it.")
         serve(deployment, limit=1, print_starting_message=False)  # type: ignore[arg-type]
     return 0
 
 
 def main() -> None:
-    cli.run(schedule)
+    command.run(schedule)
 
 
 if __name__ == "__main__":

@@ -7,25 +7,26 @@ Conversions use this server while it runs, and so start several seconds sooner.
 
 import time
 
-from ckptflow.errors import CkptflowError
-from flows.support import cli, history, servers, terminal
+from ckptflow.base.errors import CkptflowError
+from flows.cli import command, terminal
+from flows.history import recording, servers
 
 _SECONDS_BETWEEN_SWEEPS = 5
 
 
 def ui() -> int:
-    port, others = cli.take_port(cli.parse(cli.parser("ui", __doc__)).overrides)
+    port, others = command.take_port(command.parse(command.parser("ui", __doc__)).overrides)
     if others:
         raise CkptflowError(f"ui takes only port=N, not {others[0]}.")
     if running := servers.standing_url():
         raise CkptflowError(f"The UI is already running at {running.removesuffix('/api')}.")
-    with servers.Server(port or servers.UI_PORT) as server, history.using(server.url):
+    with servers.Server(port or servers.UI_PORT) as server, recording.using(server.url):
         server.wait_until_up()
-        history.require_access(server.url)
-        from flows.support import runs
+        recording.require_access(server.url)
+        from flows.history import runs
 
         runs.close_abandoned()
-        terminal.say(f"The run history is at {history.ui_url()}. Ctrl-C stops it.")
+        terminal.say(f"The run history is at {recording.ui_url()}. Ctrl-C stops it.")
         try:
             while server.alive():
                 time.sleep(_SECONDS_BETWEEN_SWEEPS)
@@ -36,7 +37,7 @@ def ui() -> int:
 
 
 def main() -> None:
-    cli.run(ui)
+    command.run(ui)
 
 
 if __name__ == "__main__":

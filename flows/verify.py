@@ -5,17 +5,17 @@
 Exit status: 0 intact, 1 not as it was written, 2 trouble.
 """
 
-from ckptflow import report
+from ckptflow.base.errors import CkptflowError, VerificationError, bullets
+from ckptflow.base.units import count
 from ckptflow.checks.published import verify_folder
-from ckptflow.errors import CkptflowError, VerificationError, bullets
 from ckptflow.output.manifest import listing
-from ckptflow.paths import local_path
-from ckptflow.units import count
-from flows.support import cli, terminal
+from ckptflow.report import words
+from ckptflow.storage.paths import local_path
+from flows.cli import command, terminal
 
 
 def verify() -> int:
-    arguments = cli.parse(cli.parser("verify", __doc__, "path"))
+    arguments = command.parse(command.parser("verify", __doc__, "path"))
     if arguments.overrides:
         raise CkptflowError("verify takes one folder and no keys.")
     folder = local_path(arguments.path, "the path")
@@ -31,15 +31,15 @@ def verify() -> int:
             ("Model", manifest.model),
             ("Verdict", f"intact: {count(len(manifest.files), 'file')} match their checksums"),
             *([("Fingerprint", f"{fingerprint}, as recorded")] if fingerprint else []),
-            ("When written", report.verdict(manifest)),
-            *report.remarks([], [], [], manifest.random_weights),
+            ("When written", words.verdict(manifest)),
+            *words.remarks([], [], [], manifest.random_weights),
         ]
     )
     return 0
 
 
 def main() -> None:
-    cli.run(verify, trouble=2)
+    command.run(verify, trouble=2)
 
 
 if __name__ == "__main__":

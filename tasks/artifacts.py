@@ -7,21 +7,21 @@ from pathlib import Path
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
-from ckptflow import report
+from ckptflow.base.units import show_size
 from ckptflow.families.base import kind_of
 from ckptflow.layouts import LAYOUTS
-from ckptflow.model import Description
+from ckptflow.layouts.checkpoint import Description
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
-from ckptflow.rank_picture import rank_picture
-from ckptflow.units import show_size
+from ckptflow.report import words
+from ckptflow.report.rank_picture import rank_picture
 
 _MOST_ROWS = 600
 
 
 def code(text: str) -> str:
     """Markdown that shows any text as it is, in a table too."""
-    text = report.printable(text).replace("|", "\\|")
+    text = words.printable(text).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"
 
@@ -33,16 +33,16 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(lines) + more
 
 
-def _keys_by_kind(about: Description) -> dict[str, str]:
+def _keys_by_kind(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
-    for entry in LAYOUTS[about.layout].entries(about.arch, about.options):
+    for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
         for name in {part.name for part in entry.parts}:
             keys.setdefault(kind_of(name), kind_of(re.sub(r"^model\d*/", "", entry.key)))
     return keys
 
 
 def describe_plan(plan: Plan) -> None:
-    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.about)
+    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.description)
     shapes = plan.source.arch.shapes()
     example = {kind_of(name): shape for name, shape in shapes.items()}
     # Two columns whose cells can wrap: the UI lets a wider table run under its side panel.
@@ -53,7 +53,10 @@ def describe_plan(plan: Plan) -> None:
         ]
         for kind, count in Counter(map(kind_of, shapes)).items()
     ]
-    header = ["Logical tensor, shape and count", f"{plan.source.layout} to {plan.about.layout}"]
+    header = [
+        "Logical tensor, shape and count",
+        f"{plan.source.layout} to {plan.description.layout}",
+    ]
     create_markdown_artifact(table(header, rows), "name-mapping", "One row for each kind of tensor")
     picture = base64.b64encode(rank_picture(plan).encode()).decode()
     url = f"data:image/svg+xml;base64,{picture}"
@@ -61,13 +64,13 @@ def describe_plan(plan: Plan) -> None:
 
 
 def describe_result(folder: Path, manifest: Manifest, up_to_date: bool) -> None:
-    rows = [list(line) for line in report.summary(folder, manifest, up_to_date)]
+    rows = [list(line) for line in words.summary(folder, manifest, up_to_date)]
     create_markdown_artifact(table(["", "Conversion"], rows), "summary", "Summary and launch flags")
     if up_to_date:
         return
     files = [[name, show_size(f.stamp.size), f.sha256] for name, f in manifest.files.items()]
     create_markdown_artifact(table(["File", "Size", "SHA-256"], files), "files", "Checksums")
-    checks = [list(line) for line in report.verification(manifest)]
+    checks = [list(line) for line in words.verification(manifest)]
     create_markdown_artifact(table(["Check", "Result"], checks), "verification", "What was proven")
 
 

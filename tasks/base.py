@@ -15,7 +15,7 @@ from prefect.context import TaskRunContext
 from zlib_ng import zlib_ng
 
 import ckptflow
-from ckptflow.errors import can_pass
+from ckptflow.base.errors import can_pass
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 from ckptflow.checks import source as engine
-from ckptflow.model import Model
-from ckptflow.request import Source
+from ckptflow.layouts.checkpoint import Model
+from ckptflow.source.settings import Source
 from tasks import meter
 from tasks.base import Packed, pack, step
 

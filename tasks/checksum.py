@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from ckptflow.files import Stamp
 from ckptflow.output import manifest
 from ckptflow.output.manifest import FileRecord
+from ckptflow.storage.files import Stamp
 from tasks import meter
 from tasks.base import Packed, pack, step
 

@@ -1,5 +1,5 @@
-from ckptflow.request import Source
 from ckptflow.source import hub
+from ckptflow.source.settings import Source
 from tasks.base import Packed, pack, step
 
 

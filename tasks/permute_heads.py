@@ -1,4 +1,4 @@
-from ckptflow.model import Model
+from ckptflow.layouts.checkpoint import Model
 from ckptflow.source.rename import in_rotary_order
 from tasks.base import Packed, pack, step
 

@@ -3,7 +3,7 @@ from typing import Any
 from prefect import State
 from prefect.states import Completed
 
-from ckptflow.model import MANIFEST
+from ckptflow.layouts.checkpoint import MANIFEST
 from tasks.base import step
 
 

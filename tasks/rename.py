@@ -1,4 +1,4 @@
-from ckptflow.model import Checkpoint, Model
+from ckptflow.layouts.checkpoint import Checkpoint, Model
 from ckptflow.source import rename as engine
 from tasks.base import Packed, pack, step
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from ckptflow.checks.crcs import check_crcs
-from ckptflow.model import Model
+from ckptflow.layouts.checkpoint import Model
 from ckptflow.output import slabs
 from ckptflow.output.plan import Plan, Slab
 from ckptflow.output.slabs import Receipt

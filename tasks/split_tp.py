@@ -1,6 +1,6 @@
-from ckptflow.model import Model
+from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.plan import Plan, split
-from ckptflow.request import Target
+from ckptflow.output.settings import Target
 from tasks.base import Packed, pack, step
 
 

@@ -4,10 +4,10 @@ from typing import Any
 from ckptflow import conversion
 from ckptflow.checks import exact
 from ckptflow.checks.fingerprint import digest_each, matched
-from ckptflow.model import Checkpoint, Description, Model
+from ckptflow.layouts.checkpoint import Checkpoint, Description, Model
 from ckptflow.output.manifest import Verification
-from ckptflow.request import Level
-from ckptflow.tensors.digest import Known
+from ckptflow.output.settings import Level
+from ckptflow.tensors.digest import SourceDigests
 from ckptflow.tensors.recipes import Tensor
 from tasks import meter
 from tasks.base import Packed, pack, step
@@ -19,13 +19,13 @@ def reopen(
     model: Packed[Model],
     planned: Packed[Description],
     dtype: str,
-    known: Packed[Known],
+    known: Packed[SourceDigests],
 ) -> Packed[exact.Comparison]:
     """Read the output's headers as a stranger would, and list what must be equal."""
     output = exact.reopen(Path(folder))[1]
     return pack(
         exact.compare(
-            model.open(Model), planned.open(Description), dtype, output, known.open(Known)
+            model.open(Model), planned.open(Description), dtype, output, known.open(SourceDigests)
         )
     )
 

@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -9,8 +10,9 @@ os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import pytest
 
+from ckptflow import conversion
 from tests import models
-from tests.commands.harness import ROOT
+from tests.flows.harness import ROOT
 
 RELEASE = "7b656e331d40107fa71e059f4f23bacb05c4911b"  # 0.1.0
 
@@ -55,3 +57,25 @@ for call in ast.literal_eval(sys.argv[2]):
         subprocess.run(command, cwd=release_code, check=True)
 
     return convert
+
+
+@pytest.fixture
+def llama(hf_model, tmp_path):
+    """A tiny Llama that the test may change."""
+    return shutil.copytree(hf_model(), tmp_path / "llama")
+
+
+@pytest.fixture
+def after_writing(monkeypatch):
+    """``after_writing(f)`` has ``f(staging)`` called between the writing and the verification."""
+    write = conversion.write
+
+    def arrange(meddle):
+        def write_then_meddle(plan, staging, *more):
+            written = write(plan, staging, *more)
+            meddle(staging)
+            return written
+
+        monkeypatch.setattr(conversion, "write", write_then_meddle)
+
+    return arrange

@@ -4,8 +4,8 @@ from collections import Counter
 
 import xxhash
 
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.checks.fingerprint import Digests, digest_all
-from ckptflow.errors import CkptflowError, some
 from ckptflow.families.base import Architecture, kind_of
 from ckptflow.tensors.dtypes import FLOATS, as_bytes
 from ckptflow.tensors.recipes import Tensor, cast, rotary

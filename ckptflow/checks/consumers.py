@@ -10,9 +10,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from ckptflow.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder
-from ckptflow.model import Checkpoint
+from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.tensors.dtypes import Array, values
 from ckptflow.tensors.recipes import Tensor, cast, narrow
 from ckptflow.tensors.stream import Reader, Tick
@@ -43,8 +43,8 @@ class Consumer:
     router: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, reader: Reader, tick: Tick) -> None:
-        assert isinstance(checkpoint.about.arch, Decoder)
-        self.arch, self.stored = checkpoint.about.arch, checkpoint.stored
+        assert isinstance(checkpoint.description.arch, Decoder)
+        self.arch, self.stored = checkpoint.description.arch, checkpoint.stored
         self._dtype, self._reader, self._tick = dtype, reader, tick
 
     def ranks(self, layer: int, expert: int = 0) -> list[Rank]:
@@ -173,7 +173,7 @@ class MegatronCore(Consumer):
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, reader: Reader, tick: Tick) -> None:
         super().__init__(checkpoint, dtype, reader, tick)
-        self._expert_ranks = checkpoint.about.options.ep
+        self._expert_ranks = checkpoint.description.options.ep
         # (chunk, pipeline rank) -> expert rank -> tensor rank. Sorted, the first is running order.
         stages: dict[tuple[int, int], dict[int, dict[int, Rank]]] = {}
         for file, tensors in self.stored.items():

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from zlib_ng import zlib_ng
 
-from ckptflow.errors import CkptflowError
-from ckptflow.model import Model
+from ckptflow.base.errors import CkptflowError
+from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.slabs import Receipt
 from ckptflow.tensors.dtypes import as_bytes
 from ckptflow.tensors.recipes import Extent, Stored, stored_in

@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from ckptflow.base.errors import CkptflowError
+from ckptflow.base.threads import on_threads
 from ckptflow.checks import causes
 from ckptflow.checks.distance import distance
 from ckptflow.checks.fingerprint import canonical, digest_all
-from ckptflow.errors import CkptflowError
-from ckptflow.model import Description, Model, facts_of
-from ckptflow.parallel import on_threads
-from ckptflow.request import REPLICA_TOLERANCE
+from ckptflow.layouts.checkpoint import Description, Model, facts_of
+from ckptflow.source.settings import REPLICA_TOLERANCE
 from ckptflow.source.vocabulary import is_padding
 from ckptflow.tensors.recipes import Tensor, narrow
 from ckptflow.tensors.stream import Reader, Tick, no_tick
@@ -35,13 +35,17 @@ class Diff(Struct, frozen=True):
 
 
 def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
-    families = a.about.arch.family(), b.about.arch.family()
+    families = a.description.arch.family(), b.description.arch.family()
     if families[0] != families[1]:
-        why = [f"{m.about.path}: {m.about.no_family}." for m in (a, b) if m.about.no_family]
+        why = [
+            f"{m.description.path}: {m.description.no_family}."
+            for m in (a, b)
+            if m.description.no_family
+        ]
         return Diff(False, 0, {"family": families}, [], [], why)
     fields, notes = _compare_facts(a, b)
     for side, model in (("A", a), ("B", b)):
-        if assumptions := model.about.assumptions:
+        if assumptions := model.description.assumptions:
             notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
     first, second = canonical(a), canonical(b)
     if common := _common_vocabulary(a, b):
@@ -65,38 +69,40 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
                 differences.append(TensorDifference(replica.name, f"in {side}, {drift}", largest))
             elif elements:
                 notes.append(f"In {side}, {drift}.")
-    found = causes.diagnose(first, second, unequal, digests, a.about.arch)
+    found = causes.diagnose(first, second, unequal, digests, a.description.arch)
     return Diff(not fields and not differences, len(shared), fields, differences, found, notes)
 
 
 def _common_vocabulary(a: Model, b: Model) -> int | None:
     """The rows to compare, where the rest may be padding. A stated vocabulary is never cut."""
-    if "vocab_size" not in a.about.unstated + b.about.unstated:
+    if "vocab_size" not in a.description.unstated + b.description.unstated:
         return None
     shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
     for model in (a, b):
         matrices = [model.tensors["embed"], model.tensors["head"]]
         if matrices[0].shape[0] > shorter and not (
-            "vocab_size" in model.about.unstated
-            and is_padding(matrices, shorter, model.about.padding_multiples)
+            "vocab_size" in model.description.unstated
+            and is_padding(matrices, shorter, model.description.padding_multiples)
         ):
             return None
     return shorter
 
 
-def _leaves_out(about: Description, fact: str) -> bool:
+def _leaves_out(description: Description, fact: str) -> bool:
     """Files that have no RoPE base say nothing of its scaling either."""
-    return fact in about.unstated or (fact.startswith("rope_") and "rope_theta" in about.unstated)
+    return fact in description.unstated or (
+        fact.startswith("rope_") and "rope_theta" in description.unstated
+    )
 
 
 def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
-    first, second = facts_of(a.about.arch), facts_of(b.about.arch)
+    first, second = facts_of(a.description.arch), facts_of(b.description.arch)
     fields, notes = {}, []
     for name, value in first.items():
-        sides = (("A", a.about), ("B", b.about))
-        unstated = [side for side, about in sides if _leaves_out(about, name)]
-        guessed = [side for side, about in sides if name in about.assumed]
-        if name in a.about.unstated + b.about.unstated or (
+        sides = (("A", a.description), ("B", b.description))
+        unstated = [side for side, description in sides if _leaves_out(description, name)]
+        guessed = [side for side, description in sides if name in description.assumed]
+        if name in a.description.unstated + b.description.unstated or (
             (unstated or guessed) and value != second[name]
         ):
             notes.append(f"{name} is not stated by {' or '.join(unstated or guessed)}.")

@@ -6,17 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.errors import some
+from ckptflow.base.errors import some
 from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.model import facts_of
+from ckptflow.layouts.checkpoint import facts_of
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
 from ckptflow.output.plan import Plan
 from ckptflow.source import side_files
 from ckptflow.source.facts import GIVEN
-from ckptflow.source.record import read_record
+from ckptflow.source.sidecar import read_sidecar
 
 ADVICE = "An earlier ckptflow wrote this output"
 
@@ -40,7 +40,7 @@ def compare(folder: Path, manifest: Manifest, plan: Plan) -> tuple[list[str], li
     if added := _added_files(now, then, plan):
         lacks.append(some(added))
         then = replace(then, side_files=now.side_files)
-    if keys := _mended_keys(read_record(folder).hf_config, plan.about.cargo.hf_config):
+    if keys := _mended_keys(read_sidecar(folder).hf_config, plan.description.attachments.hf_config):
         lacks.append(f"the right {some(keys)} in its config")
         then = replace(then, carried=now.carried)
     return now.unlike(then), lacks
@@ -53,17 +53,19 @@ def advice(lacks: list[str]) -> str:
 
 
 def _in_the_layout(plan: Plan) -> list[str]:
-    about, layout, lacks = plan.about, LAYOUTS[plan.about.layout], []
+    description, layout, lacks = plan.description, LAYOUTS[plan.description.layout], []
     if layout.source == "megatron" and (
-        about.options.norms == "te" or layout.name == "megatron_dist"
+        description.options.norms == "te" or layout.name == "megatron_dist"
     ):
         lacks.append("the _extra_state entries that a strict load with Transformer Engine needs")
     if layout.name == "megatron_dist":
         lacks.append("the args that Megatron-Bridge reads")
     if layout.name == "mistral":
         lacks.append("max_position_embeddings in params.json")
-    if isinstance(about.arch, Opaque):
-        dropped = [name for name in about.arch.shared if name not in layout.omitted(about)]
+    if isinstance(description.arch, Opaque):
+        dropped = [
+            name for name in description.arch.shared if name not in layout.omitted(description)
+        ]
         if dropped:
             lacks.append(f"{some(dropped)}, which transformers may not tie to another tensor")
     return lacks
@@ -80,7 +82,7 @@ def _labels_found_since(then: Facts, plan: Plan) -> list[str]:
 
 def _added_files(now: Settings, then: Settings, plan: Plan) -> list[str]:
     """Side files that were there for 0.1.0 to take, and that it passed over or wrote wrongly."""
-    files = plan.about.cargo.side_files
+    files = plan.description.attachments.side_files
     if any(
         now.side_files.get(name) != sha256 and not (name in files and files[name].text)
         for name, sha256 in then.side_files.items()

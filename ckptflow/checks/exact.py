@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from ckptflow.base.errors import CkptflowError, VerificationError, bullets
 from ckptflow.checks.fingerprint import Digests, canonical, combine
-from ckptflow.errors import CkptflowError, VerificationError, bullets
-from ckptflow.model import MANIFEST, Checkpoint, Description, Model, facts_of
+from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, facts_of
 from ckptflow.output.manifest import REVISION, Verification, read_manifest
-from ckptflow.request import Source
 from ckptflow.source.load import load_output
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
-from ckptflow.tensors.digest import Known
+from ckptflow.source.settings import Source
+from ckptflow.tensors.digest import SourceDigests
 from ckptflow.tensors.recipes import Tensor, Zeros, cast
 
 
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
     source: dict[str, Tensor]
     output: dict[str, Tensor]
     claims: list[Claim]
-    known: Known  # digests of the source that were taken while saving
+    known: SourceDigests  # digests of the source that were taken while saving
 
     def tensors(self) -> list[Tensor]:
         """Those whose digests are still needed."""
@@ -58,8 +58,8 @@ def reopen(folder: Path) -> tuple[Checkpoint, Model]:
     # 0.1.0 left more to ckptflow.json, such as the context length in Mistral's layout.
     earlier = (folder / MANIFEST).is_file() and read_manifest(folder).revision < REVISION
     try:
-        checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_record=earlier)
-        for name in checkpoint.about.files:
+        checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_sidecar=earlier)
+        for name in checkpoint.description.files:
             if name.endswith(".safetensors"):
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
                     pass
@@ -80,9 +80,9 @@ def replica_claims(model: Model) -> list[Claim]:
 
 
 def compare(
-    source: Model, planned: Description, dtype: str, output: Model, known: Known
+    source: Model, planned: Description, dtype: str, output: Model, known: SourceDigests
 ) -> Comparison:
-    wanted, found = facts_of(planned.arch), facts_of(output.about.arch)
+    wanted, found = facts_of(planned.arch), facts_of(output.description.arch)
     before, after = canonical(source), canonical(output)
     problems = [
         f"{name} is {found.get(name)!r}; expected {value!r}"
@@ -90,10 +90,10 @@ def compare(
         if found.get(name) != value
     ]
     problems += [
-        f"it does not state {n}" for n in output.about.unstated if n not in planned.unstated
+        f"it does not state {n}" for n in output.description.unstated if n not in planned.unstated
     ]
-    if output.about.layout != planned.layout:
-        problems.append(f"it reads as {output.about.layout}; expected {planned.layout}")
+    if output.description.layout != planned.layout:
+        problems.append(f"it reads as {output.description.layout}; expected {planned.layout}")
     problems += [
         f"{name} is {'missing' if name in before else 'not in the source'}"
         for name in sorted(after.keys() ^ planned.arch.shapes().keys())

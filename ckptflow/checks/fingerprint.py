@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from ckptflow.model import Model
-from ckptflow.parallel import batches, on_threads
-from ckptflow.request import SLAB_BYTES
+from ckptflow.base.threads import even_runs, on_threads
+from ckptflow.layouts.checkpoint import Model
+from ckptflow.output.settings import SLAB_BYTES
 from ckptflow.source.rename import in_rotary_order
 from ckptflow.tensors.digest import Digest
 from ckptflow.tensors.recipes import Tensor
@@ -33,9 +33,9 @@ def digest_each(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
     return digests
 
 
-def in_batches(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
+def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
     """Equal recipes are equal bytes, so each is read once."""
-    return batches(list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes, size)
+    return even_runs(list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes, size)
 
 
 def matched(tensors: Iterable[Tensor], results: list[list[str]]) -> Digests:
@@ -44,7 +44,7 @@ def matched(tensors: Iterable[Tensor], results: list[list[str]]) -> Digests:
 
 
 def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
-    work = in_batches(tensors, SLAB_BYTES // 4)
+    work = digest_groups(tensors, SLAB_BYTES // 4)
     return matched(itertools.chain(*work), on_threads(partial(digest_each, tick=tick), work))
 
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.checks.consumers import CONSUMERS, Consumer
-from ckptflow.errors import CkptflowError, VerificationError
 from ckptflow.families import Decoder
 from ckptflow.families.decoder import LLAMA3_BANDS
 from ckptflow.layouts import LAYOUTS
-from ckptflow.model import Checkpoint, Description
+from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.output.manifest import Logits
 from ckptflow.tensors.dtypes import Array
 from ckptflow.tensors.stream import Reader, Tick, no_tick
@@ -30,21 +30,21 @@ RUNS = {
 Step = tuple[str, Callable[[Array], Array], bool]
 
 
-def require_runnable(about: Description) -> None:
-    if not isinstance(about.arch, Decoder):
+def require_runnable(description: Description) -> None:
+    if not isinstance(description.arch, Decoder):
         raise CkptflowError(
-            f"verify=logits covers the decoder families, and this is a {about.arch.TITLE}. "
+            f"verify=logits covers the decoder families, and this is a {description.arch.TITLE}. "
             "Use verify=exact."
         )
-    if beyond := about.arch.settings_beyond(RUNS):
+    if beyond := description.arch.settings_beyond(RUNS):
         raise CkptflowError(f"verify=logits cannot run {' or '.join(beyond)}. Use verify=exact.")
 
 
 def consumer_of(
     checkpoint: Checkpoint, reader: Reader, dtype: str = "keep", tick: Tick = no_tick
 ) -> Consumer:
-    require_runnable(checkpoint.about)
-    return CONSUMERS[LAYOUTS[checkpoint.about.layout].source](checkpoint, dtype, reader, tick)
+    require_runnable(checkpoint.description)
+    return CONSUMERS[LAYOUTS[checkpoint.description.layout].source](checkpoint, dtype, reader, tick)
 
 
 def forward(model: Consumer, tokens: Array, positions: Array) -> Array:

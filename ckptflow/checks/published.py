@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.threads import on_threads
 from ckptflow.checks import earlier, exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
-from ckptflow.errors import CkptflowError, some
-from ckptflow.files import read_text, stamp
-from ckptflow.model import MANIFEST, RECORD, SUMS, Model
+from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, Model
 from ckptflow.output.manifest import (
     FileRecord,
     Manifest,
@@ -18,7 +18,7 @@ from ckptflow.output.manifest import (
     read_manifest,
 )
 from ckptflow.output.plan import Plan
-from ckptflow.parallel import on_threads
+from ckptflow.storage.files import read_text, stamp
 from ckptflow.tensors.stream import Tick, no_tick
 
 
@@ -80,7 +80,7 @@ def require_only_ours(folder: Path) -> Manifest | None:
     names = listing(folder)
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
-    if not manifest and {SUMS, RECORD} <= set(names):  # ours, with the manifest deleted
+    if not manifest and {SUMS, SIDECAR} <= set(names):  # ours, with the manifest deleted
         listed = {
             SUMS,
             *(line.partition("  ")[2] for line in read_text(folder / SUMS).splitlines()),
@@ -113,7 +113,7 @@ def _refuse_other(folder: Path, differences: list[str]) -> CkptflowError:
     )
 
 
-def screen(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
+def same_conversion_in(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
     """Refuse what can be refused without reading weights; return a manifest with our settings."""
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
     differences, lacks = earlier.compare(folder, manifest, plan) if manifest else ([], [])
@@ -129,17 +129,19 @@ def up_to_date(
     folder: Path, plan: Plan, model: Model, overwrite: bool, tick: Tick = no_tick
 ) -> Manifest | None:
     """The manifest with fresh stamps if the folder is this conversion; None if it must be made."""
-    manifest = screen(folder, plan, overwrite)
+    manifest = same_conversion_in(folder, plan, overwrite)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.
     recorded = manifest.verification.source_fingerprint
-    same = manifest.source.files == model.about.files or (
+    same = manifest.source.files == model.description.files or (
         recorded is not None and recorded == fingerprint(model, tick)
     )
     found = audit(folder, manifest, trust_stamps=True, tick=tick) if same else None
     if found and not found.missing and not found.changed:
-        source = replace(manifest.source, path=model.about.path, files=model.about.files)
+        source = replace(
+            manifest.source, path=model.description.path, files=model.description.files
+        )
         return replace(manifest, source=source, files=found.intact)
     require_only_ours(folder)
     if not overwrite and not found:

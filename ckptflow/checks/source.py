@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 from ckptflow import containers
+from ckptflow.base.errors import CkptflowError
 from ckptflow.checks.distance import distance
 from ckptflow.containers import mindspore
-from ckptflow.errors import CkptflowError
-from ckptflow.files import read_text
-from ckptflow.model import Model
-from ckptflow.request import Source
+from ckptflow.layouts.checkpoint import Model
+from ckptflow.source.settings import Source
+from ckptflow.storage.files import read_text
 from ckptflow.tensors.stream import BLOCK_BYTES, Reader, Tick, no_tick
 
 _CHECKLIST = "checklist.chk"
@@ -18,7 +18,7 @@ _CHECKLIST = "checklist.chk"
 
 def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str, float]:
     """Return the largest drift of each tensor whose replicas differ within the tolerance."""
-    files = [Path(name) for name in model.about.files]
+    files = [Path(name) for name in model.description.files]
     if source.checklist:
         _check_checklist(files[0].parent, files, tick)
     for path in files:

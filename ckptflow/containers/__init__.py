@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, mindspore, safetensors, torch_file
 from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, refuse_wrapping
-from ckptflow.errors import CkptflowError
-from ckptflow.files import reject_placeholder
+from ckptflow.storage.files import reject_placeholder
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 

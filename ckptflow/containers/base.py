@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from ckptflow import limits
-from ckptflow.errors import CkptflowError
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import Shape
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, torch_file
 from ckptflow.containers.base import (
     FileSpec,
@@ -18,9 +19,8 @@ from ckptflow.containers.base import (
     length_of,
     whole_numbers,
 )
-from ckptflow.containers.unpickling import Record, unpickle
-from ckptflow.errors import CkptflowError
-from ckptflow.files import reject_placeholder
+from ckptflow.containers.unpickling import StandIn, unpickle
+from ckptflow.storage.files import reject_placeholder
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, concat
 
 INDEX = ".metadata"
@@ -53,7 +53,7 @@ class Index:
         with damage_reported(self._path, "checkpoint index"):
             metadata = _attributes(unpickle(self._path.read_bytes())[0])
             for key, entry in _dict(metadata.get("state_dict_metadata")).items():
-                if isinstance(entry, Record) and entry.name.endswith("TensorStorageMetadata"):
+                if isinstance(entry, StandIn) and entry.name.endswith("TensorStorageMetadata"):
                     self.shapes[_text(key)] = checked_shape(
                         _numbers(_attributes(entry).get("size"))
                     )
@@ -109,12 +109,12 @@ def _dict(value: object) -> dict[Any, Any]:
 
 
 def _attributes(value: object) -> dict[Any, Any]:
-    return _dict(value.state if isinstance(value, Record) else None)
+    return _dict(value.state if isinstance(value, StandIn) else None)
 
 
 def _numbers(size: object) -> object:
     """What a ``torch.Size`` holds."""
-    return size.args[0] if isinstance(size, Record) and size.args else None
+    return size.args[0] if isinstance(size, StandIn) and size.args else None
 
 
 def _text(value: object) -> str:
@@ -157,8 +157,8 @@ def index_bytes(
     files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Place]
 ) -> bytes:
     """The index of files whose items are these chunks, and of entries that are no tensors."""
-    entries: dict[str, Record] = {}
-    storage: dict[Record, Record] = {}
+    entries: dict[str, StandIn] = {}
+    storage: dict[StandIn, StandIn] = {}
     lengths: dict[tuple[str, Shape], int] = {}
     for file, chunks in files:
         offset = 0
@@ -187,22 +187,22 @@ def index_bytes(
     return pickling.dumps(metadata)
 
 
-def _made(name: str, **state: Any) -> Record:
+def _made(name: str, **state: Any) -> StandIn:
     return pickling.instance(_METADATA + name, state)
 
 
-def _size(shape: Shape) -> Record:
-    return Record("torch.Size", (shape,))
+def _size(shape: Shape) -> StandIn:
+    return StandIn("torch.Size", (shape,))
 
 
-def _storage_info(place: Place) -> Record:
+def _storage_info(place: Place) -> StandIn:
     state = {"relative_path": place.file, "offset": place.offset, "length": place.length}
     return pickling.instance("torch.distributed.checkpoint.filesystem._StorageInfo", state)
 
 
-def _tensor_entry(dtype: str, shape: Shape) -> Record:
-    strided = Record("torch.serialization._get_layout", ("torch.strided",))
-    contiguous = Record(_METADATA + "_MEM_FORMAT_ENCODING", (0,))
-    state = (Record(f"torch.{dtype}"), strided, False, contiguous, False)
+def _tensor_entry(dtype: str, shape: Shape) -> StandIn:
+    strided = StandIn("torch.serialization._get_layout", ("torch.strided",))
+    contiguous = StandIn(_METADATA + "_MEM_FORMAT_ENCODING", (0,))
+    state = (StandIn(f"torch.{dtype}"), strided, False, contiguous, False)
     properties = pickling.instance(_METADATA + "TensorProperties", state)
     return _made("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=[])

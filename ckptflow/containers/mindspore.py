@@ -7,7 +7,8 @@ from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -16,7 +17,6 @@ from ckptflow.containers.base import (
     checked_shape,
     damage_reported,
 )
-from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import DTYPES
 from ckptflow.tensors.recipes import Shape, Stored, dense_strides
 from ckptflow.tensors.stream import BLOCK_BYTES, Tick

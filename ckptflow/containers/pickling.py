@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptflow.containers.unpickling import Record
+from ckptflow.containers.unpickling import StandIn
 
 
 class Raw(NamedTuple):
@@ -34,8 +34,8 @@ def persistent(reference: Any) -> Raw:
     return Raw(encode(reference) + b"Q")
 
 
-def instance(name: str, state: Any) -> Record:
-    return Record(name, (), state)
+def instance(name: str, state: Any) -> StandIn:
+    return StandIn(name, (), state)
 
 
 def encode(value: Any) -> bytes:
@@ -62,7 +62,7 @@ def encode(value: Any) -> bytes:
             return b"](" + b"".join(map(encode, value)) + b"e" if value else b"]"
         case dict():
             return dict_of(pairs(value)).code
-        case Record():
+        case StandIn():
             module, _, name = value.name.rpartition(".")
             code = f"c{module}\n{name}\n".encode()
             if value.args is None:

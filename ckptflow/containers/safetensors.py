@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -17,7 +18,6 @@ from ckptflow.containers.base import (
     damage_reported,
     whole_numbers,
 )
-from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
 from ckptflow.tensors.recipes import Stored, dense_strides
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import read_tree
-from ckptflow.containers.unpickling import Record
-from ckptflow.errors import CkptflowError, some
+from ckptflow.containers.unpickling import StandIn
 from ckptflow.tensors.recipes import Stored, Tensor
 
 _NESTS = ("state_dict", "model", "module", "model_state_dict")
@@ -17,7 +17,7 @@ _TENSOR_MAKERS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
 
 def children(node: Any) -> dict[Any, Any] | None:
     """The entries of a dict, or the attributes of an object such as a TorchScript module."""
-    if isinstance(node, Record):
+    if isinstance(node, StandIn):
         node = node.state[0] if isinstance(node.state, tuple) and node.state else node.state
     return node if isinstance(node, dict) else None
 
@@ -39,13 +39,13 @@ def flatten(tree: Any, path: Path, separator: str = ".") -> dict[str, Stored]:
             if (name := separator.join(keys)) in tensors:
                 raise CkptflowError(f"{path} holds {name} twice.")
             tensors[name] = node
-        elif isinstance(node, Record) and node.name.startswith(_TENSOR_MAKERS):
+        elif isinstance(node, StandIn) and node.name.startswith(_TENSOR_MAKERS):
             raise CkptflowError(
                 f"{path}: {separator.join(keys)} is a quantised, sparse, sharded (FSDP) or other "
                 f"special tensor ({node.name}), which is not supported. "
                 "Save a full, dense state dict."
             )
-        elif isinstance(node, Record) and node.name.endswith("multiarray._reconstruct"):
+        elif isinstance(node, StandIn) and node.name.endswith("multiarray._reconstruct"):
             raise CkptflowError(
                 f"{path}: {separator.join(keys)} is a NumPy array, which is not supported. "
                 "Save a state dict of torch tensors alone."

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, zip_frame
 from ckptflow.containers.base import (
     FileSpec,
@@ -21,10 +22,9 @@ from ckptflow.containers.base import (
     damage_reported,
     whole_numbers,
 )
-from ckptflow.containers.unpickling import Record, unpickle
+from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.containers.zip_frame import Member
 from ckptflow.containers.zip_reading import Archive
-from ckptflow.errors import CkptflowError
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
 from ckptflow.tensors.recipes import Extent, Stored, dense_strides
 
@@ -72,12 +72,12 @@ def _read_legacy(file: BinaryIO, path: Path) -> Any:
     """Five pickles, then each storage behind its length. Offsets need a first pass for sizes."""
     references: dict[str, _Reference] = {}
 
-    def note(persistent_id: Any) -> Record:
+    def note(persistent_id: Any) -> StandIn:
         reference = _reference(persistent_id)
         if reference.kind not in _STORAGE_DTYPES:
             raise CkptflowError(f"{path} holds a {reference.kind}, which is not supported.")
         references[reference.key] = reference
-        return Record("storage")
+        return StandIn("storage")
 
     size = path.stat().st_size
     # Nothing says where the pickles end; a map reads no further than the parser goes.
@@ -119,31 +119,31 @@ def _legacy_extents(
 
 def _reference(persistent_id: Any) -> _Reference:
     match persistent_id:
-        case ("storage", Record(name=kind), str(key), _, elements, *view):
+        case ("storage", StandIn(name=kind), str(key), _, elements, *view):
             if any(view):  # before torch 0.4, a storage could be a slice of another
                 raise MalformedError("it has storage views, which are not supported")
             return _Reference(kind, key, *whole_numbers([elements]))
     raise MalformedError("it refers to something that is no storage")
 
 
-def _storage(extent_of: Callable[[str], Extent], persistent_id: Any) -> _Storage | Record:
+def _storage(extent_of: Callable[[str], Extent], persistent_id: Any) -> _Storage | StandIn:
     kind, key, _ = _reference(persistent_id)
     if kind not in _STORAGE_DTYPES:
-        return Record(kind)
+        return StandIn(kind)
     return _Storage(_STORAGE_DTYPES[kind], extent_of(key))
 
 
-def _rebuild(path: Path, record: Record) -> Any:
+def _rebuild(path: Path, record: StandIn) -> Any:
     """A tensor becomes a recipe. Any other call stays an inert record."""
     match record.args:
         case (tensor, *_) if record.name in _PARAMETERS:
             return tensor
-        case (Record(name=maker), _, tuple(args), *_) if record.name == _WITH_ATTRIBUTES:
-            return record if maker == _WITH_ATTRIBUTES else _rebuild(path, Record(maker, args))
+        case (StandIn(name=maker), _, tuple(args), *_) if record.name == _WITH_ATTRIBUTES:
+            return record if maker == _WITH_ATTRIBUTES else _rebuild(path, StandIn(maker, args))
         case (_Storage() as storage, first, shape, strides, *rest) if record.name in _TENSORS:
             dtype, flags = storage.dtype, rest[2:]
             if record.name.endswith("v3"):  # the dtype comes before the flags
-                if not flags or not isinstance(flags[0], Record):
+                if not flags or not isinstance(flags[0], StandIn):
                     raise MalformedError("a tensor has no dtype")
                 dtype = flags.pop(0).name.removeprefix("torch.")
             if dtype in DTYPES and not any(flags):  # a pending negation or conjugation
@@ -175,13 +175,13 @@ def _view(path: Path, extent: Extent, dtype: str, first: Any, shape: Any, stride
 def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
     typed = DTYPES[item.dtype].torch_storage
     kind, length = (f"torch.{typed}", math.prod(item.shape)) if typed else (_UNTYPED, item.nbytes)
-    storage = pickling.persistent(("storage", Record(kind), str(storage_key), "cpu", length))
-    hooks = Record("collections.OrderedDict", ())
+    storage = pickling.persistent(("storage", StandIn(kind), str(storage_key), "cpu", length))
+    hooks = StandIn("collections.OrderedDict", ())
     args = (storage, 0, item.shape, dense_strides(item.shape), False, hooks)
     if typed:
-        return pickling.Raw(pickling.encode(Record(_TENSORS[1], args)))
+        return pickling.Raw(pickling.encode(StandIn(_TENSORS[1], args)))
     return pickling.Raw(
-        pickling.encode(Record(_TENSORS[2], (*args, Record(f"torch.{item.dtype}"))))
+        pickling.encode(StandIn(_TENSORS[2], (*args, StandIn(f"torch.{item.dtype}"))))
     )
 
 

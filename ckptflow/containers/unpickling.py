@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from mmap import mmap
 from typing import Any
 
-from ckptflow import limits
+from ckptflow.base import limits
 from ckptflow.containers.base import MalformedError
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Record:
+class StandIn:
     """An inert stand-in for a class or function (``args`` is None), or for an object of it."""
 
     name: str
@@ -41,14 +41,14 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x8A: (1, lambda raw: int.from_bytes(raw, "little", signed=True)),
 }
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
-_SCALARS = (str, int, float, bytes, type(None), Record)
+_SCALARS = (str, int, float, bytes, type(None), StandIn)
 
 
 def unpickle(
     data: bytes | mmap,
     start: int = 0,
-    persistent: Callable[[Any], Any] = lambda reference: Record("persistent", (reference,)),
-    rebuild: Callable[[Record], Any] = lambda record: record,
+    persistent: Callable[[Any], Any] = lambda reference: StandIn("persistent", (reference,)),
+    rebuild: Callable[[StandIn], Any] = lambda record: record,
 ) -> tuple[Any, int]:
     """The value of the pickle at ``start``, and where it ends.
 
@@ -64,7 +64,7 @@ def _interpret(
     data: bytes | mmap,
     start: int,
     persistent: Callable[[Any], Any],
-    rebuild: Callable[[Record], Any],
+    rebuild: Callable[[StandIn], Any],
 ) -> tuple[Any, int]:
     stack: list[Any] = []
     outer: list[list[Any]] = []
@@ -111,9 +111,9 @@ def _interpret(
             if op == 0x92:
                 stack.pop()  # keyword arguments
             args, function = stack.pop(), stack.pop()
-            if not isinstance(args, tuple) or not isinstance(function, Record):
+            if not isinstance(args, tuple) or not isinstance(function, StandIn):
                 raise MalformedError("its pickle has a malformed call")
-            call = Record(function.name, args)
+            call = StandIn(function.name, args)
             stack.append(_dict_from(args) if call.name in _DICTS else rebuild(call))
         elif op in b"Q":
             stack.append(persistent(stack.pop()))
@@ -121,7 +121,7 @@ def _interpret(
             end = data.find(b"\n", data.find(b"\n", at) + 1)
             if not at < end < at + 1024:
                 raise MalformedError("its pickle has a malformed class name")
-            stack.append(Record(data[at:end].decode().replace("\n", ".")))
+            stack.append(StandIn(data[at:end].decode().replace("\n", ".")))
             at = end + 1
         elif op in b"\x80\x95":
             at += 1 if op == 0x80 else 8  # protocol and frame length
@@ -151,7 +151,7 @@ def _close_mark(op: int, marked: list[Any], stack: list[Any]) -> None:
         stack.append(marked)
     elif op in b"u":
         _set_items(stack[-1], marked)
-    elif op in b"e\x90" and not isinstance(stack[-1], Record):
+    elif op in b"e\x90" and not isinstance(stack[-1], StandIn):
         if not isinstance(stack[-1], list):
             raise MalformedError("its pickle appends to something that is no list")
         stack[-1].extend(marked)
@@ -166,7 +166,7 @@ def _rearrange(op: int, stack: list[Any]) -> None:
         stack.append([])
     elif op in b"b":
         state = stack.pop()
-        if isinstance(stack[-1], Record):  # an OrderedDict's state is only its _metadata
+        if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
             stack[-1].state = state
     elif op in b"s":
         value, key = stack.pop(), stack.pop()
@@ -177,7 +177,7 @@ def _rearrange(op: int, stack: list[Any]) -> None:
         name, module = stack.pop(), stack.pop()
         if not isinstance(name, str) or not isinstance(module, str) or len(name + module) > 1024:
             raise MalformedError("its pickle has a malformed class name")
-        stack.append(Record(f"{module}.{name}"))
+        stack.append(StandIn(f"{module}.{name}"))
     elif op in b"0":
         stack.pop()
     elif op in b"2":
@@ -187,7 +187,7 @@ def _rearrange(op: int, stack: list[Any]) -> None:
 
 
 def _set_items(target: Any, flat: list[Any]) -> None:
-    if isinstance(target, Record):  # a subclass of dict
+    if isinstance(target, StandIn):  # a subclass of dict
         target.state = target.state if isinstance(target.state, dict) else {}
         target = target.state
     if not isinstance(target, dict) or len(flat) % 2:
@@ -197,4 +197,4 @@ def _set_items(target: Any, flat: list[Any]) -> None:
         flat_key = isinstance(key, _SCALARS) or (
             isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
         )
-        target[key if flat_key else Record("key", (key,))] = value
+        target[key if flat_key else StandIn("key", (key,))] = value

@@ -7,9 +7,9 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import MalformedError
-from ckptflow.errors import CkptflowError
 from ckptflow.tensors.recipes import Extent
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")  # signature, lengths of the name and of the extra field

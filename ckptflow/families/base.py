@@ -8,15 +8,15 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import fields
 
-from ckptflow import limits
+from ckptflow.base import limits
 from ckptflow.tensors.recipes import Shape
 
 Facts = dict[str, Any]  # fields of an architecture, as far as they are known
 
 Size = Annotated[int, Meta(ge=1, le=limits.AXIS)]
-SizeOrNone = Annotated[int, Meta(ge=0, le=limits.AXIS)]  # 0: the model has no such part
+SizeOrZero = Annotated[int, Meta(ge=0, le=limits.AXIS)]  # 0: the model has no such part
 Repeats = Annotated[int, Meta(ge=1, le=limits.REPEATS)]
-RepeatsOrNone = Annotated[int, Meta(ge=0, le=limits.REPEATS)]
+RepeatsOrZero = Annotated[int, Meta(ge=0, le=limits.REPEATS)]
 Length = Annotated[int, Meta(ge=1, le=1 << 31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 

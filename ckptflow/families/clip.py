@@ -11,9 +11,9 @@ from ckptflow.families.base import (
     Kind,
     Positive,
     Repeats,
-    RepeatsOrNone,
+    RepeatsOrZero,
     Size,
-    SizeOrNone,
+    SizeOrZero,
     kinds,
 )
 
@@ -81,13 +81,13 @@ class Clip(Architecture, frozen=True, kw_only=True, tag="clip"):
     activation: Literal["quick_gelu", "gelu"]
     norm_eps: Positive
     post_norm: bool = False
-    embed_size: SizeOrNone = 0
-    text_num_layers: RepeatsOrNone = 0
-    text_hidden_size: SizeOrNone = 0
-    text_ffn_size: SizeOrNone = 0
-    text_num_heads: RepeatsOrNone = 0
-    vocab_size: SizeOrNone = 0
-    context_length: SizeOrNone = 0
+    embed_size: SizeOrZero = 0
+    text_num_layers: RepeatsOrZero = 0
+    text_hidden_size: SizeOrZero = 0
+    text_ffn_size: SizeOrZero = 0
+    text_num_heads: RepeatsOrZero = 0
+    vocab_size: SizeOrZero = 0
+    context_length: SizeOrZero = 0
 
     def __post_init__(self) -> None:
         towers = [(self.hidden_size, self.num_heads)]

@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from ckptflow import limits
-from ckptflow.errors import UnsupportedError
+from ckptflow.base import limits
+from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import (
     Architecture,
     Facts,
@@ -11,7 +11,7 @@ from ckptflow.families.base import (
     Length,
     Positive,
     Repeats,
-    RepeatsOrNone,
+    RepeatsOrZero,
     Size,
     kinds,
 )
@@ -73,8 +73,8 @@ class Decoder(Architecture, frozen=True, kw_only=True, tag="decoder"):
     sliding_window: Length | None = None
     qkv_bias: bool = False
     qk_norm: bool = False
-    num_experts: RepeatsOrNone = 0
-    experts_per_token: RepeatsOrNone = 0
+    num_experts: RepeatsOrZero = 0
+    experts_per_token: RepeatsOrZero = 0
     normalize_router: bool = True  # whether the chosen experts' weights are scaled to sum to 1
 
     def __post_init__(self) -> None:

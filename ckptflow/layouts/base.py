@@ -8,12 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.base import FileSpec, Item
-from ckptflow.errors import CkptflowError, some
 from ckptflow.families import AnyArchitecture
 from ckptflow.families.base import Architecture, Facts
-from ckptflow.layouts.table import Entry, Table, expand, unranked
-from ckptflow.model import (
+from ckptflow.layouts.checkpoint import (
     Description,
     Options,
     RotaryOrder,
@@ -21,6 +20,7 @@ from ckptflow.model import (
     StoredTensors,
     UnknownSetting,
 )
+from ckptflow.layouts.table import Entry, Table, expand, unranked
 from ckptflow.tensors.recipes import Tensor
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -48,7 +48,7 @@ class Companions(NamedTuple):
     bases: tuple[Path, ...] = ()  # folders that may have the model's config.json
 
 
-class Found(Struct, kw_only=True):
+class ParsedFiles(Struct, kw_only=True):
     """What a layout's own files say."""
 
     family: type[Architecture]
@@ -106,9 +106,9 @@ class Layout:
         """Whether a tied tensor is written a second time, under its own name."""
         return True
 
-    def omitted(self, about: Description) -> Collection[str]:
+    def omitted(self, description: Description) -> Collection[str]:
         """The logical tensors that are not written, since the loader ties them to another."""
-        return () if self.stores_ties(about.options) else about.arch.ties()
+        return () if self.stores_ties(description.options) else description.arch.ties()
 
     # Reading
 
@@ -131,7 +131,7 @@ class Layout:
     def companions(self, files: list[Path], root: Path) -> Companions:
         return Companions()
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         """``known`` is what the user and ckptflow.json say; the caller merges it in."""
         raise NotImplementedError
 
@@ -161,11 +161,11 @@ class Layout:
         fits = options.ep == 1 or (experts and experts % options.ep == 0)
         return None if fits else f"does not divide the {experts} experts"
 
-    def settle(self, arch: Any, options: Options) -> Options:
+    def complete_options(self, arch: Any, options: Options) -> Options:
         """A target's options with the derived ones filled in."""
         return options
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
+    def package(self, description: Description, options: Options, items: Items) -> Package:
         raise NotImplementedError
 
 

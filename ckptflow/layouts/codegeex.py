@@ -4,23 +4,23 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten
 from ckptflow.containers.unpickling import unpickle
-from ckptflow.errors import CkptflowError, some
 from ckptflow.families.base import Facts
 from ckptflow.families.codegeex import CodeGeeX
-from ckptflow.files import check_nesting, read_text
 from ckptflow.layouts.base import (
-    Found,
     Items,
     Layout,
     Package,
+    ParsedFiles,
     by_file,
     numbered,
     one_file,
     require_ranks,
 )
+from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.layouts.table import (
     COLUMNS,
@@ -35,7 +35,7 @@ from ckptflow.layouts.table import (
     table,
     with_biases,
 )
-from ckptflow.model import Description, Options
+from ckptflow.storage.files import check_nesting, read_text
 
 FILE = "mp_rank_{:02d}_model_states.pt"
 _MODEL = "module/language_model/"  # a slash is a level of nesting
@@ -88,7 +88,7 @@ class CodeGeeXLayout(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return "language_model.topQueryEmbedding.top_query_embeddings.weight" in keys
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         trees = [children(read_tree(path)) or {} for path in files]
         ranks = [
             dict(flatten({"module": tree.get("module", tree)}, path, "/"))
@@ -100,7 +100,7 @@ class CodeGeeXLayout(Layout):
         others = {k: v for k, v in trees[0].items() if k not in ("module", "language_model")}
         plain = {key: value for key, value in others.items() if _is_plain({key: value})}
         dropped = [key for key in others if key not in plain and isinstance(key, str)]
-        return Found(
+        return ParsedFiles(
             family=CodeGeeX,
             stored={FILE.format(rank): {**tensors} for rank, tensors in enumerate(ranks)},
             measured=measure(TABLE, CodeGeeX, ranks[0], len(files)),
@@ -112,8 +112,10 @@ class CodeGeeXLayout(Layout):
     def needless_facts(self, options: Options) -> frozenset[str]:
         return frozenset({"num_heads"} if options.tp == 1 else ())
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        plain = unpickle(about.cargo.extras)[0] if about.cargo.extras else {}
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        plain = (
+            unpickle(description.attachments.extras)[0] if description.attachments.extras else {}
+        )
         if "mp_world_size" in plain:  # DeepSpeed's record of the split
             plain["mp_world_size"] = options.tp
         extras = pickling.pairs(plain)

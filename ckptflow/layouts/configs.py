@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckptflow.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Architecture, Facts
-from ckptflow.model import UnknownSetting
+from ckptflow.layouts.checkpoint import UnknownSetting
 
 T = TypeVar("T")
 

@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
-from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import (
-    Found,
     Items,
     Layout,
     Package,
+    ParsedFiles,
     by_file,
     existing,
     numbered,
@@ -23,6 +22,7 @@ from ckptflow.layouts.base import (
     require_ranks,
     undivided,
 )
+from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
 from ckptflow.layouts.configs import as_config, shown, stated, unknown_settings
 from ckptflow.layouts.table import (
     COLUMNS,
@@ -35,7 +35,7 @@ from ckptflow.layouts.table import (
     measure,
     table,
 )
-from ckptflow.model import Description, Options, UnknownSetting
+from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor
 
 PARAMS = "params.json"
@@ -163,7 +163,7 @@ class Meta(Layout):
     def find(self, folder: Path) -> list[Path]:
         return numbered(folder, self.file_name)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
@@ -177,7 +177,7 @@ class Meta(Layout):
             # More shards than KV heads: params.json counts each copy of a head.
             facts["num_kv_heads"] = known["num_kv_heads"]
             options = replace(options, kv_copies=len(files) // int(known["num_kv_heads"]))
-        return Found(
+        return ParsedFiles(
             family=Decoder,
             stored={self.file_name.format(rank): tensors for rank, tensors in enumerate(ranks)},
             measured=measured,
@@ -201,7 +201,7 @@ class Meta(Layout):
             counts["KV heads"] = arch.num_kv_heads
         return undivided(counts, options.tp)
 
-    def settle(self, arch: Decoder, options: Options) -> Options:
+    def complete_options(self, arch: Decoder, options: Options) -> Options:
         older = arch.rope_theta in (1e4, 1e6) and arch.rope_type == "default"
         usual = "width" if older and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
         return replace(
@@ -210,8 +210,8 @@ class Meta(Layout):
             kv_copies=max(options.tp // arch.num_kv_heads, 1),
         )
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Decoder)
         params = as_config(arch, KEYS) | ffn_params(arch)
         params["n_kv_heads"] *= options.kv_copies

@@ -3,17 +3,25 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
-from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts import meta
-from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
+from ckptflow.layouts.base import (
+    Items,
+    Layout,
+    Package,
+    ParsedFiles,
+    existing,
+    main_dtype,
+    one_file,
+)
+from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf.decoder import LLAMA3_KEYS
 from ckptflow.layouts.table import Table, measure, table
-from ckptflow.model import Description, Options
+from ckptflow.storage.files import json_bytes, read_json
 
 FILE, CONFIG = "model.ckpt", "mindformers_config.json"
 EMBEDDING = "model.tok_embeddings.embedding_weight"
@@ -68,7 +76,7 @@ class MindSpore(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return EMBEDDING in keys
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
@@ -88,7 +96,7 @@ class MindSpore(Layout):
             facts |= {"rope_type": "llama3"} | stated(scaling, LLAMA3_KEYS)
         elif method != "None":
             raise CkptflowError(f"{root / CONFIG}: the RoPE type {method} is not supported.")
-        return Found(
+        return ParsedFiles(
             family=Decoder,
             stored={"": tensors},
             measured=measure(TABLE, Decoder, tensors),
@@ -104,11 +112,11 @@ class MindSpore(Layout):
     def obstacles(self, arch: Decoder) -> Iterator[str]:
         return meta.fixed_head_size(arch)
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Decoder)
         # Left out, these would be float16 and LLaMA 1's token ids.
-        config = as_config(arch, KEYS) | stated(about.cargo.hf_config, _TOKEN_IDS)
+        config = as_config(arch, KEYS) | stated(description.attachments.hf_config, _TOKEN_IDS)
         config |= dict.fromkeys(("param_init_type", "compute_dtype"), main_dtype(items))
         if arch.rope_type == "llama3":
             config |= {"extend_method": "LLAMA3", "scaling_factor": as_config(arch, LLAMA3_KEYS)}

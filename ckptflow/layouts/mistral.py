@@ -5,13 +5,13 @@ from pathlib import Path
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
-from ckptflow.files import json_bytes
 from ckptflow.layouts import meta
-from ckptflow.layouts.base import Found, Items, Layout, Package, existing, one_file
+from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
+from ckptflow.layouts.checkpoint import Description, Options, SideFile
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.table import Table, measure, table
-from ckptflow.model import Description, Options, SideFile
+from ckptflow.storage.files import json_bytes
 
 FILE = "consolidated.safetensors"
 INDEX = FILE + ".index.json"
@@ -49,7 +49,7 @@ class Mistral(Layout):
             return shards.listed_files(folder / INDEX)
         return shards.numbered_files(folder, "consolidated", ".safetensors")
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(shards.read(files, root / INDEX, notes), files[0])
         # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.
@@ -60,7 +60,7 @@ class Mistral(Layout):
         if facts.get("tied_embeddings") and meta.EMBEDDING in tensors:
             tensors.setdefault("output.weight", tensors[meta.EMBEDDING])
         unknown = unknown_settings(moe, MOE_KEYS.values(), meta.PARAMS, "moe.")
-        return Found(
+        return ParsedFiles(
             family=Decoder,
             stored={"": tensors},
             measured=measured,
@@ -80,8 +80,8 @@ class Mistral(Layout):
         """Mistral's loader insists on finding one tokenizer."""
         return {name: file for name, file in files.items() if not file.renamed}
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Decoder)
         params = as_config(arch, KEYS) | {"max_position_embeddings": arch.context_length}
         if arch.sliding_window:

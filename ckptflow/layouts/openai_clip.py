@@ -5,15 +5,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.errors import CkptflowError
 from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
-from ckptflow.files import json_bytes, read_json
-from ckptflow.layouts.base import Found, Items, Layout, Package, existing, one_file
+from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
+from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
 from ckptflow.layouts.configs import shown, typed, unknown_settings
 from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
-from ckptflow.model import Description, Options, UnknownSetting
+from ckptflow.storage.files import json_bytes, read_json
 
 FILE, CONFIG = "open_clip_pytorch_model.bin", "open_clip_config.json"
 _BLOCK = with_biases(
@@ -104,7 +104,7 @@ class OpenAIClip(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return "visual.conv1.weight" in keys or {"conv1.weight", "class_embedding"} <= set(keys)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         saved = unwrapped(read_state_dict(files[0], notes), files[0])
         prefix = "visual." if "class_embedding" in saved else ""
@@ -125,7 +125,7 @@ class OpenAIClip(Layout):
             facts, unknown = _config_facts(config, measured, root / CONFIG)
             if steps := config.get("preprocess_cfg"):
                 notes.append(f"The preprocess_cfg of {CONFIG} is not carried over: {steps}.")
-        return Found(
+        return ParsedFiles(
             family=Clip,
             stored={"": tensors},
             measured=measured,
@@ -140,8 +140,8 @@ class OpenAIClip(Layout):
     def obstacles(self, arch: Clip) -> list[str]:
         return [] if arch.norm_eps == 1e-5 else [f"norm_eps={arch.norm_eps:g}"]
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Clip)
         config: dict[str, Any] = {
             "embed_dim": arch.embed_size,
@@ -173,7 +173,10 @@ class OpenAIClip(Layout):
                 f"does not have. Load it with open_clip and {CONFIG}."
             )
         # To transformers, 2 also stands for the highest id.
-        if (end := about.cargo.hf_config.get("eos_token_id", 2)) not in (2, arch.vocab_size - 1):
+        if (end := description.attachments.hf_config.get("eos_token_id", 2)) not in (
+            2,
+            arch.vocab_size - 1,
+        ):
             warnings.append(
                 f"This model pools its text at eos_token_id={end}, and this layout's loaders at "
                 "the highest id in the text. Text features differ unless you pool them yourself."

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from ckptflow.families.base import COUNTERS, Architecture, Facts
-from ckptflow.model import Options
+from ckptflow.layouts.checkpoint import Options
 from ckptflow.tensors.recipes import Shape, Tensor, resized, rows
 
 ROWS, COLUMNS = 0, 1

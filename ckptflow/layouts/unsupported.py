@@ -2,8 +2,8 @@
 
 import re
 
-from ckptflow.errors import CkptflowError, some
-from ckptflow.model import StoredTensors
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.layouts.checkpoint import StoredTensors
 
 _ADAPTER = re.compile(r"(^|[._])lora_[AaBb]($|[._])|\.adapter\.linear_(in|out)\.")
 _QUANTISED = re.compile(r"\.(qweight|qzeros|weight_scale(_inv)?|weight_packed|SCB|absmax|_amax)$")

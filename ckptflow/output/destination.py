@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptflow.errors import CkptflowError, can_pass
-from ckptflow.files import sync, write_atomically
-from ckptflow.model import MANIFEST, Description
+from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.units import show_size
+from ckptflow.layouts.checkpoint import MANIFEST, Description
 from ckptflow.output.manifest import Manifest, listing, manifest_bytes
 from ckptflow.output.plan import Plan
-from ckptflow.paths import user_path
-from ckptflow.units import show_size
+from ckptflow.storage.files import sync, write_atomically
+from ckptflow.storage.paths import user_path
 
 
 class Destination:
@@ -27,7 +27,7 @@ class Destination:
     def require_usable(self, source: Description) -> None:
         own = Path(source.path)
         read = [own, *map(Path, source.files)]
-        read += [Path(file.path) for file in source.cargo.side_files.values() if file.path]
+        read += [Path(file.path) for file in source.attachments.side_files.values() if file.path]
         holds_source = any(
             p.is_relative_to(self.path) or p.resolve().is_relative_to(self.path) for p in read
         )

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ckptflow.base.version import __version__
 from ckptflow.families.base import Facts
-from ckptflow.files import Stamp, json_bytes, stamp
-from ckptflow.model import MANIFEST, facts_of
+from ckptflow.layouts.checkpoint import MANIFEST, facts_of
 from ckptflow.output.plan import Plan
-from ckptflow.request import Level
-from ckptflow.source.record import FORMAT_VERSION, read_versioned
+from ckptflow.output.settings import Level
+from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
+from ckptflow.storage.files import Stamp, json_bytes, stamp
 from ckptflow.tensors.stream import BLOCK_BYTES, Tick, no_tick
-from ckptflow.version import __version__
 
 REVISION = 2  # of what a conversion writes; checks/earlier.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
@@ -104,15 +104,17 @@ def manifest_bytes(manifest: Manifest) -> bytes:
 
 
 def settings_of(plan: Plan) -> Settings:
-    cargo = plan.about.cargo
+    attachments = plan.description.attachments
     facts = facts_of(plan.source.arch)
     return Settings(
-        layout=plan.about.layout,
-        options=msgspec.json.decode(msgspec.json.encode(plan.about.options)),
+        layout=plan.description.layout,
+        options=msgspec.json.decode(msgspec.json.encode(plan.description.options)),
         dtype=plan.dtype,
         architecture={name: v for name, v in facts.items() if name not in plan.source.unstated},
-        side_files={name: file.sha256 for name, file in cargo.side_files.items() if file.sha256},
-        carried=hashlib.sha256(json_bytes(cargo.hf_config) + cargo.extras).hexdigest(),
+        side_files={
+            name: file.sha256 for name, file in attachments.side_files.items() if file.sha256
+        },
+        carried=hashlib.sha256(json_bytes(attachments.hf_config) + attachments.extras).hexdigest(),
     )
 
 

@@ -9,18 +9,18 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from ckptflow import containers
+from ckptflow.base.errors import CkptflowError, bullets, some
+from ckptflow.base.threads import even_runs
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
-from ckptflow.errors import CkptflowError, bullets, some
 from ckptflow.families import Opaque
 from ckptflow.families.base import kind_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items, Layout, WeightFile
+from ckptflow.layouts.checkpoint import SIDECAR, Description, Model, Options
 from ckptflow.layouts.table import Entry
-from ckptflow.model import RECORD, Description, Model, Options
-from ckptflow.parallel import batches
-from ckptflow.request import SLAB_BYTES, Target
+from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.source import side_files
-from ckptflow.source.record import record_bytes
+from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import Tensor, cast, pad, shared, transpose
 
@@ -51,7 +51,7 @@ Slab = list[Copy]
 
 class Plan(Struct, frozen=True, kw_only=True):
     source: Description
-    about: Description  # of the output
+    description: Description  # of the output
     dtype: str
     weights: list[FileSpec]
     small_files: dict[str, bytes]
@@ -95,31 +95,39 @@ def describe_output(source: Description, target: Target) -> Description:
         source,
         layout=layout.name,
         arch=arch,
-        options=layout.settle(arch, options),
-        cargo=replace(source.cargo, side_files=layout.side_files(source.cargo.side_files)),
+        options=layout.complete_options(arch, options),
+        attachments=replace(
+            source.attachments, side_files=layout.side_files(source.attachments.side_files)
+        ),
         unknown_settings=unknown,
         notes=notes,
     )
 
 
-def targets_of(about: Description) -> list[str]:
-    return sorted(name for name, layout in LAYOUTS.items() if not _refusal(about, layout))
+def targets_of(description: Description) -> list[str]:
+    return sorted(name for name, layout in LAYOUTS.items() if not _refusal(description, layout))
 
 
-def valid_tp_sizes(about: Description, layout: Layout) -> list[int]:
+def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
     """Empty if the layout cannot hold the model, or has no tensor ranks."""
-    if "tp" not in layout.settings or _refusal(about, layout) or "num_heads" in about.unstated:
+    if (
+        "tp" not in layout.settings
+        or _refusal(description, layout)
+        or "num_heads" in description.unstated
+    ):
         return []
-    sizes = range(1, min(about.arch.split_counts().values()) + 1)
-    return [tp for tp in sizes if not layout.tp_problem(about.arch, Options(tp=tp))]
+    sizes = range(1, min(description.arch.split_counts().values()) + 1)
+    return [tp for tp in sizes if not layout.tp_problem(description.arch, Options(tp=tp))]
 
 
-def _refusal(about: Description, layout: Layout) -> str | None:
-    if not isinstance(about.arch, layout.families):
-        return f"it is a {about.arch.TITLE}" + (f" ({about.no_family})" * bool(about.no_family))
-    if isinstance(about.arch, Opaque):
+def _refusal(description: Description, layout: Layout) -> str | None:
+    if not isinstance(description.arch, layout.families):
+        return f"it is a {description.arch.TITLE}" + (
+            f" ({description.no_family})" * bool(description.no_family)
+        )
+    if isinstance(description.arch, Opaque):
         return None
-    arch = layout.kept(about.arch)
+    arch = layout.kept(description.arch)
     placed = {
         kind for rule in layout.table(arch, Options()).values() for kind in rule.kinds.split()
     }
@@ -132,16 +140,18 @@ def _refusal(about: Description, layout: Layout) -> str | None:
 
 def split(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     """Fuse, pad and cut a model that is already in the target's rotary order."""
-    about, layout = describe_output(model.about, target), LAYOUTS[target.layout]
+    description, layout = describe_output(model.description, target), LAYOUTS[target.layout]
     assert model.rotary == layout.rotary
-    ties = about.arch.ties()
-    tensors = {n: cast(model.tensors[n], target.dtype, n) for n in about.arch.shapes()}
-    entries = layout.entries(about.arch, about.options)
-    omitted = layout.omitted(about)
+    ties = description.arch.ties()
+    tensors = {n: cast(model.tensors[n], target.dtype, n) for n in description.arch.shapes()}
+    entries = layout.entries(description.arch, description.options)
+    omitted = layout.omitted(description)
     entries = [entry for entry in entries if entry.parts[0].name not in omitted]
-    package = layout.package(about, about.options, _items(entries, tensors))
-    small_files = package.small_files | {RECORD: record_bytes(about)}
-    sizes = {name: side_files.size(file) for name, file in about.cargo.side_files.items()}
+    package = layout.package(description, description.options, _items(entries, tensors))
+    small_files = package.small_files | {SIDECAR: sidecar_bytes(description)}
+    sizes = {
+        name: side_files.size(file) for name, file in description.attachments.side_files.items()
+    }
     sizes |= {name: len(data) for name, data in small_files.items()}
     writes: dict[tuple[str, bool], list[Write]] = {}
     heights: dict[str, int] = {}
@@ -159,17 +169,19 @@ def split(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         if (name, flipped) in writes
     ]
     left_out = list(dict.fromkeys(kind_of(name) for name in model.tensors if name not in tensors))
-    about = replace(
-        about, notes=about.notes + package.notes, warnings=about.warnings + package.warnings
+    description = replace(
+        description,
+        notes=description.notes + package.notes,
+        warnings=description.warnings + package.warnings,
     )
     return Plan(
-        source=model.about,
-        about=about,
+        source=model.description,
+        description=description,
         dtype=target.dtype,
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
-        slabs=batches(copies, lambda copy: slab_bytes([copy]), slab_size),
+        slabs=even_runs(copies, lambda copy: slab_bytes([copy]), slab_size),
         left_out=left_out,
         launch_flags=package.launch_flags,
     )

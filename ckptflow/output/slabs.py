@@ -9,11 +9,11 @@ from zlib_ng import zlib_ng
 
 from ckptflow import containers
 from ckptflow.containers.base import length_of
-from ckptflow.files import sha256_of, sync
-from ckptflow.model import SideFile
+from ckptflow.layouts.checkpoint import SideFile
 from ckptflow.output.plan import Copy, Plan, Slab
 from ckptflow.source import tiktoken
-from ckptflow.tensors.digest import Digest, Known
+from ckptflow.storage.files import sha256_of, sync
+from ckptflow.tensors.digest import Digest, SourceDigests
 from ckptflow.tensors.dtypes import as_bytes
 from ckptflow.tensors.recipes import Extent
 from ckptflow.tensors.stream import BLOCK_BYTES, CrcLog, OpenFiles, Reader, Tick, no_tick
@@ -72,7 +72,7 @@ def _write_copy(
     return crcs, digest.text()
 
 
-def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Known:
+def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> SourceDigests:
     return [
         (copy.tensor, digest)
         for slab, receipt in zip(slabs, receipts, strict=True)
@@ -147,7 +147,7 @@ def seal(plan: Plan, receipts: list[Receipt], folder: Path) -> None:
                     _write_at(opened.fileno(), piece, position)
                 position += length_of(piece)
             os.fsync(opened.fileno())
-    for name, side_file in plan.about.cargo.side_files.items():
+    for name, side_file in plan.description.attachments.side_files.items():
         _write_side_file(folder / name, side_file)
     for name, data in plan.small_files.items():
         write_small(folder / name, data)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptflow.errors import UnsupportedError
+from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
-from ckptflow.files import read_json
 from ckptflow.layouts import hf
-from ckptflow.model import Description, UnknownSetting, facts_of
+from ckptflow.layouts.checkpoint import Description, UnknownSetting, facts_of
+from ckptflow.storage.files import read_json
 
 
 class Base(NamedTuple):
@@ -35,8 +35,14 @@ def base_from_config(path: Path, name: str) -> Base:
     return Base(name, found.family.family(), facts, found.hf_config, config, found.unknown_settings)
 
 
-def base_from_checkpoint(about: Description, name: str) -> Base:
+def base_from_checkpoint(description: Description, name: str) -> Base:
     guessed = ("assumed", "unknown")
-    facts = {n: v for n, v in facts_of(about.arch).items() if about.origins.get(n) not in guessed}
-    family, config = about.arch.family(), about.cargo.hf_config
-    return Base(name, family, facts, config, {}, about.unknown_settings, about.no_family)
+    facts = {
+        n: v
+        for n, v in facts_of(description.arch).items()
+        if description.origins.get(n) not in guessed
+    }
+    family, config = description.arch.family(), description.attachments.hf_config
+    return Base(
+        name, family, facts, config, {}, description.unknown_settings, description.no_family
+    )

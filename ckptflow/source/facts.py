@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ckptflow.errors import CkptflowError, OtherBaseError, bullets
+from ckptflow.base.errors import CkptflowError, OtherBaseError, bullets
 from ckptflow.families import Opaque
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.clip import TOWER_ONLY, Clip
-from ckptflow.layouts.base import Found
-from ckptflow.model import RECORD, lacking_facts
+from ckptflow.layouts.base import ParsedFiles
+from ckptflow.layouts.checkpoint import SIDECAR, lacking_facts
 
 GIVEN = "model.*"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
@@ -27,7 +27,7 @@ class Statements(NamedTuple):
     sample: bool = False
 
 
-class Settled(NamedTuple):
+class ResolvedFacts(NamedTuple):
     arch: Any
     origins: dict[str, str]
     assumed: list[str]
@@ -71,42 +71,42 @@ class _Ledger:
         return type(self.facts[name]) is int and name not in (*_FREE, "sliding_window")
 
 
-def settle(found: Found, said: Statements, path: str) -> Settled:
-    family = found.family
+def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedFacts:
+    family = parsed.family
     if family is Opaque:
         if said.given:
             raise CkptflowError(
-                f"{path} is of no known family ({found.no_family}), so model= and model.* do not "
+                f"{path} is of no known family ({parsed.no_family}), so model= and model.* do not "
                 "apply. Leave them out."
             )
-        return Settled(build(family, found.facts, path), {}, [], [], {}, [])
+        return ResolvedFacts(build(family, parsed.facts, path), {}, [], [], {}, [])
     ledger = _Ledger(family, path)
-    ledger.add(found.facts, found.config)
-    ledger.add(found.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
+    ledger.add(parsed.facts, parsed.config)
+    ledger.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
     _add_recorded(ledger, said.recorded)
     warnings = _add_given(ledger, said)
     # A run's sequence length stands in for the context length only if the base has none.
-    ledger.add({n: v for n, v in found.implied.items() if n not in _FREE}, "implied")
+    ledger.add({n: v for n, v in parsed.implied.items() if n not in _FREE}, "implied")
     warnings += _add_base(ledger, said)
-    ledger.add(found.implied, "implied")
+    ledger.add(parsed.implied, "implied")
     _require_rope_type(ledger)
 
     granted = family.taken_for_granted(ledger.facts)
-    granted |= {name: words for name, words in found.granted.items() if name not in ledger.facts}
-    assumed = [name for name in found.defaults if name not in ledger.facts]
+    granted |= {name: words for name, words in parsed.granted.items() if name not in ledger.facts}
+    assumed = [name for name in parsed.defaults if name not in ledger.facts]
     for name in assumed:
         if name not in _QUIET_DEFAULTS:
-            value = found.defaults[name]
+            value = parsed.defaults[name]
             warnings.append(
                 f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
             )
             if name not in _FREE:
                 granted[name] = f"{name}={value}"
-    ledger.add(found.defaults, "assumed")
+    ledger.add(parsed.defaults, "assumed")
     if "model_type" in family.__struct_fields__ and "model_type" not in ledger.facts:
         assumed.append("model_type")
 
-    placeholders = family.PLACEHOLDERS | found.placeholders
+    placeholders = family.PLACEHOLDERS | parsed.placeholders
     if ledger.facts.get("rope_type") == "llama3":
         placeholders |= {"rope_factor": 8.0}
     unstated = [name for name in placeholders if name not in ledger.facts]
@@ -115,15 +115,15 @@ def settle(found: Found, said: Statements, path: str) -> Settled:
     )
     arch = build(family, placeholders | ledger.facts, path, unstated, granted)
     origins = {name: origins.get(name, "implied") for name in family.__struct_fields__}
-    return Settled(arch, origins, assumed, unstated, granted, warnings)
+    return ResolvedFacts(arch, origins, assumed, unstated, granted, warnings)
 
 
 def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
-    conflicts = [text for name, text in ledger.add(recorded, RECORD).items() if name not in _FREE]
+    conflicts = [text for name, text in ledger.add(recorded, SIDECAR).items() if name not in _FREE]
     if conflicts:
         raise CkptflowError(
-            f"{ledger.path} disagrees with its {RECORD}. If you changed the model on purpose, "
-            f"delete {RECORD}.{bullets(conflicts)}"
+            f"{ledger.path} disagrees with its {SIDECAR}. If you changed the model on purpose, "
+            f"delete {SIDECAR}.{bullets(conflicts)}"
         )
 
 

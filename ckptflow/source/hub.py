@@ -9,14 +9,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptflow import limits
-from ckptflow.errors import CkptflowError, TransientError
-from ckptflow.files import read_json, read_text
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError, TransientError
+from ckptflow.base.units import show_size
 from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
-from ckptflow.request import Source
 from ckptflow.source import side_files
-from ckptflow.units import show_size
+from ckptflow.source.settings import Source
+from ckptflow.storage.files import read_json, read_text
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")

@@ -6,23 +6,23 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import WEIGHT_SUFFIXES
 from ckptflow.containers.base import refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.errors import CkptflowError, some
-from ckptflow.files import Stamp, reject_placeholder, stamps
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, existing
+from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.layouts.megatron.folders import places_of_weights
-from ckptflow.model import MANIFEST
-from ckptflow.paths import local_path
-from ckptflow.request import Source
+from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
+from ckptflow.storage.files import Stamp, reject_placeholder, stamps
+from ckptflow.storage.paths import local_path
 
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
-class Location(Struct, frozen=True):
+class SourceFiles(Struct, frozen=True):
     """Every file that loading may open. While this stays the same, so does what is loaded."""
 
     path: str
@@ -34,19 +34,19 @@ class Location(Struct, frozen=True):
     others: dict[str, Stamp] = {}  # configs and side files
 
 
-def locate(source: Source) -> Location:
-    location = locate_weights(source)
-    weights = list(map(Path, location.weights))
-    root, path = Path(location.root), Path(location.path)
+def locate(source: Source) -> SourceFiles:
+    located = locate_weights(source)
+    weights = list(map(Path, located.weights))
+    root, path = Path(located.root), Path(located.path)
     outer = places_of_weights(path)[0] if path in root.parents else root
-    around = surroundings_of(LAYOUTS[location.layout], weights, root, outer, source)
+    around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, source)
     others = map(Path, [*around.configs, *around.side_files.values()])
     return replace(
-        location, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
+        located, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
     )
 
 
-def locate_weights(source: Source) -> Location:
+def locate_weights(source: Source) -> SourceFiles:
     path = local_path(source.path, "source.path")
     if path.is_file() and (path.name.endswith(".index.json") or path.name == "config.json"):
         path = path.parent
@@ -58,7 +58,7 @@ def locate_weights(source: Source) -> Location:
         # A rank with nothing to save leaves its file empty.
         if file.suffix != ".distcp" or not file.exists() or file.stat().st_size:
             refuse_wrapping(file, reject_placeholder(file))
-    return Location(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
+    return SourceFiles(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
 
 
 def _place_with_weights(folder: Path, layouts: list[Layout]) -> Path:

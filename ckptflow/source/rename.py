@@ -4,11 +4,11 @@ import re
 
 from msgspec.structs import replace
 
-from ckptflow.errors import CkptflowError, bullets
+from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica
 from ckptflow.layouts.table import COLUMNS, Entry, Part
-from ckptflow.model import Checkpoint, Model, Replica
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, select, transpose
 
@@ -19,16 +19,22 @@ _STRAY = re.compile(
 
 
 def rename(checkpoint: Checkpoint) -> Model:
-    about = checkpoint.about
-    layout, ties = LAYOUTS[about.layout], about.arch.ties()
+    description = checkpoint.description
+    layout, ties = LAYOUTS[description.layout], description.arch.ties()
     unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
     boxes: dict[str, dict[Part, Tensor]] = {}
     replicas, problems = [], []
-    for entry in layout.entries(about.arch, about.options):
+    for entry in layout.entries(description.arch, description.options):
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
-        if stored is None and entry.parts[0].name in ties and not layout.stores_ties(about.options):
+        if (
+            stored is None
+            and entry.parts[0].name in ties
+            and not layout.stores_ties(description.options)
+        ):
             continue
-        if problem := _problem(entry, stored, known_family=not isinstance(about.arch, Opaque)):
+        if problem := _problem(
+            entry, stored, known_family=not isinstance(description.arch, Opaque)
+        ):
             problems.append(f"{_place(entry.rank, entry.key)} {problem}")
             continue
         assert stored is not None
@@ -38,7 +44,7 @@ def rename(checkpoint: Checkpoint) -> Model:
                 held[part] = piece
                 continue
             where, exact = _place(entry.rank, entry.key), ""
-            if about.options.kv_copies > 1 and entry.rule.split is not None:
+            if description.options.kv_copies > 1 and entry.rule.split is not None:
                 exact = f"{where} should repeat its neighbour's KV head. Check model.num_kv_heads."
             replicas.append(Replica(part.name, where, held[part], piece, exact))
     left = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
@@ -49,13 +55,13 @@ def rename(checkpoint: Checkpoint) -> Model:
         for name, held in boxes.items()
         if len({piece.dtype for piece in held.values()}) > 1
     ]
-    shapes = about.arch.shapes()
+    shapes = description.arch.shapes()
     if not problems:  # the facts may call for tensors that this layout has no key for
         absent = (name for name in shapes if name not in boxes and name not in ties)
         problems = [f"{name} has no place in the {layout.name} layout" for name in absent]
     if problems:
         raise CkptflowError(
-            f"The tensors in {about.path} do not match its architecture ({about.arch.summary()}). "
+            f"The tensors in {description.path} do not match its architecture ({description.arch.summary()}). "
             f"Check its config and model.*, or download it again.{bullets(problems)}"
         )
     tensors, padding = {}, {}
@@ -67,15 +73,17 @@ def rename(checkpoint: Checkpoint) -> Model:
     for name, original in ties.items():
         if tensors.get(name, tensors[original]) != tensors[original]:
             conflict = (
-                f"{about.path} is said to tie {name} to {original}, but they differ. If the head "
+                f"{description.path} is said to tie {name} to {original}, but they differ. If the head "
                 "is its own, set the config's tie flag (or model.tied_embeddings) to false."
             )
             replicas.append(Replica(name, name, tensors[original], tensors[name], conflict))
         tensors[name] = tensors[original]
     if left:
         dropped = f"Dropped {len(left)} buffers that hold no weights, such as {left[0][1]}."
-        about = replace(about, notes=[*about.notes, dropped])
-    return Model(about, {name: tensors[name] for name in shapes}, layout.rotary, replicas, padding)
+        description = replace(description, notes=[*description.notes, dropped])
+    return Model(
+        description, {name: tensors[name] for name in shapes}, layout.rotary, replicas, padding
+    )
 
 
 def _place(rank: str, key: str) -> str:
@@ -118,6 +126,6 @@ def in_rotary_order(model: Model, order: str) -> Model:
     to_halves = order == "halves"
     moved = {
         name: rotary(model.tensors[name], head_dim, to_halves)
-        for name, head_dim in model.about.arch.rotary_tensors().items()
+        for name, head_dim in model.description.arch.rotary_tensors().items()
     }
     return replace(model, tensors=model.tensors | moved, rotary="halves" if to_halves else "pairs")

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.errors import CkptflowError
-from ckptflow.files import optional_json, read_text, reject_placeholder, sha256_of
-from ckptflow.model import MANIFEST, RECORD, SUMS, SideFile
+from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, SideFile
+from ckptflow.storage.files import optional_json, read_text, reject_placeholder, sha256_of
 
 GENERATION, MODULES = "generation_config.json", "modules.json"
 _VOCABULARIES = (
@@ -31,7 +31,7 @@ _USUAL = (
 # Each layout reads and writes its own.
 CONFIGS = (
     "config.json", "params.json", "mindformers_config.json", "open_clip_config.json",
-    "*.index.json", "latest_checkpointed_iteration.txt", "checklist.chk", MANIFEST, RECORD, SUMS,
+    "*.index.json", "latest_checkpointed_iteration.txt", "checklist.chk", MANIFEST, SIDECAR, SUMS,
 )  # fmt: skip
 _WEIGHTS = (*WEIGHT_SUFFIXES, ".distcp", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
 # Other copies of the model, and what a trainer leaves.

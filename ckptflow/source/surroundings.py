@@ -5,15 +5,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptflow.errors import CkptflowError
-from ckptflow.files import optional_json
+from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.base import Companions, Layout
+from ckptflow.layouts.checkpoint import SIDECAR
 from ckptflow.layouts.hf.decoder import CONFIG
-from ckptflow.model import RECORD
-from ckptflow.paths import local_path
-from ckptflow.request import Source
 from ckptflow.source import side_files
-from ckptflow.source.record import read_record
+from ckptflow.source.settings import Source
+from ckptflow.source.sidecar import read_sidecar
+from ckptflow.storage.files import optional_json
+from ckptflow.storage.paths import local_path
 
 
 class Surroundings(Struct, frozen=True):
@@ -64,7 +64,7 @@ def _model_config(folder: Path) -> dict[str, Any] | None:
     """None unless the folder is one model's own, so that all in it may belong to that model."""
     if (folder / CONFIG).is_file():
         return optional_json(folder / CONFIG)
-    return read_record(folder).hf_config if (folder / RECORD).is_file() else None
+    return read_sidecar(folder).hf_config if (folder / SIDECAR).is_file() else None
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
@@ -110,5 +110,5 @@ def _holds_vocabulary(path: Path) -> bool:
 
 def _is_own_folder(folder: Path, weights: list[Path]) -> bool:
     """A lone file's neighbours may have nothing to do with it."""
-    configs = (folder / name for name in (CONFIG, RECORD, "params.json"))
+    configs = (folder / name for name in (CONFIG, SIDECAR, "params.json"))
     return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)

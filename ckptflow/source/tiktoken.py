@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptflow.containers.base import damaged
-from ckptflow.files import read_text
+from ckptflow.storage.files import read_text
 
 LLAMA3_RANKS = 128000
 _SPLIT = (

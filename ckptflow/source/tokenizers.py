@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import damaged
-from ckptflow.errors import CkptflowError
-from ckptflow.files import json_bytes, read_json, read_text, reject_placeholder
-from ckptflow.model import SideFile
+from ckptflow.layouts.checkpoint import SideFile
 from ckptflow.source import tiktoken
+from ckptflow.storage.files import json_bytes, read_json, read_text, reject_placeholder
 
 T = TypeVar("T")
 MODEL, JSON, CONFIG = "tokenizer.model", "tokenizer.json", "tokenizer_config.json"

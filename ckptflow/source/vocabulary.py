@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptflow.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.base import PaddedVocabulary
-from ckptflow.model import RECORD
+from ckptflow.layouts.checkpoint import SIDECAR
 from ckptflow.tensors.recipes import Tensor, narrow
 from ckptflow.tensors.stream import Reader
 
@@ -40,7 +40,7 @@ def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> V
     proven = used == largest.tokens or (used == padded.rows and explained and unreachable)
     kept = largest.tokens if proven else used
     for size in sizes:
-        relied_on = size.origin == GIVEN or (size is largest and size.origin not in (ARGS, RECORD))
+        relied_on = size.origin == GIVEN or (size is largest and size.origin not in (ARGS, SIDECAR))
         if relied_on and size.tokens < _NEARLY_ALL * kept:
             raise CkptflowError(
                 f"{path} has {kept:,} embedding rows that are not padding, but {size.origin} gives "

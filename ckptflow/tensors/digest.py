@@ -5,7 +5,7 @@ import xxhash
 from ckptflow.tensors.dtypes import Array, as_bytes
 from ckptflow.tensors.recipes import Tensor
 
-Known = list[tuple[Tensor, str]]  # pairs, since JSON has only text for keys
+SourceDigests = list[tuple[Tensor, str]]  # pairs, since JSON has only text for keys
 
 
 class Digest:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from ckptflow.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
 
 Shape = tuple[int, ...]

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ckptflow import limits
-from ckptflow.errors import CkptflowError
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.recipes import (
     Cast,

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import ckptflow
-from ckptflow.errors import CkptflowError
-from tests import models
-from tests.checks import support
-from tests.checks.support import WEIGHTS, as_megatron, as_meta, edit_json, edit_weights
+from ckptflow.base.errors import CkptflowError
+from tests import models, support
+from tests.support import WEIGHTS, as_megatron, as_meta, edit_json, edit_weights
 
 
 def kinds(result):

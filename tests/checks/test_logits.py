@@ -5,13 +5,12 @@ import pytest
 import torch
 
 import ckptflow
+from ckptflow.base.errors import VerificationError
 from ckptflow.checks import logits
-from ckptflow.errors import VerificationError
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.stream import Reader
-from tests import models
-from tests.checks import support
-from tests.checks.support import WEIGHTS, refusal
+from tests import models, support
+from tests.support import WEIGHTS, refusal
 
 MEGATRON = [("megatron", {"tp": 2, "pp": 2, "vpp": 2}), ("megatron_dist", {})]
 EXPERTS = [("megatron", {"tp": 2, "pp": 2, "ep": 3}), ("megatron", {"ep": 2, "norms": "local"})]

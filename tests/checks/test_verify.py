@@ -9,12 +9,12 @@ import xxhash
 from safetensors.torch import save_file
 
 import ckptflow
+from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.checks.published import verify_folder
-from ckptflow.errors import CkptflowError, VerificationError
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.recipes import narrow
-from tests.checks import support
-from tests.checks.support import TARGETS, WEIGHTS, fingerprint, read, refusal
+from tests import support
+from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal
 
 
 def test_every_layout_is_among_the_targets_here():

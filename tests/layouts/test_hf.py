@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.containers.base import Item
+from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.hf.shards import divide
-from ckptflow.model import Options
 from tests import models
 from tests.layouts.common import load, names, read_json, write_json
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import ckptflow
-from ckptflow.request import Source
 from ckptflow.source import hub
+from ckptflow.source.settings import Source
 from tests import models
 from tests.layouts.common import names
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.commands.harness import Shell
+from tests.flows.harness import Shell
 
 
 @pytest.fixture

@@ -9,8 +9,7 @@ import ckptflow
 from ckptflow.checks.published import verify_folder
 from ckptflow.families.variants import VARIANTS, Variant
 from ckptflow.layouts import LAYOUTS
-from tests import models
-from tests.checks import support
+from tests import models, support
 
 # model, target, settings
 CASES = [

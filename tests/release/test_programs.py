@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.commands.harness import ROOT, manifest
+from tests.flows.harness import ROOT, manifest
 
 # Uses every name of docs/python.md, and prints what a caller could see.
 PROGRAM = """

@@ -6,18 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckptflow.base.errors import CkptflowError, UnsupportedError, some
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.errors import CkptflowError, UnsupportedError, some
 from ckptflow.families import Clip, Decoder, Opaque
 from ckptflow.families.base import Facts
-from ckptflow.files import json_bytes, read_json
-from ckptflow.layouts.base import Found, Items, Layout, Package, existing, main_dtype, one_file
+from ckptflow.layouts.base import (
+    Items,
+    Layout,
+    Package,
+    ParsedFiles,
+    existing,
+    main_dtype,
+    one_file,
+)
+from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
 from ckptflow.layouts.configs import typed
 from ckptflow.layouts.hf import clip, decoder, shards
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table
-from ckptflow.model import RECORD, Description, Options
+from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, rows
 
 CONFIG = decoder.CONFIG
@@ -52,13 +60,13 @@ class HuggingFace(Layout):
     def stores_ties(self, options: Options) -> bool:
         return False
 
-    def omitted(self, about: Description) -> Collection[str]:
-        if not isinstance(about.arch, Opaque) or self.container == "torch":
-            return about.arch.ties()
+    def omitted(self, description: Description) -> Collection[str]:
+        if not isinstance(description.arch, Opaque) or self.container == "torch":
+            return description.arch.ties()
         # Tensors can share a storage that transformers would not share again, and so leave random.
-        if about.cargo.hf_config.get("tie_word_embeddings") is not True:
+        if description.attachments.hf_config.get("tie_word_embeddings") is not True:
             return ()
-        return [alias for alias in about.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
+        return [alias for alias in description.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
 
     def find(self, folder: Path) -> list[Path]:
         # The same order as transformers, so that we convert the weights that it would load.
@@ -76,12 +84,12 @@ class HuggingFace(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return True
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         return self.read_as(read_config(root), files, root, known)
 
     def read_as(
         self, config: dict[str, Any], files: list[Path], root: Path, known: Facts, opaque: str = ""
-    ) -> Found:
+    ) -> ParsedFiles:
         """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
         saved = shards.read(files, root / self.index_name, notes)
@@ -95,15 +103,15 @@ class HuggingFace(Layout):
         found.notes += notes
         return found
 
-    def settle(self, arch: Any, options: Options) -> Options:
+    def complete_options(self, arch: Any, options: Options) -> Options:
         if options.shards and options.max_shard_size:
             raise CkptflowError("Set target.shards or target.max_shard_size, not both.")
         if options.shards or options.max_shard_size:
             return options
         return Options(max_shard_size=2 * 10**9)  # one core at a time can write or hash a file
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch, config, warnings = about.arch, dict(about.cargo.hf_config), []
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch, config, warnings = description.arch, dict(description.attachments.hf_config), []
         if isinstance(arch, Decoder):
             config |= decoder.config_of(arch)
         elif isinstance(arch, Clip):
@@ -126,7 +134,7 @@ class HuggingFace(Layout):
         if len(groups) > 1:
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
         notes = []
-        if shared and not aliases and (omitted := self.omitted(about)):
+        if shared and not aliases and (omitted := self.omitted(description)):
             pairs = some(f"{alias} as {shared[alias]}" for alias in omitted)
             notes.append(f"Tensors that share a storage are stored once: {pairs}.")
         return Package(weights, small_files, warnings, notes)
@@ -147,7 +155,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., Found]:
+def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., ParsedFiles]:
     """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
@@ -163,7 +171,7 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
             _set_dtype(config[key], dtype)
 
 
-def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> ParsedFiles:
     first_names: dict[Tensor, str] = {}
     shared = {}
     # transformers keeps the embedding and ties the rest to it, so heads must not come first.
@@ -172,10 +180,12 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) ->
         if tensor.size and (first := first_names.setdefault(tensor, name)) != name:
             shared[name] = first
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    for alias, name in typed(known, "shared", dict, RECORD).items():
+    for alias, name in typed(known, "shared", dict, SIDECAR).items():
         if isinstance(name, str) and name in tensors and alias != name:
             shapes.setdefault(alias, shapes[name])
             shared[alias] = name
     facts = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
     facts["tensors"] = dict(sorted(shapes.items(), key=lambda item: shards.natural_order(item[0])))
-    return Found(family=Opaque, stored={"": tensors}, facts=facts, config=CONFIG, hf_config=config)
+    return ParsedFiles(
+        family=Opaque, stored={"": tensors}, facts=facts, config=CONFIG, hf_config=config
+    )

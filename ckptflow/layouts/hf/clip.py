@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ckptflow.errors import UnsupportedError
+from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
-from ckptflow.layouts.base import TOKEN_IDS, Found
+from ckptflow.layouts.base import TOKEN_IDS, ParsedFiles
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf import generic_keys
 from ckptflow.layouts.hf.decoder import CONFIG
@@ -61,7 +61,7 @@ _KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection
 _KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
 
 
-def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Found:
+def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> ParsedFiles:
     if "embeddings.class_embedding" in tensors:  # as a freshly built CLIPVisionModel saves
         tensors = {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
     if any(key.startswith("classifier.") for key in tensors):
@@ -85,7 +85,7 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Fo
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
     elif "post_norm" not in known:  # only our own record may say that there is none
         facts["post_norm"] = True
-    return Found(
+    return ParsedFiles(
         family=Clip,
         stored={"": tensors},
         measured=measured,

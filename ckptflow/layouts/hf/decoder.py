@@ -5,16 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow import limits
-from ckptflow.errors import UnsupportedError
+from ckptflow.base import limits
+from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder import Decoder
 from ckptflow.families.variants import VARIANTS, Variant
-from ckptflow.layouts.base import Found
+from ckptflow.layouts.base import ParsedFiles
+from ckptflow.layouts.checkpoint import UnknownSetting
 from ckptflow.layouts.configs import as_config, shown, stated, typed, unknown_settings
 from ckptflow.layouts.hf import generic_keys
 from ckptflow.layouts.table import Table, measure, table
-from ckptflow.model import UnknownSetting
 from ckptflow.tensors.recipes import Tensor, narrow, select
 
 CONFIG = "config.json"
@@ -103,7 +103,7 @@ def type_of(config: dict[str, Any], known: Facts) -> str:
 
 def read(
     model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], known: Facts
-) -> Found:
+) -> ParsedFiles:
     variant, rules = VARIANTS[model_type], table_of(model_type)
     tied = config.get("tie_word_embeddings", known.get("tied_embeddings"))
     if config and not tied and "embed_tokens.weight" in tensors and _HEAD not in tensors:
@@ -113,7 +113,7 @@ def read(
     if tied and _HEAD in tensors:
         tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # a tied pair may be saved under either name
     if not config:
-        return Found(
+        return ParsedFiles(
             family=Decoder,
             stored={"": tensors},
             measured=measure(rules, Decoder, tensors) | facts,
@@ -131,7 +131,7 @@ def read(
     if "use_sliding_window" in config:  # which is off
         usual.add("sliding_window")
     unknown += [replace(each, kept_in_hf=True) for each in unknown_settings(config, usual, CONFIG)]
-    return Found(
+    return ParsedFiles(
         family=Decoder,
         stored={"": tensors},
         facts=facts | scaling,

@@ -6,12 +6,12 @@ import math
 import re
 from pathlib import Path, PurePosixPath
 
+from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.containers.base import FileSpec
 from ckptflow.containers.state_dict import read_state_dict
-from ckptflow.errors import CkptflowError, bullets
-from ckptflow.files import json_bytes, read_json
 from ckptflow.layouts.base import Items, require_files
-from ckptflow.model import Options
+from ckptflow.layouts.checkpoint import Options
+from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Stored
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptflow.containers import pickling
-from ckptflow.containers.unpickling import Record
+from ckptflow.containers.unpickling import StandIn
 from ckptflow.families import Clip, Decoder
+from ckptflow.layouts.checkpoint import Attachments, Options
 from ckptflow.layouts.configs import as_config
 from ckptflow.layouts.megatron.trained_with import DECODER, EXPERTS, LLAMA_LIKE, SIZES
-from ckptflow.model import Cargo, Options
 
 VOCAB_MULTIPLE = 128
 STATES = frozenset(
@@ -94,7 +94,7 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
         "transformer_impl": "local" if options.norms == "local" else "transformer_engine",
         "bf16": dtype == "bfloat16",
         "fp16": dtype == "float16",
-        "params_dtype": Record(f"torch.{dtype}"),
+        "params_dtype": StandIn(f"torch.{dtype}"),
         "ckpt_format": form,
         "no_save_optim": True,
         "no_save_rng": True,
@@ -143,7 +143,7 @@ def launch_warnings(arch: Decoder) -> list[str]:
     ]
 
 
-def launch_flags(args: dict[str, Any], options: Options, cargo: Cargo) -> list[str]:
+def launch_flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:
     flags = [f"--load {OUTPUT}", "--use-checkpoint-args"]
     for key, flag in _FLAGS.items():
         value = args.get(key)
@@ -157,6 +157,6 @@ def launch_flags(args: dict[str, Any], options: Options, cargo: Cargo) -> list[s
         flags.append("--sequence-parallel")  # Megatron requires it to train experts with TP
     if options.iteration:  # Megatron looks for both, except in a release
         flags += ["--no-load-optim", "--no-load-rng"]
-    if "tokenizer_config.json" in cargo.side_files and not options.tokenizer_model:
+    if "tokenizer_config.json" in attachments.side_files and not options.tokenizer_model:
         flags += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
     return flags

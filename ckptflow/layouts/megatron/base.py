@@ -6,10 +6,10 @@ from typing import Any
 
 from ckptflow.families import AnyArchitecture, Clip, Decoder
 from ckptflow.layouts.base import Companions, Layout
+from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import arguments, folders, stacks, tables
 from ckptflow.layouts.openai_clip import TOWER_FACTS
 from ckptflow.layouts.table import Table
-from ckptflow.model import Options
 
 
 class MegatronLayout(Layout):

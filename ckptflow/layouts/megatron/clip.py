@@ -7,13 +7,21 @@ from msgspec.structs import replace
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Clip
 from ckptflow.families.base import Facts
-from ckptflow.layouts.base import Found, Items, Package, by_file, numbered, one_file, require_ranks
+from ckptflow.layouts.base import (
+    Items,
+    Package,
+    ParsedFiles,
+    by_file,
+    numbered,
+    one_file,
+    require_ranks,
+)
+from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.megatron import tables
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.ranks import tower_note
-from ckptflow.layouts.megatron.reading import found_clip
+from ckptflow.layouts.megatron.reading import parse_clip
 from ckptflow.layouts.table import Entry, by_rank, expand, table
-from ckptflow.model import Description, Options
 
 FILE = "state_dict_tp_{}.pt"
 
@@ -31,7 +39,7 @@ class MegatronClip(MegatronLayout):
     def find(self, folder: Path) -> list[Path]:
         return numbered(folder, FILE)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         ranks = [tables.usual_names(unwrapped(read_state_dict(p, []), p), 0) for p in files]
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:
@@ -41,15 +49,15 @@ class MegatronClip(MegatronLayout):
             for rank, tensors in enumerate(ranks)
         }
         options = Options(tp=len(files), norms=tables.naming_of(ranks[0]))
-        return found_clip(stored, ranks[0], {}, options)
+        return parse_clip(stored, ranks[0], {}, options)
 
-    def settle(self, arch: Clip, options: Options) -> Options:
+    def complete_options(self, arch: Clip, options: Options) -> Options:
         return replace(options, norms=options.norms or "local")
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        assert isinstance(about.arch, Clip)
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        assert isinstance(description.arch, Clip)
         weights = []
         for name, held in by_file(items).items():
             states = tables.extra_states((entry.key for entry, _ in held), options.norms)
             weights.append(one_file(name, "torch", held, nones=states))
-        return Package(weights, notes=[tower_note(about.arch, options)])
+        return Package(weights, notes=[tower_note(description.arch, options)])

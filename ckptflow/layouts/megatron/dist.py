@@ -9,20 +9,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, read_tree, torch_file
 from ckptflow.containers.distributed import Chunk, Place
 from ckptflow.containers.state_dict import children, unwrapped
-from ckptflow.errors import CkptflowError
 from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.files import json_bytes, read_json
-from ckptflow.layouts.base import Found, Items, Package, existing, main_dtype, one_file
+from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
+from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.megatron import arguments, folders, reading, stacks, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Table
-from ckptflow.model import Description, Options
+from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, concat, select
 
 MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
@@ -85,7 +85,7 @@ class MegatronDist(MegatronLayout):
     def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
         return _common_state(files[0].parent, None), files[0].parent
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         folder = files[0].parent
         index = distributed.Index(folder)
         state = _common_state(folder, index)
@@ -99,15 +99,15 @@ class MegatronDist(MegatronLayout):
         )
         options = Options(norms="local" if local else "te", stage_layers=(len(layers),))
         args = stacks.read_args(state)
-        found = reading.found_decoder({"": tensors}, tensors, args, options, folder, root)
+        found = reading.parse_decoder({"": tensors}, tensors, args, options, folder, root)
         found.notes += reading.training_notes([*state, *index.shapes])
         return found
 
-    def settle(self, arch: Decoder, options: Options) -> Options:
+    def complete_options(self, arch: Decoder, options: Options) -> Options:
         return replace(options, norms=options.norms or "te")
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Decoder)
         args = arguments.written_args(arch, options, main_dtype(items), "torch_dist")
         extra_state = torch_file.saved([None])
@@ -137,7 +137,7 @@ class MegatronDist(MegatronLayout):
         }
         small_files = {f"{folder}/{name}": data for name, data in inner.items()}
         small_files |= folders.tracker_file(options.iteration)
-        flags = arguments.launch_flags(args, options, about.cargo)
+        flags = arguments.launch_flags(args, options, description.attachments)
         return Package(weights, small_files, arguments.launch_warnings(arch), launch_flags=flags)
 
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ckptflow.errors import CkptflowError
-from ckptflow.files import read_text
+from ckptflow.base.errors import CkptflowError
+from ckptflow.storage.files import read_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"

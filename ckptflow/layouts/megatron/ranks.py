@@ -8,27 +8,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten, unwrapped
-from ckptflow.errors import CkptflowError
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Facts
 from ckptflow.layouts.base import (
-    Found,
     Items,
     Package,
+    ParsedFiles,
     by_file,
     main_dtype,
     one_file,
     require_files,
     require_ranks,
 )
+from ckptflow.layouts.checkpoint import Description, Options, StoredTensors
 from ckptflow.layouts.configs import typed
 from ckptflow.layouts.megatron import arguments, folders, reading, stacks, stages, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Entry, expand
-from ckptflow.model import Description, Options, StoredTensors
 from ckptflow.tensors.recipes import Tensor
 
 FILE = "model_optim_rng.pt"
@@ -91,7 +91,7 @@ class Megatron(MegatronLayout):
         in_a_rank = _RANK_FOLDER.fullmatch(folder.name)
         return children(read_tree(files[0])) or {}, folder.parent if in_a_rank else folder
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> Found:
+    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
         first_state, folder = self.common_state(files)
         args = stacks.read_args(first_state)
         options, paths = _split(files, args, first_state)
@@ -112,13 +112,13 @@ class Megatron(MegatronLayout):
             stage_layers=tuple(_layer_count(rank, prefix) for prefix in prefixes for rank in ranks),
         )
         if "class_token" in first:
-            found = reading.found_clip(stored, first, args, options)
+            found = reading.parse_clip(stored, first, args, options)
         else:
-            found = reading.found_decoder(stored, first, args, options, folder, root)
+            found = reading.parse_decoder(stored, first, args, options, folder, root)
         found.notes += reading.training_notes(first_state)
         return found
 
-    def settle(self, arch: Decoder | Clip, options: Options) -> Options:
+    def complete_options(self, arch: Decoder | Clip, options: Options) -> Options:
         if isinstance(arch, Clip) and options.pp > 1:
             raise CkptflowError("Megatron keeps a CLIP tower on one stage. Leave target.pp at 1.")
         if problem := self.ep_problem(arch, options):
@@ -132,8 +132,8 @@ class Megatron(MegatronLayout):
             padded_vocab=arguments.padded_vocab(arch.vocab_size, options.tp) or None,
         )
 
-    def package(self, about: Description, options: Options, items: Items) -> Package:
-        arch = about.arch
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
         assert isinstance(arch, Decoder | Clip)
         args = arguments.written_args(arch, options, main_dtype(items), "torch")
         extras = pickling.pairs(arguments.common_state(args, options))
@@ -143,7 +143,7 @@ class Megatron(MegatronLayout):
             weights.append(one_file(f"{folder}/{name}", "torch", held, nones=states, extras=extras))
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
-            package.launch_flags = arguments.launch_flags(args, options, about.cargo)
+            package.launch_flags = arguments.launch_flags(args, options, description.attachments)
             package.warnings = arguments.launch_warnings(arch)
         else:
             package.notes = [tower_note(arch, options)]

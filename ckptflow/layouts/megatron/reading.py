@@ -6,10 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.errors import CkptflowError, bullets
+from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Facts
-from ckptflow.layouts.base import Found, PaddedVocabulary
+from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
+from ckptflow.layouts.checkpoint import Options, StoredTensors
 from ckptflow.layouts.configs import stated, typed
 from ckptflow.layouts.megatron import stacks, tables, trained_with
 from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
@@ -17,7 +18,6 @@ from ckptflow.layouts.megatron.trained_with import Args, Training
 from ckptflow.layouts.openai_clip import openai_defaults
 from ckptflow.layouts.table import measure
 from ckptflow.layouts.unsupported import refuse_special_tensors
-from ckptflow.model import Options, StoredTensors
 from ckptflow.tensors.recipes import Concat, Tensor, concat
 
 TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
@@ -33,11 +33,11 @@ def training_notes(keys: Iterable[Any]) -> list[str]:
     return []
 
 
-def found_clip(
+def parse_clip(
     stored: StoredTensors, first: dict[str, Tensor], args: Args, options: Options
-) -> Found:
+) -> ParsedFiles:
     measured = measure(tables.clip_table(options.norms), Clip, first, options.tp)
-    return Found(
+    return ParsedFiles(
         family=Clip,
         stored=stored,
         measured=measured,
@@ -48,14 +48,14 @@ def found_clip(
     )
 
 
-def found_decoder(
+def parse_decoder(
     stored: StoredTensors,
     first: dict[str, Tensor],
     args: Args,
     options: Options,
     folder: Path,
     root: Path,
-) -> Found:
+) -> ParsedFiles:
     """``first`` is the first stage's tensors on rank 0, and ``folder`` the iteration's."""
     refuse_special_tensors(stored, str(folder))
     keys = {key.rpartition("/")[2] for tensors in stored.values() for key in tensors}
@@ -78,7 +78,7 @@ def found_decoder(
     implied = stated(settings, {"context_length": "seq_length"})
     if "window_size" in settings:
         implied["sliding_window"] = None
-    return Found(
+    return ParsedFiles(
         family=Decoder,
         stored=stored,
         measured=measured,

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import children
-from ckptflow.errors import CkptflowError
-from ckptflow.files import optional_json, read_json, read_yaml
 from ckptflow.layouts.base import Companions
 from ckptflow.layouts.configs import stated, typed
 from ckptflow.layouts.megatron.trained_with import Args, Training, window_of
+from ckptflow.storage.files import optional_json, read_json, read_yaml
 
 RUN_CONFIG = "run_config.yaml"  # Megatron-LM from 0.21, and Megatron-Bridge
 NEMO_CONFIG = "context/model.yaml"

@@ -1,7 +1,7 @@
 """Which layers each pipeline stage holds."""
 
-from ckptflow.errors import CkptflowError
-from ckptflow.model import Options
+from ckptflow.base.errors import CkptflowError
+from ckptflow.layouts.checkpoint import Options
 
 
 def stage_layers(layers: int, options: Options) -> tuple[int, ...]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ckptflow import limits
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import KeyPath
-from ckptflow.errors import CkptflowError
 from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.table import COLUMNS, ROWS, Rule, Table, table, with_biases
 from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, transpose

@@ -6,11 +6,11 @@ from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
-from ckptflow.errors import CkptflowError, UnsupportedError, some
+from ckptflow.base.errors import CkptflowError, UnsupportedError, some
 from ckptflow.families.base import Facts
+from ckptflow.layouts.checkpoint import UnknownSetting
 from ckptflow.layouts.configs import shown, stated, switched_on, typed, unknown_settings
 from ckptflow.layouts.hf.decoder import rope_facts
-from ckptflow.model import UnknownSetting
 
 Args = dict[str, Any]
 

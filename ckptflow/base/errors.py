@@ -1,0 +1,54 @@
+"""The errors that users see, and the rule for which faults are worth another try."""
+
+import errno
+from collections.abc import Iterable
+
+_LASTING = {
+    errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ELOOP,
+    errno.ENAMETOOLONG, errno.ENOENT, errno.ENOSPC, errno.ENOTDIR, errno.EPERM, errno.EROFS,
+}  # fmt: skip
+
+
+class CkptflowError(Exception):
+    """Bad input or a refusal. The message is complete; no traceback is needed."""
+
+
+class UnsupportedError(CkptflowError):
+    """A sound model with a feature that no family describes."""
+
+
+class OtherBaseError(CkptflowError):
+    """A base model that the source was not trained from."""
+
+
+class VerificationError(CkptflowError):
+    """The output is not the model that it was made from."""
+
+
+class TransientError(CkptflowError):
+    """A fault outside the input, such as a Hub time-out."""
+
+
+def can_pass(error: BaseException) -> bool:
+    """Whether trying again may help."""
+    if isinstance(error, OSError):
+        return error.errno not in _LASTING
+    return isinstance(error, TransientError)
+
+
+def bullets(lines: Iterable[str], most: int = 8) -> str:
+    """An indented list, cut short so that 19,000 problems still make a readable message."""
+    items = list(lines)
+    shown = [*items[:most], f"... and {len(items) - most} more"] if len(items) > most else items
+    return "".join(f"\n  - {line}" for line in shown)
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    """A few names on one line."""
+    items = list(names)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def one_of(key: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise CkptflowError(f"{key}={value} is not one of: {', '.join(choices)}.")

@@ -1,0 +1,21 @@
+"""Bounds on what a file may claim. Each is far above any real model; see docs/verification.md."""
+
+from ckptflow.base.errors import CkptflowError
+
+HEADER_BYTES = 256 << 20
+CONFIG_BYTES = 64 << 20
+TENSORS = 500_000
+NESTING = 32
+PICKLE_NESTING = 1024
+PICKLE_STEPS = 1 << 26  # torch spends about 30 on a tensor
+EXPANDED_BYTES = 1 << 30
+DIMENSIONS = 16
+ELEMENTS = 1 << 40
+AXIS = 1 << 22
+REPEATS = 4096
+SIDE_FILES = 1000  # in one subfolder
+
+
+def enforce(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise CkptflowError(f"{what} is {value:,}, above the limit of {limit:,}.")

@@ -1,0 +1,170 @@
+"""The values that pass from one step to the next. All of them are small and encode as JSON."""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.families import AnyArchitecture
+from ckptflow.families.base import Architecture, Facts
+from ckptflow.storage.files import Stamp
+from ckptflow.tensors.recipes import Tensor
+
+SIDECAR = "ckptflow.json"
+SUMS = "SHA256SUMS"
+MANIFEST = "conversion.json"
+
+RotaryOrder = Literal["halves", "pairs"]
+# rank file ("" if there are no ranks) -> key -> tensor
+StoredTensors = dict[str, dict[str, Tensor]]
+
+
+class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a model lies in a layout. Users set some for a target; a reader finds them all."""
+
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    ep: int = 1
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    embedding_split: Literal["vocab", "width"] | None = None
+    norms: Literal["te", "local"] | None = None
+    max_shard_size: int | None = None
+    shards: int | None = None
+    iteration: int | None = None  # Megatron's; None is a release
+    tokenizer_model: str | None = None  # for Megatron's args
+    # The rest follow from the above and the architecture.
+    padded_vocab: int | None = None
+    stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
+    kv_copies: int = 1  # neighbouring ranks that hold the same KV head
+
+
+class SideFile(Struct, frozen=True, omit_defaults=True):
+    """A file that travels with the weights: a copy, a text, or a tiktoken vocabulary to convert."""
+
+    path: str = ""
+    sha256: str = ""  # of a copy
+    text: str = ""
+    from_tiktoken: bool = False
+    named: bool = False  # it is from a folder that the user named
+    renamed: bool = False  # a second copy, under the name that transformers looks for
+
+
+class Attachments(Struct, frozen=True, kw_only=True):
+    """What travels with the weights without describing them."""
+
+    side_files: dict[str, SideFile] = {}
+    left_behind: list[str] = []  # files and folders of the source that do not travel
+    hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
+    extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
+    random_weights: bool = False
+
+    @property
+    def hf_config(self) -> dict[str, Any]:
+        """Keys of config.json that are no facts, such as token ids."""
+        config: dict[str, Any] = json.loads(self.hf_config_text)
+        return config
+
+
+class UnknownSetting(Struct, frozen=True):
+    """A key in someone else's config that we do not know, and that is switched on."""
+
+    text: str  # name=value
+    config: str
+    may_change_outputs: bool
+    kept_in_hf: bool = False  # it reaches the config.json of a Hugging Face output
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """A checkpoint, less its tensors."""
+
+    path: str
+    layout: str
+    arch: AnyArchitecture
+    options: Options = Options()
+    attachments: Attachments = Attachments()
+    files: dict[str, Stamp] = {}  # those that hold weights
+    origins: dict[str, str] = {}  # where each fact came from
+    assumed: list[str] = []  # facts that nothing stated, and that have a fair default
+    unstated: list[str] = []  # facts that nothing stated, and that hold a placeholder
+    granted: dict[str, str] = {}  # what is assumed about the forward pass, in words, by fact
+    unknown_settings: list[UnknownSetting] = []
+    padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
+    unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
+    no_family: str = ""  # why, for a model of no known family
+    notes: list[str] = []
+    warnings: list[str] = []
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What must be true besides, for the same tensors to be the same model."""
+        return list(self.granted.values()) + [
+            f"that {setting.text} in {setting.config} changes nothing"
+            for setting in self.unknown_settings
+            if setting.may_change_outputs
+        ]
+
+    def require_stated(self, but: frozenset[str] = frozenset()) -> None:
+        if lacking := [fact for fact in self.unstated if fact not in but]:
+            raise CkptflowError(lacking_facts(self.path, lacking, self.granted))
+
+
+class Checkpoint(Struct, frozen=True):
+    """Tensors under the layout's own names."""
+
+    description: Description
+    stored: StoredTensors
+
+
+class Replica(Struct, frozen=True, array_like=True):
+    """Bytes that a checkpoint holds twice."""
+
+    name: str
+    where: str
+    original: Tensor
+    copy: Tensor
+    must_equal: str = ""  # the message if they differ at all; without it, they may drift a little
+
+
+class Model(Struct, frozen=True):
+    """Logical tensors: whole, unfused and unpadded."""
+
+    description: Description
+    tensors: dict[str, Tensor]
+    rotary: RotaryOrder = "halves"
+    replicas: list[Replica] = []
+    padding: dict[str, Tensor] = {}
+
+
+def facts_of(arch: Architecture) -> Facts:
+    facts: Facts = msgspec.to_builtins(arch)
+    return {name: value for name, value in facts.items() if name not in ("family", "tensors")}
+
+
+_HINTS = {
+    "vocab_size": "the size before padding; source.tokenizer=DIR can give it too",
+    "rope_factor": "8 for Llama 3.1 and 3.3, 32 for Llama 3.2 1B and 3B",
+}
+
+
+def lacking_facts(path: str, facts: list[str], granted: dict[str, str]) -> str:
+    # The shapes give these two once the number of heads is known.
+    following = [f for f in facts if f in ("num_kv_heads", "head_dim") and "num_heads" in facts]
+    keys = [
+        f"model.{fact}=... ({_HINTS[fact]})" if fact in _HINTS else f"model.{fact}=..."
+        for fact in facts
+        if fact not in following
+    ]
+    message = (
+        f"{path} does not state {', '.join(facts)}. Set source.base to the model that it was "
+        f"trained from, choose a preset with model=NAME, or set {', '.join(keys)}."
+    )
+    if "num_kv_heads" in following:
+        message += " The KV heads then follow from the shapes."
+    if granted:
+        others = ", ".join(f"{words} (model.{fact})" for fact, words in granted.items())
+        message += f" Also unknown, and assumed unless you state otherwise: {others}."
+    return message

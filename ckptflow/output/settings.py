@@ -1,0 +1,63 @@
+"""What to write, and how to check it: the ``target.*`` keys and the whole of a request."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError, one_of
+from ckptflow.base.units import parse_size
+from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.checkpoint import Options
+from ckptflow.source.settings import Source
+
+Level = Literal["none", "exact", "logits"]
+LEVELS: tuple[Level, ...] = ("none", "exact", "logits")  # weakest first
+SLAB_BYTES = 512 << 20
+_CHOICES = {
+    "dtype": ("keep", "float32", "float16", "bfloat16"),
+    "norms": ("te", "local"),
+    "embedding_split": ("vocab", "width"),
+}
+
+
+class Target(Struct, frozen=True):
+    layout: str
+    options: Options
+    dtype: str
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    source: Source
+    target: Target
+    output: str
+    overwrite: bool = False
+    verify: Level = "exact"
+    slab_bytes: int = SLAB_BYTES
+    config: dict[str, Any] = {}  # as the user's front end resolved it, for the manifest
+
+    def __post_init__(self) -> None:
+        one_of("verify", self.verify, LEVELS)
+
+
+def make_target(layout: str, **settings: Any) -> Target:
+    """A checked target from ``target.*`` settings; None means the default."""
+    one_of("target", layout, tuple(LAYOUTS))
+    accepted = LAYOUTS[layout].settings
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key, value in given.items():
+        if key not in (*accepted, "dtype") and not (
+            key in ("tp", "pp", "vpp", "ep") and value == 1
+        ):
+            have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
+            raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
+        if key in _CHOICES:
+            one_of(f"target.{key}", value, _CHOICES[key])
+        elif key == "tokenizer_model":
+            given[key] = str(value)
+        elif key == "max_shard_size":
+            given[key] = parse_size(value, "target.max_shard_size")
+        elif type(value) is not int or value < 1:
+            raise CkptflowError(f"target.{key}={value} must be a whole number, 1 or more.")
+    dtype = given.pop("dtype", LAYOUTS[layout].default_dtype)
+    return Target(layout, msgspec.convert(given, Options), dtype)

@@ -1,0 +1,125 @@
+"""Results in words, as labelled lines. The terminal and the UI only lay them out."""
+
+import os
+import re
+from pathlib import Path
+
+from ckptflow.base.errors import some
+from ckptflow.base.units import count, show_size
+from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.output.manifest import Manifest
+from ckptflow.output.plan import Plan
+from ckptflow.storage.paths import short_path
+
+Lines = list[tuple[str, str]]
+RANDOM_WEIGHTS = "The weights are random: this is a sample, not a trained model."
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text from a checkpoint or an error, with no control characters and no credentials."""
+    shown = "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    if len(token := os.environ.get("HF_TOKEN", "")) >= 8:
+        shown = shown.replace(token, "***")
+    return _TOKEN.sub("***", shown)
+
+
+def layout_text(layout: str, options: Options) -> str:
+    sizes = {"TP": options.tp, "PP": options.pp, "VPP": options.vpp, "EP": options.ep}
+    parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
+    parts += [f"{options.norms} norms"] * bool(options.norms and layout != "megatron_dist")
+    return ", ".join([layout, *parts])
+
+
+def verdict(manifest: Manifest) -> str:
+    result, dtype = manifest.verification, manifest.settings.dtype
+    assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
+    if result.level == "none":
+        return f"not verified (checksums only){assuming}"
+    cast = f" cast to {dtype}" * (dtype != "keep")
+    return (
+        f"verified: {count(result.tensors, 'tensor')} bit-identical to the source{cast}{assuming}"
+    )
+
+
+def verification(manifest: Manifest) -> Lines:
+    result = manifest.verification
+    lines = [("Verdict", verdict(manifest))]
+    if result.logits:
+        figures = (
+            f"same forward pass; logits up to {result.logits.largest:.3g} differ by at most "
+            f"{result.logits.max_difference:.1e}; same top token at "
+            f"{result.logits.same_top_token:.0%} of positions"
+        )
+        lines.append(("Logits", figures))
+    if before := result.source_fingerprint:
+        after = result.output_fingerprint
+        lines.append(("Fingerprint", before if before == after else f"{before} -> {after}"))
+    return lines
+
+
+def remarks(notes: list[str], warnings: list[str], left_out: list[str], random: bool) -> Lines:
+    groups = dict.fromkeys(re.sub(r"^text\..*", "text.* (the text tower)", n) for n in left_out)
+    lines = [("Left out", some(groups, 12))] if groups else []
+    lines += [("Note", note) for note in notes]
+    return lines + [("Warning", text) for text in warnings + [RANDOM_WEIGHTS] * random]
+
+
+def listed(label: str, names: list[str]) -> Lines:
+    return [(label, some(names, 12))] if names else []
+
+
+def summary(folder: Path, manifest: Manifest, up_to_date: bool) -> Lines:
+    size = sum(file.stamp.size for file in manifest.files.values())
+    source = manifest.source
+    output = layout_text(manifest.settings.layout, Options(**manifest.settings.options))
+    return [
+        ("Model", manifest.model),
+        ("Source", f"{source.hub or short_path(source.path)} ({source.layout})"),
+        (
+            "Output",
+            f"{short_path(folder)} ({output}; {show_size(size)})" + ": up to date" * up_to_date,
+        ),
+        *verification(manifest),
+        *listed("Left behind", manifest.left_behind),
+        *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
+        *([("Launch with", " ".join(manifest.launch_flags))] if manifest.launch_flags else []),
+    ]
+
+
+def source_text(description: Description) -> str:
+    return (
+        f"{short_path(description.path)} ({layout_text(description.layout, description.options)})"
+    )
+
+
+def dry_run(plan: Plan, folder: Path, free: int, flags: list[str]) -> Lines:
+    description, tensors = plan.description, len(plan.description.arch.shapes())
+    files = [("File", f"{show_size(size):>9}  {name}") for name, size in plan.sizes.items()]
+    if len(files) > 40:
+        files[30:] = [("File", f"... and {len(files) - 30} more")]
+    room = "" if free >= plan.nbytes else ": not enough"
+    return [
+        ("Model", description.arch.summary()),
+        ("Source", source_text(plan.source)),
+        (
+            "Output",
+            f"{short_path(folder)} ({layout_text(description.layout, description.options)})",
+        ),
+        (
+            "Plan",
+            f"{count(tensors, 'tensor')} in {count(len(plan.slabs), 'slab')}, dtype {plan.dtype}",
+        ),
+        *files,
+        ("Disk", f"{show_size(plan.nbytes)} needed, {show_size(free)} free{room}"),
+        ("Memory", "under 512 MiB, whatever the model's size"),
+        *listed("Assuming", description.assumptions),
+        *listed("Left behind", description.attachments.left_behind),
+        *remarks(
+            description.notes,
+            description.warnings,
+            plan.left_out,
+            description.attachments.random_weights,
+        ),
+        *([("Launch with", " ".join(flags))] if flags else []),
+    ]

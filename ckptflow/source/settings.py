@@ -1,0 +1,33 @@
+"""What to read: the ``source.*`` keys."""
+
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError, one_of
+from ckptflow.families.base import Facts
+from ckptflow.layouts import LAYOUTS
+
+SOURCES = ("auto", *dict.fromkeys(layout.source for layout in LAYOUTS.values()))
+REPLICA_TOLERANCE = 0.02  # Llama 3 70B's norms are reported to differ by up to 0.01 between shards
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    path: str
+    layout: str = "auto"
+    tokenizer: str | None = None
+    base: str | None = None
+    facts: Facts = {}
+    replica_tolerance: float = REPLICA_TOLERANCE
+    checklist: bool = False
+    hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
+    unfetched: list[str] = []  # what else the Hub has there
+    opaque: bool = False  # read it as a model of no known family, as an earlier conversion did
+
+    def __post_init__(self) -> None:
+        one_of("source", self.layout, (*SOURCES, *(n for n in LAYOUTS if n not in SOURCES)))
+        if not isinstance(self.facts, dict) or not all(isinstance(key, str) for key in self.facts):
+            raise CkptflowError(
+                f"model must be a dict of facts, such as {{'num_heads': 40}}, "
+                f"not {self.facts!r:.60}. Presets are for the commands."
+            )
+        if not isinstance(self.replica_tolerance, int | float) or not self.replica_tolerance >= 0:
+            raise CkptflowError("source.replica_tolerance must be 0 or more.")

@@ -1,0 +1,56 @@
+"""ckptflow.json: what an output's own config files have no place for."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.families.base import Facts
+from ckptflow.layouts.checkpoint import SIDECAR, Description, facts_of
+from ckptflow.storage.files import json_bytes, read_json
+
+FORMAT_VERSION = 1
+T = TypeVar("T")
+
+
+class Sidecar(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    layout: str = ""
+    family: str = ""
+    architecture: Facts = {}
+    hf_config: dict[str, Any] = {}
+    random_weights: bool = False
+
+
+def read_versioned(path: Path, kind: type[T]) -> T:
+    """One of our own JSON files. Keys that this version does not know are passed over."""
+    content = read_json(path)
+    version = content.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CkptflowError(f"{path} has format_version {version}. Upgrade ckptflow to read it.")
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise CkptflowError(f"{path} is not as ckptflow wrote it: {error}.") from None
+
+
+def read_sidecar(root: Path) -> Sidecar:
+    return read_versioned(root / SIDECAR, Sidecar) if (root / SIDECAR).is_file() else Sidecar()
+
+
+def sidecar_bytes(description: Description) -> bytes:
+    facts = {
+        name: v
+        for name, v in facts_of(description.arch).items()
+        if name not in description.unstated
+    }
+    sidecar = Sidecar(
+        layout=description.layout,
+        family=description.arch.family(),
+        architecture=facts,
+        hf_config=description.attachments.hf_config,
+        random_weights=description.attachments.random_weights,
+    )
+    return json_bytes(msgspec.to_builtins(sidecar))

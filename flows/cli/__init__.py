@@ -1,0 +1,1 @@
+"""Hydra, arguments and the terminal. Nothing here imports Prefect."""

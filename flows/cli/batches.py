@@ -1,0 +1,116 @@
+"""Batch files, and the globs in them."""
+
+import copy
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.layouts.megatron.folders import still_being_written
+from ckptflow.output.settings import make_target
+from ckptflow.source import hub
+from ckptflow.storage.files import read_yaml
+from ckptflow.storage.paths import user_path
+from flows.cli import config
+from flows.cli.config import Resolved
+from flows.cli.job import OUTPUTS, runner_of, source_label, target_label
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NAME = "{name}"
+
+
+class Batch(NamedTuple):
+    name: str
+    jobs: list[Resolved]
+    cron: str | None
+    interval: float | None  # seconds
+
+
+def read_batch(overrides: list[str], own: Path | None) -> Batch:
+    names = [each.removeprefix("batch=") for each in overrides if each.startswith("batch=")]
+    if not names:
+        raise CkptflowError("Name a batch with batch=NAME. See --help.")
+    path = config.find("batch", names[-1], own)
+    content = read_yaml(path)
+    jobs = content.get("jobs") if isinstance(content, dict) else None
+    if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
+        raise CkptflowError(f"{path} needs `jobs`: a list of mappings of convert's keys.")
+    if unknown := [str(key) for key in content if key not in ("jobs", "cron", "interval")]:
+        raise CkptflowError(
+            f"{path} has the key {unknown[0]}. A batch has jobs, cron and interval."
+        )
+    cron, interval = content.get("cron"), content.get("interval")
+    if cron and interval:
+        raise CkptflowError(f"{path} has both cron and interval. Keep one.")
+    shared = [each for each in overrides if not each.startswith("batch=")]
+    resolved = []
+    for number, job in enumerate(jobs, 1):
+        try:
+            resolved.append(_checked(config.compose([*_overrides(job), *shared], own)))
+        except CkptflowError as error:
+            raise CkptflowError(f"{path}, job {number}: {error}") from None
+    if len({job["dry_run"] for job in resolved}) > 1:
+        raise CkptflowError(
+            f"{path}: dry_run applies to a whole batch. Give it on the command line."
+        )
+    return Batch(names[-1], resolved, cron and str(cron), _seconds(interval, path))
+
+
+def _overrides(job: dict[Any, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in job.items():
+        if isinstance(value, dict):
+            yield from _overrides(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={'null' if value is None else value}"
+
+
+def _checked(job: Resolved) -> Resolved:
+    make_target(**job["target"])
+    runner_of(job["runner"])
+    if _is_glob(job) and _NAME not in (job["output"]["path"] or _NAME):
+        raise CkptflowError(f"with a glob, output.path needs {_NAME}, which stands for each match.")
+    return job
+
+
+def _seconds(interval: object, path: Path) -> float | None:
+    if interval is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(interval))
+    if not match or not float(match[1]):
+        raise CkptflowError(f"{path}: interval is seconds, or a number with s, m, h or d.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _is_glob(job: Resolved) -> bool:
+    path = job["source"]["path"] or ""
+    return glob.has_magic(path) and not path.startswith(hub.SCHEME) and not user_path(path).exists()
+
+
+def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
+    """Each job as the disk is now, and the reason if it must wait for another time."""
+    for job in jobs:
+        if not _is_glob(job):
+            yield job, ""
+            continue
+        pattern = user_path(job["source"]["path"])
+        fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
+        matches = sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
+        if not matches:
+            yield job, "no match yet"
+        for match in matches:
+            one, name = copy.deepcopy(job), "/".join(match.parts[fixed:])
+            owner = job["model"]["name"] or Path(*pattern.parts[:fixed]).resolve().name
+            output = job["output"]["path"] or str(OUTPUTS / owner / _NAME / target_label(job))
+            one["source"]["path"], one["output"]["path"] = str(match), output.replace(_NAME, name)
+            try:
+                waiting = still_being_written(match)
+            except CkptflowError:  # a broken tracker file fails the job, and not the batch
+                waiting = False
+            yield one, "still being written" * waiting
+
+
+def labels(job: Resolved) -> tuple[str, str]:
+    """What names and tags a run."""
+    return source_label(job), target_label(job)

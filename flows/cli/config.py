@@ -1,0 +1,175 @@
+"""Composes configs with Hydra, and words its errors for the person who typed the command."""
+
+import difflib
+import itertools
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import conf
+from ckptflow.base.errors import CkptflowError
+from ckptflow.storage.files import read_text
+from ckptflow.storage.paths import user_path
+from conf.schema import Config
+
+Resolved = dict[str, Any]
+BUILT_IN = Path(conf.__file__).parent
+GROUPS = ("model", "source", "target", "runner")
+# Hydra's grammar trips over '=', ',', '~' and other scripts, so these never go through it.
+_LITERAL = (
+    "source.path",
+    "source.tokenizer",
+    "source.base",
+    "target.tokenizer_model",
+    "output.path",
+    "runner.address",
+)
+
+ConfigStore.instance().store("schema", Config)
+
+
+def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
+    return sorted(path.stem for path in folder.glob(f"{group}/*.yaml")) if folder else []
+
+
+def choices_text(*groups: str) -> str:
+    lists = (f"{group}: {', '.join(choices(group))}" for group in groups)
+    return "".join("\n" + textwrap.fill(text, 96, subsequent_indent="  ") for text in lists)
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        hint = (
+            f" For a checkpoint, write source.path={override}." if Path(override).exists() else ""
+        )
+        raise CkptflowError(f"{override!r} is not of the form KEY=VALUE.{hint}")
+    return key.lstrip("+"), value
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def require_only(overrides: list[str], command: str, *groups: str) -> None:
+    for key, _ in map(_split, overrides):
+        if key.partition(".")[0] not in groups:
+            raise CkptflowError(
+                f"{command} has no key {key}. It takes {' and '.join(groups)} keys."
+            )
+
+
+def find(group: str, name: str, own: Path | None) -> Path:
+    """A group's file. Hydra would pass over a user's file with a built-in name in silence."""
+    built_in, theirs = choices(group), choices(group, own)
+    if own and name in theirs and name in built_in and own.resolve() != BUILT_IN:
+        raise CkptflowError(
+            f"{own / group / name}.yaml has the name of a built-in {group}. Rename your file."
+        )
+    if name not in built_in + theirs:
+        hint = (
+            " To run several, add --multirun." if "," in name else _guess(name, built_in + theirs)
+        )
+        raise CkptflowError(
+            f"There is no {group}={name}.{hint} Choose from: {', '.join(built_in + theirs)}."
+        )
+    return (own if own and name in theirs else BUILT_IN) / group / f"{name}.yaml"
+
+
+def _guess(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, 1) or [
+        k for k in known if k.endswith(f".{word}")
+    ]
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+@contextmanager
+def _search_path(own: Path | None) -> Iterator[list[str]]:
+    """Hydra gets a plain UTF-8 copy of the user's files: a BOM would disable their headers."""
+    if own is None:
+        yield []
+        return
+    if not own.is_dir():
+        raise CkptflowError(f"--config-dir {own} is not a folder.")
+    with tempfile.TemporaryDirectory() as copy:
+        for group in GROUPS:
+            Path(copy, group).mkdir()
+            for path in own.glob(f"{group}/*.yaml"):
+                text = read_text(path) if path.stat().st_size else ""
+                Path(copy, group, path.name).write_text(text, encoding="utf-8")
+        yield [f"hydra.searchpath=['file://{copy}']"]
+
+
+def all_keys() -> list[str]:
+    schema = OmegaConf.to_container(OmegaConf.structured(Config))
+    assert isinstance(schema, dict)
+    nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
+    return [*GROUPS, "verify", "dry_run", *nested]
+
+
+def compose(overrides: list[str], own: Path | None = None) -> Resolved:
+    literal, rest, chosen, known = {}, [], {}, all_keys()
+    with _search_path(own) as search:
+        for key, value in map(_split, overrides):
+            if key not in known and not key.startswith(("hydra.", "hydra/")):
+                raise CkptflowError(f"There is no key {key}.{_guess(key, known)} See --help.")
+            if key in GROUPS:
+                chosen[key] = find(key, value, own)
+            if key in _LITERAL:
+                literal[key] = None if value == "null" else _unquoted(value)
+            else:
+                rest.append(f"{key}={value}")
+        try:
+            with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+                resolved: Any = OmegaConf.to_container(
+                    hydra.compose("config", search + rest), resolve=True
+                )
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise CkptflowError(
+                _explain(error, [p for p in chosen.values() if BUILT_IN not in p.parents])
+            ) from None
+    for key, text in literal.items():
+        group, name = key.split(".")
+        resolved[group][name] = text
+    if "model" in chosen and chosen["model"].stem != "auto":
+        resolved["model"]["name"] = resolved["model"]["name"] or chosen["model"].stem
+    return dict(resolved)
+
+
+def _explain(error: BaseException, own_files: list[Path]) -> str:
+    chain = [error, *filter(None, [error.__cause__])]
+    lines = [line.strip() for each in chain for line in str(each).splitlines()]
+    useful = [x for x in lines if x and not x.startswith(("object_type", "reference_type", "See "))]
+    where = f" (with {', '.join(map(str, own_files))})" if own_files else ""
+    return f"The config is not valid{where}: " + "; ".join(list(dict.fromkeys(useful))[:4])
+
+
+def sweep(overrides: list[str]) -> list[list[str]]:
+    """Every combination of Hydra's sweeps, such as ``target=a,b`` or ``target.tp=range(1,3)``."""
+    axes = []
+    for key, value in map(_split, overrides):
+        values = [value]
+        if key in _LITERAL:
+            whole = _unquoted(value) != value or user_path(value).exists()
+            values = values if whole or key == "output.path" else value.split(",")
+        else:
+            try:
+                parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
+                values = (
+                    list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else values
+                )
+            except HydraException as error:
+                raise CkptflowError(_explain(error, [])) from None
+        axes.append([f"{key}={each}" for each in values])
+    return [list(combination) for combination in itertools.product(*axes)]

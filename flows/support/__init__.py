@@ -1,1 +1,0 @@
-"""What the commands share: arguments, configs, the terminal, servers and running tasks."""

@@ -1,0 +1,102 @@
+"""What we write loads strictly where Transformer Engine is installed, and comes back from there."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+import ckptflow
+from tests import models
+from tests.layouts.megatron import judge, test_clip
+from tests.layouts.megatron.judge import TOKENS, Split
+
+pytestmark = pytest.mark.te
+RELEASES = ("0.16.1", "0.21.0")
+FORMATS = ("torch", "torch_dist")
+# Each case is a model and a target, then "grouped" for grouped GEMM.
+CASES = {
+    Split(tp=2): [
+        f"{name} {target}" for name in models.DECODERS for target in ("megatron", "megatron_dist")
+    ],
+    Split(pp=2, vpp=2): ["llama3_tied megatron", "qwen3 megatron_dist"],
+    Split(ep=2): ["qwen3_moe megatron", "mixtral megatron_dist", "qwen3_moe megatron_dist grouped"],
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(r, marks=pytest.mark.xdist_group(r)) for r in RELEASES]
+)
+def run(request):
+    with judge.with_transformer_engine(request.param) as in_that_release:
+        ((found,),) = in_that_release(Split(), [("release", {})])
+        assert found.startswith(request.param)
+        yield in_that_release
+
+
+def job(hf, source, outputs, grouped=False):
+    arguments = {"spec": judge.describe(hf), "source": source, "outputs": outputs}
+    return "load_and_save", arguments | {"grouped": grouped}
+
+
+@pytest.mark.parametrize("split", CASES, ids=str)
+def test_it_loads_strictly_and_what_it_saves_is_the_same_model(split, run, hf_model, tmp_path):
+    jobs, forward = [], {}
+    for case in CASES[split]:
+        name, target, *words = case.split()
+        sizes = split._asdict() if target == "megatron" else {}
+        ours = ckptflow.convert(hf_model(name), tmp_path / case / "ours", target, **sizes).path
+        outputs = {form: tmp_path / case / form for form in FORMATS}
+        jobs.append(job(hf_model(name), ours, outputs, "grouped" in words))
+        if not words:  # whether each weight landed in its place shows only in a forward pass
+            forward[case] = judge.logits_job(hf_model(name), outputs["torch"])
+    run(split, jobs)
+    for case, outputs in zip(forward, judge.run(split, list(forward.values())), strict=True):
+        expected = models.logits(hf_model(case.split()[0]), TOKENS)
+        assert judge.distance(outputs, expected) < 2e-5, case
+    for case in CASES[split]:
+        hf = hf_model(case.split()[0])
+        for form in FORMATS:
+            done = ckptflow.convert(
+                tmp_path / case / form, tmp_path / case / f"{form} back", base=hf
+            )
+            models.assert_same_tensors(models.saved_tensors(done.path), models.saved_tensors(hf))
+            assert torch.equal(models.logits(done.path), models.logits(hf))
+            assert done.manifest["assumptions"] == []
+
+
+@pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
+def test_an_output_of_the_first_release_fails_here(target, run, in_release, hf_model, tmp_path):
+    in_release({"source": hf_model(), "output": tmp_path / "old", "target": target})
+    with pytest.raises(RuntimeError, match=r"final_layernorm\._extra_state"):
+        run(Split(), [job(hf_model(), tmp_path / "old", {})])
+    ckptflow.convert(hf_model(), tmp_path / "old", target, overwrite=True)
+    run(Split(), [job(hf_model(), tmp_path / "old", {})])
+
+
+@pytest.mark.parametrize("target", test_clip.FILES)
+def test_the_clip_tower(target, run, tmp_path):
+    config = transformers.CLIPVisionConfig(**test_clip.VISION)
+    models.randomise(transformers.CLIPVisionModel(config)).save_pretrained(hf := tmp_path / "hf")
+    ours = ckptflow.convert(hf, tmp_path / "ours", target, tp=2, norms="te").path
+    (saved := tmp_path / "saved").mkdir()
+    arguments = {"spec": test_clip.SPEC, "file_pattern": f"{ours}/{test_clip.FILES[target]}"}
+    arguments["saved_pattern"] = f"{saved}/state_dict_tp_{{}}.pt"
+    run(Split(tp=2), [("load_and_save_clip", arguments)])
+    assert ckptflow.diff(ours, saved, base=hf).same
+
+
+def test_smollm2_comes_back_with_only_a_tokenizer_and_stops(run, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ours = ckptflow.convert(f"hf://{name}", tmp_path / "ours", "megatron", tp=3, dtype="float32")
+    run(Split(tp=3), [job(ours.manifest["source"]["path"], ours.path, {"torch": tmp_path / "run"})])
+    files = ["tokenizer.json", "tokenizer_config.json"]
+    snapshot_download(name, allow_patterns=files, local_dir=tmp_path / "tokenizer")
+    back = ckptflow.convert(tmp_path / "run", tmp_path / "back", tokenizer=tmp_path / "tokenizer")
+    answer = models.reply(back.path)
+    print(answer)
+    assert "Paris" in answer
+    assert answer.endswith("<|im_end|>")
+    assert answer == models.reply(ours.manifest["source"]["path"])
+    shutil.rmtree(tmp_path)
