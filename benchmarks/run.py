@@ -93,7 +93,9 @@ def median(runs: list[Measurement]) -> Measurement:
 
 
 def print_table(title: str, runs: dict[str, list[Measurement]]) -> None:
-    header = [title, "Seconds", "Range", "Peak MiB", *[f"Against {COPY}"] * (COPY in runs)]
+    header = [title, "Seconds", "Range", "Peak MiB"]
+    if COPY in runs:
+        header.append(f"Against {COPY}")
     rows = [header, ["---", *["--:"] * (len(header) - 1)]]
     for name, each in runs.items():
         (seconds, peak), times = median(each), sorted(run.seconds for run in each)
@@ -137,22 +139,21 @@ def scaling(work: Path, output: Path, repeats: int) -> None:
 
 
 def reads(source: Path, output: Path) -> None:
-    from ckptflow import conversion
-    from ckptflow.output.destination import Destination
+    from ckptflow import conversion, steps
+    from ckptflow.base.runner import Runner
     from ckptflow.output.settings import Request, make_target
-    from ckptflow.output.slabs import write_slab
     from ckptflow.source.settings import Source
 
-    model = conversion.read(Source(path=str(source)))[1]
+    model = conversion.read(origin := Source(path=str(source)))
     size = sum(stamp.size for stamp in model.description.files.values())
     print("\n| TP | Bytes that `save` reads, over the source's |\n|--:|--:|")
     for tp in (1, 2, 4, 8):
-        request = Request(source=Source(path=""), target=make_target("megatron", tp=tp), output="")
-        plan, destination = conversion.plan_for(model, request), Destination(str(output))
-        with destination.locked():
-            staging, before = destination.stage(plan), bytes_read()
-            for slab in plan.slabs:
-                write_slab(slab, str(staging))
+        request = Request(source=origin, target=make_target("megatron", tp=tp), output=str(output))
+        planned = conversion.Conversion(request, Runner(), model)
+        with planned.destination.locked():
+            staging, before = steps.stage(planned.destination, planned.plan), bytes_read()
+            for slab in planned.plan.slabs:
+                steps.save(slab, staging)
             print(f"| {tp} | {(bytes_read() - before) / size:.3f} |", flush=True)
             shutil.rmtree(staging)
 

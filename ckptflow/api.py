@@ -8,10 +8,11 @@ import msgspec
 
 from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Runner
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
 from ckptflow.families.base import Facts
-from ckptflow.layouts.checkpoint import Model, facts_of
+from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import REPLICA_TOLERANCE, Source
@@ -29,8 +30,8 @@ class OpenCheckpoint:
     def __init__(self, model: Model) -> None:
         self._model, self._tensors = model, canonical(model)
         self.layout: str = model.description.layout
-        self.family: str = model.description.arch.family()
-        facts = facts_of(model.description.arch)
+        self.family: str = model.description.arch.family
+        facts = model.description.arch.facts()
         self.architecture: Facts = facts | dict.fromkeys(model.description.unstated)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
@@ -62,7 +63,7 @@ def _text(path: PathLike | None) -> str | None:
 
 def read_model(path: PathLike, facts: Facts | None, base: PathLike | None) -> Model:
     source = Source(path=os.fspath(path), facts=facts or {}, base=_text(base))
-    return conversion.read(hub.fetch(source))[1]
+    return conversion.read(hub.fetch(source))
 
 
 def open_checkpoint(
@@ -111,5 +112,5 @@ def convert(
     )
     for internal in ("opaque", "unfetched"):
         del request.config["source"][internal]
-    path, manifest, up_to_date = conversion.run(request)
-    return Converted(path, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))
+    path, manifest, up_to_date = conversion.convert(request, Runner())
+    return Converted(Path(path), up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

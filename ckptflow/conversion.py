@@ -1,199 +1,235 @@
-"""The steps of a conversion that both front ends share, and the whole of it on plain threads."""
+"""The order of a conversion. A runner carries out each step: on plain threads, or as a task."""
 
 import shlex
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
-from ckptflow.base.threads import on_threads
-from ckptflow.checks import earlier, exact, logits, published
-from ckptflow.checks.crcs import check_crcs
-from ckptflow.checks.fingerprint import digest_all
-from ckptflow.checks.source import check_source, drift_warnings
+from ckptflow.base.runner import Job, Runner
+from ckptflow.base.threads import even_runs, far_apart
+from ckptflow.checks import earlier, logits, published
+from ckptflow.checks.fingerprint import digest_groups, matched
+from ckptflow.checks.source import drift_warnings
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Checkpoint, Model
+from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
 from ckptflow.layouts.megatron.arguments import OUTPUT
 from ckptflow.output import manifest as manifests
-from ckptflow.output.destination import Destination
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
-from ckptflow.output.plan import Plan, split
+from ckptflow.output.plan import Plan, writes_of
 from ckptflow.output.settings import LEVELS, Request
-from ckptflow.output.slabs import Receipt, seal, source_digests, write_slab, write_small
+from ckptflow.output.slabs import slab_holds, source_digests, waves
 from ckptflow.source import hub
-from ckptflow.source.load import load
-from ckptflow.source.locate import locate
-from ckptflow.source.rename import in_rotary_order, rename
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
-from ckptflow.storage.files import require_unchanged
-from ckptflow.storage.paths import user_path
-from ckptflow.tensors.digest import SourceDigests
-from ckptflow.tensors.stream import Tick, no_tick
-
-UNVERIFIED = Verification("none", "unverified")
+from ckptflow.storage import Place, user_place
+from ckptflow.storage.files import require_unchanged, stamps, write_small
+from ckptflow.tensors.digest import Digests
 
 
 class Outcome(NamedTuple):
-    path: Path
+    path: Place
     manifest: Manifest
     up_to_date: bool
 
 
-def with_folder(flags: list[str], folder: Path) -> list[str]:
-    return [flag.replace(OUTPUT, shlex.quote(str(folder))) for flag in flags]
+def convert(
+    request: Request, runner: Runner, before_writing: Callable[[Plan], None] = lambda _: None
+) -> Outcome:
+    request = as_converted_before(request)
+    if hub.is_remote(request.source):
+        request = replace(request, source=runner.call(steps.fetch, request.source))
+    conversion = Conversion(request, runner, read(request.source, runner))
+    with conversion.destination.locked():
+        if manifest := conversion.confirm():
+            return Outcome(conversion.folder, manifest, True)
+        before_writing(conversion.plan)
+        return Outcome(conversion.folder, conversion.carry_out(), False)
 
 
-def read(source: Source) -> tuple[Checkpoint, Model]:
-    checkpoint = load(locate(source), source)
-    return checkpoint, rename(checkpoint)
+def read(source: Source, runner: Runner | None = None) -> Model:
+    runner = runner or Runner()
+    return runner.call(steps.rename, runner.call(steps.load, source))
 
 
 def as_converted_before(request: Request) -> Request:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
-    output = user_path(request.output)
+    output = user_place(request.output)
     if request.overwrite or request.source.facts or not (output / MANIFEST).is_file():
         return request
     record = read_sidecar(output)
-    if (record.family, record.layout) != (Opaque.family(), request.target.layout):
+    if (record.family, record.layout) != (Opaque.family, request.target.layout):
         return request
     return replace(request, source=replace(request.source, opaque=True))
 
 
-def plan_for(model: Model, request: Request) -> Plan:
-    ordered = in_rotary_order(model, LAYOUTS[request.target.layout].rotary)
-    return split(ordered, request.target, request.slab_bytes)
-
-
-def destination_for(plan: Plan, request: Request) -> Destination:
+def output_folder(request: Request, source: Description) -> Place:
+    """Where the output goes, once nothing that headers show speaks against it."""
     if request.verify == "logits":
-        logits.require_runnable(plan.source)
-    destination = Destination(request.output)
-    destination.require_usable(plan.source)
-    return destination
-
-
-def needs_stronger_check(manifest: Manifest, request: Request) -> bool:
-    return LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level)
-
-
-def needs_source_check(manifest: Manifest, source: Source) -> bool:
-    """Whether this run asks more of the source than an output that is up to date has shown."""
-    drift = max(manifest.source.replica_drift.values(), default=0)
-    return source.checklist or drift > source.replica_tolerance
-
-
-def with_logits(
-    verification: Verification, source: Checkpoint, folder: Path, dtype: str, tick: Tick = no_tick
-) -> Verification:
-    figures = logits.check_logits(source, exact.reopen(folder)[0], dtype, tick)
-    return replace(verification, level="logits", logits=figures)
-
-
-def publish(
-    request: Request,
-    plan: Plan,
-    destination: Destination,
-    staging: Path,
-    files: dict[str, FileRecord],
-    verification: Verification,
-    receipts: list[Receipt],
-    drift: dict[str, float],
-) -> Manifest:
-    require_unchanged(plan.source.files)
-    for name, file in plan.description.attachments.side_files.items():
-        if file.sha256 and file.sha256 != files[name].sha256:
-            raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
-    write_small(staging / SUMS, manifests.sums_bytes(files))
-    warnings = plan.description.warnings + drift_warnings(drift)
-    if underflows := sum(receipt.underflows for receipt in receipts):
-        warnings.append(f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero.")
-    source = plan.source
-    manifest = Manifest(
-        revision=manifests.REVISION,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        versions=manifests.versions(),
-        config=request.config,
-        source=SourceRecord(source.path, source.layout, request.source.hub, source.files, drift),
-        settings=manifests.settings_of(plan),
-        model=plan.description.arch.summary(),
-        random_weights=plan.description.attachments.random_weights,
-        verification=verification,
-        assumptions=plan.description.assumptions,
-        fact_origins=source.origins,
-        launch_flags=with_folder(plan.launch_flags, destination.path),
-        left_out=plan.left_out,
-        left_behind=source.attachments.left_behind,
-        notes=plan.description.notes,
-        warnings=warnings,
-        files=files | {SUMS: manifests.checksum(staging / SUMS)},
+        logits.require_runnable(source)
+    folder, own = user_place(request.output).resolve(), Place(source.path)
+    side_files = (file.path for file in source.attachments.side_files.values() if file.path)
+    in_use = [own, *map(Place, source.files), *map(Place, side_files)]
+    holds_source = any(
+        p.is_relative_to(folder) or p.resolve().is_relative_to(folder) for p in in_use
     )
-    write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
-    published.require_replaceable(destination.path, manifest.files, request.overwrite)
-    destination.publish(staging)
-    return manifest
-
-
-def refresh(destination: Destination, plan: Plan, manifest: Manifest) -> Manifest:
-    """Record new stamps, a new verdict, or the new place of a folder that was moved."""
-    manifest = replace(manifest, launch_flags=with_folder(plan.launch_flags, destination.path))
-    current = replace(
-        manifest, assumptions=plan.description.assumptions, fact_origins=plan.source.origins
-    )
-    if manifest.revision >= manifests.REVISION:
-        manifest = current
-    if manifest != manifests.read_manifest(destination.path):
-        destination.rewrite_manifest(manifest)
-    # What we know today of an earlier release's output is told, and not written into it.
-    if lacks := earlier.compare(destination.path, manifest, plan)[1]:
-        current = replace(current, warnings=[*current.warnings, earlier.advice(lacks)])
-    return current
-
-
-def run(request: Request) -> Outcome:
-    request = as_converted_before(replace(request, source=hub.fetch(request.source)))
-    checkpoint, model = read(request.source)
-    plan = plan_for(model, request)
-
-    def verify(folder: Path, known: SourceDigests) -> Verification:
-        if request.verify == "none":
-            return UNVERIFIED
-        comparison = exact.compare(
-            model, plan.description, plan.dtype, exact.reopen(folder)[1], known
+    if source.files and (holds_source or folder.is_relative_to(own)):
+        raise CkptflowError(
+            f"{folder} overlaps the source {own}, which is never written to. "
+            "Choose another output.path."
         )
-        verification = comparison.conclude(digest_all(comparison.tensors()))
-        if request.verify == "logits":
-            return with_logits(verification, checkpoint, folder, plan.dtype)
-        return verification
+    folder.storage.destination(str(folder)).require_usable()
+    return folder
 
-    destination = destination_for(plan, request)
-    with destination.locked():
-        if manifest := published.up_to_date(destination.path, plan, model, request.overwrite):
-            if needs_source_check(manifest, request.source):
-                check_source(model, request.source)
-            if needs_stronger_check(manifest, request):
-                manifest = replace(manifest, verification=verify(destination.path, []))
-            return Outcome(destination.path, refresh(destination, plan, manifest), True)
-        drift = check_source(model, request.source)
-        staging = destination.stage(plan)
-        receipts, files = write(plan, staging)
+
+class Conversion:
+    """One model on its way to one folder. Making it plans, and moves no byte."""
+
+    def __init__(self, request: Request, runner: Runner, model: Model) -> None:
+        self.request, self.runner, self.model = request, runner, model
+        ordered = runner.call(steps.permute_heads, model, LAYOUTS[request.target.layout].rotary)
+        self.plan = runner.call(steps.split_tp, ordered, request.target, request.slab_bytes)
+        self.folder = output_folder(request, model.description)
+        self.destination = self.folder.storage.destination(str(self.folder))
+        self.launch_flags = [
+            flag.replace(OUTPUT, shlex.quote(str(self.folder))) for flag in self.plan.launch_flags
+        ]
+
+    def confirm(self) -> Manifest | None:
+        """The manifest, if the folder already is this conversion and passes what is now asked."""
+        request, runner, plan = self.request, self.runner, self.plan
+        manifest = published.up_to_date(
+            self.folder, plan, self.model, request.overwrite, runner.tick
+        )
+        if manifest is None:
+            return None
+        drift = max(manifest.source.replica_drift.values(), default=0)
+        if request.source.checklist or drift > request.source.replica_tolerance:
+            runner.call(steps.check_source, self.model, request.source, runner.tick)
+        if LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level):
+            self._forget_the_bytes()
+            manifest = replace(manifest, verification=self._check(str(self.folder), [], {})[1])
+        return self._refresh(replace(manifest, launch_flags=self.launch_flags))
+
+    def _refresh(self, manifest: Manifest) -> Manifest:
+        """Record new stamps, a new verdict, or the new place of a folder that was moved."""
+        origins, assumptions = self.plan.source.origins, self.plan.output.assumptions
+        told = replace(manifest, assumptions=assumptions, fact_origins=origins)
+        # What we know today of an earlier release's output is told, and not written into it.
+        kept = told if manifest.revision >= manifests.REVISION else manifest
+        if kept != manifests.read_manifest(self.folder):
+            self.destination.replace_file(MANIFEST, manifests.manifest_bytes(kept))
+        if lacks := earlier.compare(self.folder, manifest, self.plan)[1]:
+            return replace(told, warnings=[*told.warnings, earlier.advice(lacks)])
+        return told
+
+    def carry_out(self) -> Manifest:
+        drift = self.runner.call(
+            steps.check_source, self.model, self.request.source, self.runner.tick
+        )
+        staging = self.runner.call(steps.stage, self.destination, self.plan)
+        digests, warnings = self._write(staging)
+        self._forget_the_bytes()
+        files, verification = self._check(staging, list(self.plan.sizes), digests)
+        manifest = self._manifest(verification, drift, warnings)
+        return self._publish(Place(staging), manifest, files)
+
+    def _write(self, staging: str) -> tuple[Digests, list[str]]:
+        """The digests of the source's tensors as they were read, and warnings."""
+        plan, runner = self.plan, self.runner
+        jobs = [
+            Job(
+                steps.save,
+                (slab, staging),
+                nbytes=sum(write.length for write in writes_of(slab)),
+                still_holds=partial(slab_holds, slab, staging, runner.tick),
+            )
+            for slab in plan.slabs
+        ]
+        if runner.across_hosts:
+            order = waves(plan.slabs)
+        else:
+            order = [far_apart(list(range(len(jobs))), runner.workers)]
+        receipts = runner.map("save", jobs, order)
         require_unchanged(plan.source.files)
-        check_crcs(model, receipts)
-        verification = verify(staging, source_digests(plan.slabs, receipts))
-        manifest = publish(
-            request, plan, destination, staging, files, verification, receipts, drift
+        runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)
+        warnings = []
+        if underflows := sum(receipt.underflows for receipt in receipts):
+            warnings.append(
+                f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero."
+            )
+        return source_digests(plan.slabs, receipts), warnings
+
+    def _forget_the_bytes(self) -> None:
+        """For hundreds of ranks, each byte's place takes the memory that verifying needs."""
+        self.plan = replace(self.plan, weights=[], slabs=[])
+
+    def _check(
+        self, folder: str, to_sum: list[str], known: Digests
+    ) -> tuple[dict[str, FileRecord], Verification]:
+        """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
+        request, runner, plan = self.request, self.runner, self.plan
+        comparison, groups = None, []
+        if request.verify != "none":
+            comparison = runner.call(steps.reopen, folder, self.model, plan.output, plan.dtype)
+            unknown = (tensor for tensor in comparison.tensors() if tensor not in known)
+            groups = digest_groups(unknown, 2 * request.slab_bytes)
+        stamped = stamps(Place(folder, name) for name in plan.sizes)
+        largest_first = sorted(to_sum, key=lambda name: -plan.sizes[name])
+        sums = [
+            Job(steps.checksum, (folder, names), sum(map(plan.sizes.__getitem__, names)), stamped)
+            for names in even_runs(largest_first, plan.sizes.__getitem__, request.slab_bytes // 4)
+        ]
+        digests = [
+            Job(steps.digest, (group,), sum(t.nbytes for t in group), stamped | plan.source.files)
+            for group in groups
+        ]
+        results = runner.map("verify" if comparison else "checksum", sums + digests)
+        files = {name: file for some in results[: len(sums)] for name, file in some.items()}
+        known = known | matched(groups, results[len(sums) :])
+        return files, runner.call(steps.verify, request, folder, comparison, known, runner.tick)
+
+    def _manifest(
+        self, verification: Verification, drift: dict[str, float], warnings: list[str]
+    ) -> Manifest:
+        source, output = self.plan.source, self.plan.output
+        return Manifest(
+            revision=manifests.REVISION,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            versions=manifests.versions(),
+            config=self.request.config,
+            source=SourceRecord(
+                source.path, source.layout, self.request.source.hub, source.files, drift
+            ),
+            settings=manifests.settings_of(self.plan),
+            model=output.arch.summary(),
+            random_weights=output.attachments.random_weights,
+            verification=verification,
+            assumptions=output.assumptions,
+            fact_origins=source.origins,
+            launch_flags=self.launch_flags,
+            left_out=self.plan.left_out,
+            left_behind=source.attachments.left_behind,
+            notes=output.notes,
+            warnings=output.warnings + drift_warnings(drift) + warnings,
+            files={},
         )
-        return Outcome(destination.path, manifest, False)
 
-
-def write(
-    plan: Plan, staging: Path, tick: Tick = no_tick
-) -> tuple[list[Receipt], dict[str, FileRecord]]:
-    receipts = on_threads(partial(write_slab, folder=str(staging), tick=tick), plan.slabs)
-    seal(plan, receipts, staging)
-    records = on_threads(lambda name: manifests.checksum(staging / name, tick), plan.sizes)
-    return receipts, dict(zip(plan.sizes, records, strict=True))
+    def _publish(
+        self, staging: Place, manifest: Manifest, files: dict[str, FileRecord]
+    ) -> Manifest:
+        require_unchanged(self.plan.source.files)
+        for name, file in self.plan.output.attachments.side_files.items():
+            if file.sha256 and file.sha256 != files[name].sha256:
+                raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
+        write_small(staging / SUMS, manifests.sums_bytes(files))
+        manifest = replace(manifest, files=files | {SUMS: manifests.checksum(staging / SUMS)})
+        write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
+        published.require_replaceable(self.folder, manifest.files, self.request.overwrite)
+        self.destination.publish(str(staging))
+        return manifest

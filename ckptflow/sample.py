@@ -1,47 +1,35 @@
 """Seeded random weights of a real model's shapes, written by the same streaming engine."""
 
-from pathlib import Path
-
 import xxhash
 
-from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Runner
 from ckptflow.checks import published
-from ckptflow.families.base import Architecture, Facts
-from ckptflow.families.variants import VARIANTS
+from ckptflow.conversion import Conversion, Outcome
+from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Attachments, Description, Model
-from ckptflow.output.destination import Destination
-from ckptflow.output.manifest import Manifest
-from ckptflow.output.plan import Plan, split
 from ckptflow.output.settings import Request, Target
 from ckptflow.source.facts import build
 from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import Noise, Shape, Tensor
-from ckptflow.tensors.stream import Tick, no_tick
 
 
-def plan_sample(facts: Facts, target: Target, seed: int = 0) -> Plan:
+def random_model(facts: Facts, target: Target, seed: int = 0) -> Model:
     """``target.dtype`` is the dtype of the weights."""
     layout = LAYOUTS[target.layout]
-    fitting: list[type[Architecture]] = [
-        family for family in layout.families if set(facts) <= set(family.__struct_fields__)
-    ]
+    fitting = [family for family in layout.families if facts.keys() <= family.fact_types().keys()]
     if not fitting:
         raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(facts)}.")
-    if variant := VARIANTS.get(facts.get("model_type", "")):
-        facts = {"qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm} | facts
     arch = build(fitting[0], facts, "the preset")
     ties = arch.ties()
     tensors = {
         name: _noise(ties.get(name, name), shape, target.dtype, seed)
         for name, shape in arch.shapes().items()
     }
-    attachments = Attachments(random_weights=True)
-    description = Description(
-        path=f"seed {seed}", layout="random", arch=arch, attachments=attachments
-    )
-    return split(Model(description, tensors, layout.rotary), target)
+    marked = Attachments(random_weights=True)
+    description = Description(path=f"seed {seed}", layout="random", arch=arch, attachments=marked)
+    return Model(description, tensors, layout.rotary)
 
 
 def _noise(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
@@ -53,23 +41,19 @@ def _noise(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
 
 
 def write_sample(
-    plan: Plan, target: Target, output: str, overwrite: bool, tick: Tick = no_tick
-) -> tuple[Path, Manifest]:
+    model: Model, target: Target, output: str, overwrite: bool, runner: Runner
+) -> Outcome:
     """An earlier sample is replaced; real weights never are, unless we converted them and may."""
-    destination = Destination(output)
-    destination.require_usable(plan.source)
-    with destination.locked():
-        earlier = published.require_only_ours(destination.path)
+    source = Source(path=model.description.path)
+    request = Request(
+        source=source, target=target, output=output, overwrite=overwrite, verify="none"
+    )
+    conversion = Conversion(request, runner, model)
+    with conversion.destination.locked():
+        earlier = published.require_only_ours(conversion.folder)
         if earlier and earlier.source.layout != "random" and not overwrite:
             raise CkptflowError(
-                f"{destination.path} holds a conversion. Set output.overwrite=true to replace it "
+                f"{conversion.folder} holds a conversion. Set output.overwrite=true to replace it "
                 "with random weights, or choose another output.path."
             )
-        staging = destination.stage(plan)
-        receipts, files = conversion.write(plan, staging, tick)
-        request = Request(
-            source=Source(path=plan.source.path), target=target, output=output, overwrite=overwrite
-        )
-        return destination.path, conversion.publish(
-            request, plan, destination, staging, files, conversion.UNVERIFIED, receipts, {}
-        )
+        return Outcome(conversion.folder, conversion.carry_out(), False)

@@ -1,11 +1,11 @@
 """The type of every config key. docs/configuration.md says what each means."""
 
 from dataclasses import dataclass, field, make_dataclass
-from typing import Any, get_args
+from typing import Any
 
 from msgspec import inspect
 
-from ckptflow.families import AnyArchitecture, Opaque
+from ckptflow.families import ARCHITECTURES, Opaque
 from ckptflow.source.settings import REPLICA_TOLERANCE
 
 
@@ -18,10 +18,10 @@ def _plain_type(kind: inspect.Type) -> type:
 
 # Every field of every family is a model.* key, so a new family needs no change here.
 FACTS = {
-    fact.name: _plain_type(fact.type)
-    for family in inspect.multi_type_info([f for f in get_args(AnyArchitecture) if f is not Opaque])
-    if isinstance(family, inspect.StructType)
-    for fact in family.fields
+    name: _plain_type(inspect.type_info(kind))
+    for family in ARCHITECTURES.values()
+    if family is not Opaque
+    for name, kind in family.fact_types().items()
 }
 
 
@@ -95,3 +95,4 @@ class Config:
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     verify: str = "exact"
     dry_run: bool = False
+    history: bool = True

@@ -10,7 +10,7 @@ See docs/batches.md.
 from ckptflow.base.errors import CkptflowError
 from flows.cli import batches, command, config, terminal
 from flows.cli.job import job_of
-from flows.convert import show_plan
+from flows.convert import run_without_history, show_plan
 from flows.history import recording
 
 
@@ -27,7 +27,9 @@ def batch() -> int:
                 terminal.fail(error)
                 failures += 1
         return int(failures > 0)
-    with recording.recording(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
+    if not chosen.jobs[0]["history"]:
+        return int(batches.run_all(chosen.jobs, run_without_history)[1] > 0)
+    with recording.recorded_runs(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
         from flows.history.pipelines import convert_batch
 
         return int(not convert_batch(chosen.name, chosen.jobs, return_state=True).is_completed())

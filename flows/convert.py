@@ -27,6 +27,7 @@ How
   verify=exact|logits|none   bit for bit (default); plus a forward pass; checksums only
   dry_run=true               print the plan and the disk needed, and write nothing
   runner=threads|dask
+  history=false              run with no Prefect: no history, retries or resuming
 
 An interrupted run goes on where it stopped when the same command is given again.
 Every key is in docs/configuration.md.
@@ -35,17 +36,21 @@ Every key is in docs/configuration.md.
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 from omegaconf import OmegaConf
 
 from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.runner import Runner
 from ckptflow.checks import published
+from ckptflow.conversion import Outcome
+from ckptflow.output.outline import outline_of
 from ckptflow.output.settings import Request
 from ckptflow.report import words
 from ckptflow.source import hub
-from ckptflow.storage.paths import short_path
+from ckptflow.storage import short_path
 from flows.cli import command, config, terminal
 from flows.cli.job import Job, job_of
 from flows.history import recording
@@ -54,27 +59,43 @@ from flows.history import recording
 def show_plan(request: Request) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = hub.fetch(request.source, headers_into=Path(scratch))
-        plan = conversion.plan_for(conversion.read(source)[1], request)
-        destination = conversion.destination_for(plan, request)
+        planned = conversion.Conversion(request, Runner(), conversion.read(source))
+    plan, free = planned.plan, planned.destination.free_bytes()
     plan = replace(plan, source=replace(plan.source, path=source.hub or plan.source.path))
-    flags = conversion.with_folder(plan.launch_flags, destination.path)
-    terminal.show(words.dry_run(plan, destination.path, destination.free_bytes(), flags))
+    terminal.show(words.dry_run(plan, planned.folder, free, planned.launch_flags))
     terminal.say("Dry run: nothing was written.")
 
 
 def rehearse(request: Request) -> None:
-    """Meet every mistake that headers can show before waiting for a server."""
+    """Meet the mistakes that headers can show before waiting for a server. It plans nothing."""
     if hub.is_remote(request.source):
         return
     try:
-        request = conversion.as_converted_before(request)
-        plan = conversion.plan_for(conversion.read(request.source)[1], request)
-        published.same_conversion_in(
-            conversion.destination_for(plan, request).path, plan, request.overwrite
-        )
+        source = conversion.read(conversion.as_converted_before(request).source).description
+        outline = outline_of(source, request.target)
+        folder = conversion.output_folder(request, source)
+        published.same_conversion_in(folder, outline, request.overwrite)
     except OSError as error:
         if not can_pass(error):  # the flow tries again where that may help
             raise
+
+
+def run_without_history(config: dict[str, Any]) -> Outcome | BaseException:
+    try:
+        job = job_of(config)
+        return conversion.convert(job.request, Runner(job.runner.workers, terminal.Progress))
+    except (CkptflowError, OSError) as error:
+        return error
+
+
+def show_result(result: Outcome | BaseException, started: float, log: Path | None = None) -> bool:
+    """Whether it failed."""
+    if isinstance(result, BaseException):
+        terminal.fail(result, log)
+        return True
+    where = f"; log in {short_path(log)}" if log else ""
+    terminal.show([*words.summary(*result), ("Time", f"{time.monotonic() - started:.1f} s{where}")])
+    return False
 
 
 def convert() -> int:
@@ -95,23 +116,25 @@ def convert() -> int:
     for resolved in configs:
         try:
             job = job_of(resolved)
-            (show_plan if job.dry_run else rehearse)(job.request)
-            jobs += [] if job.dry_run else [job]
+            if job.dry_run:
+                show_plan(job.request)
+            elif resolved["history"]:
+                rehearse(job.request)
+                jobs.append(job)
+            else:
+                failures += show_result(run_without_history(resolved), started)
+                started = time.monotonic()
         except (CkptflowError, OSError) as error:
             terminal.fail(error)
             failures += 1
     if jobs:
-        with recording.recording(jobs[0].name, [job.request.source.path for job in jobs]) as log:
+        with recording.recorded_runs(
+            jobs[0].name, [job.request.source.path for job in jobs]
+        ) as log:
             from flows.history.pipelines import run_job
 
             for job in jobs:
-                result = run_job(job.config)
-                if isinstance(result, BaseException):
-                    terminal.fail(result, log)
-                    failures += 1
-                    continue
-                elapsed = ("Time", f"{time.monotonic() - started:.1f} s; log in {short_path(log)}")
-                terminal.show([*words.summary(*result), elapsed])
+                failures += show_result(run_job(job.config), started, log)
                 started = time.monotonic()
     return int(failures > 0)
 

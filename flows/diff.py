@@ -20,8 +20,8 @@ def diff() -> int:
     facts, base = command.facts_and_base(arguments, "diff")
     a, b = read_model(arguments.a, facts, base), read_model(arguments.b, facts, base)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
-    with terminal.Progress("diff", size) as progress:
-        result = diff_models(a, b, progress.advance)
+    with terminal.Progress("diff", size) as tick:
+        result = diff_models(a, b, tick)
     verdict = f"same model: {count(result.compared, 'tensor')} bit-identical"
     if not result.same:
         counts = count(len(result.tensors), "tensor"), count(len(result.fields), "field")

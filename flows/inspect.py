@@ -18,8 +18,8 @@ from ckptflow import conversion
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.checkpoint import Model, facts_of, lacking_facts
-from ckptflow.output.plan import targets_of, valid_tp_sizes
+from ckptflow.layouts.checkpoint import Model, lacking_facts
+from ckptflow.output.outline import targets_of, valid_tp_sizes
 from ckptflow.report import words
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
@@ -29,7 +29,7 @@ from flows.cli import command, terminal
 def read(source: Source, with_weights: bool) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         source = hub.fetch(source, headers_into=None if with_weights else Path(scratch))
-        model = conversion.read(source)[1]
+        model = conversion.read(source)
     return replace(
         model, description=replace(model.description, path=source.hub or model.description.path)
     )
@@ -42,8 +42,8 @@ def describe(model: Model) -> dict[str, Any]:
     return {
         "path": description.path,
         "layout": description.layout,
-        "family": description.arch.family(),
-        "architecture": facts_of(description.arch) | dict.fromkeys(description.unstated),
+        "family": description.arch.family,
+        "architecture": description.arch.facts() | dict.fromkeys(description.unstated),
         "unstated": description.unstated,
         "assumptions": description.assumptions,
         "parallel": {
@@ -72,8 +72,8 @@ def inspect() -> int:
     model = read(source, with_weights=arguments.fingerprint)
     description, found = model.description, describe(model)
     if arguments.fingerprint:
-        with terminal.Progress("fingerprint", found["bytes"]) as progress:
-            found["fingerprint"] = fingerprint(model, progress.advance)
+        with terminal.Progress("fingerprint", found["bytes"]) as tick:
+            found["fingerprint"] = fingerprint(model, tick)
     if arguments.json:
         print(json.dumps(found, indent=2))
         return 0

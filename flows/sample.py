@@ -7,11 +7,11 @@ By default they go where `convert model=NAME` looks: under $CKPTFLOW_CHECKPOINTS
 """
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.base.units import show_size
+from ckptflow.base.runner import Runner
 from ckptflow.output.settings import make_target
 from ckptflow.report import words
-from ckptflow.sample import plan_sample, write_sample
-from ckptflow.storage.paths import short_path
+from ckptflow.sample import random_model, write_sample
+from ckptflow.storage import short_path
 from flows.cli import command, config, terminal
 from flows.cli.job import facts_in, preset_folder
 
@@ -24,15 +24,14 @@ def sample() -> int:
     if not model["name"]:
         raise CkptflowError(f"Choose a preset with model=NAME.{config.choices_text('model')}")
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
-    plan = plan_sample(facts_in(model), target)
+    weights = random_model(facts_in(model), target)
     path = output["path"] or str(preset_folder(model["name"]))
-    with terminal.Progress("write and checksum", 2 * plan.nbytes) as progress:
-        folder, manifest = write_sample(plan, target, path, output["overwrite"], progress.advance)
-    layout = words.layout_text(plan.description.layout, plan.description.options)
+    runner = Runner(progress=terminal.Progress)
+    folder, manifest, _ = write_sample(weights, target, path, output["overwrite"], runner)
     terminal.show(
         [
             ("Model", manifest.model),
-            ("Sample", f"{short_path(folder)} ({layout}; {show_size(plan.nbytes)})"),
+            ("Sample", f"{short_path(folder)} ({words.output_text(manifest)})"),
             ("Warning", words.RANDOM_WEIGHTS),
         ]
     )

@@ -17,10 +17,12 @@ def schedule() -> int:
     arguments = command.parse(command.parser("schedule", __doc__ + config.choices_text("batch")))
     port, overrides = command.take_port(arguments.overrides)
     chosen = batches.read_batch(overrides, arguments.config_dir)
+    if not chosen.jobs[0]["history"]:
+        raise CkptflowError("schedule needs Prefect, so it cannot run with history=false.")
     # Each firing is a new process, which must find our packages before a tasks.py of the user's.
     search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(search)}
-    with recording.recording(chosen.name, [], standing_port=port or 0, patience=10):
+    with recording.recorded_runs(chosen.name, [], standing_port=port or 0, patience=10):
         from prefect import serve
         from prefect.types.entrypoint import EntrypointType
 

@@ -8,9 +8,8 @@ Exit status: 0 intact, 1 not as it was written, 2 trouble.
 from ckptflow.base.errors import CkptflowError, VerificationError, bullets
 from ckptflow.base.units import count
 from ckptflow.checks.published import verify_folder
-from ckptflow.output.manifest import listing
 from ckptflow.report import words
-from ckptflow.storage.paths import local_path
+from ckptflow.storage import existing_place
 from flows.cli import command, terminal
 
 
@@ -18,10 +17,10 @@ def verify() -> int:
     arguments = command.parse(command.parser("verify", __doc__, "path"))
     if arguments.overrides:
         raise CkptflowError("verify takes one folder and no keys.")
-    folder = local_path(arguments.path, "the path")
-    size = sum((folder / name).lstat().st_size for name in listing(folder))
-    with terminal.Progress("verify", 2 * size) as progress:  # once as files, once as tensors
-        manifest, problems = verify_folder(folder, progress.advance)
+    folder = existing_place(arguments.path, "the path")
+    size = sum((folder / name).size() for name in folder.listing() if (folder / name).is_file())
+    with terminal.Progress("verify", 2 * size) as tick:  # once as files, once as tensors
+        manifest, problems = verify_folder(folder, tick)
     if problems:
         terminal.fail(VerificationError(f"{folder} is not as it was written.{bullets(problems)}"))
         return 1

@@ -1,1 +1,1 @@
-"""The Prefect tasks. Each adds a cache key and retries to one call into the engine."""
+"""The engine's steps as Prefect tasks, the runner that starts them, and their artifacts."""

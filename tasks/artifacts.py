@@ -3,7 +3,6 @@
 import base64
 import re
 from collections import Counter
-from pathlib import Path
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
@@ -15,6 +14,7 @@ from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
 from ckptflow.report import words
 from ckptflow.report.rank_picture import rank_picture
+from ckptflow.storage import Place
 
 _MOST_ROWS = 600
 
@@ -29,20 +29,20 @@ def code(text: str) -> str:
 def table(header: list[str], rows: list[list[str]]) -> str:
     cells = [[code(cell) if cell else "" for cell in row] for row in rows[:_MOST_ROWS]]
     lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells)]
-    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." * (len(rows) > _MOST_ROWS)
+    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
     return "\n".join(lines) + more
 
 
 def _keys_by_kind(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
     for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
-        for name in {part.name for part in entry.parts}:
-            keys.setdefault(kind_of(name), kind_of(re.sub(r"^model\d*/", "", entry.key)))
+        for kind in {kind_of(part.name) for part in entry.parts} - keys.keys():
+            keys[kind] = kind_of(re.sub(r"^model\d*/", "", entry.key))
     return keys
 
 
 def describe_plan(plan: Plan) -> None:
-    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.description)
+    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.output)
     shapes = plan.source.arch.shapes()
     example = {kind_of(name): shape for name, shape in shapes.items()}
     # Two columns whose cells can wrap: the UI lets a wider table run under its side panel.
@@ -55,7 +55,7 @@ def describe_plan(plan: Plan) -> None:
     ]
     header = [
         "Logical tensor, shape and count",
-        f"{plan.source.layout} to {plan.description.layout}",
+        f"{plan.source.layout} to {plan.output.layout}",
     ]
     create_markdown_artifact(table(header, rows), "name-mapping", "One row for each kind of tensor")
     picture = base64.b64encode(rank_picture(plan).encode()).decode()
@@ -63,7 +63,7 @@ def describe_plan(plan: Plan) -> None:
     create_image_artifact(url, "ranks", "How the model lies over the files")
 
 
-def describe_result(folder: Path, manifest: Manifest, up_to_date: bool) -> None:
+def describe_result(folder: Place, manifest: Manifest, up_to_date: bool) -> None:
     rows = [list(line) for line in words.summary(folder, manifest, up_to_date)]
     create_markdown_artifact(table(["", "Conversion"], rows), "summary", "Summary and launch flags")
     if up_to_date:

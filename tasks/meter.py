@@ -1,26 +1,30 @@
-"""Counts the bytes that this process's tasks have moved, and tells those tasks when to stop.
-
-Prefect cannot interrupt a thread, so long tasks call ``tick`` after every block.
-"""
+"""The tick that tasks are given: it tells of progress, and stops them when the run must end."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckptflow.base.runner import Tick
 
 stop = threading.Event()
-_lock = threading.Lock()
-_total = 0
+_listeners: list[Tick] = []
 
 
 class StoppedError(Exception):
-    """Not a fault of this task: another failed, or the user interrupted the run."""
+    """The run was stopped, or another of its tasks failed."""
 
 
 def tick(nbytes: int) -> None:
-    global _total
     if stop.is_set():
-        raise StoppedError("Stopped with the rest of the run.")
-    with _lock:
-        _total += nbytes
+        raise StoppedError("The run was stopped.")
+    for listener in _listeners:
+        listener(nbytes)
 
 
-def total() -> int:
-    return _total
+@contextmanager
+def heard_by(listener: Tick) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.clear()

@@ -4,13 +4,14 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 # Before Prefect or transformers is imported by any test.
 os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import pytest
 
-from ckptflow import conversion
+from ckptflow import steps
 from tests import models
 from tests.flows.harness import ROOT
 
@@ -68,14 +69,13 @@ def llama(hf_model, tmp_path):
 @pytest.fixture
 def after_writing(monkeypatch):
     """``after_writing(f)`` has ``f(staging)`` called between the writing and the verification."""
-    write = conversion.write
+    seal = steps.seal
 
     def arrange(meddle):
-        def write_then_meddle(plan, staging, *more):
-            written = write(plan, staging, *more)
-            meddle(staging)
-            return written
+        def seal_then_meddle(plan, model, receipts, staging, tick):
+            seal(plan, model, receipts, staging, tick)
+            meddle(Path(staging))
 
-        monkeypatch.setattr(conversion, "write", write_then_meddle)
+        monkeypatch.setattr(steps, "seal", seal_then_meddle)
 
     return arrange

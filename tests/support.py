@@ -3,16 +3,21 @@
 import argparse
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import ckptflow
-from ckptflow import conversion, sample
+from ckptflow import conversion, sample, steps
 from ckptflow.base.errors import CkptflowError
-from ckptflow.output.settings import make_target
+from ckptflow.base.runner import Runner
+from ckptflow.checks import published
+from ckptflow.output import manifest
+from ckptflow.output.settings import Request, make_target
 from ckptflow.source.settings import Source
+from ckptflow.storage import Place
 from tests import models
 
 WEIGHTS = "model.safetensors"
@@ -49,12 +54,27 @@ TARGETS = {
 
 def write_sample(folder, facts, layout="hf", dtype="float32", **settings):
     target = make_target(layout, dtype=dtype, **settings)
-    return sample.write_sample(sample.plan_sample(facts, target), target, str(folder), False)[0]
+    model = sample.random_model(facts, target)
+    return Path(sample.write_sample(model, target, str(folder), False, Runner()).path)
 
 
 def read(folder):
     """The stored and the logical tensors, as recipes that say where their bytes are."""
-    return conversion.read(Source(path=str(folder)))
+    checkpoint = steps.load(Source(path=str(folder)))
+    return checkpoint, steps.rename(checkpoint)
+
+
+def verify_folder(folder):
+    return published.verify_folder(Place(folder))
+
+
+def read_manifest(folder):
+    return manifest.read_manifest(Place(folder))
+
+
+def planned(model, target, **settings):
+    request = Request(source=Source(path=""), target=target, output="unused", **settings)
+    return conversion.Conversion(request, Runner(), model).plan
 
 
 def fingerprint(path, **facts):

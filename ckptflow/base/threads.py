@@ -1,4 +1,4 @@
-"""Dividing work, and doing it on threads where Prefect is not in charge."""
+"""Dividing work, and doing it on threads."""
 
 import itertools
 import os
@@ -38,8 +38,8 @@ def far_apart(things: list[T], lanes: int) -> list[T]:
     return [thing for start in range(stride) for thing in things[start::stride]]
 
 
-def on_threads(function: Callable[[T], R], things: Iterable[T]) -> list[R]:
-    pool = ThreadPoolExecutor(cores())
+def on_threads(function: Callable[[T], R], things: Iterable[T], workers: int = 0) -> list[R]:
+    pool = ThreadPoolExecutor(workers or cores())
     try:
         return list(pool.map(function, things))
     finally:

@@ -5,8 +5,9 @@ from collections import Counter
 import xxhash
 
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.checks.fingerprint import Digests, digest_all
+from ckptflow.checks.fingerprint import digest_all
 from ckptflow.families.base import Architecture, kind_of
+from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.dtypes import FLOATS, as_bytes
 from ckptflow.tensors.recipes import Tensor, cast, rotary
 from ckptflow.tensors.stream import Reader

@@ -11,11 +11,12 @@ from typing import ClassVar
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick
 from ckptflow.families import Decoder
 from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.tensors.dtypes import Array, values
 from ckptflow.tensors.recipes import Tensor, cast, narrow
-from ckptflow.tensors.stream import Reader, Tick
+from ckptflow.tensors.stream import Reader
 
 Rank = dict[str, Tensor]
 

@@ -6,11 +6,11 @@ from collections import defaultdict
 from zlib_ng import zlib_ng
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.slabs import Receipt
-from ckptflow.tensors.dtypes import as_bytes
-from ckptflow.tensors.recipes import Extent, Stored, stored_in
-from ckptflow.tensors.stream import Reader, Tick, no_tick
+from ckptflow.tensors.recipes import Extent, stored_in
+from ckptflow.tensors.stream import Reader
 
 
 def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> None:
@@ -51,10 +51,7 @@ def _crc_of(path: str, member: Extent, runs: list[Extent], reader: Reader, tick:
     for run in [*runs[first:last], Extent(end, 0)]:
         if run.offset < position or run.offset + run.length > end:  # views may overlap
             continue
-        unread = Stored("uint8", (run.offset - position,), path, position, (1,))
-        for block in reader.stream(unread):
-            crc = zlib_ng.crc32(as_bytes(block), crc)
-            tick(0)
+        crc = reader.crc(path, position, run.offset - position, tick, crc)
         crc = zlib_ng.crc32_combine(crc, run.crc, run.length)
         position = run.offset + run.length
     return crc

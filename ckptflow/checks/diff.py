@@ -5,15 +5,16 @@ from typing import Any
 from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import on_threads
 from ckptflow.checks import causes
 from ckptflow.checks.distance import distance
 from ckptflow.checks.fingerprint import canonical, digest_all
-from ckptflow.layouts.checkpoint import Description, Model, facts_of
+from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.source.settings import REPLICA_TOLERANCE
 from ckptflow.source.vocabulary import is_padding
 from ckptflow.tensors.recipes import Tensor, narrow
-from ckptflow.tensors.stream import Reader, Tick, no_tick
+from ckptflow.tensors.stream import Reader
 
 # How a model is labelled or stored, and not what it computes.
 _NO_DIFFERENCE = ("model_type", "shared", "tied_embeddings", "context_length")
@@ -35,7 +36,7 @@ class Diff(Struct, frozen=True):
 
 
 def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
-    families = a.description.arch.family(), b.description.arch.family()
+    families = a.description.arch.family, b.description.arch.family
     if families[0] != families[1]:
         why = [
             f"{m.description.path}: {m.description.no_family}."
@@ -96,7 +97,7 @@ def _leaves_out(description: Description, fact: str) -> bool:
 
 
 def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
-    first, second = facts_of(a.description.arch), facts_of(b.description.arch)
+    first, second = a.description.arch.facts(), b.description.arch.facts()
     fields, notes = {}, []
     for name, value in first.items():
         sides = (("A", a.description), ("B", b.description))
@@ -118,6 +119,6 @@ def _describe(name: str, first: Tensor, second: Tensor, tick: Tick) -> TensorDif
         return TensorDifference(name, f"shape {list(first.shape)} against {list(second.shape)}")
     with Reader() as reader:
         elements, largest = distance(reader, first, second, lambda _: tick(0))
-    dtypes = f"{first.dtype} against {second.dtype}, " * (first.dtype != second.dtype)
+    dtypes = f"{first.dtype} against {second.dtype}, " if first.dtype != second.dtype else ""
     description = f"{dtypes}{elements:,} of {first.size:,} values differ, by up to {largest:.3g}"
     return TensorDifference(name, description, largest)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.tensors.dtypes import values
 from ckptflow.tensors.recipes import Tensor
-from ckptflow.tensors.stream import Reader, Tick, no_tick
+from ckptflow.tensors.stream import Reader
 
 
 class Distance(NamedTuple):

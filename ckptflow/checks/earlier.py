@@ -1,7 +1,6 @@
 """Outputs of release 0.1.0: which differences from today's are only improvements since."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,36 +10,36 @@ from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.layouts.checkpoint import facts_of
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
-from ckptflow.output.plan import Plan
+from ckptflow.output.outline import Outline
 from ckptflow.source import side_files
 from ckptflow.source.facts import GIVEN
 from ckptflow.source.sidecar import read_sidecar
+from ckptflow.storage import Place
 
 ADVICE = "An earlier ckptflow wrote this output"
 
 
-def compare(folder: Path, manifest: Manifest, plan: Plan) -> tuple[list[str], list[str]]:
-    """How a published folder is another conversion than this plan, and else what it lacks."""
-    now, then = settings_of(plan), manifest.settings
+def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[str], list[str]]:
+    """How a published folder is another conversion than this one, and else what it lacks."""
+    now, then = settings_of(outline), manifest.settings
     if manifest.revision >= REVISION:
         return now.unlike(then), []
-    lacks = _in_the_layout(plan)
+    lacks = _in_the_layout(outline)
     architecture = then.architecture
-    if isinstance(plan.source.arch, Decoder):
+    if isinstance(outline.source.arch, Decoder):
         architecture = Decoder.simplified(architecture)
-    if (size := plan.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
+    if (size := outline.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
         lacks.append(f"the embedding rows past {size:,}, which nothing proves to be padding")
         architecture = architecture | {"vocab_size": now.architecture["vocab_size"]}
-    for name in _labels_found_since(architecture, plan):
+    for name in _labels_found_since(architecture, outline):
         lacks.append(f"{name}={now.architecture[name]}")
         architecture = architecture | {name: now.architecture[name]}
     then = replace(then, architecture=architecture)
-    if added := _added_files(now, then, plan):
+    if added := _added_files(now, then, outline):
         lacks.append(some(added))
         then = replace(then, side_files=now.side_files)
-    if keys := _mended_keys(read_sidecar(folder).hf_config, plan.description.attachments.hf_config):
+    if keys := _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config):
         lacks.append(f"the right {some(keys)} in its config")
         then = replace(then, carried=now.carried)
     return now.unlike(then), lacks
@@ -52,8 +51,8 @@ def advice(lacks: list[str]) -> str:
     )
 
 
-def _in_the_layout(plan: Plan) -> list[str]:
-    description, layout, lacks = plan.description, LAYOUTS[plan.description.layout], []
+def _in_the_layout(outline: Outline) -> list[str]:
+    description, layout, lacks = outline.output, LAYOUTS[outline.output.layout], []
     if layout.source == "megatron" and (
         description.options.norms == "te" or layout.name == "megatron_dist"
     ):
@@ -71,18 +70,18 @@ def _in_the_layout(plan: Plan) -> list[str]:
     return lacks
 
 
-def _labels_found_since(then: Facts, plan: Plan) -> list[str]:
+def _labels_found_since(then: Facts, outline: Outline) -> list[str]:
     """0.1.0 guessed these where Megatron's args lack them. They change no output."""
-    now, origins = facts_of(plan.source.arch), plan.source.origins
-    if LAYOUTS[plan.source.layout].source != "megatron":
+    now, origins = outline.source.arch.facts(), outline.source.origins
+    if LAYOUTS[outline.source.layout].source != "megatron":
         return []
     labels = ("context_length", "model_type", "tied_embeddings")
     return [n for n in labels if then.get(n) != now.get(n) and origins.get(n) != GIVEN]
 
 
-def _added_files(now: Settings, then: Settings, plan: Plan) -> list[str]:
+def _added_files(now: Settings, then: Settings, outline: Outline) -> list[str]:
     """Side files that were there for 0.1.0 to take, and that it passed over or wrote wrongly."""
-    files = plan.description.attachments.side_files
+    files = outline.output.attachments.side_files
     if any(
         now.side_files.get(name) != sha256 and not (name in files and files[name].text)
         for name, sha256 in then.side_files.items()
@@ -90,10 +89,10 @@ def _added_files(now: Settings, then: Settings, plan: Plan) -> list[str]:
         return []
     added = [name for name in files if now.side_files.get(name) != then.side_files.get(name)]
     # Had one of the usual files lain there, or been named, 0.1.0 would have taken it.
-    looked_in = LAYOUTS[plan.source.layout].root(Path(plan.source.path))
+    looked_in = LAYOUTS[outline.source.layout].root(Place(outline.source.path))
     for name in added:
         file = files[name]
-        lay_there = Path(file.path) == looked_in / name or file.named
+        lay_there = Place(file.path) == looked_in / name or file.named
         if side_files.is_usual(name) and lay_there and not file.renamed:
             return []
     return added

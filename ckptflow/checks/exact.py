@@ -1,66 +1,65 @@
 """``verify=exact``: the output, opened as a stranger would, is complete and equals the source."""
 
-from pathlib import Path
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from ckptflow.base.errors import CkptflowError, VerificationError, bullets
-from ckptflow.checks.fingerprint import Digests, canonical, combine
-from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, facts_of
+from ckptflow.checks.fingerprint import canonical, combine
+from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, in_rank
 from ckptflow.output.manifest import REVISION, Verification, read_manifest
 from ckptflow.source.load import load_output
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source
-from ckptflow.tensors.digest import SourceDigests
-from ckptflow.tensors.recipes import Tensor, Zeros, cast
+from ckptflow.storage import Place
+from ckptflow.tensors.digest import Digests
+from ckptflow.tensors.recipes import Tensor, Zeros, cast, shared
 
 
-class Claim(NamedTuple):
+class Claim(Struct, frozen=True, gc=False):
     """Two recipes that must give the same bytes."""
 
-    complaint: str
     expected: Tensor
     found: Tensor
+    complaint: str
+    rank: str = ""
 
 
-def compared_in(claims: list[Claim]) -> list[Tensor]:
-    return [tensor for claim in claims for tensor in (claim.expected, claim.found)]
+def compared_in(claims: list[Claim]) -> Iterator[Tensor]:
+    return (tensor for claim in claims for tensor in (claim.expected, claim.found))
 
 
 def broken(claims: list[Claim], digests: Digests) -> list[str]:
-    return list(
-        dict.fromkeys(c.complaint for c in claims if digests[c.expected] != digests[c.found])
-    )
+    failed = (claim for claim in claims if digests[claim.expected] != digests[claim.found])
+    return list(dict.fromkeys(in_rank(claim.rank, claim.complaint) for claim in failed))
 
 
 class Comparison(NamedTuple):
     source: dict[str, Tensor]
     output: dict[str, Tensor]
     claims: list[Claim]
-    known: SourceDigests  # digests of the source that were taken while saving
 
-    def tensors(self) -> list[Tensor]:
-        """Those whose digests are still needed."""
-        known = dict(self.known)
-        return [t for t in (*compared_in(self.claims), *self.source.values()) if t not in known]
+    def tensors(self) -> Iterator[Tensor]:
+        return itertools.chain(compared_in(self.claims), self.source.values())
 
-    def conclude(self, fresh: Digests) -> Verification:
-        digests = {**dict(self.known), **fresh}
+    def conclude(self, digests: Digests) -> Verification:
         _require_none(broken(self.claims, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification("exact", "verified", len(self.output), *fingerprints)
 
 
-def reopen(folder: Path) -> tuple[Checkpoint, Model]:
+def read_output(folder: Place) -> tuple[Checkpoint, Model]:
     """Nothing of the plan is passed on: the layout and the architecture come from the files."""
     # 0.1.0 left more to ckptflow.json, such as the context length in Mistral's layout.
     earlier = (folder / MANIFEST).is_file() and read_manifest(folder).revision < REVISION
     try:
         checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_sidecar=earlier)
         for name in checkpoint.description.files:
-            if name.endswith(".safetensors"):
+            if name.endswith(".safetensors") and folder.is_local:
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
                     pass
         return checkpoint, rename(checkpoint)
@@ -71,18 +70,19 @@ def reopen(folder: Path) -> tuple[Checkpoint, Model]:
 def replica_claims(model: Model) -> list[Claim]:
     """What holds for any output of ours, whatever it was made from."""
     claims = [
-        Claim(f"{r.where} differs from its replica", r.original, r.copy) for r in model.replicas
+        Claim(each.original, each.copy, shared(f"{each.key} differs from its replica"), each.rank)
+        for each in model.replicas
     ]
     return claims + [
-        Claim(f"the padding of {name} is not zero", Zeros(rows.dtype, rows.shape), rows)
+        Claim(Zeros(rows.dtype, rows.shape), rows, f"the padding of {name} is not zero")
         for name, rows in model.padding.items()
     ]
 
 
-def compare(
-    source: Model, planned: Description, dtype: str, output: Model, known: SourceDigests
-) -> Comparison:
-    wanted, found = facts_of(planned.arch), facts_of(output.description.arch)
+def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comparison:
+    """Read the output's headers as a stranger would, and list what must be equal."""
+    output = read_output(Place(folder))[1]
+    wanted, found = planned.arch.facts(), output.description.arch.facts()
     before, after = canonical(source), canonical(output)
     problems = [
         f"{name} is {found.get(name)!r}; expected {value!r}"
@@ -100,10 +100,10 @@ def compare(
     ]
     _require_none(problems)
     claims = [
-        Claim(f"{name} differs from the source", cast(before[name], dtype, name), tensor)
+        Claim(cast(before[name], dtype, name), tensor, f"{name} differs from the source")
         for name, tensor in after.items()
     ]
-    return Comparison(before, after, claims + replica_claims(output), known)
+    return Comparison(before, after, claims + replica_claims(output))
 
 
 def _require_none(problems: list[str]) -> None:

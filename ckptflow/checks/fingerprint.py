@@ -5,47 +5,49 @@ import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import even_runs, on_threads
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import SLAB_BYTES
-from ckptflow.source.rename import in_rotary_order
-from ckptflow.tensors.digest import Digest
+from ckptflow.source.rename import permute_heads
+from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.recipes import Tensor
-from ckptflow.tensors.stream import Reader, Tick, no_tick
+from ckptflow.tensors.stream import Reader
 
-Digests = Mapping[Tensor, str]
+_COST_OF_A_TENSOR = 32 << 10  # in bytes, so that a group of tiny ones stays small in memory too
 
 
 def canonical(model: Model) -> dict[str, Tensor]:
     """The logical tensors with their rotary rows in halves."""
-    return in_rotary_order(model, "halves").tensors
+    return permute_heads(model, "halves").tensors
 
 
-def digest_each(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
-    digests = []
+def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
+    texts = []
     with Reader() as reader:
         for tensor in tensors:
-            digest = Digest(tensor)
+            state = Digest(tensor)
             for block in reader.stream(tensor):
-                digest.update(block)
+                state.update(block)
                 tick(block.nbytes)
-            digests.append(digest.text())
-    return digests
+            texts.append(state.text())
+    return texts
 
 
 def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
     """Equal recipes are equal bytes, so each is read once."""
-    return even_runs(list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes, size)
+    return even_runs(
+        list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes + _COST_OF_A_TENSOR, size
+    )
 
 
-def matched(tensors: Iterable[Tensor], results: list[list[str]]) -> Digests:
-    """Given the digests of ``in_batches(tensors)``, in order."""
-    return dict(zip(dict.fromkeys(tensors), itertools.chain(*results), strict=True))
+def matched(groups: list[list[Tensor]], results: list[list[str]]) -> Digests:
+    return dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
 
 
 def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
-    work = digest_groups(tensors, SLAB_BYTES // 4)
-    return matched(itertools.chain(*work), on_threads(partial(digest_each, tick=tick), work))
+    groups = digest_groups(tensors, SLAB_BYTES // 4)
+    return matched(groups, on_threads(partial(digest, tick=tick), groups))
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:

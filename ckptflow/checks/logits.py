@@ -6,14 +6,22 @@ from functools import partial
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError, VerificationError
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.checks.consumers import CONSUMERS, Consumer
 from ckptflow.families import Decoder
-from ckptflow.families.decoder import LLAMA3_BANDS
+from ckptflow.families.decoder.blocks import (
+    LLAMA3_BANDS,
+    Attention,
+    Block,
+    Experts,
+    GatedMlp,
+    Trunk,
+)
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.output.manifest import Logits
 from ckptflow.tensors.dtypes import Array
-from ckptflow.tensors.stream import Reader, Tick, no_tick
+from ckptflow.tensors.stream import Reader
 
 TOKENS = 16
 # Of a block's largest output. Summing in another order gives about 1e-6.
@@ -36,7 +44,8 @@ def require_runnable(description: Description) -> None:
             f"verify=logits covers the decoder families, and this is a {description.arch.TITLE}. "
             "Use verify=exact."
         )
-    if beyond := description.arch.settings_beyond(RUNS):
+    blocks = (each for each in description.arch.all_blocks() if each not in (Trunk, *_BLOCKS))
+    if beyond := [*description.arch.settings_beyond(RUNS), *(each.__name__ for each in blocks)]:
         raise CkptflowError(f"verify=logits cannot run {' or '.join(beyond)}. Use verify=exact.")
 
 
@@ -110,8 +119,9 @@ def _require_close(name: str, expected: Array, found: Array) -> None:
 def _steps(model: Consumer, positions: Array) -> Iterator[Step]:
     angles = (positions[:, None, None] * _frequencies(model.arch)).astype(np.float32)
     for layer in range(model.arch.num_layers):
-        yield f"layer {layer}'s attention", partial(_attention, model, layer, angles), True
-        yield f"layer {layer}'s MLP", partial(_mlp, model, layer), True
+        for block in model.arch.blocks(layer):
+            name, function = _BLOCKS[block]
+            yield f"layer {layer}'s {name}", partial(function, model, layer, angles), True
     yield "the head", lambda x: model.logits(_normed(model, x, model.final_norm_weight())), False
 
 
@@ -160,10 +170,12 @@ def _attention(model: Consumer, layer: int, angles: Array, x: Array) -> Array:
     return model.attention_out(mixed.reshape(batch, length, -1), layer)
 
 
-def _mlp(model: Consumer, layer: int, x: Array) -> Array:
+def _mlp(model: Consumer, layer: int, _: Array, x: Array) -> Array:
+    return model.mlp(_normed(model, x, model.norm_weight(layer, 1)), layer)
+
+
+def _experts(model: Consumer, layer: int, _: Array, x: Array) -> Array:
     arch, x = model.arch, _normed(model, x, model.norm_weight(layer, 1))
-    if arch.dense:
-        return model.mlp(x, layer)
     shares = _softmax(model.route(x, layer))
     passed_over = np.argsort(-shares, axis=-1, kind="stable")[..., arch.experts_per_token :]
     np.put_along_axis(shares, passed_over, 0, axis=-1)
@@ -174,3 +186,10 @@ def _mlp(model: Consumer, layer: int, x: Array) -> Array:
         if (chosen := shares[..., expert] > 0).any():
             total[chosen] += model.mlp(x[chosen], layer, expert) * shares[chosen][:, expert, None]
     return total
+
+
+_BLOCKS: dict[type[Block], tuple[str, Callable[[Consumer, int, Array, Array], Array]]] = {
+    Attention: ("attention", _attention),
+    GatedMlp: ("MLP", _mlp),
+    Experts: ("MLP", _experts),
+}

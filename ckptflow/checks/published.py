@@ -1,11 +1,11 @@
 """Checks on a folder that we published: is it intact, is it this conversion, may it be replaced."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import on_threads
 from ckptflow.checks import earlier, exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
@@ -14,12 +14,11 @@ from ckptflow.output.manifest import (
     FileRecord,
     Manifest,
     checksum,
-    listing,
     read_manifest,
 )
-from ckptflow.output.plan import Plan
-from ckptflow.storage.files import read_text, stamp
-from ckptflow.tensors.stream import Tick, no_tick
+from ckptflow.output.outline import Outline
+from ckptflow.storage import Place
+from ckptflow.storage.files import read_text
 
 
 class Audit(NamedTuple):
@@ -29,12 +28,12 @@ class Audit(NamedTuple):
     foreign: list[str]
 
 
-def audit(folder: Path, manifest: Manifest, trust_stamps: bool, tick: Tick = no_tick) -> Audit:
-    present = [name for name in listing(folder) if name != MANIFEST]
+def audit(folder: Place, manifest: Manifest, trust_stamps: bool, tick: Tick = no_tick) -> Audit:
+    present = [name for name in folder.listing() if name != MANIFEST]
     ours = [name for name in present if name in manifest.files and (folder / name).is_file()]
 
     def current(name: str) -> FileRecord | None:
-        recorded, now = manifest.files[name], stamp(folder / name)
+        recorded, now = manifest.files[name], (folder / name).stamp()
         if trust_stamps and now == recorded.stamp:
             return recorded
         if now.size != recorded.stamp.size:
@@ -51,7 +50,7 @@ def audit(folder: Path, manifest: Manifest, trust_stamps: bool, tick: Tick = no_
     )
 
 
-def verify_folder(folder: Path, tick: Tick = no_tick) -> tuple[Manifest, list[str]]:
+def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[str]]:
     """The manifest, and every way in which the folder is not as it says."""
     if not (folder / MANIFEST).is_file():
         raise CkptflowError(
@@ -65,7 +64,7 @@ def verify_folder(folder: Path, tick: Tick = no_tick) -> tuple[Manifest, list[st
     problems += [f"{name} was not written by this conversion" for name in found.foreign]
     if problems:
         return manifest, problems
-    model = exact.reopen(folder)[1]
+    model = exact.read_output(folder)[1]
     tensors, claims = canonical(model), exact.replica_claims(model)
     digests = digest_all([*tensors.values(), *exact.compared_in(claims)], tick)
     problems += exact.broken(claims, digests)
@@ -75,9 +74,9 @@ def verify_folder(folder: Path, tick: Tick = no_tick) -> tuple[Manifest, list[st
     return manifest, problems
 
 
-def require_only_ours(folder: Path) -> Manifest | None:
+def require_only_ours(folder: Place) -> Manifest | None:
     """Refuse a folder that may never be replaced; return the manifest if it has one."""
-    names = listing(folder)
+    names = folder.listing()
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
     if not manifest and {SUMS, SIDECAR} <= set(names):  # ours, with the manifest deleted
@@ -93,30 +92,30 @@ def require_only_ours(folder: Path) -> Manifest | None:
     return manifest
 
 
-def require_replaceable(folder: Path, new: dict[str, FileRecord], overwrite: bool) -> None:
+def require_replaceable(folder: Place, new: dict[str, FileRecord], overwrite: bool) -> None:
     """The last look before publishing: a long run gives others time to write there."""
     if require_only_ours(folder) is None and not overwrite:
         # With no manifest to say what it was, only the very same files may take its place.
         unlike = [
             name
-            for name in listing(folder)
+            for name in folder.listing()
             if name not in new or checksum(folder / name).sha256 != new[name].sha256
         ]
         if unlike:
             raise _refuse_other(folder, unlike)
 
 
-def _refuse_other(folder: Path, differences: list[str]) -> CkptflowError:
+def _refuse_other(folder: Place, differences: list[str]) -> CkptflowError:
     return CkptflowError(
         f"{folder} holds a different conversion (it differs in {some(differences)}). "
         "Set output.overwrite=true to replace it, or choose another output.path."
     )
 
 
-def same_conversion_in(folder: Path, plan: Plan, overwrite: bool) -> Manifest | None:
+def same_conversion_in(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
     """Refuse what can be refused without reading weights; return a manifest with our settings."""
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
-    differences, lacks = earlier.compare(folder, manifest, plan) if manifest else ([], [])
+    differences, lacks = earlier.compare(folder, manifest, outline) if manifest else ([], [])
     if manifest and not differences and not (lacks and overwrite):
         return manifest
     require_only_ours(folder)
@@ -126,10 +125,10 @@ def same_conversion_in(folder: Path, plan: Plan, overwrite: bool) -> Manifest | 
 
 
 def up_to_date(
-    folder: Path, plan: Plan, model: Model, overwrite: bool, tick: Tick = no_tick
+    folder: Place, outline: Outline, model: Model, overwrite: bool, tick: Tick = no_tick
 ) -> Manifest | None:
     """The manifest with fresh stamps if the folder is this conversion; None if it must be made."""
-    manifest = same_conversion_in(folder, plan, overwrite)
+    manifest = same_conversion_in(folder, outline, overwrite)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.

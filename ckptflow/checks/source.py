@@ -1,24 +1,24 @@
 """Checks on a source that need its weights, made before anything is written."""
 
-import hashlib
 import re
-from pathlib import Path
 
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.checks.distance import distance
 from ckptflow.containers import mindspore
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.source.settings import Source
-from ckptflow.storage.files import read_text
-from ckptflow.tensors.stream import BLOCK_BYTES, Reader, Tick, no_tick
+from ckptflow.storage import Place
+from ckptflow.storage.files import hash_of, read_text
+from ckptflow.tensors.stream import Reader
 
 _CHECKLIST = "checklist.chk"
 
 
 def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str, float]:
     """Return the largest drift of each tensor whose replicas differ within the tolerance."""
-    files = [Path(name) for name in model.description.files]
+    files = [Place(name) for name in model.description.files]
     if source.checklist:
         _check_checklist(files[0].parent, files, tick)
     for path in files:
@@ -52,7 +52,7 @@ def drift_warnings(drift: dict[str, float]) -> list[str]:
     ]
 
 
-def _check_checklist(folder: Path, weights: list[Path], tick: Tick) -> None:
+def _check_checklist(folder: Place, weights: list[Place], tick: Tick) -> None:
     checklist = folder / _CHECKLIST
     if not checklist.is_file():
         raise CkptflowError(f"source.checklist is true, but there is no {checklist}.")
@@ -66,10 +66,5 @@ def _check_checklist(folder: Path, weights: list[Path], tick: Tick) -> None:
         if path not in listed or not path.is_file():
             raise CkptflowError(f"{path.name} is not both in {checklist} and beside it.")
         # Meta's download scripts use MD5 and its newer tools SHA-256, under one file name.
-        digest = hashlib.new("md5" if len(listed[path]) == 32 else "sha256", usedforsecurity=False)
-        with path.open("rb") as file:
-            while block := file.read(BLOCK_BYTES):
-                digest.update(block)
-                tick(len(block))
-        if digest.hexdigest() != listed[path]:
+        if hash_of(path, "md5" if len(listed[path]) == 32 else "sha256", tick) != listed[path]:
             raise CkptflowError(f"{path} does not match {_CHECKLIST}. Download it again.")

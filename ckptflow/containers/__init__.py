@@ -1,12 +1,12 @@
 """Containers know bytes and nothing of models: each indexes a file, and frames one from shapes."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, mindspore, safetensors, torch_file
 from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, refuse_wrapping
+from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -24,7 +24,7 @@ def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
     return _FRAMES[file.container](file, crcs or [0] * len(file.items))
 
 
-def container_of(path: Path) -> str:
+def container_of(path: Place) -> str:
     """Told by content, since ``.bin`` and ``.ckpt`` each name several things."""
     head = reject_placeholder(path)
     if head[4:9] == SAFETENSORS_MARK:
@@ -42,7 +42,7 @@ def container_of(path: Path) -> str:
     )
 
 
-def read_tree(path: Path) -> Any:
+def read_tree(path: Place) -> Any:
     """What a file holds, with ``Stored`` recipes in place of tensors. Reads headers only."""
     readers = {"safetensors": safetensors, "torch": torch_file, "mindspore": mindspore}
     return readers[container_of(path)].read(path)

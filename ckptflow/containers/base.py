@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ from msgspec import Struct
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
+from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import Shape
 
@@ -74,7 +74,7 @@ class MalformedError(Exception):
 
 
 @contextmanager
-def damage_reported(path: Path | str, kind: str) -> Iterator[None]:
+def damage_reported(path: Place | str, kind: str) -> Iterator[None]:
     """Only what a parser says of the bytes is damage. Any other error is a fault of ours."""
     try:
         yield
@@ -82,13 +82,13 @@ def damage_reported(path: Path | str, kind: str) -> Iterator[None]:
         raise damaged(path, kind, str(error)) from None
 
 
-def damaged(path: Path | str, kind: str, finding: str) -> CkptflowError:
+def damaged(path: Place | str, kind: str, finding: str) -> CkptflowError:
     return CkptflowError(
         f"{path} is a damaged or cut-off {kind} ({finding[:200]}). Download or copy it again."
     )
 
 
-def refuse_wrapping(path: Path, head: bytes) -> None:
+def refuse_wrapping(path: Place, head: bytes) -> None:
     """Refuse a weight file whose first bytes show it to be something else."""
     for signatures, what in _NO_WEIGHTS.items():
         if head.startswith(signatures) and head[4:9] != SAFETENSORS_MARK:

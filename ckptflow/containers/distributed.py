@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptflow.base import limits
@@ -20,6 +19,7 @@ from ckptflow.containers.base import (
     whole_numbers,
 )
 from ckptflow.containers.unpickling import StandIn, unpickle
+from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, concat
 
@@ -27,7 +27,7 @@ INDEX = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata."
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     file: str
     offset: int
     length: int
@@ -44,12 +44,12 @@ class Chunk(NamedTuple):
 class Index:
     """The entries of a distributed checkpoint. Only chunks that are asked for are opened."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self._folder, self._path = folder, folder / INDEX
         self.shapes: dict[str, Shape] = {}
-        self._places: dict[str, dict[Shape, Place]] = {}
+        self._places: dict[str, dict[Shape, Address]] = {}
         reject_placeholder(self._path)
-        limits.enforce(f"The size of {self._path}", self._path.stat().st_size, limits.HEADER_BYTES)
+        limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
             metadata = _attributes(unpickle(self._path.read_bytes())[0])
             for key, entry in _dict(metadata.get("state_dict_metadata")).items():
@@ -70,7 +70,7 @@ class Index:
         extent = whole_numbers([where.get("offset"), where.get("length")])
         corner = whole_numbers(_numbers(index["offset"])) if index.get("offset") else ()
         places = self._places.setdefault(_text(index.get("fqn")), {})
-        places[corner] = Place(_text(where.get("relative_path")), *extent)
+        places[corner] = Address(_text(where.get("relative_path")), *extent)
 
     def __contains__(self, key: str) -> bool:
         return () in self._places.get(key, {})
@@ -91,13 +91,13 @@ class Index:
                 tensors[key] = _tile(key, chunks, self.shapes[key], 0)
         return tensors
 
-    def _open(self, place: Place) -> Any:
-        if Path(place.file).name != place.file or "\0" in place.file:
+    def _open(self, place: Address) -> Any:
+        if Place(place.file).name != place.file or "\0" in place.file:
             raise CkptflowError(f"{self._path} points outside its folder, at {place.file!r}.")
         path = self._folder / place.file
         reject_placeholder(path)
-        with damage_reported(path, "chunk file"), path.open("rb") as file:
-            if place.offset + place.length > path.stat().st_size:
+        with damage_reported(path, "chunk file"), path.open() as file:
+            if place.offset + place.length > path.size():
                 raise MalformedError("it is shorter than the index says")
             return torch_file.read_zip(file, path, place.offset, place.length)
 
@@ -154,7 +154,7 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
 
 
 def index_bytes(
-    files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Place]
+    files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Address]
 ) -> bytes:
     """The index of files whose items are these chunks, and of entries that are no tensors."""
     entries: dict[str, StandIn] = {}
@@ -168,7 +168,7 @@ def index_bytes(
             if (item.dtype, item.shape) not in lengths:
                 lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
             known, corner = entries[chunk.key].state["chunks"], _size(chunk.corner)
-            place = Place(file.name, offset, lengths[item.dtype, item.shape])
+            place = Address(file.name, offset, lengths[item.dtype, item.shape])
             name = _made("MetadataIndex", fqn=chunk.key, index=len(known), offset=corner)
             storage[name] = _storage_info(place)
             known.append(_made("ChunkStorageMetadata", offsets=corner, sizes=_size(item.shape)))
@@ -195,7 +195,7 @@ def _size(shape: Shape) -> StandIn:
     return StandIn("torch.Size", (shape,))
 
 
-def _storage_info(place: Place) -> StandIn:
+def _storage_info(place: Address) -> StandIn:
     state = {"relative_path": place.file, "offset": place.offset, "length": place.length}
     return pickling.instance("torch.distributed.checkpoint.filesystem._StorageInfo", state)
 

@@ -1,14 +1,14 @@
 """MindSpore's .ckpt: a protobuf of named tensors, indexed by seeking over the payloads."""
 
-import os
+import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -17,9 +17,10 @@ from ckptflow.containers.base import (
     checked_shape,
     damage_reported,
 )
+from ckptflow.storage import Place
+from ckptflow.storage.files import BLOCK_BYTES
 from ckptflow.tensors.dtypes import DTYPES
 from ckptflow.tensors.recipes import Shape, Stored, dense_strides
-from ckptflow.tensors.stream import BLOCK_BYTES, Tick
 
 PIECE_BYTES = 512 << 20  # protobuf cannot hold 2 GB in one message; MindSpore cuts here
 _ENTRY, _NAME, _TENSOR, _MAP = 0x0A, 0x0A, 0x12, 0x1A
@@ -28,10 +29,10 @@ _TRAILER, _TRAILER_BYTES = b"crc_num", 17
 _DTYPE_NAMES = {dtype.mindspore: name for name, dtype in DTYPES.items() if dtype.mindspore}
 
 
-def read(path: Path) -> dict[str, Stored]:
+def read(path: Place) -> dict[str, Stored]:
     pieces: dict[str, tuple[str, Shape, list[tuple[int, int]]]] = {}
     previous = None
-    with damage_reported(path, "MindSpore checkpoint"), path.open("rb") as file:
+    with damage_reported(path, "MindSpore checkpoint"), path.open() as file:
         end = _trailer(file)[0]
         for number, (key, length) in enumerate(_fields(file, 0, end)):
             limits.enforce(f"The number of tensors in {path}", number, limits.TENSORS)
@@ -49,7 +50,7 @@ def read(path: Path) -> dict[str, Stored]:
         }
 
 
-def _entry(file: BinaryIO, length: int, path: Path) -> tuple[str, str, Shape, tuple[int, int]]:
+def _entry(file: BinaryIO, length: int, path: Place) -> tuple[str, str, Shape, tuple[int, int]]:
     name, dtype, payload = "", "", (0, 0)
     dimensions: list[int] = []
     for key, size in _fields(file, file.tell(), length):
@@ -70,7 +71,7 @@ def _entry(file: BinaryIO, length: int, path: Path) -> tuple[str, str, Shape, tu
     return name, dtype, checked_shape([] if dimensions == [0] else dimensions), payload
 
 
-def _joined(path: Path, name: str, dtype: str, shape: Shape, at: list[tuple[int, int]]) -> Stored:
+def _joined(path: Place, name: str, dtype: str, shape: Shape, at: list[tuple[int, int]]) -> Stored:
     if dtype not in _DTYPE_NAMES:
         raise CkptflowError(
             f"{path}: {name} has the dtype {dtype!r}, which is not supported. "
@@ -114,7 +115,7 @@ def _read_varint(file: BinaryIO) -> int:
 
 def _trailer(file: BinaryIO) -> tuple[int, int | None]:
     """Where the entries end, and the CRC that follows them if there is one."""
-    size = file.seek(0, os.SEEK_END)
+    size = file.seek(0, io.SEEK_END)
     file.seek(max(size - _TRAILER_BYTES, 0))
     tail = file.read()
     if len(tail) == _TRAILER_BYTES and tail.startswith(_TRAILER):
@@ -122,9 +123,9 @@ def _trailer(file: BinaryIO) -> tuple[int, int | None]:
     return size, None
 
 
-def check_crc(path: Path, tick: Tick) -> None:
+def check_crc(path: Place, tick: Tick) -> None:
     """Check the optional trailer. MindSpore itself does so only on request."""
-    with path.open("rb") as file:
+    with path.open() as file:
         end, expected = _trailer(file)
         if expected is None:
             return

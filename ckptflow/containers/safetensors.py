@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,6 +17,7 @@ from ckptflow.containers.base import (
     damage_reported,
     whole_numbers,
 )
+from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
 from ckptflow.tensors.recipes import Stored, dense_strides
 
@@ -30,9 +30,9 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def read(path: Path) -> dict[str, Stored]:
-    size = path.stat().st_size
-    with damage_reported(path, "safetensors file"), path.open("rb") as file:
+def read(path: Place) -> dict[str, Stored]:
+    size = path.size()
+    with damage_reported(path, "safetensors file"), path.open() as file:
         length = int.from_bytes(file.read(8), "little")
         if 8 + length > size:
             raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
@@ -67,7 +67,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _tensor(path: Path, data_start: int, key: str, entry: _Entry) -> Stored:
+def _tensor(path: Place, data_start: int, key: str, entry: _Entry) -> Stored:
     key.encode()  # JSON can spell a lone surrogate, which nothing can print or store
     if entry.dtype not in _DTYPE_NAMES:
         raise CkptflowError(

@@ -1,12 +1,12 @@
 """From the tree in a file to a flat ``name -> tensor`` mapping, as training code leaves it."""
 
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import read_tree
 from ckptflow.containers.unpickling import StandIn
+from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Stored, Tensor
 
 _NESTS = ("state_dict", "model", "module", "model_state_dict")
@@ -22,7 +22,7 @@ def children(node: Any) -> dict[Any, Any] | None:
     return node if isinstance(node, dict) else None
 
 
-def flatten(tree: Any, path: Path, separator: str = ".") -> dict[str, Stored]:
+def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
     """Every tensor in nested dicts, under its joined keys."""
     tensors: dict[str, Stored] = {}
     visited = 0
@@ -64,7 +64,7 @@ def flatten(tree: Any, path: Path, separator: str = ".") -> dict[str, Stored]:
     return tensors
 
 
-def read_state_dict(path: Path, notes: list[str]) -> dict[str, Stored]:
+def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
     """The model's tensors in one file, out of whatever they were nested in."""
     tree = read_tree(path)
     for _ in range(limits.NESTING):
@@ -81,7 +81,7 @@ def read_state_dict(path: Path, notes: list[str]) -> dict[str, Stored]:
 
 
 def unwrapped(
-    tensors: dict[str, Stored] | dict[str, Tensor], where: Path, known_names: bool = True
+    tensors: dict[str, Stored] | dict[str, Tensor], where: Place, known_names: bool = True
 ) -> dict[str, Tensor]:
     """Keys without what DDP, torch.compile, FSDP and activation checkpointing put in them.
 

@@ -1,10 +1,9 @@
 """What ``torch.save`` writes: the zip, the older plain form, and TorchScript archives."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -25,6 +24,7 @@ from ckptflow.containers.base import (
 from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.containers.zip_frame import Member
 from ckptflow.containers.zip_reading import Archive
+from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
 from ckptflow.tensors.recipes import Extent, Stored, dense_strides
 
@@ -51,14 +51,14 @@ class _Reference(NamedTuple):
     elements: int
 
 
-def read(path: Path) -> Any:
-    with damage_reported(path, "torch file"), path.open("rb") as file:
+def read(path: Place) -> Any:
+    with damage_reported(path, "torch file"), path.open() as file:
         if file.read(2) == b"PK":
-            return read_zip(file, path, 0, path.stat().st_size)
+            return read_zip(file, path, 0, path.size())
         return _read_legacy(file, path)
 
 
-def read_zip(file: BinaryIO, path: Path, start: int, length: int) -> Any:
+def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
     archive = Archive(file, path, start, length)
     if "data.pkl" not in archive:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
@@ -68,7 +68,16 @@ def read_zip(file: BinaryIO, path: Path, start: int, length: int) -> Any:
     return unpickle(archive.read("data.pkl"), 0, storage, partial(_rebuild, path))[0]
 
 
-def _read_legacy(file: BinaryIO, path: Path) -> Any:
+def _read_legacy(file: BinaryIO, path: Place) -> Any:
+    """Nothing says where its pickles end, so ever more is read until they do."""
+    for length in (1 << 20, 1 << 24):
+        if length < min(path.size(), limits.HEADER_BYTES):
+            with suppress(MalformedError):
+                return _parse_legacy(file, path, length)
+    return _parse_legacy(file, path, min(path.size(), limits.HEADER_BYTES))
+
+
+def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
     """Five pickles, then each storage behind its length. Offsets need a first pass for sizes."""
     references: dict[str, _Reference] = {}
 
@@ -79,26 +88,26 @@ def _read_legacy(file: BinaryIO, path: Path) -> Any:
         references[reference.key] = reference
         return StandIn("storage")
 
-    size = path.stat().st_size
-    # Nothing says where the pickles end; a map reads no further than the parser goes.
-    with mmap.mmap(file.fileno(), min(size, limits.HEADER_BYTES), prot=mmap.PROT_READ) as data:
-        magic, at = unpickle(data)
-        if magic != _LEGACY_MAGIC:
-            raise CkptflowError(
-                f"{path} is a plain pickle, not a file that torch.save wrote. "
-                "Save its state dict with torch.save."
-            )
-        system, body = unpickle(data, unpickle(data, at)[1])
-        if not isinstance(system, dict) or "little_endian" not in system:
-            raise MalformedError("it does not state its byte order")
-        if not system["little_endian"]:
-            raise CkptflowError(f"{path} is big-endian, which is not supported.")
-        keys, at = unpickle(data, unpickle(data, body, note)[1])
-        if sorted(msgspec.convert(keys, list[str])) != sorted(references):
-            raise MalformedError("its list of storages is not that of its tensors")
-        extents = _legacy_extents(file, at, size, [references[key] for key in keys])
-        storage = partial(_storage, extents.__getitem__)
-        return unpickle(data, body, storage, partial(_rebuild, path))[0]
+    size = path.size()
+    file.seek(0)
+    data = file.read(length)
+    magic, at = unpickle(data)
+    if magic != _LEGACY_MAGIC:
+        raise CkptflowError(
+            f"{path} is a plain pickle, not a file that torch.save wrote. "
+            "Save its state dict with torch.save."
+        )
+    system, body = unpickle(data, unpickle(data, at)[1])
+    if not isinstance(system, dict) or "little_endian" not in system:
+        raise MalformedError("it does not state its byte order")
+    if not system["little_endian"]:
+        raise CkptflowError(f"{path} is big-endian, which is not supported.")
+    keys, at = unpickle(data, unpickle(data, body, note)[1])
+    if sorted(msgspec.convert(keys, list[str])) != sorted(references):
+        raise MalformedError("its list of storages is not that of its tensors")
+    extents = _legacy_extents(file, at, size, [references[key] for key in keys])
+    storage = partial(_storage, extents.__getitem__)
+    return unpickle(data, body, storage, partial(_rebuild, path))[0]
 
 
 def _legacy_extents(
@@ -133,7 +142,7 @@ def _storage(extent_of: Callable[[str], Extent], persistent_id: Any) -> _Storage
     return _Storage(_STORAGE_DTYPES[kind], extent_of(key))
 
 
-def _rebuild(path: Path, record: StandIn) -> Any:
+def _rebuild(path: Place, record: StandIn) -> Any:
     """A tensor becomes a recipe. Any other call stays an inert record."""
     match record.args:
         case (tensor, *_) if record.name in _PARAMETERS:
@@ -151,7 +160,7 @@ def _rebuild(path: Path, record: StandIn) -> Any:
     return record
 
 
-def _view(path: Path, extent: Extent, dtype: str, first: Any, shape: Any, strides: Any) -> Stored:
+def _view(path: Place, extent: Extent, dtype: str, first: Any, shape: Any, strides: Any) -> Stored:
     skipped, item = whole_numbers([first])[0], ITEM_SIZE[dtype]
     tensor = Stored(
         dtype,

@@ -7,7 +7,6 @@ it is given, allocate gigabytes from a four-byte length and overflow the C stack
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from mmap import mmap
 from typing import Any
 
 from ckptflow.base import limits
@@ -45,7 +44,7 @@ _SCALARS = (str, int, float, bytes, type(None), StandIn)
 
 
 def unpickle(
-    data: bytes | mmap,
+    data: bytes,
     start: int = 0,
     persistent: Callable[[Any], Any] = lambda reference: StandIn("persistent", (reference,)),
     rebuild: Callable[[StandIn], Any] = lambda record: record,
@@ -61,7 +60,7 @@ def unpickle(
 
 
 def _interpret(
-    data: bytes | mmap,
+    data: bytes,
     start: int,
     persistent: Callable[[Any], Any],
     rebuild: Callable[[StandIn], Any],

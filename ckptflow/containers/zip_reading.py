@@ -4,12 +4,12 @@ import io
 import struct
 import zipfile
 import zlib
-from pathlib import Path
 from typing import BinaryIO
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import MalformedError
+from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Extent
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")  # signature, lengths of the name and of the extra field
@@ -44,7 +44,7 @@ class _Window(io.RawIOBase):
 class Archive:
     """Members go by their names below the zip's one top folder."""
 
-    def __init__(self, file: BinaryIO, path: Path, start: int, length: int) -> None:
+    def __init__(self, file: BinaryIO, path: Place, start: int, length: int) -> None:
         self._path, self._start, self._length = path, start, length
         self._window = _Window(file, start, length)
         try:

@@ -1,10 +1,13 @@
 """A family lists a model's logical tensors, with named axes, from its architecture."""
 
+from ckptflow.families.base import Architecture
 from ckptflow.families.clip import Clip
 from ckptflow.families.codegeex import CodeGeeX
-from ckptflow.families.decoder import Decoder
+from ckptflow.families.decoder.architecture import Decoder
 from ckptflow.families.opaque import Opaque
 
-__all__ = ["AnyArchitecture", "Clip", "CodeGeeX", "Decoder", "Opaque"]
+__all__ = ["ARCHITECTURES", "Clip", "CodeGeeX", "Decoder", "Opaque"]
 
-AnyArchitecture = Decoder | Clip | CodeGeeX | Opaque
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    each.family: each for each in (Decoder, Clip, CodeGeeX, Opaque)
+}

@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import MISSING, Field, fields
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 
-from msgspec import Meta, Struct
-from msgspec.structs import fields
+from msgspec import Meta
 
 from ckptflow.base import limits
 from ckptflow.tensors.recipes import Shape
@@ -44,8 +45,12 @@ def kind_of(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "N", name)
 
 
-class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
-    """The facts that give a model's weights their meaning."""
+def _fields(family: Any) -> list[Field[Any]]:
+    return [field for field in fields(family) if field.name != "family"]
+
+
+class Architecture:
+    """The facts that give a model's weights their meaning. Each subclass is a frozen dataclass."""
 
     TITLE: ClassVar[str]
     KINDS: ClassVar[dict[str, Kind]] = {}
@@ -54,9 +59,20 @@ class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
     PLACEHOLDERS: ClassVar[Facts] = {}
     IN_WORDS: ClassVar[dict[str, str]] = {}  # for messages, by ``name`` or ``name=value``
 
+    family: str
+
     @classmethod
-    def family(cls) -> str:
-        return str(cls.__struct_config__.tag)
+    @cache
+    def fact_types(cls) -> dict[str, Any]:
+        hints = get_type_hints(cls, include_extras=True)
+        return {field.name: hints[field.name] for field in _fields(cls)}
+
+    @classmethod
+    def neutral_facts(cls) -> Facts:
+        return {field.name: field.default for field in _fields(cls) if field.default is not MISSING}
+
+    def facts(self) -> Facts:
+        return {name: getattr(self, name) for name in self.fact_types() if name != "tensors"}
 
     @classmethod
     def derive(cls, facts: Facts) -> Facts:
@@ -79,13 +95,12 @@ class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
         A fact's neutral value is its default. So a new fact, or a new choice for an old one, is
         refused by every layout and check until it is listed there.
         """
-        beyond = []
-        for fact in fields(self):
-            value = getattr(self, fact.name)
-            setting = f"{fact.name}={value}"
-            if value == fact.default or fact.name in allowed or setting in allowed:
+        beyond, neutral = [], self.neutral_facts()
+        for name, value in self.facts().items():
+            setting = f"{name}={value}"
+            if value == neutral.get(name, MISSING) or name in allowed or setting in allowed:
                 continue
-            words = self.IN_WORDS.get(setting) or self.IN_WORDS.get(fact.name)
+            words = self.IN_WORDS.get(setting) or self.IN_WORDS.get(name)
             beyond.append(f"{words} ({setting})" if words else setting)
         return beyond
 
@@ -93,9 +108,20 @@ class Architecture(Struct, frozen=True, kw_only=True, tag_field="family"):
         when = self.KINDS[kind].when
         return when is None or bool(getattr(self, when))
 
+    @property
+    def mixes_layers(self) -> bool:
+        return False
+
+    def layers_with(self, kind: str) -> Iterable[int]:
+        return range(getattr(self, COUNTERS["layer"]))
+
     def indices(self, kind: str) -> Iterator[dict[str, int]]:
         names = re.findall(r"{(\w+)}", self.KINDS[kind].template)
-        for numbers in itertools.product(*(range(getattr(self, COUNTERS[n])) for n in names)):
+        ranges = [
+            self.layers_with(kind) if name == "layer" else range(getattr(self, COUNTERS[name]))
+            for name in names
+        ]
+        for numbers in itertools.product(*ranges):
             yield dict(zip(names, numbers, strict=True))
 
     def shape(self, kind: str) -> Shape:

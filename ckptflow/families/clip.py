@@ -1,9 +1,8 @@
 """CLIP with a ViT: a vision tower, and optionally its last norm, the projections and the text."""
 
 import math
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
-
-from msgspec.structs import replace
 
 from ckptflow.families.base import (
     Architecture,
@@ -59,7 +58,8 @@ _TEXT = {
 _TEXT_BLOCK = _block("text_hidden_size", "text_ffn_size")
 
 
-class Clip(Architecture, frozen=True, kw_only=True, tag="clip"):
+@dataclass(frozen=True, kw_only=True)
+class Clip(Architecture):
     TITLE: ClassVar[str] = "CLIP model"
     KINDS: ClassVar[dict[str, Kind]] = {
         **kinds("vision.", _VISION),
@@ -71,6 +71,7 @@ class Clip(Architecture, frozen=True, kw_only=True, tag="clip"):
         **kinds("", {"logit_scale": ""}, "text_num_layers"),
     }
 
+    family: str = "clip"
     num_layers: Repeats
     hidden_size: Size
     ffn_size: Size

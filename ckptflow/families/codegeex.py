@@ -1,5 +1,6 @@
 """CodeGeeX: a GPT with learned positions, a top query layer, and the embedding as its head."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from ckptflow.families.base import Architecture, Facts, Kind, Repeats, Size, kinds
@@ -23,7 +24,8 @@ _OUTER = {
 }
 
 
-class CodeGeeX(Architecture, frozen=True, kw_only=True, tag="codegeex"):
+@dataclass(frozen=True, kw_only=True)
+class CodeGeeX(Architecture):
     TITLE: ClassVar[str] = "CodeGeeX model"
     KINDS: ClassVar[dict[str, Kind]] = {
         **kinds("", _OUTER),
@@ -32,6 +34,7 @@ class CodeGeeX(Architecture, frozen=True, kw_only=True, tag="codegeex"):
     }
     PLACEHOLDERS: ClassVar[Facts] = {"num_heads": 1}
 
+    family: str = "codegeex"
     num_layers: Repeats  # without the top query layer
     hidden_size: Size
     ffn_size: Size

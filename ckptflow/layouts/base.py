@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct, field
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.base import FileSpec, Item
-from ckptflow.families import AnyArchitecture
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts.checkpoint import (
     Description,
@@ -21,7 +19,8 @@ from ckptflow.layouts.checkpoint import (
     UnknownSetting,
 )
 from ckptflow.layouts.table import Entry, Table, expand, unranked
-from ckptflow.tensors.recipes import Tensor
+from ckptflow.storage import Place
+from ckptflow.tensors.recipes import Tensor, shared
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -43,9 +42,9 @@ class PaddedVocabulary(NamedTuple):
 class Companions(NamedTuple):
     """What a checkpoint keeps or names outside its root folder, the best first."""
 
-    configs: tuple[Path, ...] = ()
-    tokenizers: tuple[Path, ...] = ()
-    bases: tuple[Path, ...] = ()  # folders that may have the model's config.json
+    configs: tuple[Place, ...] = ()
+    tokenizers: tuple[Place, ...] = ()
+    bases: tuple[Place, ...] = ()  # folders that may have the model's config.json
 
 
 class ParsedFiles(Struct, kw_only=True):
@@ -85,6 +84,7 @@ class Layout:
     families: ClassVar[tuple[type[Architecture], ...]]
     settings: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
     rotary: ClassVar[RotaryOrder] = "halves"
+    mixes_layers: ClassVar[bool] = False  # whether it can state layers of several kinds
     default_dtype: ClassVar[str] = "keep"
     # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
     # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.
@@ -99,7 +99,7 @@ class Layout:
     def table(self, arch: Any, options: Options) -> Table:
         raise NotImplementedError
 
-    def entries(self, arch: Any, options: Options) -> list[Entry]:
+    def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
         return expand(self.table(arch, options), arch, options, unranked)
 
     def stores_ties(self, options: Options) -> bool:
@@ -112,7 +112,7 @@ class Layout:
 
     # Reading
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         """This layout's weight files in a folder; none if it is not in this layout."""
         raise NotImplementedError
 
@@ -120,24 +120,24 @@ class Layout:
         """Whether a lone file with these keys is in this layout."""
         return False
 
-    def root(self, path: Path) -> Path:
+    def root(self, path: Place) -> Place:
         """The folder of the config and side files that go with a source path."""
         return path if path.is_dir() else path.parent
 
-    def markers(self, files: list[Path]) -> list[Path]:
+    def markers(self, files: list[Place]) -> list[Place]:
         """Other files that belong to the format, and so are not left behind."""
         return []
 
-    def companions(self, files: list[Path], root: Path) -> Companions:
+    def companions(self, files: list[Place], root: Place) -> Companions:
         return Companions()
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         """``known`` is what the user and ckptflow.json say; the caller merges it in."""
         raise NotImplementedError
 
     # Writing
 
-    def kept(self, arch: AnyArchitecture) -> AnyArchitecture:
+    def kept(self, arch: Architecture) -> Architecture:
         """The part of a model that this layout has room for."""
         return arch
 
@@ -181,18 +181,18 @@ def by_file(items: Items) -> dict[str, Items]:
     """Items by rank file, with keys nested at each slash."""
     files: dict[str, Items] = {}
     for entry, item in items:
-        nested = replace(item, key=tuple(entry.key.split("/")))
+        nested = shared(replace(item, key=tuple(entry.key.split("/"))))
         files.setdefault(entry.rank, []).append((entry, nested))
     return dict(sorted(files.items()))
 
 
-def existing(folder: Path, *names: str) -> list[Path]:
+def existing(folder: Place, *names: str) -> list[Place]:
     """The first of these files that is there, even as a broken link."""
     paths = (folder / name for name in names)
-    return next(([path] for path in paths if path.exists() or path.is_symlink()), [])
+    return next(([path] for path in paths if path.exists()), [])
 
 
-def numbered(folder: Path, name: str) -> list[Path]:
+def numbered(folder: Place, name: str) -> list[Place]:
     """The files ``name.format(0)``, ``name.format(1)``..., which must have no gap."""
     before, after = re.split(r"{.*}", name)
     pattern = re.compile(re.escape(before) + r"(\d{1,4})" + re.escape(after))
@@ -202,14 +202,14 @@ def numbered(folder: Path, name: str) -> list[Path]:
     return paths
 
 
-def require_files(folder: Path, paths: Iterable[Path]) -> None:
-    if missing := [str(p.relative_to(folder)) for p in paths if not (p.exists() or p.is_symlink())]:
+def require_files(folder: Place, paths: Iterable[Place]) -> None:
+    if missing := [str(p.relative_to(folder)) for p in paths if not p.exists()]:
         raise CkptflowError(
             f"{folder} is incomplete: {some(missing)} is missing. Download or copy it again."
         )
 
 
-def require_ranks(files: list[Path], expected: int) -> None:
+def require_ranks(files: list[Place], expected: int) -> None:
     """For rank files whose shapes show how many there should be."""
     if expected != len(files):
         raise CkptflowError(

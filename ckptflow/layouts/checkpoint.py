@@ -1,15 +1,13 @@
-"""The values that pass from one step to the next. All of them are small and encode as JSON."""
+"""A checkpoint as it passes from one step to the next. It holds no weights, and encodes as JSON."""
 
 import json
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families import AnyArchitecture
-from ckptflow.families.base import Architecture, Facts
-from ckptflow.storage.files import Stamp
+from ckptflow.families.base import Architecture
+from ckptflow.storage import Stamp
 from ckptflow.tensors.recipes import Tensor
 
 SIDECAR = "ckptflow.json"
@@ -83,7 +81,7 @@ class Description(Struct, frozen=True, kw_only=True):
 
     path: str
     layout: str
-    arch: AnyArchitecture
+    arch: Architecture
     options: Options = Options()
     attachments: Attachments = Attachments()
     files: dict[str, Stamp] = {}  # those that hold weights
@@ -119,14 +117,23 @@ class Checkpoint(Struct, frozen=True):
     stored: StoredTensors
 
 
-class Replica(Struct, frozen=True, array_like=True):
+class Replica(Struct, frozen=True, array_like=True, gc=False):
     """Bytes that a checkpoint holds twice."""
 
     name: str
-    where: str
+    rank: str
+    key: str
     original: Tensor
     copy: Tensor
     must_equal: str = ""  # the message if they differ at all; without it, they may drift a little
+
+    @property
+    def where(self) -> str:
+        return in_rank(self.rank, self.key)
+
+
+def in_rank(rank: str, text: str) -> str:
+    return f"{rank}: {text}" if rank else text
 
 
 class Model(Struct, frozen=True):
@@ -137,11 +144,6 @@ class Model(Struct, frozen=True):
     rotary: RotaryOrder = "halves"
     replicas: list[Replica] = []
     padding: dict[str, Tensor] = {}
-
-
-def facts_of(arch: Architecture) -> Facts:
-    facts: Facts = msgspec.to_builtins(arch)
-    return {name: value for name, value in facts.items() if name not in ("family", "tensors")}
 
 
 _HINTS = {

@@ -1,7 +1,6 @@
 """CodeGeeX's nested checkpoint, whole or as one file for each tensor rank."""
 
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError, some
@@ -35,6 +34,7 @@ from ckptflow.layouts.table import (
     table,
     with_biases,
 )
+from ckptflow.storage import Place
 from ckptflow.storage.files import check_nesting, read_text
 
 FILE = "mp_rank_{:02d}_model_states.pt"
@@ -75,10 +75,10 @@ class CodeGeeXLayout(Layout):
     def table(self, arch: CodeGeeX, options: Options) -> Table:
         return TABLE
 
-    def entries(self, arch: CodeGeeX, options: Options) -> list[Entry]:
+    def entries(self, arch: CodeGeeX, options: Options) -> Iterable[Entry]:
         return expand(TABLE, arch, options, by_rank(FILE))
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         if (folder / TRACKER).is_file():
             step = read_text(folder / TRACKER).strip()
             if step.isdecimal() and (folder / f"global_step{step[:20]}").is_dir():
@@ -88,7 +88,7 @@ class CodeGeeXLayout(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return "language_model.topQueryEmbedding.top_query_embeddings.weight" in keys
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         trees = [children(read_tree(path)) or {} for path in files]
         ranks = [
             dict(flatten({"module": tree.get("module", tree)}, path, "/"))

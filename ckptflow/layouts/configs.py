@@ -1,12 +1,12 @@
 """Reading other people's configs: every key is mapped, harmless, fixed, or named as unknown."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts.checkpoint import UnknownSetting
+from ckptflow.storage import Place
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def as_config(arch: Architecture, keys: Mapping[str, str]) -> dict[str, Any]:
     return {key: getattr(arch, fact) for fact, key in keys.items()}
 
 
-def typed(config: Mapping[str, Any], key: str, kind: type[T], where: Path | str) -> T:
+def typed(config: Mapping[str, Any], key: str, kind: type[T], where: Place | str) -> T:
     """A key's value; if it is absent or switched off, the empty value of its kind."""
     value = config.get(key)
     if not switched_on(value):

@@ -1,15 +1,14 @@
 """Meta's releases: params.json and consolidated.NN.pth, with rotary rows in adjacent pairs."""
 
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.families.decoder import Decoder
 from ckptflow.layouts.base import (
     Items,
     Layout,
@@ -35,6 +34,7 @@ from ckptflow.layouts.table import (
     measure,
     table,
 )
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor
 
@@ -91,7 +91,7 @@ _KNOWN |= {"use_scaled_rope", "max_batch_size", "max_seq_len"}
 _KNOWN |= {"ffn_dim_multiplier", "head_dim", "hidden_dim", "multiple_of"}  # the shapes show these
 
 
-def read_params(root: Path) -> dict[str, Any]:
+def read_params(root: Place) -> dict[str, Any]:
     params = read_json(root / PARAMS) if existing(root, PARAMS) else {}
     for key, what in _REFUSED.items():
         if params.get(key):
@@ -108,7 +108,7 @@ def read_params(root: Path) -> dict[str, Any]:
     return params
 
 
-def params_facts(params: dict[str, Any], root: Path) -> Facts:
+def params_facts(params: dict[str, Any], root: Place) -> Facts:
     """What Meta's and Mistral's params.json state alike."""
     facts = stated(params, KEYS | _SCALING_KEYS | {"tied_embeddings": "tied_embeddings"})
     if params.get("use_scaled_rope"):
@@ -157,13 +157,13 @@ class Meta(Layout):
         axis = COLUMNS if options.embedding_split == "width" else ROWS
         return TABLE | {EMBEDDING: Rule("embed", axis)}
 
-    def entries(self, arch: Decoder, options: Options) -> list[Entry]:
+    def entries(self, arch: Decoder, options: Options) -> Iterable[Entry]:
         return expand(self.table(arch, options), arch, options, by_rank(self.file_name))
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         return numbered(folder, self.file_name)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
@@ -234,7 +234,7 @@ class MetaMerged(Meta):
     settings = ()
     file_name = "merged.pth"
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         return existing(folder, self.file_name)
 
     def claims(self, keys: Collection[str]) -> bool:
@@ -245,7 +245,7 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _options(tensors: dict[str, Tensor], files: list[Path]) -> Options:
+def _options(tensors: dict[str, Tensor], files: list[Place]) -> Options:
     shapes = {key: tensor.shape for key, tensor in tensors.items() if len(tensor.shape) == 2}
     heads, width = shapes.get("layers.0.attention.wq.weight", (0, 0))
     if heads and width % heads == 0:

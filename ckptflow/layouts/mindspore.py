@@ -1,12 +1,11 @@
 """MindFormers' Llama. The names look like Meta's, but the rotary order is Hugging Face's."""
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.families.decoder import Decoder
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import (
     Items,
@@ -21,6 +20,7 @@ from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf.decoder import LLAMA3_KEYS
 from ckptflow.layouts.table import Table, measure, table
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 
 FILE, CONFIG = "model.ckpt", "mindformers_config.json"
@@ -70,13 +70,13 @@ class MindSpore(Layout):
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         return existing(folder, FILE) if existing(folder, CONFIG) else []
 
     def claims(self, keys: Collection[str]) -> bool:
         return EMBEDDING in keys
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.

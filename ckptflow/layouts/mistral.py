@@ -1,16 +1,15 @@
 """Mistral's own layout: Meta's names and rotary order, with explicit sizes."""
 
-from pathlib import Path
-
 from ckptflow.containers.state_dict import unwrapped
+from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.families.decoder import Decoder
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, Options, SideFile
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.table import Table, measure, table
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes
 
 FILE = "consolidated.safetensors"
@@ -39,7 +38,7 @@ class Mistral(Layout):
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         older = existing(folder, "consolidated.00.pth")
         if older and "hidden_dim" in meta.read_params(folder):
             return older
@@ -49,7 +48,7 @@ class Mistral(Layout):
             return shards.listed_files(folder / INDEX)
         return shards.numbered_files(folder, "consolidated", ".safetensors")
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(shards.read(files, root / INDEX, notes), files[0])
         # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
@@ -13,6 +12,7 @@ from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing,
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
 from ckptflow.layouts.configs import shown, typed, unknown_settings
 from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 
 FILE, CONFIG = "open_clip_pytorch_model.bin", "open_clip_config.json"
@@ -82,7 +82,7 @@ def lacking_parts(rules: Table, arch: Clip) -> list[str]:
         for key, rule in rules.items()
         if not rule.kinds.startswith(("text_", "logit")) and not arch.has(rule.kinds.split()[0])
     ]
-    absent = ", ".join(keys + ["the text tower"] * (not arch.text_num_layers))
+    absent = ", ".join(keys if arch.text_num_layers else [*keys, "the text tower"])
     return [f"The source lacks {absent}. Nothing was made up, so the output lacks it too."]
 
 
@@ -98,13 +98,13 @@ class OpenAIClip(Layout):
     def table(self, arch: Clip, options: Options) -> Table:
         return TABLE
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         return existing(folder, "open_clip_model.safetensors", FILE)
 
     def claims(self, keys: Collection[str]) -> bool:
         return "visual.conv1.weight" in keys or {"conv1.weight", "class_embedding"} <= set(keys)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         notes: list[str] = []
         saved = unwrapped(read_state_dict(files[0], notes), files[0])
         prefix = "visual." if "class_embedding" in saved else ""
@@ -193,7 +193,7 @@ def _ratio(ffn_size: int, width: int) -> float:
 
 
 def _config_facts(
-    config: dict[str, Any], measured: Facts, path: Path
+    config: dict[str, Any], measured: Facts, path: Place
 ) -> tuple[Facts, list[UnknownSetting]]:
     model = typed(config, "model_cfg", dict, path) or config
     vision, text = typed(model, "vision_cfg", dict, path), typed(model, "text_cfg", dict, path)

@@ -1,15 +1,15 @@
 """Layout tables, and their expansion into entries: writing follows those, reading inverts them."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.families.base import COUNTERS, Architecture, Facts
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.tensors.recipes import Shape, Tensor, resized, rows
+from ckptflow.tensors.recipes import Shape, Tensor, resized, rows, shared
 
 ROWS, COLUMNS = 0, 1
 
@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     interleave: Literal["heads", "ranks"] | None = None
     transposed: bool = False
     unit_axes: int = 0  # leading axes of length 1
+    beside: str = ""  # a kind; the rule then holds only in the layers that have it
 
 
 Table = dict[str, Rule]  # by key template
@@ -70,6 +71,18 @@ class Entry(Struct, frozen=True, gc=False):
     parts: tuple[Part, ...]
     rule: Rule
 
+    @property
+    def name(self) -> str:
+        """The first logical tensor in it."""
+        return self.parts[0].name
+
+
+class Cut(NamedTuple):
+    """One tensor rank's share of a rule: its shape, and its boxes, named by kind."""
+
+    shape: Shape
+    boxes: list[Part]
+
 
 # (key template, layer and expert numbers, tensor rank) -> each (rank file, key) that gets it
 Placer = Callable[[str, dict[str, int], int], Iterable[tuple[str, str]]]
@@ -83,33 +96,50 @@ def by_rank(file_name: str) -> Placer:
     return lambda template, index, rank: [(file_name.format(rank), template.format_map(index))]
 
 
-def expand(rules: Table, arch: Architecture, options: Options, place: Placer) -> list[Entry]:
+def expand(rules: Table, arch: Architecture, options: Options, place: Placer) -> Iterator[Entry]:
     """The entries of a model, layer by layer. Rules for kinds that it lacks are passed over."""
-    numbered: list[tuple[tuple[int, ...], list[Entry]]] = []
-    for template, rule in rules.items():
-        kinds = rule.kinds.split()
-        if not all(map(arch.has, kinds)):
-            continue
-        cuts = _cuts(rule, kinds, arch, options)
-        for index in arch.indices(kinds[0]):
-            names = {kind: arch.KINDS[kind].template.format_map(index) for kind in kinds}
-            entries: list[Entry] = []
-            for tensor_rank, (shape, boxes) in enumerate(cuts):
-                parts = tuple(Part(names[b.name], b.start, b.stop, b.columns) for b in boxes)
-                places = place(template, index, tensor_rank)
-                entries += (Entry(rank, key, shape, parts, rule) for rank, key in places)
-            numbered.append((tuple(index.values()), entries))
-    return [entry for _, entries in sorted(numbered, key=lambda n: n[0]) for entry in entries]
+    rules = {key: rule for key, rule in rules.items() if all(map(arch.has, rule.kinds.split()))}
+    cuts = {key: _cuts(rule, arch, options) for key, rule in rules.items()}
+    instances = [
+        (template, index)
+        for template, rule in rules.items()
+        for index in arch.indices(rule.beside or rule.kinds.split()[0])
+    ]
+    for template, index in sorted(instances, key=lambda instance: tuple(instance[1].values())):
+        rule = rules[template]
+        names = {kind: arch.KINDS[kind].template.format_map(index) for kind in rule.kinds.split()}
+        for tensor_rank, (shape, boxes) in enumerate(cuts[template]):
+            parts = tuple(Part(names[box.name], box.start, box.stop, box.columns) for box in boxes)
+            for rank, key in place(template, index, tensor_rank):
+                yield Entry(shared(rank), shared(key), shape, parts, rule)
 
 
-def _cuts(
-    rule: Rule, kinds: list[str], arch: Architecture, options: Options
-) -> list[tuple[Shape, list[Part]]]:
-    """Each tensor rank's shape and boxes, named by kind."""
-    shapes = {kind: arch.shape(kind)[:: -1 if rule.transposed else 1] for kind in kinds}
-    axes = arch.KINDS[kinds[0]].axes
-    if axes[:1] == ("vocab_size",) and options.padded_vocab:
-        shapes = {kind: resized(shape, 0, options.padded_vocab) for kind, shape in shapes.items()}
+def _cuts(rule: Rule, arch: Architecture, options: Options) -> list[Cut]:
+    whole = _fused(rule, arch, options)
+    if rule.split is None or options.tp == 1:
+        return [whole._replace(shape=(1,) * rule.unit_axes + whole.shape)] * options.tp
+    holds_kv_heads = arch.KINDS[rule.kinds.split()[0]].axes[0] == "kv_size"
+    copies = options.kv_copies if holds_kv_heads else 1  # neighbours that get the same share
+    length = whole.shape[rule.split] // (options.tp // copies)
+    cuts = []
+    for rank in range(options.tp):
+        start = rank // copies * length
+        if rule.split == COLUMNS:
+            boxes = [replace(box, columns=(start, start + length)) for box in whole.boxes]
+        else:
+            boxes = _between(whole.boxes, start, start + length)
+        cuts.append(Cut(resized(whole.shape, rule.split, length), boxes))
+    return cuts
+
+
+def _fused(rule: Rule, arch: Architecture, options: Options) -> Cut:
+    """The rule's kinds as one tensor, before any split: padded, and taking turns by rows."""
+    shapes = {}
+    for kind in rule.kinds.split():
+        shape = arch.shape(kind)
+        if options.padded_vocab and arch.KINDS[kind].axes[:1] == ("vocab_size",):
+            shape = resized(shape, 0, options.padded_vocab)
+        shapes[kind] = shape[::-1] if rule.transposed else shape
     kv_heads = getattr(arch, "num_kv_heads", 1)
     turns = {"heads": kv_heads, "ranks": options.tp, None: 1}[rule.interleave]
     boxes = [
@@ -117,16 +147,8 @@ def _cuts(
         for turn in range(turns)
         for kind, shape in shapes.items()
     ]
-    whole = shapes[kinds[0]] and resized(shapes[kinds[0]], 0, sum(map(rows, shapes.values())))
-    if rule.split is None or options.tp == 1:
-        return [((1,) * rule.unit_axes + whole, boxes)] * options.tp
-    copies = options.kv_copies if axes[0] == "kv_size" else 1
-    step = whole[rule.split] // (options.tp // copies)
-    spans = [(r // copies * step, (r // copies + 1) * step) for r in range(options.tp)]
-    shape = resized(whole, rule.split, step)
-    if rule.split == COLUMNS:
-        return [(shape, [Part(b.name, b.start, b.stop, span) for b in boxes]) for span in spans]
-    return [(shape, _between(boxes, *span)) for span in spans]
+    first, *others = shapes.values()
+    return Cut(resized(first, 0, sum(map(rows, shapes.values()))) if others else first, boxes)
 
 
 def _between(boxes: list[Part], start: int, stop: int) -> list[Part]:
@@ -147,18 +169,28 @@ def measure(
     facts: Facts = {}
     for template, rule in rules.items():
         tensor = tensors.get(template.format_map(dict.fromkeys(COUNTERS, 0)))
-        if tensor is None or not math.prod(tensor.shape):
+        if tensor is None or not tensor.size:
             continue
-        kind = family.KINDS[rule.kinds.split()[0]]
-        if kind.when in family.__struct_fields__ and kind.when not in COUNTERS.values():
-            facts.setdefault(kind.when, True if kind.when not in kind.axes else None)
-        shape = [n * tp if axis == rule.split else n for axis, n in enumerate(tensor.shape)]
-        shape = shape[rule.unit_axes :][:: -1 if rule.transposed else 1]
-        if " " not in rule.kinds and len(shape) == len(kind.axes):
-            facts |= {a: n for a, n in zip(kind.axes, shape, strict=True) if not facts.get(a)}
+        first, *fused_with = rule.kinds.split()
+        kind, shape = family.KINDS[first], _logical_shape(tensor, rule, tp)
+        if not fused_with and len(shape) == len(kind.axes):
+            facts = dict(zip(kind.axes, shape, strict=True)) | facts
+        if kind.when and family.fact_types()[kind.when] is bool:
+            facts[kind.when] = True
         for counter, fact in COUNTERS.items():
-            before, marker, _ = template.partition(f"{{{counter}}}")
-            if marker and fact not in facts:
-                pattern = re.compile(re.escape(before.format(layer=0)) + r"(\d{1,9})\.")
-                facts[fact] = 1 + max(int(m[1]) for m in map(pattern.match, tensors) if m)
-    return {name: value for name, value in facts.items() if value is not None}
+            if f"{{{counter}}}" in template and fact not in facts:
+                facts[fact] = _count(template, counter, tensors)
+    return facts
+
+
+def _logical_shape(tensor: Tensor, rule: Rule, tp: int) -> list[int]:
+    shape = [n * tp if axis == rule.split else n for axis, n in enumerate(tensor.shape)]
+    shape = shape[rule.unit_axes :]
+    return shape[::-1] if rule.transposed else shape
+
+
+def _count(template: str, counter: str, keys: Iterable[str]) -> int:
+    """How many layers, or experts of the first layer, these keys are numbered for."""
+    before = template.partition(f"{{{counter}}}")[0].format(layer=0)
+    numbered = re.compile(re.escape(before) + r"(\d{1,9})\.")
+    return 1 + max(int(match[1]) for match in map(numbered.match, keys) if match)

@@ -4,20 +4,20 @@ import hashlib
 import platform
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
 from ckptflow.families.base import Facts
-from ckptflow.layouts.checkpoint import MANIFEST, facts_of
-from ckptflow.output.plan import Plan
+from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.output.outline import Outline
 from ckptflow.output.settings import Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
-from ckptflow.storage.files import Stamp, json_bytes, stamp
-from ckptflow.tensors.stream import BLOCK_BYTES, Tick, no_tick
+from ckptflow.storage import Place, Stamp
+from ckptflow.storage.files import hash_of, json_bytes
 
 REVISION = 2  # of what a conversion writes; checks/earlier.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
@@ -95,7 +95,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     files: dict[str, FileRecord]  # all but the manifest
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Place) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest)
 
 
@@ -103,14 +103,14 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     return json_bytes(msgspec.to_builtins(manifest))
 
 
-def settings_of(plan: Plan) -> Settings:
-    attachments = plan.description.attachments
-    facts = facts_of(plan.source.arch)
+def settings_of(outline: Outline) -> Settings:
+    attachments = outline.output.attachments
+    facts = outline.source.arch.facts()
     return Settings(
-        layout=plan.description.layout,
-        options=msgspec.json.decode(msgspec.json.encode(plan.description.options)),
-        dtype=plan.dtype,
-        architecture={name: v for name, v in facts.items() if name not in plan.source.unstated},
+        layout=outline.output.layout,
+        options=msgspec.json.decode(msgspec.json.encode(outline.output.options)),
+        dtype=outline.dtype,
+        architecture={name: v for name, v in facts.items() if name not in outline.source.unstated},
         side_files={
             name: file.sha256 for name, file in attachments.side_files.items() if file.sha256
         },
@@ -126,20 +126,10 @@ def versions() -> dict[str, str]:
     return found
 
 
-def checksum(path: Path, tick: Tick = no_tick) -> FileRecord:
-    before, digest, buffer = stamp(path), hashlib.sha256(), memoryview(bytearray(BLOCK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while length := file.readinto(buffer):
-            digest.update(buffer[:length])
-            tick(length)
-    return FileRecord(digest.hexdigest(), before)
+def checksum(path: Place, tick: Tick = no_tick) -> FileRecord:
+    before = path.stamp()
+    return FileRecord(hash_of(path, "sha256", tick), before)
 
 
 def sums_bytes(files: dict[str, FileRecord]) -> bytes:
     return "".join(f"{files[name].sha256}  {name}\n" for name in sorted(files)).encode()
-
-
-def listing(folder: Path) -> list[str]:
-    """Every file and link under a folder."""
-    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in found)

@@ -48,27 +48,23 @@ def _box(x: float, y: float, width: float, group: str) -> str:
 
 
 def rank_picture(plan: Plan) -> str:
-    description = plan.description
+    description = plan.output
     entries = LAYOUTS[description.layout].entries(description.arch, description.options)
-    logical = {(entry.rank, entry.key): entry.parts[0].name for entry in entries}
+    files = plan.weights[:_MOST_FILES]
+    ranks = {"", *(_ITERATION.sub("", file.name) for file in files)}
+    logical = {(entry.rank, entry.key): entry.name for entry in entries if entry.rank in ranks}
 
     def name_in(file: FileSpec, key: tuple[str, ...]) -> str:
         joined = "/".join(key)
         rank = _ITERATION.sub("", file.name)
         return logical.get((rank, joined)) or logical["", joined]
 
-    files = plan.weights[:_MOST_FILES]
     scale = _BAR / max(plan.sizes[file.name] for file in files)
-    more = f"; the first {len(files)} of {len(plan.weights)} files" * (files != plan.weights)
-    shapes = [
-        _text(
-            12,
-            24,
-            f"{description.arch.summary()}: {layout_text(description.layout, description.options)}{more}",
-        )
-    ]
+    more = f"; the first {len(files)} of {len(plan.weights)} files" if files != plan.weights else ""
+    layout = layout_text(description.layout, description.options)
+    shapes = [_text(12, 24, f"{description.arch.summary()}: {layout}{more}")]
     for number, group in enumerate(_COLOURS):
-        x = 12 + number * 110 + 70 * bool(number)
+        x = 82 + number * 110 if number else 12  # the first label is the longest
         shapes += [_box(x, 52, 14, group), _text(x + 20, 52, group)]
     for row, file in enumerate(files):
         y, left = 90 + row * _ROW, float(_LEFT)

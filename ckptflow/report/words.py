@@ -2,14 +2,13 @@
 
 import os
 import re
-from pathlib import Path
 
 from ckptflow.base.errors import some
 from ckptflow.base.units import count, show_size
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
-from ckptflow.storage.paths import short_path
+from ckptflow.storage import Place, short_path
 
 Lines = list[tuple[str, str]]
 RANDOM_WEIGHTS = "The weights are random: this is a sample, not a trained model."
@@ -27,7 +26,8 @@ def printable(text: str, keep: str = "") -> str:
 def layout_text(layout: str, options: Options) -> str:
     sizes = {"TP": options.tp, "PP": options.pp, "VPP": options.vpp, "EP": options.ep}
     parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
-    parts += [f"{options.norms} norms"] * bool(options.norms and layout != "megatron_dist")
+    if options.norms and layout != "megatron_dist":
+        parts.append(f"{options.norms} norms")
     return ", ".join([layout, *parts])
 
 
@@ -36,7 +36,7 @@ def verdict(manifest: Manifest) -> str:
     assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
     if result.level == "none":
         return f"not verified (checksums only){assuming}"
-    cast = f" cast to {dtype}" * (dtype != "keep")
+    cast = "" if dtype == "keep" else f" cast to {dtype}"
     return (
         f"verified: {count(result.tensors, 'tensor')} bit-identical to the source{cast}{assuming}"
     )
@@ -62,24 +62,25 @@ def remarks(notes: list[str], warnings: list[str], left_out: list[str], random: 
     groups = dict.fromkeys(re.sub(r"^text\..*", "text.* (the text tower)", n) for n in left_out)
     lines = [("Left out", some(groups, 12))] if groups else []
     lines += [("Note", note) for note in notes]
-    return lines + [("Warning", text) for text in warnings + [RANDOM_WEIGHTS] * random]
+    lines += [("Warning", text) for text in warnings]
+    return [*lines, ("Warning", RANDOM_WEIGHTS)] if random else lines
 
 
 def listed(label: str, names: list[str]) -> Lines:
     return [(label, some(names, 12))] if names else []
 
 
-def summary(folder: Path, manifest: Manifest, up_to_date: bool) -> Lines:
-    size = sum(file.stamp.size for file in manifest.files.values())
-    source = manifest.source
-    output = layout_text(manifest.settings.layout, Options(**manifest.settings.options))
+def output_text(manifest: Manifest) -> str:
+    layout = layout_text(manifest.settings.layout, Options(**manifest.settings.options))
+    return f"{layout}; {show_size(sum(file.stamp.size for file in manifest.files.values()))}"
+
+
+def summary(folder: Place, manifest: Manifest, up_to_date: bool) -> Lines:
+    source, state = manifest.source, ": up to date" if up_to_date else ""
     return [
         ("Model", manifest.model),
         ("Source", f"{source.hub or short_path(source.path)} ({source.layout})"),
-        (
-            "Output",
-            f"{short_path(folder)} ({output}; {show_size(size)})" + ": up to date" * up_to_date,
-        ),
+        ("Output", f"{short_path(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
         *listed("Left behind", manifest.left_behind),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
@@ -93,8 +94,8 @@ def source_text(description: Description) -> str:
     )
 
 
-def dry_run(plan: Plan, folder: Path, free: int, flags: list[str]) -> Lines:
-    description, tensors = plan.description, len(plan.description.arch.shapes())
+def dry_run(plan: Plan, folder: Place, free: int, flags: list[str]) -> Lines:
+    description, tensors = plan.output, len(plan.output.arch.shapes())
     files = [("File", f"{show_size(size):>9}  {name}") for name, size in plan.sizes.items()]
     if len(files) > 40:
         files[30:] = [("File", f"... and {len(files) - 30} more")]

@@ -1,7 +1,6 @@
 """Gathers what travels with a source's weights."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from ckptflow.source.side_files import GENERATION
 from ckptflow.source.surroundings import Surroundings
 from ckptflow.source.token_ids import token_ids
 from ckptflow.source.tokenizers import MODEL, Tokenizer
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, optional_json
 
 Config = dict[str, Any]
@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.9
 
 
 def config_beside_tokenizer(around: Surroundings) -> Config:
-    return optional_json(Path(around.tokenizer, CONFIG)) or {} if around.tokenizer else {}
+    return optional_json(Place(around.tokenizer, CONFIG)) or {} if around.tokenizer else {}
 
 
 def gather(
@@ -31,21 +31,21 @@ def gather(
 ) -> tuple[Attachments, list[str]]:
     """The side files and the config keys that are no facts, and warnings about them."""
     files = {
-        name: side_files.described(name, Path(path)) for name, path in around.side_files.items()
+        name: side_files.described(name, Place(path)) for name, path in around.side_files.items()
     }
     for name, file in files.items():
-        if around.named and Path(file.path).is_relative_to(around.named):
+        if around.named and Place(file.path).is_relative_to(around.named):
             files[name] = replace(file, named=True)
     for name, file in tokenizer.declarations(getattr(arch, "vocab_size", 0)).items():
         files[name] = replace(file, sha256=_sha256_in(files, file)) if name == MODEL else file
     config, warnings = dict(own_config), side_files.placeholders_among(files)
     if isinstance(arch, Decoder):
         lent = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
-        config = (lent if base.family == arch.family() and not own_config else {}) | config
+        config = (lent if base.family == arch.family and not own_config else {}) | config
         warnings += _add_token_ids(config, files, base, around, tokenizer, arch.vocab_size)
         if around.tokenizer:
             warnings += _misfit(tokenizer.tokens.size, arch.vocab_size)
-    elif not config and not isinstance(arch, Opaque) and base.family == arch.family():
+    elif not config and not isinstance(arch, Opaque) and base.family == arch.family:
         config = base.hf_config
     attachments = Attachments(
         side_files=files, left_behind=around.left_behind, hf_config_text=json.dumps(config)
@@ -65,7 +65,7 @@ def _add_token_ids(
     tokenizer: Tokenizer,
     vocab_size: int,
 ) -> list[str]:
-    generation = optional_json(Path(files[GENERATION].path)) if GENERATION in files else None
+    generation = optional_json(Place(files[GENERATION].path)) if GENERATION in files else None
     # A tokenizer from elsewhere than the base knows better than the base where a text ends.
     from_base = (
         around.tokenizer in (None, around.base) or "eos_token_id" not in tokenizer.tokens.ids

@@ -1,12 +1,12 @@
 """What the model that a source was trained from says of it."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.layouts import hf
-from ckptflow.layouts.checkpoint import Description, UnknownSetting, facts_of
+from ckptflow.layouts.checkpoint import Description, UnknownSetting
+from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
 
@@ -23,7 +23,7 @@ class Base(NamedTuple):
 NO_BASE = Base("", "", {}, {}, {}, [])
 
 
-def base_from_config(path: Path, name: str) -> Base:
+def base_from_config(path: Place, name: str) -> Base:
     """Its weights are not needed, so they may be absent or quantised."""
     config = read_json(path)
     config.pop("quantization_config", None)
@@ -32,17 +32,17 @@ def base_from_config(path: Path, name: str) -> Base:
     except UnsupportedError as reason:
         return Base(name, "opaque", {}, config, config, [], str(reason))
     facts = found.implied | found.facts
-    return Base(name, found.family.family(), facts, found.hf_config, config, found.unknown_settings)
+    return Base(name, found.family.family, facts, found.hf_config, config, found.unknown_settings)
 
 
 def base_from_checkpoint(description: Description, name: str) -> Base:
     guessed = ("assumed", "unknown")
     facts = {
         n: v
-        for n, v in facts_of(description.arch).items()
+        for n, v in description.arch.facts().items()
         if description.origins.get(n) not in guessed
     }
-    family, config = description.arch.family(), description.attachments.hf_config
+    family, config = description.arch.family, description.attachments.hf_config
     return Base(
         name, family, facts, config, {}, description.unknown_settings, description.no_family
     )

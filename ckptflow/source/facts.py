@@ -1,4 +1,4 @@
-"""Settles an architecture from all that speaks of it, and keeps where each fact came from."""
+"""Resolves an architecture from all that speaks of it, and keeps where each fact came from."""
 
 from typing import Any, NamedTuple
 
@@ -64,6 +64,9 @@ class _Ledger:
                 )
         return disagreements
 
+    def still_open(self, facts: Facts) -> Facts:
+        return {name: value for name, value in facts.items() if name not in self.facts}
+
     def _place(self, name: str) -> str:
         return f"model.{name}" if self.origins[name] == GIVEN else "the files"
 
@@ -81,6 +84,31 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
             )
         return ResolvedFacts(build(family, parsed.facts, path), {}, [], [], {}, [])
     ledger = _Ledger(family, path)
+    warnings = _add_statements(ledger, parsed, said)
+    granted = family.taken_for_granted(ledger.facts) | ledger.still_open(parsed.granted)
+    guesses = ledger.still_open(parsed.defaults)
+    for name, value in guesses.items():
+        if name not in _QUIET_DEFAULTS:
+            warnings.append(
+                f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
+            )
+        if name not in (*_QUIET_DEFAULTS, *_FREE):
+            granted[name] = f"{name}={value}"
+    ledger.add(guesses, "assumed")
+    placeholders = family.PLACEHOLDERS | parsed.placeholders
+    if ledger.facts.get("rope_type") == "llama3":
+        placeholders["rope_factor"] = 8.0
+    unstated = list(ledger.still_open(placeholders))
+    arch = build(family, placeholders | ledger.facts, path, unstated, granted)
+    origins = dict.fromkeys(family.fact_types(), "implied") | dict.fromkeys(granted, "assumed")
+    origins |= dict.fromkeys(unstated, "unknown") | ledger.origins
+    assumed = [*guesses, *ledger.still_open({"model_type": None})]
+    origins = {name: origins[name] for name in family.fact_types()}
+    return ResolvedFacts(arch, origins, assumed, unstated, granted, warnings)
+
+
+def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> list[str]:
+    """All that is stated or implied, the most trusted first. Returns the warnings."""
     ledger.add(parsed.facts, parsed.config)
     ledger.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
     _add_recorded(ledger, said.recorded)
@@ -90,32 +118,7 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
     warnings += _add_base(ledger, said)
     ledger.add(parsed.implied, "implied")
     _require_rope_type(ledger)
-
-    granted = family.taken_for_granted(ledger.facts)
-    granted |= {name: words for name, words in parsed.granted.items() if name not in ledger.facts}
-    assumed = [name for name in parsed.defaults if name not in ledger.facts]
-    for name in assumed:
-        if name not in _QUIET_DEFAULTS:
-            value = parsed.defaults[name]
-            warnings.append(
-                f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
-            )
-            if name not in _FREE:
-                granted[name] = f"{name}={value}"
-    ledger.add(parsed.defaults, "assumed")
-    if "model_type" in family.__struct_fields__ and "model_type" not in ledger.facts:
-        assumed.append("model_type")
-
-    placeholders = family.PLACEHOLDERS | parsed.placeholders
-    if ledger.facts.get("rope_type") == "llama3":
-        placeholders |= {"rope_factor": 8.0}
-    unstated = [name for name in placeholders if name not in ledger.facts]
-    origins = (
-        dict.fromkeys(granted, "assumed") | dict.fromkeys(unstated, "unknown") | ledger.origins
-    )
-    arch = build(family, placeholders | ledger.facts, path, unstated, granted)
-    origins = {name: origins.get(name, "implied") for name in family.__struct_fields__}
-    return ResolvedFacts(arch, origins, assumed, unstated, granted, warnings)
+    return warnings
 
 
 def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
@@ -129,7 +132,7 @@ def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
 
 def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
     family = ledger.family
-    if foreign := [name for name in said.given if name not in family.__struct_fields__]:
+    if foreign := [name for name in said.given if name not in family.fact_types()]:
         raise CkptflowError(
             f"{ledger.path} holds a {family.TITLE}, which has no {', '.join(foreign[:4])}. "
             "Choose another preset, or model=auto."
@@ -175,18 +178,18 @@ def _require_rope_type(ledger: _Ledger) -> None:
 def typed(family: type[Architecture], facts: Facts, path: str) -> Facts:
     """Checked before anything is derived from them, so that an error names the fact at fault."""
     checked = dict(facts)
-    for field in msgspec.structs.fields(family):
-        if field.name not in facts or (field.name == "sliding_window" and not facts[field.name]):
+    for name, kind in family.fact_types().items():
+        if name not in facts or (name == "sliding_window" and not facts[name]):
             continue
-        value = facts[field.name]
+        value = facts[name]
         if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
             value = int(value)  # some JSON writers give every number a point
         try:
-            checked[field.name] = msgspec.convert(value, field.type)
+            checked[name] = msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
             plain = isinstance(value, str | int | float)
             shown = f"{value!r:.40}" if plain else type(value).__name__
-            raise _impossible(path, f"{field.name} is {shown} ({error})") from None
+            raise _impossible(path, f"{name} is {shown} ({error})") from None
     return checked
 
 
@@ -206,10 +209,10 @@ def build(
 ) -> Any:
     facts = family.simplified(typed(family, facts, path))
     facts = family.derive(facts) | facts
-    fields = msgspec.structs.fields(family)
-    if lacking := [field.name for field in fields if field.required and field.name not in facts]:
+    known = facts | family.neutral_facts()
+    if lacking := [name for name in family.fact_types() if name not in known]:
         raise CkptflowError(lacking_facts(path, lacking + (unstated or []), granted or {}))
     try:
-        return msgspec.convert(facts, family)
+        return msgspec.convert(facts | {"family": family.family}, family)
     except msgspec.ValidationError as error:
         raise _impossible(path, str(error).replace("`$.", "`")) from None

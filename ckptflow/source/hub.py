@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.source import side_files
 from ckptflow.source.settings import Source
+from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
 
 SCHEME = "hf://"
@@ -67,7 +68,7 @@ def fetch(source: Source, headers_into: Path | None = None) -> Source:
 
 def _fetch(
     address: str, layout: str | None, headers_into: Path | None
-) -> tuple[Path, str, list[str]]:
+) -> tuple[PurePath, str, list[str]]:
     """The local folder, the pinned address, and what was not fetched. No layout, no weights."""
     import huggingface_hub as hub
 
@@ -80,8 +81,8 @@ def _fetch(
         listed = [file.rfilename for file in info.siblings or ()]
         pinned = f"{SCHEME}{repo}@{info.sha}"
 
-        def download(name: str) -> Path:
-            return Path(hub.hf_hub_download(repo, name, revision=info.sha))
+        def download(name: str) -> Place:
+            return Place(hub.hf_hub_download(repo, name, revision=info.sha))
 
         weights = _one_set(listed, layout, address) if layout else []
         if weights and weights[0].endswith(".index.json"):
@@ -118,7 +119,7 @@ def _fetch(
         return paths[0].parents[names[0].count("/")] / prefix, pinned, unfetched
 
 
-def _small_files(listed: list[str], prefix: str, download: Callable[[str], Path]) -> list[str]:
+def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place]) -> list[str]:
     inside = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
     config, modules = {}, []
     if "config.json" in inside:
@@ -162,15 +163,15 @@ def _outline(url: str, path: Path, size: int) -> None:
             f"This downloads no weights, and the first bytes of {path.name} do not describe it. "
             "Download the model with `hf download`, then run this again."
         )
-    head = b""
-    with get_session().stream(
-        "GET", url, headers=build_hf_headers(), follow_redirects=True
-    ) as reply:
+
+    def first_bytes(count: int) -> bytes:
+        reply = get_session().get(
+            url, headers=build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        )
         hf_raise_for_status(reply)
-        for piece in reply.iter_bytes(1 << 16):
-            head += piece
-            if len(head) >= min(8 + int.from_bytes(head[:8], "little"), limits.HEADER_BYTES):
-                break
+        return bytes(reply.content[:count])
+
+    head = first_bytes(min(8 + int.from_bytes(first_bytes(8), "little"), limits.HEADER_BYTES))
     with path.open("wb") as file:
         file.write(head)
         file.truncate(size)
@@ -198,7 +199,7 @@ def _hub_errors(address: str) -> Iterator[None]:
         chain = [error, error.__cause__ or error]
         replies = (getattr(each, "response", None) for each in chain)
         status = next((reply.status_code for reply in replies if reply is not None), None)
-        network = any(type(each).__module__.startswith("http") for each in chain)
+        network = any(type(each).__module__.startswith(("http", "requests")) for each in chain)
         if (status and (status in (408, 429) or status >= 500)) or (network and not status):
             raise TransientError(
                 f"The Hub did not answer for {address} ({status or type(chain[1]).__name__}). "

@@ -1,7 +1,6 @@
 """Reads a source's headers and configs into a checkpoint."""
 
 import json
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -20,11 +19,14 @@ from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import Sidecar, read_sidecar
 from ckptflow.source.tokenizers import Tokenizer, Tokens
 from ckptflow.source.vocabulary import Size, Vocabulary
+from ckptflow.storage import Place
 
 _WRITTEN_OPAQUE = "it was converted as a model of no known family"
 
 
-def load(located: SourceFiles, source: Source) -> Checkpoint:
+def load(source: Source) -> Checkpoint:
+    """Read headers and configs, and resolve the architecture."""
+    located = locate(source)
     try:
         return _load(located, source, _base_of(located, source))
     except OtherBaseError as error:
@@ -45,7 +47,7 @@ def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
     layout, sidecar = LAYOUTS[located.layout], _sidecar_of(located)
     recorded = sidecar.architecture
     trusted = {n: value for n, value in recorded.items() if whole_sidecar or n in layout.remembers}
-    parsed = _read(located, trusted, NO_BASE, opaque=sidecar.family == Opaque.family())
+    parsed = _read(located, trusted, NO_BASE, opaque=sidecar.family == Opaque.family)
     if parsed.vocabulary and parsed.vocabulary.stated_size:
         parsed.facts["vocab_size"] = parsed.vocabulary.stated_size
     # The rest may contradict the config, but not stand in for it.
@@ -61,7 +63,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
     refuse_placeholders(parsed.stored, path, from_deepspeed)
     _require_same_family(parsed, base, source, path)
-    recorded = sidecar.architecture if sidecar.family == parsed.family.family() else {}
+    recorded = sidecar.architecture if sidecar.family == parsed.family.family else {}
     said = Statements(recorded, source.facts, base.facts, base.name, sidecar.random_weights)
     tokenizer = Tokenizer(around.side_files)
     trimmed = None
@@ -96,7 +98,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
 
 
 def _sidecar_of(located: SourceFiles) -> Sidecar:
-    sidecar = read_sidecar(Path(located.root))
+    sidecar = read_sidecar(Place(located.root))
     # Otherwise it came with other weights in the same folder.
     return sidecar if sidecar.layout == located.layout else Sidecar()
 
@@ -104,12 +106,12 @@ def _sidecar_of(located: SourceFiles) -> Sidecar:
 def _base_of(located: SourceFiles, source: Source) -> Base:
     if not (folder := located.surroundings.base):
         return NO_BASE
-    name = "source.base" if source.base else str(Path(folder, hf.CONFIG))
-    if Path(folder, hf.CONFIG).is_file():
-        return base_from_config(Path(folder, hf.CONFIG), name)
+    name = "source.base" if source.base else str(Place(folder, hf.CONFIG))
+    if Place(folder, hf.CONFIG).is_file():
+        return base_from_config(Place(folder, hf.CONFIG), name)
     base = Source(path=source.base or folder, facts=source.facts)
     try:
-        return base_from_checkpoint(load(locate(base), base).description, name)
+        return base_from_checkpoint(load(base).description, name)
     except CkptflowError as error:
         raise CkptflowError(
             f"source.base has no {hf.CONFIG}, and as a checkpoint: {error}"
@@ -117,18 +119,18 @@ def _base_of(located: SourceFiles, source: Source) -> Base:
 
 
 def _read(located: SourceFiles, known: Facts, base: Base, opaque: bool) -> ParsedFiles:
-    layout, root = LAYOUTS[located.layout], Path(located.root)
-    files = list(map(Path, located.weights))
+    layout, root = LAYOUTS[located.layout], Place(located.root)
+    files = list(map(Place, located.weights))
     if not isinstance(layout, hf.HuggingFace):
         return layout.read(files, root, known)
     config = hf.read_config(root)
-    if not config and base.family != Decoder.family():  # a decoder's sizes come from its tensors
+    if not config and base.family != Decoder.family:  # a decoder's sizes come from its tensors
         config = base.whole_config
     return layout.read_as(config, files, root, known, _WRITTEN_OPAQUE if opaque else "")
 
 
 def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
-    if base.family in ("", parsed.family.family()) or parsed.family is Opaque:
+    if base.family in ("", parsed.family.family) or parsed.family is Opaque:
         return
     why = base.no_family or f"it is a {base.family} model"
     message = f"{base.name} cannot give the facts of {path}: {why}."

@@ -1,7 +1,6 @@
 """Finds a source's files and tells its layout."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,8 +15,8 @@ from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.layouts.megatron.folders import places_of_weights
 from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
-from ckptflow.storage.files import Stamp, reject_placeholder, stamps
-from ckptflow.storage.paths import local_path
+from ckptflow.storage import Place, Stamp, existing_place
+from ckptflow.storage.files import reject_placeholder, stamps
 
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
@@ -36,18 +35,18 @@ class SourceFiles(Struct, frozen=True):
 
 def locate(source: Source) -> SourceFiles:
     located = locate_weights(source)
-    weights = list(map(Path, located.weights))
-    root, path = Path(located.root), Path(located.path)
+    weights = list(map(Place, located.weights))
+    root, path = Place(located.root), Place(located.path)
     outer = places_of_weights(path)[0] if path in root.parents else root
     around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, source)
-    others = map(Path, [*around.configs, *around.side_files.values()])
+    others = map(Place, [*around.configs, *around.side_files.values()])
     return replace(
         located, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
     )
 
 
 def locate_weights(source: Source) -> SourceFiles:
-    path = local_path(source.path, "source.path")
+    path = existing_place(source.path, "source.path")
     if path.is_file() and (path.name.endswith(".index.json") or path.name == "config.json"):
         path = path.parent
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
@@ -56,12 +55,12 @@ def locate_weights(source: Source) -> SourceFiles:
     layout, files, notes = _in_folder(place, layouts) if place.is_dir() else _lone(place, layouts)
     for file in files:
         # A rank with nothing to save leaves its file empty.
-        if file.suffix != ".distcp" or not file.exists() or file.stat().st_size:
+        if file.suffix != ".distcp" or not file.exists() or file.size():
             refuse_wrapping(file, reject_placeholder(file))
     return SourceFiles(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
 
 
-def _place_with_weights(folder: Path, layouts: list[Layout]) -> Path:
+def _place_with_weights(folder: Place, layouts: list[Layout]) -> Place:
     places = places_of_weights(folder)
     if len(places) == 1:
         return places[0]
@@ -69,7 +68,7 @@ def _place_with_weights(folder: Path, layouts: list[Layout]) -> Path:
     return next(holding, places[0])
 
 
-def _in_folder(folder: Path, layouts: list[Layout]) -> tuple[Layout, list[Path], list[str]]:
+def _in_folder(folder: Place, layouts: list[Layout]) -> tuple[Layout, list[Place], list[str]]:
     loose = sorted(
         path
         for path in folder.iterdir()
@@ -97,7 +96,7 @@ def _in_folder(folder: Path, layouts: list[Layout]) -> tuple[Layout, list[Path],
     )
 
 
-def _lone(file: Path, layouts: list[Layout]) -> tuple[Layout, list[Path], list[str]]:
+def _lone(file: Place, layouts: list[Layout]) -> tuple[Layout, list[Place], list[str]]:
     for layout in layouts:
         with suppress(CkptflowError):  # other weights in the folder may be broken
             if layout.find(file.parent) == [file]:

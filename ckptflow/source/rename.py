@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica
+from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
 from ckptflow.layouts.table import COLUMNS, Entry, Part
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, select, transpose
 
+Boxes = dict[str, dict[Part, Tensor]]  # by logical tensor
 # Buffers that every consumer computes for itself.
 _STRAY = re.compile(
     r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids)"
@@ -19,81 +20,80 @@ _STRAY = re.compile(
 
 
 def rename(checkpoint: Checkpoint) -> Model:
+    """Join ranks, unfuse, trim padding, and check that nothing is missing or left over."""
     description = checkpoint.description
-    layout, ties = LAYOUTS[description.layout], description.arch.ties()
-    unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
-    boxes: dict[str, dict[Part, Tensor]] = {}
-    replicas, problems = [], []
-    for entry in layout.entries(description.arch, description.options):
-        stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
-        if (
-            stored is None
-            and entry.parts[0].name in ties
-            and not layout.stores_ties(description.options)
-        ):
-            continue
-        if problem := _problem(
-            entry, stored, known_family=not isinstance(description.arch, Opaque)
-        ):
-            problems.append(f"{_place(entry.rank, entry.key)} {problem}")
-            continue
-        assert stored is not None
-        for part, piece in _pieces(entry, stored):
-            held = boxes.setdefault(part.name, {})
-            if part not in held:
-                held[part] = piece
-                continue
-            where, exact = _place(entry.rank, entry.key), ""
-            if description.options.kv_copies > 1 and entry.rule.split is not None:
-                exact = f"{where} should repeat its neighbour's KV head. Check model.num_kv_heads."
-            replicas.append(Replica(part.name, where, held[part], piece, exact))
-    left = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
-    unknown = [_place(rank, key) for rank, key in left if not _STRAY.fullmatch(key)]
-    problems += [f"{place} is not a tensor of this model" for place in unknown]
-    problems += [
-        f"{name} has several dtypes across ranks"
-        for name, held in boxes.items()
-        if len({piece.dtype for piece in held.values()}) > 1
-    ]
-    shapes = description.arch.shapes()
-    if not problems:  # the facts may call for tensors that this layout has no key for
-        absent = (name for name in shapes if name not in boxes and name not in ties)
-        problems = [f"{name} has no place in the {layout.name} layout" for name in absent]
-    if problems:
-        raise CkptflowError(
-            f"The tensors in {description.path} do not match its architecture ({description.arch.summary()}). "
-            f"Check its config and model.*, or download it again.{bullets(problems)}"
-        )
+    shapes, ties = description.arch.shapes(), description.arch.ties()
+    boxes, replicas, buffers = _sorted_into_boxes(checkpoint)
     tensors, padding = {}, {}
-    for name, held in boxes.items():
-        whole = _assemble(held)
+    for name in list(boxes):
+        whole = _assemble(boxes.pop(name))
         tensors[name] = narrow(whole, 0, 0, rows(shapes[name]))
         if whole.shape != shapes[name]:
             padding[name] = narrow(whole, 0, shapes[name][0], whole.shape[0])
     for name, original in ties.items():
         if tensors.get(name, tensors[original]) != tensors[original]:
             conflict = (
-                f"{description.path} is said to tie {name} to {original}, but they differ. If the head "
-                "is its own, set the config's tie flag (or model.tied_embeddings) to false."
+                f"{description.path} is said to tie {name} to {original}, but they differ. If the "
+                "head is its own, set the config's tie flag (or model.tied_embeddings) to false."
             )
-            replicas.append(Replica(name, name, tensors[original], tensors[name], conflict))
+            replicas.append(Replica(name, "", name, tensors[original], tensors[name], conflict))
         tensors[name] = tensors[original]
-    if left:
-        dropped = f"Dropped {len(left)} buffers that hold no weights, such as {left[0][1]}."
+    if buffers:
+        dropped = f"Dropped {len(buffers)} buffers that hold no weights, such as {buffers[0]}."
         description = replace(description, notes=[*description.notes, dropped])
-    return Model(
-        description, {name: tensors[name] for name in shapes}, layout.rotary, replicas, padding
-    )
+    ordered = {name: tensors[name] for name in shapes}
+    return Model(description, ordered, LAYOUTS[description.layout].rotary, replicas, padding)
 
 
-def _place(rank: str, key: str) -> str:
-    return f"{rank}: {key}" if rank else key
+def _sorted_into_boxes(checkpoint: Checkpoint) -> tuple[Boxes, list[Replica], list[str]]:
+    """The pieces of each logical tensor, those that are there twice, and the stray buffers."""
+    description = checkpoint.description
+    layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
+    optional = {} if layout.stores_ties(options) else arch.ties()
+    unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
+    boxes: Boxes = {}
+    replicas, problems = [], []
+    for entry in layout.entries(arch, options):
+        stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
+        if stored is None and entry.name in optional:
+            continue
+        if problem := _problem(entry, stored, known_family=not isinstance(arch, Opaque)):
+            problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
+            continue
+        assert stored is not None
+        for part, piece in _pieces(entry, stored):
+            first = boxes.setdefault(part.name, {}).setdefault(part, piece)
+            if first is not piece:
+                replicas.append(_replica(entry, part, first, piece, options.kv_copies))
+    left = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
+    unknown = (in_rank(rank, key) for rank, key in left if not _STRAY.fullmatch(key))
+    problems += [f"{place} is not a tensor of this model" for place in unknown]
+    mixed = (name for name, held in boxes.items() if len({p.dtype for p in held.values()}) > 1)
+    problems += [f"{name} has several dtypes across ranks" for name in mixed]
+    if not problems:  # the facts may call for tensors that this layout has no key for
+        absent = arch.shapes().keys() - boxes.keys() - arch.ties().keys()
+        problems = [f"{name} has no place in the {layout.name} layout" for name in sorted(absent)]
+    if problems:
+        raise CkptflowError(
+            f"The tensors in {description.path} do not match its architecture ({arch.summary()}). "
+            f"Check its config and model.*, or download it again.{bullets(problems)}"
+        )
+    return boxes, replicas, [key for _, key in left]
+
+
+def _replica(entry: Entry, part: Part, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
+    replica = Replica(part.name, entry.rank, entry.key, first, copy)
+    if kv_copies == 1 or entry.rule.split is None:
+        return replica
+    conflict = f"{replica.where} should repeat its neighbour's KV head. Check model.num_kv_heads."
+    return replace(replica, must_equal=conflict)
 
 
 def _problem(entry: Entry, stored: Tensor | None, known_family: bool) -> str | None:
+    if stored is None and entry.name == "head":
+        return "is missing, although the embeddings are not said to be tied"
     if stored is None:
-        untied = entry.parts[0].name == "head"
-        return "is missing" + (", although the embeddings are not said to be tied" * untied)
+        return "is missing"
     if stored.shape != entry.shape:
         return f"has the shape {list(stored.shape)}; expected {list(entry.shape)}"
     if known_family and stored.dtype not in FLOATS:
@@ -120,7 +120,8 @@ def _assemble(held: dict[Part, Tensor]) -> Tensor:
     return concat([held[part] for part in parts], COLUMNS if parts[0].columns else 0)
 
 
-def in_rotary_order(model: Model, order: str) -> Model:
+def permute_heads(model: Model, order: str) -> Model:
+    """Put the rows of q and k in a rotary order."""
     if model.rotary == order:
         return model
     to_halves = order == "halves"

@@ -3,16 +3,15 @@
 import fnmatch
 import itertools
 import json
-import os
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import WEIGHT_SUFFIXES
 from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, SideFile
-from ckptflow.storage.files import optional_json, read_text, reject_placeholder, sha256_of
+from ckptflow.storage import Place
+from ckptflow.storage.files import hash_of, optional_json, read_text, reject_placeholder
 
 GENERATION, MODULES = "generation_config.json", "modules.json"
 _VOCABULARIES = (
@@ -99,31 +98,26 @@ def travelling(names: Collection[str], config: dict[str, Any], modules: list[str
     return [name for name in names if _is_plain_name(name) and travels(name)]
 
 
-def module_folders(path: Path) -> list[str]:
+def module_folders(path: Place) -> list[str]:
     """The subfolders that sentence-transformers' modules.json lists."""
     try:
-        listed = json.loads(read_text(path)) if path.is_file() and path.stat().st_size else []
+        listed = json.loads(read_text(path)) if path.is_file() and path.size() else []
     except (ValueError, RecursionError):  # it travels as it is
         return []
     modules = listed if isinstance(listed, list) else []
     return [str(each.get("path")).partition("/")[0] for each in modules if isinstance(each, dict)]
 
 
-def in_model_folder(folder: Path, config: dict[str, Any]) -> dict[str, Path]:
+def in_model_folder(folder: Place, config: dict[str, Any]) -> dict[str, Place]:
     modules = module_folders(folder / MODULES)
     names = [path.name for path in folder.iterdir() if path.is_file()]
     for path in folder.iterdir():
-        if path.is_dir() and (path.name in modules or not _matches(path.name, _NO_PART)):
-            inside = list(itertools.islice(_files_under(path), limits.SIDE_FILES + 1))
+        wanted = path.name in modules or not _matches(path.name, _NO_PART)
+        if wanted and _is_plain_name(path.name) and path.is_dir():
+            inside = list(itertools.islice(path.storage.walk(str(path)), limits.SIDE_FILES + 1))
             if len(inside) <= limits.SIDE_FILES:  # or else it is data, and no part of a model
-                names += [file.relative_to(folder).as_posix() for file in inside]
+                names += [f"{path.name}/{name}" for name in inside if (path / name).is_file()]
     return {name: folder / name for name in travelling(names, config, modules)}
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    if _is_plain_name(folder.name):
-        for parent, _, names in os.walk(folder):
-            yield from (path for name in names if (path := Path(parent, name)).is_file())
 
 
 def _is_plain_name(name: str) -> bool:
@@ -132,17 +126,17 @@ def _is_plain_name(name: str) -> bool:
     return name.isprintable() and "\\" not in name and not hidden
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+def _matching(folder: Place, patterns: Iterable[str]) -> dict[str, Place]:
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     names = {path.relative_to(folder).as_posix(): path for path in paths}
     return {name: path for name, path in names.items() if _is_plain_name(name)}
 
 
-def usual_in(folder: Path) -> dict[str, Path]:
+def usual_in(folder: Place) -> dict[str, Place]:
     return _matching(folder, _TOKENIZER + _USUAL)
 
 
-def tokenizer_in(path: Path) -> dict[str, Path]:
+def tokenizer_in(path: Place) -> dict[str, Place]:
     """A folder's tokenizer files, or one such file."""
     if path.is_dir():
         has_code = (optional_json(path / "tokenizer_config.json") or {}).get("auto_map")
@@ -151,12 +145,12 @@ def tokenizer_in(path: Path) -> dict[str, Path]:
     return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
 
 
-def left_behind(folder: Path, used: Iterable[Path]) -> list[str]:
+def left_behind(folder: Place, used: Iterable[Place]) -> list[str]:
     """What is in a folder and is not used. A subfolder of which nothing is used is named whole."""
     used = set(used)
     holders = {parent for path in used for parent in path.parents}
 
-    def unused(parent: Path) -> Iterator[str]:
+    def unused(parent: Place) -> Iterator[str]:
         for path in sorted(parent.iterdir()):
             name = path.relative_to(folder).as_posix()
             if path in holders:
@@ -169,10 +163,10 @@ def left_behind(folder: Path, used: Iterable[Path]) -> list[str]:
     return [ascii(name)[1:-1] if not name.isprintable() else name for name in unused(folder)]
 
 
-def described(name: str, path: Path) -> SideFile:
-    if is_usual(name) and path.stat().st_size:
+def described(name: str, path: Place) -> SideFile:
+    if is_usual(name) and path.size():
         reject_placeholder(path)
-    return SideFile(str(path), sha256_of(path))
+    return SideFile(str(path), hash_of(path))
 
 
 def placeholders_among(files: dict[str, SideFile]) -> list[str]:
@@ -180,7 +174,7 @@ def placeholders_among(files: dict[str, SideFile]) -> list[str]:
     warnings = []
     for name in filter(is_weight_file, files):
         try:
-            reject_placeholder(Path(files[name].path))
+            reject_placeholder(Place(files[name].path))
         except CkptflowError as error:
             warnings.append(f"Copied as it is: {error}")
     return warnings
@@ -190,4 +184,4 @@ def size(file: SideFile) -> int:
     """About right for a converted vocabulary, and exact otherwise."""
     if not file.path:
         return len(file.text)
-    return Path(file.path).stat().st_size * (5 if file.from_tiktoken else 1)
+    return Place(file.path).size() * (5 if file.from_tiktoken else 1)

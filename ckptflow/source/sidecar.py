@@ -1,6 +1,5 @@
 """ckptflow.json: what an output's own config files have no place for."""
 
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,7 +7,8 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Facts
-from ckptflow.layouts.checkpoint import SIDECAR, Description, facts_of
+from ckptflow.layouts.checkpoint import SIDECAR, Description
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ class Sidecar(Struct, frozen=True, kw_only=True):
     random_weights: bool = False
 
 
-def read_versioned(path: Path, kind: type[T]) -> T:
+def read_versioned(path: Place, kind: type[T]) -> T:
     """One of our own JSON files. Keys that this version does not know are passed over."""
     content = read_json(path)
     version = content.get("format_version")
@@ -36,19 +36,17 @@ def read_versioned(path: Path, kind: type[T]) -> T:
         raise CkptflowError(f"{path} is not as ckptflow wrote it: {error}.") from None
 
 
-def read_sidecar(root: Path) -> Sidecar:
+def read_sidecar(root: Place) -> Sidecar:
     return read_versioned(root / SIDECAR, Sidecar) if (root / SIDECAR).is_file() else Sidecar()
 
 
 def sidecar_bytes(description: Description) -> bytes:
     facts = {
-        name: v
-        for name, v in facts_of(description.arch).items()
-        if name not in description.unstated
+        name: v for name, v in description.arch.facts().items() if name not in description.unstated
     }
     sidecar = Sidecar(
         layout=description.layout,
-        family=description.arch.family(),
+        family=description.arch.family,
         architecture=facts,
         hf_config=description.attachments.hf_config,
         random_weights=description.attachments.random_weights,

@@ -1,6 +1,5 @@
 """Finds what goes with a source's weights: its base model, its tokenizer and its other files."""
 
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -12,8 +11,8 @@ from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.source import side_files
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
+from ckptflow.storage import Place, existing_place
 from ckptflow.storage.files import optional_json
-from ckptflow.storage.paths import local_path
 
 
 class Surroundings(Struct, frozen=True):
@@ -26,7 +25,7 @@ class Surroundings(Struct, frozen=True):
 
 
 def surroundings_of(
-    layout: Layout, weights: list[Path], root: Path, outer: Path, source: Source
+    layout: Layout, weights: list[Place], root: Place, outer: Place, source: Source
 ) -> Surroundings:
     """``outer`` is the folder whose other contents are left behind: the root, or one above it."""
     companions = layout.companions(weights, root)
@@ -60,37 +59,37 @@ def surroundings_of(
     )
 
 
-def _model_config(folder: Path) -> dict[str, Any] | None:
+def _model_config(folder: Place) -> dict[str, Any] | None:
     """None unless the folder is one model's own, so that all in it may belong to that model."""
     if (folder / CONFIG).is_file():
         return optional_json(folder / CONFIG)
     return read_sidecar(folder).hf_config if (folder / SIDECAR).is_file() else None
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
+def _files_in(folder: Place) -> dict[str, Place]:
     config = _model_config(folder)
     if config is None:
         return side_files.usual_in(folder)
     return side_files.in_model_folder(folder, config)
 
 
-def _without_weights(files: dict[str, Path]) -> dict[str, Path]:
+def _without_weights(files: dict[str, Place]) -> dict[str, Place]:
     """A base lends no weights, nor the list of modules that would call for them."""
     weighty = {name.partition("/")[0] for name in files if side_files.is_weight_file(name)}
     unwanted = weighty | {side_files.MODULES} if weighty else set()
     return {name: path for name, path in files.items() if name.partition("/")[0] not in unwanted}
 
 
-def _base_folder(text: str) -> Path:
-    path = local_path(text, "source.base")
+def _base_folder(text: str) -> Place:
+    path = existing_place(text, "source.base")
     return path if path.is_dir() else path.parent
 
 
 def _tokenizer(
-    layout: Layout, root: Path, companions: Companions, source: Source, base: Path | None
-) -> Path | None:
+    layout: Layout, root: Place, companions: Companions, source: Source, base: Place | None
+) -> Place | None:
     if source.tokenizer:
-        given = local_path(source.tokenizer, "source.tokenizer")
+        given = existing_place(source.tokenizer, "source.tokenizer")
         if not side_files.has_tokenizer(side_files.tokenizer_in(given)):
             raise CkptflowError(f"{source.tokenizer} holds no tokenizer. Check source.tokenizer.")
         return given
@@ -104,11 +103,11 @@ def _tokenizer(
     return next(filter(_holds_vocabulary, [*places, *companions.bases]), None)
 
 
-def _holds_vocabulary(path: Path) -> bool:
+def _holds_vocabulary(path: Place) -> bool:
     return path.exists() and side_files.has_vocabulary(side_files.tokenizer_in(path))
 
 
-def _is_own_folder(folder: Path, weights: list[Path]) -> bool:
+def _is_own_folder(folder: Place, weights: list[Place]) -> bool:
     """A lone file's neighbours may have nothing to do with it."""
     configs = (folder / name for name in (CONFIG, SIDECAR, "params.json"))
     return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)

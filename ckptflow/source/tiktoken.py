@@ -2,10 +2,10 @@
 
 import base64
 import json
-from pathlib import Path
 from typing import Any
 
 from ckptflow.containers.base import damaged
+from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
 
 LLAMA3_RANKS = 128000
@@ -29,7 +29,7 @@ CONFIG = {
 }
 
 
-def read_ranks(path: Path) -> dict[bytes, int]:
+def read_ranks(path: Place) -> dict[bytes, int]:
     lines = [line.split() for line in read_text(path).splitlines() if line]
     try:
         return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
@@ -42,7 +42,7 @@ def token_ids(ranks: int) -> dict[str, Any]:
     return {"bos_token_id": ranks, "eos_token_id": [ranks + 1, ranks + 8, ranks + 9]}
 
 
-def as_json(path: Path) -> bytes:
+def as_json(path: Place) -> bytes:
     """The same BPE as a tokenizer.json. transformers' converter would bring torch into memory."""
     ranks = read_ranks(path)
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -14,6 +13,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import damaged
 from ckptflow.layouts.checkpoint import SideFile
 from ckptflow.source import tiktoken
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json, read_text, reject_placeholder
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Tokenizer:
     """Its files are parsed only when something is asked of it."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
-        self._files = {name: Path(path) for name, path in files.items()}
+        self._files = {name: Place(path) for name, path in files.items()}
         versioned = sorted(filter(_VERSIONED.fullmatch, files))
         self._model = self._files.get(MODEL) or (self._files[versioned[-1]] if versioned else None)
         self.warnings: list[str] = []
@@ -164,14 +164,14 @@ class Tokenizer:
             declared = self._declare_sentencepiece(self._model)
         return files | declared if declared else {}
 
-    def _declare_tiktoken(self, path: Path, vocab_size: int) -> dict[str, SideFile]:
+    def _declare_tiktoken(self, path: Place, vocab_size: int) -> dict[str, SideFile]:
         count = self._ranks + tiktoken.SPECIAL_COUNT
         if self._ranks != tiktoken.LLAMA3_RANKS and count != vocab_size:
             return self._undeclared(path, "is a tiktoken vocabulary, but not Llama 3's")
         self.tokens = Tokens(count, tiktoken.token_ids(self._ranks))
         return {CONFIG: _as_file(tiktoken.CONFIG), JSON: SideFile(str(path), from_tiktoken=True)}
 
-    def _declare_sentencepiece(self, path: Path) -> dict[str, SideFile]:
+    def _declare_sentencepiece(self, path: Place) -> dict[str, SideFile]:
         try:
             proto = _sentencepiece(path)
         except CkptflowError:
@@ -193,7 +193,7 @@ class Tokenizer:
             config["add_prefix_space"] = False
         return {CONFIG: _as_file(config)}
 
-    def _undeclared(self, path: Path, why: str) -> dict[str, SideFile]:
+    def _undeclared(self, path: Place, why: str) -> dict[str, SideFile]:
         self.warnings.append(
             f"{path.name} {why}. It is copied, but transformers will not load it rightly as it is. "
             "Set source.tokenizer to a folder with its tokenizer.json."
@@ -205,15 +205,15 @@ def _as_file(config: Mapping[str, Any]) -> SideFile:
     return SideFile(text=json_bytes(config).decode())
 
 
-def _is_tiktoken(path: Path) -> bool:
+def _is_tiktoken(path: Place) -> bool:
     return not reject_placeholder(path).startswith(b"\x0a")  # SentencePiece's first byte
 
 
-def _sentencepiece(path: Path) -> Any:
+def _sentencepiece(path: Place) -> Any:
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import sentencepiece_model_pb2
 
-    limits.enforce(f"The size of {path}", path.stat().st_size, limits.CONFIG_BYTES)
+    limits.enforce(f"The size of {path}", path.size(), limits.CONFIG_BYTES)
     try:
         return sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     except DecodeError as error:

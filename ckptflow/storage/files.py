@@ -1,40 +1,28 @@
-"""Small files, and the stamps by which a change to any file is noticed."""
+"""Reading, hashing and writing whole files, in any storage."""
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
-
-from msgspec import Struct
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.runner import Tick, no_tick
+from ckptflow.storage.base import File, Stamp
+from ckptflow.storage.place import Place, storage_of
 
+BLOCK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the hash and the write
+_OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class Stamp(Struct, frozen=True):
-    """A file's identity. The change time catches edits that restore the modification time."""
-
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-
-def stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def stamps(paths: Iterable[Path]) -> dict[str, Stamp]:
-    return {str(path): stamp(path) for path in paths}
+def stamps(paths: Iterable[Place]) -> dict[str, Stamp]:
+    return {str(path): path.stamp() for path in paths}
 
 
 def require_unchanged(before: dict[str, Stamp]) -> None:
-    moved = [p for p, old in before.items() if not Path(p).exists() or stamp(Path(p)) != old]
+    moved = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
     if moved:
         raise CkptflowError(
             f"The source changed while it was being read: {some(moved)}. "
@@ -42,14 +30,12 @@ def require_unchanged(before: dict[str, Stamp]) -> None:
         )
 
 
-def reject_placeholder(path: Path) -> bytes:
+def reject_placeholder(path: Place) -> bytes:
     """Refuse what failed downloads leave under a file's name; return the first bytes."""
     if not path.is_file():
-        link = path.is_symlink() and not path.exists()
-        state = "a link to nothing" if link else "not a plain file" if path.exists() else "missing"
-        raise CkptflowError(f"{path} is {state}. Download or copy it again.")
+        raise CkptflowError(f"{path} is {path.kind()}. Download or copy it again.")
     try:
-        with path.open("rb") as file:
+        with path.open() as file:
             head = file.read(256)
     except PermissionError:
         raise CkptflowError(f"{path} may not be read. Check its owner and mode.") from None
@@ -70,10 +56,10 @@ def reject_placeholder(path: Path) -> bytes:
     return head
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Place) -> str:
     """A config file's text, whichever byte order mark an editor gave it."""
     reject_placeholder(path)
-    limits.enforce(f"The size of {path}", path.stat().st_size, limits.CONFIG_BYTES)
+    limits.enforce(f"The size of {path}", path.size(), limits.CONFIG_BYTES)
     raw = path.read_bytes()
     try:
         return raw.decode(json.detect_encoding(raw))
@@ -81,7 +67,7 @@ def read_text(path: Path) -> str:
         raise CkptflowError(f"{path} is not UTF-8 text ({error.reason}). Save it so.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     try:
         text = read_text(path)
         value = json.loads(text)
@@ -97,7 +83,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def optional_json(path: Path) -> dict[str, Any] | None:
+def optional_json(path: Place) -> dict[str, Any] | None:
     """For a file that may be absent, or someone else's under the same name."""
     try:
         return read_json(path)
@@ -105,7 +91,7 @@ def optional_json(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Place) -> Any:
     import yaml  # few sources have any
 
     try:
@@ -140,21 +126,42 @@ def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def pieces_of(path: Place) -> Iterator[bytes]:
+    with path.open() as file:
+        while piece := file.read(BLOCK_BYTES):
+            yield piece
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def hash_of(path: Place, algorithm: str = "sha256", tick: Tick = no_tick) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    memory = memoryview(bytearray(BLOCK_BYTES))
+    with path.open() as file:
+        while length := file.readinto(memory):
+            digest.update(memory[:length])
+            tick(length)
+    return digest.hexdigest()
 
 
-def write_atomically(path: Path, data: bytes, scratch: Path) -> None:
-    scratch.write_bytes(data)
-    sync(scratch)
-    scratch.replace(path)
+def write_small(path: Place, data: bytes) -> None:
+    """A file that is already right is left untouched, so that its stamp holds."""
+    if not path.is_file() or path.read_bytes() != data:
+        path.storage.put(str(path), [data])
+
+
+class OpenFiles:
+    """The few files that one thread opened last."""
+
+    def __init__(self, writing: bool = False) -> None:
+        self._writing = writing
+        self._files: dict[str, File] = {}
+
+    def __getitem__(self, path: str) -> File:
+        if path not in self._files:
+            if len(self._files) == _OPEN_FILES:
+                self._files.pop(next(iter(self._files))).close()
+            self._files[path] = storage_of(path).open(path, self._writing)
+        return self._files[path]
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()

@@ -5,7 +5,7 @@ import xxhash
 from ckptflow.tensors.dtypes import Array, as_bytes
 from ckptflow.tensors.recipes import Tensor
 
-SourceDigests = list[tuple[Tensor, str]]  # pairs, since JSON has only text for keys
+Digests = dict[Tensor, str]
 
 
 class Digest:

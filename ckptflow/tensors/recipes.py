@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 T = TypeVar("T")
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 14, typed=True)
 def shared(value: T) -> T:
     """One object in place of many equal ones."""
     return value
@@ -47,6 +47,10 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
     length: int
     crc: int = 0  # its CRC-32, where one is known
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "offset", shared(self.offset))
+        force_setattr(self, "length", shared(self.length))
+
 
 class Stored(Recipe, frozen=True):
     """A strided view of a file. The offset is in bytes, the strides in elements."""
@@ -60,7 +64,7 @@ class Stored(Recipe, frozen=True):
 
     def __post_init__(self) -> None:
         # Hundreds of ranks of experts make 100,000 of these, nearly all with the same few values.
-        for name in ("dtype", "shape", "path", "strides"):
+        for name in ("dtype", "shape", "path", "offset", "strides"):
             force_setattr(self, name, shared(getattr(self, name)))
 
     @property

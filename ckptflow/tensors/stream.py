@@ -1,8 +1,7 @@
 """Turns recipes into bytes, a block at a time, in buffers that are used again and again."""
 
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from statistics import NormalDist
 from typing import Self
@@ -12,6 +11,8 @@ from zlib_ng import zlib_ng
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick
+from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.recipes import (
     Cast,
@@ -26,16 +27,7 @@ from ckptflow.tensors.recipes import (
     select,
 )
 
-BLOCK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the hash and the write
 _WORTH_A_SEEK = 16 << 10
-_OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
-
-# Told of each stretch of bytes done. It may raise to stop the work.
-Tick = Callable[[int], None]
-
-
-def no_tick(_: int) -> None:
-    pass
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -65,25 +57,6 @@ def _row_unit(tensor: Tensor) -> int:
     return _row_unit(tensor.base) if isinstance(tensor, Cast) else 1
 
 
-class OpenFiles:
-    """The few descriptors that one thread opened last."""
-
-    def __init__(self, flags: int) -> None:
-        self._flags = flags
-        self._descriptors: dict[str, int] = {}
-
-    def __getitem__(self, path: str) -> int:
-        if path not in self._descriptors:
-            if len(self._descriptors) == _OPEN_FILES:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            self._descriptors[path] = os.open(path, self._flags)
-        return self._descriptors[path]
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
-
-
 class CrcLog:
     """The CRC of each unbroken run of reads, so that checking a zip's CRCs needs no second read."""
 
@@ -108,7 +81,7 @@ class Reader:
     def __init__(self, log: CrcLog | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
         self._log = log
-        self._files = OpenFiles(os.O_RDONLY)
+        self._files = OpenFiles()
         self._buffers: dict[object, Array] = {}
 
     def __enter__(self) -> Self:
@@ -133,6 +106,13 @@ class Reader:
             self._fill(block, flat[done : done + block.size].reshape(block.shape), 0)
             done += block.size
         return flat.reshape(tensor.shape)
+
+    def crc(self, path: str, offset: int, length: int, tick: Tick, crc: int = 0) -> int:
+        """Of a stretch of a file, going on from ``crc``."""
+        for block in self.stream(Stored("uint8", (length,), path, offset, (1,))):
+            crc = zlib_ng.crc32(as_bytes(block), crc)
+            tick(0)
+        return crc
 
     def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
         """A block, valid until the slot is used again."""
@@ -160,7 +140,7 @@ class Reader:
                 base, half = self.borrow(tensor.base, depth, depth + 1), tensor.head_dim // 2
                 old = (half, 2) if tensor.to_halves else (2, half)
                 moved = base.reshape(-1, *old, *tensor.shape[1:]).swapaxes(1, 2)
-                out.reshape(moved.shape, copy=False)[...] = moved
+                out.reshape(moved.shape)[...] = moved  # splitting an axis always gives a view
             case Cast():
                 self._fill_cast(tensor, self.borrow(tensor.base, depth, depth + 1), out)
             case Zeros():
@@ -190,7 +170,7 @@ class Reader:
 
     def _read_into(self, tensor: Stored, memory: memoryview, logged: bool) -> None:
         try:
-            descriptor, position = self._files[tensor.path], tensor.offset
+            file, position = self._files[tensor.path], tensor.offset
         except FileNotFoundError:
             raise CkptflowError(
                 f"{tensor.path} changed while it was being read: it is gone."
@@ -198,7 +178,7 @@ class Reader:
         while memory:
             skipped = sum(size for start, size in tensor.gaps if start <= position)
             room = next((start - position for start, _ in tensor.gaps if start > position), None)
-            done = os.preadv(descriptor, [memory[:room]], position + skipped)
+            done = file.read_into(memory[:room], position + skipped)
             if not done:
                 raise CkptflowError(
                     f"{tensor.path} changed while it was being read: it now ends too early."

@@ -3,22 +3,27 @@
 import copy
 import glob
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.checks.earlier import ADVICE
+from ckptflow.conversion import Outcome
 from ckptflow.layouts.megatron.folders import still_being_written
 from ckptflow.output.settings import make_target
+from ckptflow.report import words
 from ckptflow.source import hub
+from ckptflow.storage import Place, short_path, user_place
 from ckptflow.storage.files import read_yaml
-from ckptflow.storage.paths import user_path
-from flows.cli import config
+from flows.cli import config, terminal
 from flows.cli.config import Resolved
 from flows.cli.job import OUTPUTS, runner_of, source_label, target_label
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _NAME = "{name}"
+HEADER = ["Source", "Target", "Result", "Time", "Output"]
 
 
 class Batch(NamedTuple):
@@ -33,7 +38,7 @@ def read_batch(overrides: list[str], own: Path | None) -> Batch:
     if not names:
         raise CkptflowError("Name a batch with batch=NAME. See --help.")
     path = config.find("batch", names[-1], own)
-    content = read_yaml(path)
+    content = read_yaml(Place(path))
     jobs = content.get("jobs") if isinstance(content, dict) else None
     if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
         raise CkptflowError(f"{path} needs `jobs`: a list of mappings of convert's keys.")
@@ -51,10 +56,11 @@ def read_batch(overrides: list[str], own: Path | None) -> Batch:
             resolved.append(_checked(config.compose([*_overrides(job), *shared], own)))
         except CkptflowError as error:
             raise CkptflowError(f"{path}, job {number}: {error}") from None
-    if len({job["dry_run"] for job in resolved}) > 1:
-        raise CkptflowError(
-            f"{path}: dry_run applies to a whole batch. Give it on the command line."
-        )
+    for key in ("dry_run", "history"):
+        if len({job[key] for job in resolved}) > 1:
+            raise CkptflowError(
+                f"{path}: {key} applies to a whole batch. Give it on the command line."
+            )
     return Batch(names[-1], resolved, cron and str(cron), _seconds(interval, path))
 
 
@@ -85,7 +91,9 @@ def _seconds(interval: object, path: Path) -> float | None:
 
 def _is_glob(job: Resolved) -> bool:
     path = job["source"]["path"] or ""
-    return glob.has_magic(path) and not path.startswith(hub.SCHEME) and not user_path(path).exists()
+    return (
+        glob.has_magic(path) and not path.startswith(hub.SCHEME) and not user_place(path).exists()
+    )
 
 
 def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
@@ -94,9 +102,9 @@ def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
         if not _is_glob(job):
             yield job, ""
             continue
-        pattern = user_path(job["source"]["path"])
+        pattern = user_place(job["source"]["path"])
         fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
-        matches = sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
+        matches = sorted(map(Place, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
         if not matches:
             yield job, "no match yet"
         for match in matches:
@@ -108,9 +116,31 @@ def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
                 waiting = still_being_written(match)
             except CkptflowError:  # a broken tracker file fails the job, and not the batch
                 waiting = False
-            yield one, "still being written" * waiting
+            yield one, "still being written" if waiting else ""
 
 
 def labels(job: Resolved) -> tuple[str, str]:
     """What names and tags a run."""
     return source_label(job), target_label(job)
+
+
+def run_all(
+    jobs: list[Resolved], run_job: Callable[[Resolved], Outcome | BaseException]
+) -> tuple[list[list[str]], int]:
+    """Run each job, and go on past failures. Returns the rows of the table, and how many failed."""
+    rows, failures = [], 0
+    for resolved, reason_to_wait in expand(jobs):
+        started, text, output = time.monotonic(), reason_to_wait, ""
+        result = None if reason_to_wait else run_job(resolved)
+        if isinstance(result, BaseException):
+            terminal.fail(result)
+            failures += 1
+            text = "FAILED: " + str(result).partition("\n")[0]
+        elif result:
+            output = short_path(result.path)
+            text = "up to date" if result.up_to_date else result.manifest.verification.verdict
+            if not result.up_to_date or any(w.startswith(ADVICE) for w in result.manifest.warnings):
+                terminal.show(words.summary(*result))
+        rows.append([*labels(resolved), text, f"{time.monotonic() - started:.1f} s", output])
+    terminal.show_table(HEADER, rows)
+    return rows, failures

@@ -6,11 +6,12 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Facts
-from ckptflow.storage.paths import user_path
+from ckptflow.storage import user_place
 from flows.cli import terminal
 
 
@@ -25,7 +26,11 @@ def parser(name: str, description: str | None, *paths: str) -> argparse.Argument
         result.add_argument(path, metavar=path.upper(), help="a folder, a file or hf://org/name")
     result.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     result.add_argument(
-        "-cd", "--config-dir", type=user_path, metavar="DIR", help="your own configs"
+        "-cd",
+        "--config-dir",
+        type=lambda text: Path(user_place(text)),
+        metavar="DIR",
+        help="your own configs",
     )
     return result
 

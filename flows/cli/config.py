@@ -19,8 +19,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 import conf
 from ckptflow.base.errors import CkptflowError
+from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
-from ckptflow.storage.paths import user_path
 from conf.schema import Config
 
 Resolved = dict[str, Any]
@@ -106,7 +106,7 @@ def _search_path(own: Path | None) -> Iterator[list[str]]:
         for group in GROUPS:
             Path(copy, group).mkdir()
             for path in own.glob(f"{group}/*.yaml"):
-                text = read_text(path) if path.stat().st_size else ""
+                text = read_text(Place(path)) if path.stat().st_size else ""
                 Path(copy, group, path.name).write_text(text, encoding="utf-8")
         yield [f"hydra.searchpath=['file://{copy}']"]
 
@@ -115,7 +115,7 @@ def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
     nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
-    return [*GROUPS, "verify", "dry_run", *nested]
+    return [*GROUPS, "verify", "dry_run", "history", *nested]
 
 
 def compose(overrides: list[str], own: Path | None = None) -> Resolved:
@@ -161,7 +161,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
     for key, value in map(_split, overrides):
         values = [value]
         if key in _LITERAL:
-            whole = _unquoted(value) != value or user_path(value).exists()
+            whole = _unquoted(value) != value or user_place(value).exists()
             values = values if whole or key == "output.path" else value.split(",")
         else:
             try:

@@ -14,7 +14,7 @@ from ckptflow.layouts.megatron.folders import run_folder
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
-from ckptflow.storage.paths import user_path
+from ckptflow.storage import Place, user_place
 from conf.schema import FACTS, RunnerConfig
 
 OUTPUTS = Path("outputs")
@@ -41,15 +41,15 @@ def facts_in(model: dict[str, Any]) -> Facts:
     return {name: value for name, value in model.items() if name in FACTS and value is not None}
 
 
-def preset_folder(name: str) -> Path:
-    return user_path(os.environ.get("CKPTFLOW_CHECKPOINTS") or "checkpoints") / name
+def preset_folder(name: str) -> Place:
+    return user_place(os.environ.get("CKPTFLOW_CHECKPOINTS") or "checkpoints") / name
 
 
 def source_label(config: dict[str, Any]) -> str:
     text = config["source"]["path"] or ""
     if config["model"]["name"] or text.startswith(hub.SCHEME):
         return str(config["model"]["name"] or text.partition("@")[0].rstrip("/").rpartition("/")[2])
-    path = Path(os.path.abspath(user_path(text)))  # noqa: PTH100 (links keep their names)
+    path = Place(os.path.abspath(user_place(text)))  # noqa: PTH100 (links keep their names)
     if path.is_file():
         return path.parent.name if path.stem in _GENERIC_FILES else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
@@ -90,7 +90,7 @@ def _source_path(config: dict[str, Any]) -> str:
     if config["model"]["hub"]:
         return str(config["model"]["hub"])
     raise CkptflowError(
-        f"There are no weights for model={name}. Looked in {folder.absolute()}.\n"
+        f"There are no weights for model={name}. Looked in {folder.resolve()}.\n"
         "  To use your own: add source.path=PATH, or set CKPTFLOW_CHECKPOINTS.\n"
         f"  To try it on random weights of the real shapes: python -m flows.sample model={name}"
     )
@@ -116,6 +116,8 @@ def runner_of(settings: dict[str, Any]) -> RunnerConfig:
 
 def job_of(config: dict[str, Any]) -> Job:
     runner = runner_of(config["runner"])
+    if runner.kind == "dask" and not config.get("history", True):
+        raise CkptflowError("runner=dask needs Prefect, so it cannot run with history=false.")
     target = make_target(**config["target"])
     source = Source(
         **config["source"] | {"path": _source_path(config)}, facts=facts_in(config["model"])

@@ -8,12 +8,13 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.runner import Tick
 from ckptflow.base.units import show_size
 from ckptflow.report.words import Lines, printable
-from ckptflow.storage.paths import short_path
+from ckptflow.storage import short_path
 
 _SECONDS_BETWEEN_LINES = 10
 _COLOURS = {"Verdict": "1", "Warning": "33", "Cause": "33", "Error:": "1;31"}
@@ -52,7 +53,9 @@ def show_table(header: list[str], rows: list[list[str]]) -> None:
 def fail(error: BaseException, log: Path | None = None) -> None:
     text = str(error)
     if isinstance(error, OSError):
-        text = f"{error.filename}: " * bool(error.filename) + f"{error.strerror or error}."
+        text = f"{error.strerror or error}."
+        if error.filename:
+            text = f"{error.filename}: {text}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             text += " Free some space and run the same command: what was finished is kept."
     elif not isinstance(error, CkptflowError):
@@ -74,7 +77,7 @@ class Progress:
         self._bar: Any = None
         self._closed = False
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Tick:
         if sys.stderr.isatty():
             from rich import console, progress
 
@@ -89,7 +92,7 @@ class Progress:
             )
             self._task = self._bar.add_task("", total=self._total)
             self._bar.start()
-        return self
+        return self.advance
 
     def __exit__(self, failure: object, *_: object) -> None:
         self._closed = True

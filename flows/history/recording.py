@@ -14,7 +14,7 @@ from types import FrameType
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.report.words import printable
-from ckptflow.storage.paths import user_path
+from ckptflow.storage import user_place
 from flows.cli import terminal
 from flows.cli.job import OUTPUTS
 from flows.history import servers
@@ -38,7 +38,7 @@ def ui_url() -> str:
 
 
 @contextmanager
-def recording(
+def recorded_runs(
     name: str,
     sources: list[str],
     standing_port: int | None = None,
@@ -140,7 +140,7 @@ def _stop_on_signals(patience: float) -> None:
 def _log_path(name: str, sources: list[str]) -> Path:
     """Under outputs/, unless that would be inside a source or cannot be written."""
     folder = (OUTPUTS / "logs").absolute()
-    inside = any(folder.resolve().is_relative_to(user_path(s).resolve()) for s in sources if s)
+    inside = any(folder.resolve().is_relative_to(user_place(s).resolve()) for s in sources if s)
     if inside or not os.access(OUTPUTS if OUTPUTS.exists() else ".", os.W_OK):
         folder = servers.state_folder() / "logs"
     folder.mkdir(parents=True, exist_ok=True)

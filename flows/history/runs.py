@@ -21,7 +21,7 @@ from flows.history.servers import state_folder
 _PAGE = 200
 _SECONDS_WITHOUT_NEWS = 30
 _FORGET_AFTER_SECONDS = 30 * 86400
-_started: Counter[str] = Counter()
+_started: dict[str, Counter[str]] = {}  # the task runs of each flow run
 
 
 def _marker_folder() -> Path:
@@ -31,8 +31,9 @@ def _marker_folder() -> Path:
 
 
 @contextmanager
-def tracked() -> Iterator[None]:
+def tracked(started: Counter[str]) -> Iterator[None]:
     """Hold a lock on a file named after this flow run. An unlocked file means a dead process."""
+    _started[str(flow_run.id)] = started
     path = _marker_folder() / str(flow_run.id)
     unseen = path.with_suffix(".new")
     with unseen.open("w") as marker:
@@ -44,10 +45,6 @@ def tracked() -> Iterator[None]:
             path.unlink()
             raise
         path.unlink()  # after a signal it stays, since tasks may be left unfinished
-
-
-def count_task() -> None:
-    _started[str(flow_run.id)] += 1
 
 
 def _task_runs(client: SyncPrefectClient, run_id: str) -> list[TaskRun]:
@@ -69,7 +66,7 @@ def wait_until_recorded() -> None:
     with get_client(sync_client=True) as client:
         for run_id, started in _started.items():
             best, deadline = -1, 0.0
-            while (ended := sum(map(_ended, _task_runs(client, run_id)))) < started:
+            while (ended := sum(map(_ended, _task_runs(client, run_id)))) < started.total():
                 if ended > best:
                     best, deadline = ended, time.monotonic() + _SECONDS_WITHOUT_NEWS
                 if time.monotonic() > deadline:

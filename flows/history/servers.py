@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.storage.paths import user_path
+from ckptflow.storage import user_place
 
 HOST = "127.0.0.1"
 UI_PORT = 4200
@@ -19,7 +19,9 @@ _STARTUP_SECONDS = 180
 
 
 def state_folder() -> Path:
-    folder = user_path(os.environ.get("PREFECT_HOME") or "~/.prefect").absolute() / "ckptflow"
+    folder = (
+        Path(user_place(os.environ.get("PREFECT_HOME") or "~/.prefect")).absolute() / "ckptflow"
+    )
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -10,11 +10,10 @@ from safetensors.torch import save_file
 
 import ckptflow
 from ckptflow.base.errors import CkptflowError, VerificationError
-from ckptflow.checks.published import verify_folder
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.recipes import narrow
 from tests import support
-from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal
+from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal, verify_folder
 
 
 def test_every_layout_is_among_the_targets_here():

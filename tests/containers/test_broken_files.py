@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import save_file
 
 import ckptflow
-from ckptflow import conversion
+from ckptflow import steps
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, torch_file, zip_frame
 from ckptflow.containers.unpickling import StandIn, unpickle
-from ckptflow.output.destination import Destination
+from ckptflow.storage.local import LocalDestination, LocalDisk
 from tests import support
 from tests.support import TARGETS, WEIGHTS, edit_json, refusal
 
@@ -40,7 +40,7 @@ DAMAGE = [
 
 @pytest.fixture
 def before_writing(monkeypatch):
-    monkeypatch.setattr(Destination, "stage", lambda *_: pytest.fail("writing began"))
+    monkeypatch.setattr(LocalDestination, "stage", lambda *_: pytest.fail("writing began"))
 
 
 @pytest.fixture(params=TARGETS)
@@ -129,10 +129,10 @@ def test_an_index_that_points_outside(llama, tmp_path, before_writing, name):
 
 
 def test_a_file_that_may_not_be_read(llama, tmp_path, monkeypatch):
-    def denied(path, *_):
+    def denied(_, path):
         raise PermissionError(13, "Permission denied", str(path))
 
-    monkeypatch.setattr(Path, "open", denied)  # no mode keeps root out
+    monkeypatch.setattr(LocalDisk, "open", denied)  # no mode keeps root out
     assert f"{WEIGHTS} may not be read" in refusal(llama, tmp_path)
 
 
@@ -173,16 +173,16 @@ def restamped_edit(path):
 @pytest.mark.parametrize("verify", ["none", "exact"])
 @pytest.mark.parametrize("change", [restamped_edit, lambda p: os.truncate(p, 9000), Path.unlink])
 def test_a_source_that_changes_while_it_is_read(llama, tmp_path, monkeypatch, change, verify):
-    write = conversion.write
-    monkeypatch.setattr(conversion, "write", lambda *a: (change(llama / WEIGHTS), write(*a))[1])
+    stage = steps.stage
+    monkeypatch.setattr(steps, "stage", lambda *a: (change(llama / WEIGHTS), stage(*a))[1])
     message = refusal(llama, tmp_path, verify=verify)
     assert "changed while it was being read" in message
     assert WEIGHTS in message
 
 
 def test_a_tokenizer_that_changes_while_the_weights_are_read(llama, tmp_path, monkeypatch):
-    write, file = conversion.write, llama / "generation_config.json"
-    monkeypatch.setattr(conversion, "write", lambda *a: (file.write_text("{}"), write(*a))[1])
+    stage, file = steps.stage, llama / "generation_config.json"
+    monkeypatch.setattr(steps, "stage", lambda *a: (file.write_text("{}"), stage(*a))[1])
     assert f"{file} changed while it was being read" in refusal(llama, tmp_path)
 
 

@@ -17,6 +17,7 @@ from ckptflow.containers.state_dict import flatten
 from ckptflow.layouts import meta
 from ckptflow.layouts.hf import decoder
 from ckptflow.layouts.megatron import trained_with
+from ckptflow.storage import Place
 from ckptflow.tensors.recipes import stored_in
 from tests import support
 from tests.support import TARGETS, WEIGHTS, fingerprint, refusal
@@ -73,7 +74,7 @@ def test_crcs_are_checked_through_overlapping_and_strided_views(tmp_path):
     storage = torch.arange(6e5).reshape(600, 1000)
     torch.save({"a": storage[:400], "b": storage[200:500], "c": storage.T[::2]}, tmp_path / BIN)
     ckptflow.convert(tmp_path / BIN, tmp_path / "out")
-    view = flatten(containers.read_tree(tmp_path / BIN), tmp_path)["a"]
+    view = flatten(containers.read_tree(Place(tmp_path / BIN)), tmp_path)["a"]
     flip(tmp_path / BIN, 8 * (view.offset + 4 * 599_000))
     assert "do not match their CRC" in refusal(tmp_path / BIN, tmp_path)
 
@@ -81,7 +82,7 @@ def test_crcs_are_checked_through_overlapping_and_strided_views(tmp_path):
 def test_an_index_that_points_at_another_chunk(llama, tmp_path):
     source = support.convert(llama, tmp_path, "megatron_dist")
     key, index = "decoder.layers.mlp.linear_fc2.weight", source / "release/.metadata"
-    one, other = list(distributed.Index(index.parent)._places[key].values())[:2]
+    one, other = list(distributed.Index(Place(index.parent))._places[key].values())[:2]
     offsets = (b"offsetJ" + struct.pack("<i", place.offset) for place in (one, other))
     index.write_bytes(index.read_bytes().replace(*offsets))
     assert "two chunks in one place" in refusal(source, tmp_path)

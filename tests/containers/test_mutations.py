@@ -18,12 +18,12 @@ import yaml
 import ckptflow
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError
-from ckptflow.checks.published import verify_folder
 from ckptflow.containers import zip_reading
 from ckptflow.containers.state_dict import flatten
+from ckptflow.storage import Place
 from tests import models, support
 from tests.layouts.megatron import test_stacks as stacks
-from tests.support import TARGETS
+from tests.support import TARGETS, verify_folder
 
 ROUNDS = 120
 ODD_VALUES = [
@@ -83,7 +83,7 @@ def header_positions(path):
     """Every byte of a file that is no weight."""
     positions = set(range(path.stat().st_size))
     if path.suffix in containers.WEIGHT_SUFFIXES:
-        for tensor in flatten(containers.read_tree(path), path).values():
+        for tensor in flatten(containers.read_tree(Place(path)), path).values():
             positions -= set(range(tensor.offset, tensor.offset + tensor.nbytes))
     elif path.suffix == ".distcp":
         return sorted(positions)[:600]

@@ -6,6 +6,7 @@ import pytest
 
 import ckptflow
 from ckptflow.layouts.megatron.folders import still_being_written
+from ckptflow.storage import Place
 from tests.flows.harness import SMALL_SLABS, eventually, free_port, sums
 
 NIGHTLY = """
@@ -65,7 +66,7 @@ def test_a_glob_exports_each_finished_iteration_once(shell):
 def test_which_iterations_wait(tmp_path, tracker, waits):
     if tracker is not None:
         (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
-    assert still_being_written(tmp_path / "iter_0000007") == waits
+    assert still_being_written(Place(tmp_path, "iter_0000007")) == waits
 
 
 def test_a_schedule_fires_and_picks_up_a_new_checkpoint(alone):

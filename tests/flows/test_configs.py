@@ -4,10 +4,11 @@ import pytest
 
 from ckptflow import CkptflowError
 from ckptflow.output.settings import make_target
-from ckptflow.sample import plan_sample
+from ckptflow.sample import random_model
 from flows.cli import batches, config
 from flows.cli.job import default_output, facts_in, job_of
 from tests.flows.harness import ROOT
+from tests.support import planned
 
 # As their publishers count them.
 PARAMETERS = {
@@ -42,7 +43,7 @@ PARAMETERS = {
 def test_each_preset_has_the_size_of_its_model(name):
     model = config.compose([f"model={name}"])["model"]
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
-    plan = plan_sample(facts_in(model), target)
+    plan = planned(random_model(facts_in(model), target), target)
     assert sum(copy.tensor.size for slab in plan.slabs for copy in slab) == PARAMETERS[name]
     assert len(plan.weights) == model["shards"]
 

@@ -12,6 +12,7 @@ import torch
 import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.containers import mindspore
+from ckptflow.storage import Place
 from tests import models
 from tests.layouts.common import TOLERANCE, gap, read_json, write_json
 
@@ -39,7 +40,7 @@ def convert_sliced(source, output, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mindspore, "PIECE_BYTES", 5001)  # cuts elements in two
         out = ckptflow.convert(source, output, "mindspore", **settings).path
-    assert mindspore.read(out / "model.ckpt")["lm_head.weight"].gaps
+    assert mindspore.read(Place(out / "model.ckpt"))["lm_head.weight"].gaps
     return out
 
 
@@ -112,7 +113,7 @@ def test_mindspore_loads_our_values(judged, hf_model, dtype):
 @pytest.mark.mindspore
 def test_we_read_what_mindspore_wrote(judged, hf_model, tmp_path):
     file = judged / "theirs/llama.ckpt"
-    assert mindspore.read(file)["lm_head.weight"].gaps
+    assert mindspore.read(Place(file))["lm_head.weight"].gaps
     assert file.read_bytes()[-17:].startswith(b"crc_num")
     out = ckptflow.convert(file, tmp_path / "hf", model=FACTS)
     expected = {key: v.bfloat16() for key, v in models.saved_tensors(hf_model()).items()}
@@ -124,7 +125,7 @@ def test_we_read_what_mindspore_wrote(judged, hf_model, tmp_path):
 def test_mindspores_crc_catches_a_flipped_bit(judged, tmp_path):
     file = judged / "theirs/llama.ckpt"
     content = bytearray(file.read_bytes())
-    content[mindspore.read(file)["lm_head.weight"].offset] ^= 1
+    content[mindspore.read(Place(file))["lm_head.weight"].offset] ^= 1
     (tmp_path / "llama.ckpt").write_bytes(content)
     with pytest.raises(CkptflowError, match="does not match its own CRC"):
         ckptflow.convert(tmp_path / "llama.ckpt", tmp_path / "hf", model=FACTS)

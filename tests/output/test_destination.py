@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import ckptflow
-from ckptflow import CkptflowError, conversion
+from ckptflow import CkptflowError, steps
 from ckptflow.base.errors import VerificationError
 from tests import models
 
@@ -99,8 +99,8 @@ def test_a_folder_with_a_file_of_someone_else_is_never_replaced(source, output):
 
 
 def test_a_file_that_arrives_during_the_run_is_kept(source, output, monkeypatch):
-    real = conversion.seal
-    monkeypatch.setattr(conversion, "seal", lambda *a: (real(*a), (output / "late").touch()))
+    real = steps.seal
+    monkeypatch.setattr(steps, "seal", lambda *a: (real(*a), (output / "late").touch()))
     with pytest.raises(CkptflowError, match="never replaced"):
         ckptflow.convert(source, output, "hf", overwrite=True)
     assert (output / "late").exists()

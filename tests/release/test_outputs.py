@@ -6,10 +6,10 @@ import pytest
 import transformers
 
 import ckptflow
-from ckptflow.checks.published import verify_folder
-from ckptflow.families.variants import VARIANTS, Variant
+from ckptflow.families.decoder.family import FAMILIES
 from ckptflow.layouts import LAYOUTS
 from tests import models, support
+from tests.support import verify_folder
 
 # model, target, settings
 CASES = [
@@ -110,7 +110,8 @@ def test_it_converts_back(stored, case, tmp_path):
 @pytest.mark.parametrize("case", [n for n, (name, *_) in enumerate(CASES) if name == "phi3"])
 def test_an_opaque_output_outlives_the_arrival_of_its_family(stored, case, monkeypatch, tmp_path):
     fused = {"self_attn.qkv_proj.weight": "q k v", "mlp.gate_up_proj.weight": "gate up"}
-    monkeypatch.setitem(VARIANTS, "phi3", Variant("Phi3ForCausalLM", hf_names=fused))
+    phi3 = FAMILIES["llama"]._replace(model_type="phi3", hf_class="Phi3ForCausalLM", names=fused)
+    monkeypatch.setitem(FAMILIES, "phi3", phi3._replace(usual=False))
     assert ckptflow.open_checkpoint(stored[case]["source"]).family == "decoder"
     assert verify_folder(stored[case]["output"])[1] == []
     assert ckptflow.convert(**stored[case]).up_to_date

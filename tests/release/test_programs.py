@@ -47,7 +47,10 @@ print(json.dumps({
 """
 RESOLVED_CONFIGS = """
 import json
-from flows.support import config, job
+try:
+    from flows.cli import config, job
+except ImportError:  # in 0.1.0
+    from flows.support import config, job
 overrides = [f"{group}={name}" for group in config.GROUPS for name in config.choices(group)]
 resolved = {each: config.compose(["source.path=exp", each]) for each in overrides}
 print(json.dumps({each: [c, job.default_output(c)] for each, c in resolved.items()}))

@@ -11,11 +11,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckptflow
-from ckptflow.checks.published import verify_folder
-from ckptflow.output.manifest import read_manifest
 from ckptflow.report import words
 from tests import models, support
-from tests.support import WEIGHTS, as_trained, assert_same_model, config_of, edit_json
+from tests.support import (
+    WEIGHTS,
+    as_trained,
+    assert_same_model,
+    config_of,
+    edit_json,
+    read_manifest,
+    verify_folder,
+)
 
 
 def stops_at(folder):

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from typing import Literal
 
 import pytest
 import torch
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 import ckptflow
 from ckptflow import CkptflowError
@@ -16,8 +17,7 @@ from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS, meta, mistral
 from ckptflow.layouts.hf import decoder as hf_decoder
 from ckptflow.layouts.megatron import arguments
-from ckptflow.output.manifest import read_manifest
-from ckptflow.output.plan import describe_output, targets_of
+from ckptflow.output.outline import describe_output, targets_of
 from ckptflow.output.settings import make_target
 from ckptflow.report import words
 from tests import models, support
@@ -30,6 +30,7 @@ from tests.support import (
     config_of,
     convert,
     edit_json,
+    read_manifest,
     refusal,
 )
 
@@ -44,10 +45,11 @@ def verdict(folder):
 def with_a_new_fact(description, value):
     family = type(description.arch)
 
-    class Extended(family, frozen=True, kw_only=True):
+    @dataclass(frozen=True, kw_only=True)
+    class Extended(family):
         logit_cap: float = 0.0
 
-    return replace(description, arch=Extended(**asdict(description.arch), logit_cap=value))
+    return replace(description, arch=Extended(**description.arch.facts(), logit_cap=value))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -71,12 +73,13 @@ def test_the_logits_check_refuses_it_too(llama):
 
 
 def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
-    class WithYarn(Decoder, frozen=True, kw_only=True):
+    @dataclass(frozen=True, kw_only=True)
+    class WithYarn(Decoder):
         rope_type: Literal["default", "yarn"] = "default"
 
     description = support.read(llama)[1].description
     description = replace(
-        description, arch=WithYarn(**asdict(description.arch) | {"rope_type": "yarn"})
+        description, arch=WithYarn(**description.arch.facts() | {"rope_type": "yarn"})
     )
     assert targets_of(description) == []
     with pytest.raises(CkptflowError, match="cannot run rope_type=yarn"):
@@ -85,7 +88,7 @@ def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
 
 def test_layouts_list_only_facts_that_exist():
     for layout in LAYOUTS.values():
-        facts = {name for family in layout.families for name in family.__struct_fields__}
+        facts = {name for family in layout.families for name in family.fact_types()}
         if layout.source != "megatron":  # whose three layouts share one list
             assert {each.partition("=")[0] for each in layout.allowed} <= facts
 

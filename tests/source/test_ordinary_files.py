@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptflow
 from ckptflow.containers import zip_frame
+from ckptflow.storage import Place
 from ckptflow.storage.files import stamps
 from tests import models, support
 from tests.support import WEIGHTS, as_foreign, as_meta, edit_weights, fingerprint, refusal
@@ -149,9 +150,9 @@ def test_a_snapshot_of_links(llama, tmp_path):
 def test_a_read_only_source_is_left_as_it_was(hf_model, llama, tmp_path):
     for path in (*llama.iterdir(), llama):
         path.chmod(0o555)
-    before = stamps([llama, *llama.iterdir()])
+    before = stamps(map(Place, [llama, *llama.iterdir()]))
     assert_converts_to(llama, hf_model(), tmp_path)
-    assert stamps([llama, *llama.iterdir()]) == before
+    assert stamps(map(Place, [llama, *llama.iterdir()])) == before
     assert all(path.stat().st_mode & 0o200 for path in (tmp_path / "out").iterdir())
     llama.chmod(0o755)
 

@@ -1,9 +1,8 @@
 """Hugging Face folders, of safetensors or of .bin files, and bare state dicts."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError, some
@@ -25,6 +24,7 @@ from ckptflow.layouts.hf import clip, decoder, shards
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, rows
 
@@ -38,9 +38,13 @@ class HuggingFace(Layout):
     source = "hf"
     families = (Decoder, Clip, Opaque)
     settings = ("max_shard_size", "shards")
-    states = decoder.STATES | clip.STATES
+    mixes_layers = True
     remembers = frozenset({"post_norm", "shared"})
     stem, suffix, container = "model", ".safetensors", "safetensors"
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        return decoder.stated_facts() | clip.STATES | self.remembers
 
     @property
     def index_name(self) -> str:
@@ -49,7 +53,7 @@ class HuggingFace(Layout):
     def table(self, arch: Decoder | Clip, options: Options) -> Table:
         return decoder.table_of(arch.model_type) if isinstance(arch, Decoder) else clip.TABLE
 
-    def entries(self, arch: Any, options: Options) -> list[Entry]:
+    def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
         if not isinstance(arch, Opaque):
             return super().entries(arch, options)
         return [
@@ -68,7 +72,7 @@ class HuggingFace(Layout):
             return ()
         return [alias for alias in description.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         # The same order as transformers, so that we convert the weights that it would load.
         if single := existing(folder, self.stem + self.suffix):
             return single
@@ -84,11 +88,16 @@ class HuggingFace(Layout):
     def claims(self, keys: Collection[str]) -> bool:
         return True
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         return self.read_as(read_config(root), files, root, known)
 
     def read_as(
-        self, config: dict[str, Any], files: list[Path], root: Path, known: Facts, opaque: str = ""
+        self,
+        config: dict[str, Any],
+        files: list[Place],
+        root: Place,
+        known: Facts,
+        opaque: str = "",
     ) -> ParsedFiles:
         """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
@@ -145,7 +154,7 @@ class HuggingFaceBin(HuggingFace):
     stem, suffix, container = "pytorch_model", ".bin", "torch"
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Place) -> dict[str, Any]:
     config = read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
     if config.get("quantization_config"):
         raise CkptflowError(

@@ -100,7 +100,8 @@ def config_of(arch: Clip, carried: dict[str, Any]) -> dict[str, Any]:
     projection = {"projection_dim": arch.embed_size} if arch.embed_size else {}
     vision = as_config(arch, _VISION_KEYS) | projection | {"model_type": "clip_vision_model"}
     if not arch.text_num_layers:
-        return vision | {"architectures": ["CLIPVisionModel" + "WithProjection" * bool(projection)]}
+        name = "CLIPVisionModelWithProjection" if projection else "CLIPVisionModel"
+        return vision | {"architectures": [name]}
     # OpenAI's text tower pools at the end-of-text token, which is the vocabulary's last.
     ids = {"bos_token_id": arch.vocab_size - 2, "eos_token_id": arch.vocab_size - 1}
     ids |= {key: carried[key] for key in TOKEN_IDS if key in carried}

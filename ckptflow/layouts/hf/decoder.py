@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from ckptflow.base import limits
 from ckptflow.base.errors import UnsupportedError
+from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.families.decoder import Decoder
-from ckptflow.families.variants import VARIANTS, Variant
+from ckptflow.families.decoder.family import FAMILIES, Family
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.checkpoint import UnknownSetting
 from ckptflow.layouts.configs import as_config, shown, stated, typed, unknown_settings
@@ -43,7 +43,6 @@ _KEYS = {
     "context_length": "max_position_embeddings",
     "tied_embeddings": "tie_word_embeddings",
 }
-_EXPERT_KEYS = {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
 LLAMA3_KEYS = {
     "rope_factor": "factor",
     "rope_low_freq_factor": "low_freq_factor",
@@ -52,10 +51,6 @@ LLAMA3_KEYS = {
 }
 _SCALING_KEYS = {"default": {}, "linear": {"rope_factor": "factor"}, "llama3": LLAMA3_KEYS}
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
-STATES = frozenset(
-    {*_KEYS, *_EXPERT_KEYS, *LLAMA3_KEYS, "rope_type=linear", "rope_type=llama3"}
-    | {"model_type", "qkv_bias", "qk_norm", "sliding_window", "normalize_router"}
-)
 # Keys that change outputs, with the only value that the family covers.
 _FIXED = {
     "attention_bias": False,
@@ -81,22 +76,26 @@ _FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(gate_up|down)
 
 
 def table_of(model_type: str) -> Table:
-    own = VARIANTS[model_type].hf_names
+    own = FAMILIES[model_type].names
     replaced = {kind for kinds in own.values() for kind in kinds.split()}
     usual = {key: kind for key, kind in _LAYER.items() if kind not in replaced}
     return table("", _OUTER) | table("model.layers.{layer}.", usual | dict(own))
 
 
-def _keys(variant: Variant) -> dict[str, str]:
-    window = {"sliding_window": "sliding_window"} if variant.sliding_window else {}
-    return _KEYS | window | (_EXPERT_KEYS if variant.experts else {}) | dict(variant.hf_keys)
+def _keys(family: Family) -> dict[str, str]:
+    return _KEYS | dict(family.keys)
+
+
+def stated_facts() -> frozenset[str]:
+    own = (name for family in FAMILIES.values() for name in (*_keys(family), *family.implied))
+    return frozenset({*own, *LLAMA3_KEYS, "model_type", "rope_type=linear", "rope_type=llama3"})
 
 
 def type_of(config: dict[str, Any], known: Facts) -> str:
     model_type = config.get("model_type") if config else known.get("model_type")
     if not config and not model_type:
         raise UnsupportedError("there is no config.json beside it")
-    if not isinstance(model_type, str) or model_type not in VARIANTS:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise UnsupportedError(f"the architecture {model_type!r} is not known")
     return model_type
 
@@ -104,12 +103,12 @@ def type_of(config: dict[str, Any], known: Facts) -> str:
 def read(
     model_type: str, config: dict[str, Any], tensors: dict[str, Tensor], known: Facts
 ) -> ParsedFiles:
-    variant, rules = VARIANTS[model_type], table_of(model_type)
+    family, rules = FAMILIES[model_type], table_of(model_type)
     tied = config.get("tie_word_embeddings", known.get("tied_embeddings"))
     if config and not tied and "embed_tokens.weight" in tensors and _HEAD not in tensors:
         raise UnsupportedError("it was saved without its head")
     tensors = _unfused(_prefixed(tensors), rules)
-    facts = {"model_type": model_type, "qkv_bias": variant.qkv_bias, "qk_norm": variant.qk_norm}
+    facts = {"model_type": model_type, "qkv_bias": False, "qk_norm": False, **family.implied}
     if tied and _HEAD in tensors:
         tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # a tied pair may be saved under either name
     if not config:
@@ -119,9 +118,9 @@ def read(
             measured=measure(rules, Decoder, tensors) | facts,
             defaults={"context_length": 2048, "tied_embeddings": _HEAD not in tensors},
         )
-    _require_supported(config, variant)
-    keys = _keys(variant)
-    full = _DEFAULTS | dict(variant.hf_defaults) | config
+    _require_supported(config, family)
+    keys = _keys(family)
+    full = _DEFAULTS | dict(family.defaults) | config
     experts = full.get("num_local_experts") or full.get("num_experts")
     facts |= stated(full | {"num_experts": experts, "num_local_experts": experts}, keys)
     if known.get("tied_embeddings") is False and _HEAD in tensors:
@@ -152,7 +151,7 @@ def _prefixed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed if len(renamed) == len(tensors) else tensors
 
 
-def _require_supported(config: dict[str, Any], variant: Variant) -> None:
+def _require_supported(config: dict[str, Any], family: Family) -> None:
     for key, value in _FIXED.items():
         if config.get(key) not in (None, value):
             raise UnsupportedError(f"{shown(key, config[key])} is not supported")
@@ -162,7 +161,7 @@ def _require_supported(config: dict[str, Any], variant: Variant) -> None:
         raise UnsupportedError("use_sliding_window=True is not supported")
     for name in typed(config, "architectures", list, CONFIG):
         # The first LLaMA conversions had LLaMAForCausalLM.
-        if str(name).lower() != variant.hf_class.lower():
+        if str(name).lower() != family.hf_class.lower():
             raise UnsupportedError(f"the architecture {name!r} is not known")
     if "AutoModelForCausalLM" in typed(config, "auto_map", dict, CONFIG):
         raise UnsupportedError("it runs its own code (auto_map)")
@@ -225,10 +224,10 @@ def _unfused(tensors: dict[str, Tensor], rules: Table) -> dict[str, Tensor]:
 
 def config_of(arch: Decoder) -> dict[str, Any]:
     """RoPE is stated under the older keys, which every version of transformers reads alike."""
-    variant = VARIANTS[arch.model_type]
+    family = FAMILIES[arch.model_type]
     scaling = {"rope_type": arch.rope_type} | as_config(arch, _SCALING_KEYS[arch.rope_type])
-    return as_config(arch, _keys(variant)) | {
-        "architectures": [variant.hf_class],
+    return as_config(arch, _keys(family)) | {
+        "architectures": [family.hf_class],
         "model_type": arch.model_type,
         "hidden_act": "silu",
         "rope_scaling": None if arch.rope_type == "default" else scaling,

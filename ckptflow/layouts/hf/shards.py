@@ -4,13 +4,13 @@ import bisect
 import itertools
 import math
 import re
-from pathlib import Path, PurePosixPath
 
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.containers.base import FileSpec
 from ckptflow.containers.state_dict import read_state_dict
 from ckptflow.layouts.base import Items, require_files
 from ckptflow.layouts.checkpoint import Options
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Stored
 
@@ -20,7 +20,7 @@ def natural_order(name: str) -> list[str]:
     return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
 
 
-def weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: Place) -> dict[str, str]:
     mapping = read_json(index).get("weight_map")
     if not (
         isinstance(mapping, dict) and mapping and all(type(v) is str for v in mapping.values())
@@ -28,18 +28,18 @@ def weight_map(index: Path) -> dict[str, str]:
         raise CkptflowError(f"{index} has no weight_map of names to files. Download it again.")
     for name in set(mapping.values()):
         # Judged by the name alone: in a Hub cache every file is a link out of the folder.
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or not name.isprintable():
+        if name.startswith("/") or ".." in Place(name).parts or not name.isprintable():
             raise CkptflowError(f"{index} points outside its folder, at {name!r}. Do not trust it.")
     return mapping
 
 
-def listed_files(index: Path) -> list[Path]:
+def listed_files(index: Place) -> list[Place]:
     files = [index.parent / name for name in sorted(set(weight_map(index).values()))]
     require_files(index.parent, files)
     return files
 
 
-def numbered_files(folder: Path, stem: str, suffix: str) -> list[Path]:
+def numbered_files(folder: Place, stem: str, suffix: str) -> list[Place]:
     """Shards with no index, whose names say how many there are."""
     pattern = re.compile(rf"{stem}-\d{{5}}-of-(\d{{5}}){re.escape(suffix)}")
     counts = [int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name))]
@@ -49,7 +49,7 @@ def numbered_files(folder: Path, stem: str, suffix: str) -> list[Path]:
     return files
 
 
-def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
+def read(files: list[Place], index: Place, notes: list[str]) -> dict[str, Stored]:
     """The tensors of one file, or of all that an index lists, which must agree with it."""
     if len(files) == 1 and not (index.is_file() and _lists(index, files[0])):
         if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):
@@ -74,7 +74,7 @@ def read(files: list[Path], index: Path, notes: list[str]) -> dict[str, Stored]:
     return tensors
 
 
-def _joined(files: list[Path], notes: list[str]) -> dict[str, Stored]:
+def _joined(files: list[Place], notes: list[str]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in files:
         for key, tensor in read_state_dict(path, notes).items():
@@ -83,7 +83,7 @@ def _joined(files: list[Path], notes: list[str]) -> dict[str, Stored]:
     return tensors
 
 
-def _lists(index: Path, file: Path) -> bool:
+def _lists(index: Place, file: Place) -> bool:
     return {index.parent / name for name in weight_map(index).values()} == {file}
 
 

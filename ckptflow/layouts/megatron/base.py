@@ -1,15 +1,16 @@
 """What Megatron's two checkpoint formats share."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from ckptflow.families import AnyArchitecture, Clip, Decoder
+from ckptflow.families import Clip, Decoder
+from ckptflow.families.base import Architecture
 from ckptflow.layouts.base import Companions, Layout
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import arguments, folders, stacks, tables
 from ckptflow.layouts.openai_clip import TOWER_FACTS
 from ckptflow.layouts.table import Table
+from ckptflow.storage import Place
 
 
 class MegatronLayout(Layout):
@@ -23,18 +24,18 @@ class MegatronLayout(Layout):
     def stores_ties(self, options: Options) -> bool:
         return options.pp > 1
 
-    def root(self, path: Path) -> Path:
+    def root(self, path: Place) -> Place:
         return folders.settings_folder(path)
 
-    def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
+    def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         """What was saved beside the model, and the iteration's folder."""
         return {}, files[0].parent
 
-    def companions(self, files: list[Path], root: Path) -> Companions:
+    def companions(self, files: list[Place], root: Place) -> Companions:
         state, folder = self.common_state(files)
         return stacks.companions(stacks.read_args(state), folder, root)
 
-    def kept(self, arch: AnyArchitecture) -> AnyArchitecture:
+    def kept(self, arch: Architecture) -> Architecture:
         return arch.tower() if isinstance(arch, Clip) else arch
 
     def needless_facts(self, options: Options) -> frozenset[str]:

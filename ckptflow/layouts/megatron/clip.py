@@ -1,6 +1,6 @@
 """The CLIP vision tower as loose state_dict_tp_N.pt files, which Megatron's LLaVA example loads."""
 
-from pathlib import Path
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.ranks import tower_note
 from ckptflow.layouts.megatron.reading import parse_clip
 from ckptflow.layouts.table import Entry, by_rank, expand, table
+from ckptflow.storage import Place
 
 FILE = "state_dict_tp_{}.pt"
 
@@ -33,13 +34,13 @@ class MegatronClip(MegatronLayout):
     remembers = frozenset({"num_heads", "norm_eps", "activation", "image_size"})
     default_dtype = "float32"
 
-    def entries(self, arch: Clip, options: Options) -> list[Entry]:
+    def entries(self, arch: Clip, options: Options) -> Iterable[Entry]:
         return expand(table("model/", self.table(arch, options)), arch, options, by_rank(FILE))
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         return numbered(folder, FILE)
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         ranks = [tables.usual_names(unwrapped(read_state_dict(p, []), p), 0) for p in files]
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:

@@ -4,7 +4,6 @@ Unstacked, they are exactly the tensors of a checkpoint with one rank, so the ta
 """
 
 import re
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, read_tree, torch_file
-from ckptflow.containers.distributed import Chunk, Place
+from ckptflow.containers.distributed import Address, Chunk
 from ckptflow.containers.state_dict import children, unwrapped
 from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
@@ -21,7 +20,8 @@ from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.megatron import arguments, folders, reading, stacks, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
-from ckptflow.layouts.table import Table
+from ckptflow.layouts.table import Rule, Table
+from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, concat, select
 
@@ -47,12 +47,14 @@ class MegatronDist(MegatronLayout):
         if options.norms == "local" and arch.num_experts:
             # Dense models use one set of names. Here the local spec takes the dense name, and
             # Transformer Engine the local one.
-            rules[tables.LAYER + tables.TE_MLP_NORM] = rules.pop(
-                tables.LAYER + tables.LOCAL_MLP_NORM
+            del (
+                rules[tables.LAYER + tables.TE_MLP_NORM],
+                rules[tables.LAYER + tables.LOCAL_MLP_NORM],
             )
+            rules[tables.LAYER + tables.TE_MLP_NORM] = Rule("mlp_norm")
         return rules
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
         backend = (
             read_json(folder / MARKER).get("sharded_backend") if existing(folder, MARKER) else None
@@ -79,13 +81,13 @@ class MegatronDist(MegatronLayout):
             *sorted(folder.glob("*.distcp")),
         ]
 
-    def markers(self, files: list[Path]) -> list[Path]:
+    def markers(self, files: list[Place]) -> list[Place]:
         return [files[0].parent / MARKER]
 
-    def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
+    def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         return _common_state(files[0].parent, None), files[0].parent
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         folder = files[0].parent
         index = distributed.Index(folder)
         state = _common_state(folder, index)
@@ -125,7 +127,7 @@ class MegatronDist(MegatronLayout):
                 chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
                 held.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
                 for state in _extra_states(key, corner, counts):
-                    values[state] = Place("__0_0.distcp", 0, len(extra_state))
+                    values[state] = Address("__0_0.distcp", 0, len(extra_state))
             file, entries = one_file(f"__0_{number}.distcp", "distcp", held)
             indexed.append((file, chunks))
             weights.append((replace(file, name=f"{folder}/{file.name}"), entries))
@@ -141,7 +143,7 @@ class MegatronDist(MegatronLayout):
         return Package(weights, small_files, arguments.launch_warnings(arch), launch_flags=flags)
 
 
-def _common_state(folder: Path, index: distributed.Index | None) -> dict[Any, Any]:
+def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:
     """A file of its own before Megatron 0.19, and an entry of the index since."""
     if existing(folder, COMMON):
         return children(read_tree(folder / COMMON)) or {}

@@ -1,9 +1,9 @@
 """The folders of a training run: the tracker, the iterations, and each stack's nesting."""
 
 import re
-from pathlib import Path
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -12,7 +12,7 @@ _ITERATION = re.compile(r"iter_(\d+)")
 _NESTED = ("model/huggingface", "huggingface", "model/dist_ckpt", "dist_ckpt", "weights")
 
 
-def _tracked(root: Path) -> int | None:
+def _tracked(root: Place) -> int | None:
     """The iteration in the tracker file; None for a release."""
     text = read_text(root / TRACKER).strip()
     if text != RELEASE and not re.fullmatch(r"\d{1,18}", text):
@@ -31,7 +31,7 @@ def tracker_file(number: int | None) -> dict[str, bytes]:
     return {TRACKER: str(number or RELEASE).encode()}
 
 
-def places_of_weights(folder: Path) -> list[Path]:
+def places_of_weights(folder: Place) -> list[Place]:
     """The folder, and those below it where verl and NeMo 2 keep the weights; the best first."""
     if (folder / TRACKER).is_file() and any(folder.glob("global_step_*/actor")):
         step = folder / f"global_step_{_tracked(folder)}"
@@ -51,7 +51,7 @@ def places_of_weights(folder: Path) -> list[Path]:
     return [folder, *(folder / name for name in _NESTED if (folder / name).is_dir())]
 
 
-def iteration_folder(path: Path) -> Path:
+def iteration_folder(path: Place) -> Place:
     if not (path / TRACKER).is_file():
         return path
     folder = path / iteration_name(_tracked(path))
@@ -63,14 +63,14 @@ def iteration_folder(path: Path) -> Path:
     return folder
 
 
-def run_folder(path: Path) -> Path:
+def run_folder(path: Place) -> Place:
     """The folder with the tracker file, given it or one of its iterations."""
     if path.is_file():
         path = path.parent.parent if path.parent.name.startswith("mp_rank_") else path.parent
     return path.parent if path.name == RELEASE or _ITERATION.fullmatch(path.name) else path
 
 
-def settings_folder(path: Path) -> Path:
+def settings_folder(path: Place) -> Place:
     """The folder that a stack's settings are under, given one with the weights."""
     if path.name == "dist_ckpt":
         return path.parent.parent if path.parent.name == "model" else path.parent
@@ -79,11 +79,11 @@ def settings_folder(path: Path) -> Path:
     return run_folder(path)
 
 
-def still_being_written(path: Path) -> bool:
+def still_being_written(path: Place) -> bool:
     """Megatron moves the tracker to an iteration only once all of it is saved."""
     match, tracker = _ITERATION.fullmatch(path.name), path.parent / TRACKER
     if not match or not tracker.is_file():  # if it is unfinished, reading it will say so
         return False
-    if not tracker.stat().st_size:  # the tracker itself is being written
+    if not tracker.size():  # the tracker itself is being written
         return True
     return int(match[1]) > (_tracked(path.parent) or 0)

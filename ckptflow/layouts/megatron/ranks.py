@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,15 +28,20 @@ from ckptflow.layouts.configs import typed
 from ckptflow.layouts.megatron import arguments, folders, reading, stacks, stages, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Entry, expand
-from ckptflow.tensors.recipes import Tensor
+from ckptflow.storage import Place
+from ckptflow.tensors.recipes import Tensor, shared
 
 FILE = "model_optim_rng.pt"
 _RANK_FOLDER = re.compile(r"mp_rank(_\d{2,3}){1,3}")
 
 
 def rank_file(options: Options, tp: int, pp: int, ep: int) -> str:
-    suffixes = f"_{pp:03d}" * (options.pp > 1) + f"_{ep:03d}" * (options.ep > 1)
-    return f"mp_rank_{tp:02d}{suffixes}/{FILE}"
+    folder = f"mp_rank_{tp:02d}"
+    if options.pp > 1:
+        folder += f"_{pp:03d}"
+    if options.ep > 1:
+        folder += f"_{ep:03d}"
+    return f"{folder}/{FILE}"
 
 
 def chunk_name(options: Options, chunk: int) -> str:
@@ -58,7 +62,7 @@ class Megatron(MegatronLayout):
         "iteration",
     )
 
-    def entries(self, arch: Decoder | Clip, options: Options) -> list[Entry]:
+    def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
         routes = stages.routes(options.stage_layers)
         experts_each = getattr(arch, "num_experts", 0) // options.ep
 
@@ -77,7 +81,7 @@ class Megatron(MegatronLayout):
 
         return expand(self.table(arch, options), arch, options, place)
 
-    def find(self, folder: Path) -> list[Path]:
+    def find(self, folder: Place) -> list[Place]:
         ranks = sorted(folders.iteration_folder(folder).iterdir())
         return [
             rank / FILE for rank in ranks if _RANK_FOLDER.fullmatch(rank.name) and rank.is_dir()
@@ -86,12 +90,12 @@ class Megatron(MegatronLayout):
     def claims(self, keys: Collection[str]) -> bool:
         return any(".self_attention.linear_qkv.weight" in key for key in keys)
 
-    def common_state(self, files: list[Path]) -> tuple[dict[Any, Any], Path]:
+    def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         folder = files[0].parent
         in_a_rank = _RANK_FOLDER.fullmatch(folder.name)
         return children(read_tree(files[0])) or {}, folder.parent if in_a_rank else folder
 
-    def read(self, files: list[Path], root: Path, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         first_state, folder = self.common_state(files)
         args = stacks.read_args(first_state)
         options, paths = _split(files, args, first_state)
@@ -159,8 +163,8 @@ def tower_note(arch: Clip, options: Options) -> str:
 
 
 def _split(
-    files: list[Path], args: dict[str, Any], state: dict[Any, Any]
-) -> tuple[Options, dict[str, Path]]:
+    files: list[Place], args: dict[str, Any], state: dict[Any, Any]
+) -> tuple[Options, dict[str, Place]]:
     """The parallel sizes, and the path of every rank file that they call for."""
     names = ("tensor", "pipeline", "expert")
     tp, pp, ep = (typed(args, f"{name}_model_parallel_size", int, files[0]) for name in names)
@@ -192,7 +196,7 @@ def _split(
 
 
 def _model_tensors(
-    state: dict[Any, Any], path: Path, options: Options, local_experts: int
+    state: dict[Any, Any], path: Place, options: Options, local_experts: int
 ) -> Iterator[tuple[str, Tensor]]:
     version = state.get("checkpoint_version", 3.0)
     if not isinstance(version, int | float) or version < 2:
@@ -202,7 +206,7 @@ def _model_tensors(
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
         weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
         tensors = tables.usual_names(unwrapped(flatten(weights, path), path), local_experts)
-        yield from ((f"{chunk}/{key}", tensor) for key, tensor in tensors.items())
+        yield from ((shared(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 
 
 def _layer_count(tensors: dict[str, Tensor], prefix: str) -> int:

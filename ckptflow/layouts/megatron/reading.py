@@ -1,7 +1,6 @@
 """From a Megatron checkpoint's tensors and the records of its training, to what it states."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from ckptflow.layouts.megatron.trained_with import Args, Training
 from ckptflow.layouts.openai_clip import openai_defaults
 from ckptflow.layouts.table import measure
 from ckptflow.layouts.unsupported import refuse_special_tensors
+from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Concat, Tensor, concat
 
 TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
@@ -53,14 +53,14 @@ def parse_decoder(
     first: dict[str, Tensor],
     args: Args,
     options: Options,
-    folder: Path,
-    root: Path,
+    folder: Place,
+    root: Place,
 ) -> ParsedFiles:
     """``first`` is the first stage's tensors on rank 0, and ``folder`` the iteration's."""
     refuse_special_tensors(stored, str(folder))
     keys = {key.rpartition("/")[2] for tensors in stored.values() for key in tensors}
     has_experts = "decoder.layers.0.mlp.router.weight" in keys
-    measured = _measured(first, options, has_experts)
+    measured = _measured(first, options)
     if not (rows := measured.pop("vocab_size", None)):
         raise CkptflowError(
             f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
@@ -94,8 +94,8 @@ def parse_decoder(
     )
 
 
-def _measured(first: dict[str, Tensor], options: Options, has_experts: bool) -> Facts:
-    rules = tables.decoder_table(options.norms, has_experts)
+def _measured(first: dict[str, Tensor], options: Options) -> Facts:
+    rules = tables.decoder_table(options.norms)
     facts = measure(rules, Decoder, first, options.tp) | {"num_layers": sum(options.stage_layers)}
     fused = first.get("decoder.layers.0.self_attention.linear_qkv.weight")
     if fused and fused.shape and fused.shape[0] * options.tp > facts.get("q_size", 0) > 0:
@@ -131,7 +131,7 @@ def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
 
 
 def _vocabulary(
-    stored: StoredTensors, options: Options, rows: int, settings: Args, folder: Path
+    stored: StoredTensors, options: Options, rows: int, settings: Args, folder: Place
 ) -> PaddedVocabulary:
     matrices = [m for name in (tables.EMBEDDING, _HEAD) if (m := _whole(stored, name, options))]
     tp = typed(settings, "tensor_model_parallel_size", int, folder)

@@ -1,10 +1,9 @@
 """Where the stacks built on Megatron keep a checkpoint's settings, tokenizer and base model."""
 
+import itertools
 import json
-import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
@@ -12,6 +11,7 @@ from ckptflow.containers.state_dict import children
 from ckptflow.layouts.base import Companions
 from ckptflow.layouts.configs import stated, typed
 from ckptflow.layouts.megatron.trained_with import Args, Training, window_of
+from ckptflow.storage import Place
 from ckptflow.storage.files import optional_json, read_json, read_yaml
 
 RUN_CONFIG = "run_config.yaml"  # Megatron-LM from 0.21, and Megatron-Bridge
@@ -52,7 +52,7 @@ def read_args(state: dict[Any, Any]) -> Args:
     return args
 
 
-def trainings(args: Args, folder: Path, root: Path) -> list[Training]:
+def trainings(args: Args, folder: Place, root: Place) -> list[Training]:
     """Every record of the settings of the iteration in ``folder``."""
     found = []
     if args := _with_swift_overrides(args, root):
@@ -70,7 +70,7 @@ def trainings(args: Args, folder: Path, root: Path) -> list[Training]:
     return found
 
 
-def companions(args: Args, folder: Path, root: Path) -> Companions:
+def companions(args: Args, folder: Place, root: Place) -> Companions:
     settings: Args = {}
     for training in trainings(args, folder, root):
         settings = training.args | settings
@@ -90,15 +90,19 @@ def companions(args: Args, folder: Path, root: Path) -> Companions:
     )
 
 
-def _named(settings: Args, keys: tuple[str, ...], root: Path) -> list[Path]:
+def _named(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
     """The paths in these settings that exist here. A name on the Hub is never fetched unasked."""
     names = [name for key in keys if isinstance(name := settings.get(key), str) and name]
     # A relative path is from wherever training was started, which is often above the run.
-    paths = (start / name for name in names for start in (*root.parents, Path.cwd()))
-    return [path for path in dict.fromkeys(paths) if os.path.exists(path)]  # noqa: PTH110 (never raises)
+    paths = []
+    for name, start in itertools.product(names, (*root.parents, Place())):
+        with suppress(OSError, ValueError):  # it may be anything
+            if (path := start / name).is_file() or path.is_dir():
+                paths.append(path.parent.resolve() / path.name)
+    return list(dict.fromkeys(paths))
 
 
-def _with_swift_overrides(args: Args, root: Path) -> Args:
+def _with_swift_overrides(args: Args, root: Place) -> Args:
     """ms-swift 4 takes the model from ``model_dir``, and lets two arguments override it."""
     if saved := optional_json(root / SWIFT_ARGS):
         keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
@@ -112,7 +116,7 @@ def _with_swift_overrides(args: Args, root: Path) -> Args:
     return args | _as_arguments(typed(args, "megatron_extra_kwargs", dict, root))
 
 
-def _section(path: Path, key: str) -> dict[str, Any]:
+def _section(path: Place, key: str) -> dict[str, Any]:
     content = read_yaml(path)
     section = content.get(key) if isinstance(content, dict) else None
     if not isinstance(section, dict):
@@ -120,7 +124,7 @@ def _section(path: Path, key: str) -> dict[str, Any]:
     return section
 
 
-def _require_plain_class(config: dict[str, Any], path: Path) -> None:
+def _require_plain_class(config: dict[str, Any], path: Place) -> None:
     for key in ("_target_", "_builder_"):
         name = typed(config, key, str, path)
         if name and not _PLAIN_CLASSES.fullmatch(name):
@@ -147,7 +151,7 @@ def _as_arguments(config: dict[Any, Any]) -> Args:
     return args
 
 
-def _from_config(config: dict[str, Any], path: Path) -> Training:
+def _from_config(config: dict[str, Any], path: Place) -> Training:
     # NeMo, and Bridge's first providers, state Llama 3's scaling in fields of their own.
     facts = stated(config, _NEMO_ROPE)
     if facts or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
@@ -156,7 +160,7 @@ def _from_config(config: dict[str, Any], path: Path) -> Training:
     return Training(path.name, _as_arguments(rest), facts, closed=True)
 
 
-def _from_nemo(config: dict[str, Any], path: Path) -> Training:
+def _from_nemo(config: dict[str, Any], path: Place) -> Training:
     _require_plain_class(config, path)
     training = _from_config({"rope_scaling": False} | config, path)
     if window := window_of(training.args, str(path)):

@@ -7,9 +7,10 @@ from typing import Any
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import KeyPath
-from ckptflow.families import Clip, Decoder
+from ckptflow.families import Clip
+from ckptflow.families.base import Architecture
 from ckptflow.layouts.table import COLUMNS, ROWS, Rule, Table, table, with_biases
-from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, transpose
+from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, shared, transpose
 
 LAYER = "decoder.layers.{layer}."
 EXPERT = "mlp.experts.local_experts.{expert}."
@@ -49,24 +50,27 @@ TE_MLP_NORM = "mlp.linear_fc1.layer_norm_weight"
 LOCAL_MLP_NORM = "pre_mlp_layernorm.weight"
 
 
-def _norms(naming: str | None, experts: bool = False) -> Table:
-    te = naming == "te"
-    return {
-        TE_ATTENTION_NORM if te else "input_layernorm.weight": Rule("attention_norm"),
-        TE_MLP_NORM if te and not experts else LOCAL_MLP_NORM: Rule("mlp_norm"),
-    }
+def _norms(naming: str | None) -> Table:
+    if naming == "te":
+        return {
+            TE_ATTENTION_NORM: Rule("attention_norm"),
+            TE_MLP_NORM: Rule("mlp_norm", beside="up"),
+        }
+    return {"input_layernorm.weight": Rule("attention_norm"), LOCAL_MLP_NORM: Rule("mlp_norm")}
 
 
 def clip_table(naming: str | None) -> Table:
     return _CLIP | table(LAYER, with_biases(_norms(naming) | _ATTENTION | _CLIP_LAYER))
 
 
-def decoder_table(naming: str | None, experts: bool) -> Table:
-    return _DECODER | table(LAYER, _norms(naming, experts) | _ATTENTION | _DECODER_LAYER)
+def decoder_table(naming: str | None) -> Table:
+    norms = _norms(naming)
+    norms.setdefault(LOCAL_MLP_NORM, Rule("mlp_norm", beside="router"))  # no linear layer follows
+    return _DECODER | table(LAYER, norms | _ATTENTION | _DECODER_LAYER)
 
 
-def table_of(arch: Decoder | Clip, naming: str | None) -> Table:
-    return clip_table(naming) if isinstance(arch, Clip) else decoder_table(naming, not arch.dense)
+def table_of(arch: Architecture, naming: str | None) -> Table:
+    return clip_table(naming) if isinstance(arch, Clip) else decoder_table(naming)
 
 
 def naming_of(tensors: dict[str, Tensor]) -> Any:
@@ -88,7 +92,7 @@ def extra_state_key(key: str) -> str | None:
 def extra_states(keys: Iterable[str], naming: str | None) -> list[KeyPath]:
     """For a rank file, where an entry that the model lacks is an error too."""
     states = map(extra_state_key, keys) if naming == "te" else ()
-    return [tuple(state.split("/")) for state in states if state]
+    return [shared(tuple(state.split("/"))) for state in states if state]
 
 
 _GROUPED = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.weight(\d+)")

@@ -1,0 +1,57 @@
+"""The steps of a conversion. Under Prefect, each is a task of its name."""
+
+from msgspec.structs import replace
+
+from ckptflow.base.encoding import digest_of
+from ckptflow.base.runner import Tick
+from ckptflow.checks import exact, logits
+from ckptflow.checks.crcs import check_crcs
+from ckptflow.checks.exact import Comparison, reopen
+from ckptflow.checks.fingerprint import digest
+from ckptflow.checks.source import check_source
+from ckptflow.layouts.checkpoint import Model
+from ckptflow.output import manifest
+from ckptflow.output.manifest import FileRecord, Verification
+from ckptflow.output.plan import Plan, split_tp
+from ckptflow.output.settings import Request
+from ckptflow.output.slabs import Receipt, save, write_the_rest
+from ckptflow.source.hub import fetch
+from ckptflow.source.load import load
+from ckptflow.source.rename import permute_heads, rename
+from ckptflow.storage import Destination, Place
+from ckptflow.tensors.digest import Digests
+
+__all__ = [
+    "check_source", "checksum", "digest", "fetch", "load", "permute_heads", "rename", "reopen",
+    "save", "seal", "split_tp", "stage", "verify",
+]  # fmt: skip
+
+
+def stage(destination: Destination, plan: Plan) -> str:
+    """Make room for every weight file, or find what an unfinished run of this plan left."""
+    return destination.stage(digest_of(plan)[:24], plan.sizes, (file.name for file in plan.weights))
+
+
+def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: Tick) -> None:
+    """Check the source's CRCs, and write the headers, zip directories and small files."""
+    check_crcs(model, receipts, tick)
+    write_the_rest(plan, receipts, Place(staging))
+
+
+def checksum(folder: str, names: list[str], tick: Tick) -> dict[str, FileRecord]:
+    """SHA-256 of some files."""
+    return {name: manifest.checksum(Place(folder, name), tick) for name in names}
+
+
+def verify(
+    request: Request, folder: str, comparison: Comparison | None, digests: Digests, tick: Tick
+) -> Verification:
+    """Give the verdict, after a forward pass if one was asked for."""
+    if comparison is None:
+        return Verification("none", "unverified")
+    verification = comparison.conclude(digests)
+    if request.verify != "logits":
+        return verification
+    output = exact.read_output(Place(folder))[0]
+    figures = logits.check_logits(load(request.source), output, request.target.dtype, tick)
+    return replace(verification, level="logits", logits=figures)

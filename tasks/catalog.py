@@ -1,0 +1,108 @@
+"""Makes a Prefect task of each step of the engine: its cache key, its retries, its result."""
+
+import base64
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+from prefect import State, Task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
+from prefect.states import Completed
+from zlib_ng import zlib_ng
+
+import ckptflow
+from ckptflow import steps
+from ckptflow.base.encoding import digest_of, json_pieces
+from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.families import ARCHITECTURES
+from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.source.locate import locate
+
+# Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.
+CACHED = {
+    steps.load, steps.rename, steps.permute_heads, steps.split_tp, steps.save, steps.checksum,
+    steps.digest,
+}  # fmt: skip
+
+
+class Call:
+    """A step with its arguments. Prefect would take seconds to walk those, but not this class."""
+
+    def __init__(
+        self, step: Callable[..., Any], arguments: tuple[Any, ...], read: Any = None
+    ) -> None:
+        self.step, self.arguments, self.read = step, arguments, read
+        self.results: list[Any] = []
+
+    def result(self, returned: str) -> Any:
+        """As the step gave it, if it ran in this process; else from what its task returned."""
+        self.arguments = ()  # Prefect keeps a task's parameters for as long as the flow runs
+        if self.results:
+            return self.results.pop()
+        return msgspec.json.decode(
+            zlib_ng.decompress(base64.b64decode(returned)),
+            type=get_type_hints(self.step)["return"],
+            dec_hook=lambda _, facts: msgspec.convert(facts, ARCHITECTURES[facts["family"]]),
+        )
+
+
+def _run(call: Call) -> str:
+    """What is cached is deflated JSON, in base64."""
+    call.results = [call.step(*call.arguments)]
+    if call.step not in CACHED:
+        return f"{call.step.__name__} is done"
+    packer = zlib_ng.compressobj(2)
+    packed = b"".join(map(packer.compress, json_pieces(call.results[0]))) + packer.flush()
+    return base64.b64encode(packed).decode()
+
+
+@cache
+def _engine_version() -> str:
+    """Of the code itself, so that an edit in a checkout invalidates results as an upgrade does."""
+    files = sorted(Path(ckptflow.__file__).parent.rglob("*"))
+    return digest_of([file.read_bytes() for file in files if file.suffix in (".py", ".txt")])
+
+
+def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
+    """A step is given only what matters to it, and every path comes with its file's stamp."""
+    call = parameters["call"]
+    try:
+        read = locate(*call.arguments) if call.step is steps.load else call.read
+    except (CkptflowError, OSError):  # the task itself meets that, and is retried if it may pass
+        return None
+    data = (each for each in call.arguments if not callable(each))
+    return f"ckptflow-{call.step.__name__}-{digest_of(_engine_version(), read, *data)}"
+
+
+def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
+    error = state.result(raise_on_failure=False)
+    return isinstance(error, BaseException) and can_pass(error)
+
+
+@cache
+def task_of(step: Callable[..., Any]) -> Task[[Call], str]:
+    options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+    if step in CACHED:
+        options = {"cache_key_fn": _cache_key, "persist_result": True, "result_serializer": "json"}
+    return Task(
+        _run,
+        name=step.__name__,
+        description=step.__doc__,
+        retry_condition_fn=_worth_retrying,
+        **options,
+    )
+
+
+def _recorded() -> State[Any]:
+    """Stands in the history for a task whose result the published manifest holds.
+
+    For a finished output the manifest is the cache. Unlike Prefect's records, it outlives an
+    upgrade and a new PREFECT_HOME, and it has just been checked against the disk.
+    """
+    return Completed(name="Cached", message=f"Up to date, as {MANIFEST} records.")
+
+
+recorded = Task(_recorded, cache_policy=NO_CACHE, persist_result=False)
