@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 
-.PHONY: demo test lint test-te test-browser test-mindspore test-wheel benchmark
+.PHONY: demo test lint test-te test-browser test-mindspore test-oldest test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -30,6 +30,10 @@ test-browser: .venv/installed-dev
 test-mindspore: .venv/installed-dev .venv-mindspore/installed
 	MINDSPORE_PYTHON=$(CURDIR)/.venv-mindspore/bin/python $(BIN)/python -m pytest -m mindspore
 
+# The oldest version of each dependency, beside transformers 4.
+test-oldest: .venv/installed-dev .venv-oldest/installed
+	$(BIN)/python -m pytest -m oldest
+
 # Install the wheel, and the last commit, each into a fresh environment, and run them there.
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -m install
@@ -50,6 +54,11 @@ benchmark: .venv/installed-dev .venv-baseline/installed
 .judges/installed: | .venv/installed
 	$(UNPACK) --target .judges/transformer-engine transformer-engine==2.21.0 einops==0.8.1
 	$(UNPACK) --target .judges/megatron-core-0.21.0 --python-version 3.12 megatron-core==0.21.0
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --requirement constraints-oldest.txt --editable .
 	touch $@
 
 .venv-mindspore/installed:

@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.measure import Measurement, bytes_read, drop_from_cache, load_into_cache, measure
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("warm", "cold", "scaling", "reads", "quick")
+SECTIONS = ("warm", "cold", "scaling", "experts", "reads", "quick")
 COPY = "cp + cmp"
 Command = Sequence[object]
 
@@ -138,6 +138,19 @@ def scaling(work: Path, output: Path, repeats: int) -> None:
     print_table("Meta to megatron_tp4, cold", runs)
 
 
+def experts(work: Path, output: Path, repeats: int) -> None:
+    """DeepSeek-V3's numbers of layers and experts, with tiny tensors: the plan is all the cost."""
+    facts = "model_type=mixtral num_layers=61 num_experts=256 experts_per_token=8 num_heads=8"
+    keys = [f"model.{fact}" for fact in (*facts.split(), "hidden_size=16", "ffn_size=8")]
+    measure(flows("sample", "model=tiny", *keys, f"output.path={work / 'experts'}"))
+    split = convert(work / "experts", output, "target=megatron", "target.tp=8", "target.ep=32")
+    commands = {"with history": split, "`history=false`": [*split, "history=false"]}
+    runs = side_by_side(
+        {name: (work / "experts", c) for name, c in commands.items()}, output, repeats
+    )
+    print_table("61 layers of 256 experts, to TP 8 and EP 32", runs)
+
+
 def reads(source: Path, output: Path) -> None:
     from ckptflow import conversion, steps
     from ckptflow.base.runner import Runner
@@ -211,6 +224,8 @@ def main() -> None:
                 shutil.rmtree(work / made, ignore_errors=True)
             if "scaling" in arguments.sections:
                 scaling(work, slow, repeats)
+            if "experts" in arguments.sections:
+                experts(work, slow, repeats)
             if "reads" in arguments.sections:
                 reads(meta, fast)
             answers = quick(meta, slow, repeats) if "quick" in arguments.sections else {}

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from ckptflow.containers import safetensors
+from ckptflow.storage import files
 from flows import convert
 from tasks import meter
 
@@ -42,9 +43,18 @@ def forbidden_read(*_):
     raise AssertionError("weights were read")
 
 
+def read_headers_only(descriptor, buffers, offset):
+    """Hashing a file reads it in whole blocks."""
+    name = Path(f"/proc/self/fd/{descriptor}").readlink()
+    if name.suffix in (".pt", ".safetensors") and len(buffers[0]) >= files.BLOCK_BYTES:
+        forbidden_read()
+    return real_read(descriptor, buffers, offset)
+
+
 os.pwrite, Path.rename = write, rename
 if FAULT == "unreadable":
-    os.preadv = forbidden_read
+    real_read, os.preadv = os.preadv, read_headers_only
+    files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
 if FAULT == "bug":
     safetensors.dense_strides = None
 convert.main()

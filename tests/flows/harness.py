@@ -45,8 +45,8 @@ def manifest(folder):
 
 
 class Shell:
-    def __init__(self, folder, prefect_home):
-        self.folder, self.home = folder, prefect_home
+    def __init__(self, folder, prefect_home, python=sys.executable):
+        self.folder, self.home, self.python = folder, prefect_home, python
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("PREFECT", "CKPTFLOW"))
         }
@@ -56,7 +56,7 @@ class Shell:
         """``fault`` names one in faults.py, with its argument."""
         module = ["tests.flows.faults", *fault] if fault else ["flows." + command]
         return subprocess.Popen(
-            [sys.executable, "-m", *map(str, module), *map(str, arguments)],
+            [self.python, "-m", *map(str, module), *map(str, arguments)],
             cwd=self.folder,
             env=self.env | env,
             text=True,
