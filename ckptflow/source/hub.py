@@ -155,8 +155,11 @@ def _one_set(names: list[str], layout: str, address: str) -> list[str]:
 
 def _outline(url: str, path: Path, size: int) -> None:
     """A sparse file with the real header and length."""
-    from huggingface_hub import get_session, hf_raise_for_status
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
 
     if path.suffix != ".safetensors":
         raise CkptflowError(

@@ -26,4 +26,4 @@ def test_a_batch_with_no_history_goes_on_past_a_failure(alone):
 
 def test_what_needs_prefect_says_so(alone):
     assert "history=false" in alone.error("convert", *KEYS, "history=false", "runner=dask")
-    assert "history=false" in alone.error("schedule", "batch=demo", "interval=1h", "history=false")
+    assert "history=false" in alone.error("schedule", "batch=demo", "history=false")

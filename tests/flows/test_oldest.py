@@ -50,4 +50,5 @@ def test_the_hub(oldest, tmp_path):
     oldest.run(*job, "dry_run=true", **cache)
     assert not list(tmp_path.rglob("*.safetensors"))
     assert "verified" in oldest.run(*job, **cache).stdout
-    assert "hf://" in oldest.error("inspect", "hf://HuggingFaceTB/SmolLM2-135M@no-such", **cache)
+    absent = "source.path=hf://HuggingFaceTB/SmolLM2-135M@no-such"
+    assert "HTTP 404" in oldest.error("convert", absent, "history=false", **cache)
