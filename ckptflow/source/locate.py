@@ -55,7 +55,7 @@ def locate_weights(source: Source) -> SourceFiles:
     layout, files, notes = _in_folder(place, layouts) if place.is_dir() else _lone(place, layouts)
     for file in files:
         # A rank with nothing to save leaves its file empty.
-        if file.suffix != ".distcp" or not file.exists() or file.size():
+        if file.suffix != ".distcp" or not file.is_file() or file.size():
             refuse_wrapping(file, reject_placeholder(file))
     return SourceFiles(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
 

@@ -104,7 +104,8 @@ def _tokenizer(
 
 
 def _holds_vocabulary(path: Place) -> bool:
-    return path.exists() and side_files.has_vocabulary(side_files.tokenizer_in(path))
+    readable = path.is_dir() or path.is_file()
+    return readable and side_files.has_vocabulary(side_files.tokenizer_in(path))
 
 
 def _is_own_folder(folder: Place, weights: list[Place]) -> bool:
