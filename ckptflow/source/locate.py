@@ -6,13 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.containers import WEIGHT_SUFFIXES
+from ckptflow.containers import WEIGHT_SUFFIXES, distributed
 from ckptflow.containers.base import refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, existing
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.layouts.megatron.folders import places_of_weights
+from ckptflow.layouts.megatron.folders import iteration_folder, places_of_weights
 from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
 from ckptflow.storage import Place, Stamp, existing_place
@@ -82,6 +82,11 @@ def _in_folder(folder: Place, layouts: list[Layout]) -> tuple[Layout, list[Place
             taken = some((str(p.relative_to(folder)) for p in files), 2)
             note = f"Took the {layout.name} weights ({taken}), and not {some(others, 2)}."
             return layout, files, [note] if others else []
+    if existing(iteration_folder(folder), distributed.INDEX):
+        raise CkptflowError(
+            f"{folder} is an FSDP or plain torch distributed checkpoint (it has no metadata.json), "
+            "which is not supported. Save a full state dict, or Megatron's torch_dist."
+        )
     if existing(folder, "adapter_config.json"):
         raise CkptflowError(
             f"{folder} is a LoRA adapter, which is not supported. Merge it into its model first."

@@ -11,7 +11,6 @@ from ckptflow.families import Clip, Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts.base import (
     Items,
-    Layout,
     Package,
     ParsedFiles,
     existing,
@@ -21,7 +20,7 @@ from ckptflow.layouts.base import (
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
 from ckptflow.layouts.configs import typed
 from ckptflow.layouts.hf import clip, decoder, shards
-from ckptflow.layouts.megatron.folders import TRACKER
+from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table
 from ckptflow.storage import Place
@@ -33,22 +32,17 @@ _HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)
 _TIED_BY_THE_FLAG = re.compile(_HEADS.pattern + r"|(.*\.)?(en|de)coder\.embed_tokens\.weight")
 
 
-class HuggingFace(Layout):
+class HuggingFace(HfFiles):
     name = "hf"
     source = "hf"
     families = (Decoder, Clip, Opaque)
     settings = ("max_shard_size", "shards")
     mixes_layers = True
     remembers = frozenset({"post_norm", "shared"})
-    stem, suffix, container = "model", ".safetensors", "safetensors"
 
     @property
     def allowed(self) -> frozenset[str]:
         return decoder.stated_facts() | clip.STATES | self.remembers
-
-    @property
-    def index_name(self) -> str:
-        return f"{self.stem}{self.suffix}.index.json"
 
     def table(self, arch: Decoder | Clip, options: Options) -> Table:
         return decoder.table_of(arch.model_type) if isinstance(arch, Decoder) else clip.TABLE
@@ -72,22 +66,6 @@ class HuggingFace(Layout):
             return ()
         return [alias for alias in description.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
 
-    def find(self, folder: Place) -> list[Place]:
-        # The same order as transformers, so that we convert the weights that it would load.
-        if single := existing(folder, self.stem + self.suffix):
-            return single
-        has_shards = any(folder.glob(f"{self.stem}-*-of-*{self.suffix}"))
-        if existing(folder, TRACKER) and not has_shards:  # Pai copies in every .json of the base
-            return []
-        if existing(folder, self.index_name):
-            return shards.listed_files(folder / self.index_name)
-        if has_shards:
-            raise CkptflowError(f"{folder} has shards but no {self.index_name}. Download it too.")
-        return []
-
-    def claims(self, keys: Collection[str]) -> bool:
-        return True
-
     def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         return self.read_as(read_config(root), files, root, known)
 
@@ -101,7 +79,7 @@ class HuggingFace(Layout):
     ) -> ParsedFiles:
         """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
-        saved = shards.read(files, root / self.index_name, notes)
+        saved = self.saved_tensors(files, root, notes)
         try:
             if opaque:
                 raise UnsupportedError(opaque)

@@ -59,11 +59,6 @@ class MegatronDist(MegatronLayout):
         backend = (
             read_json(folder / MARKER).get("sharded_backend") if existing(folder, MARKER) else None
         )
-        if backend is None and existing(folder, distributed.INDEX):
-            raise CkptflowError(
-                f"{folder} is an FSDP or plain torch distributed checkpoint (it has no {MARKER}), "
-                "which is not supported. Save a full state dict, or Megatron's torch_dist."
-            )
         if backend not in (None, "torch_dist"):
             raise CkptflowError(
                 f"{folder} has the backend {backend!r}; only torch_dist is supported."
