@@ -4,10 +4,15 @@ No two sizes are equal, heads / KV heads is not the number of KV heads, the rota
 neither the identity nor its own inverse, and norms, biases, theta and epsilon are not the defaults.
 """
 
+import copy
+import json
+import tempfile
+from pathlib import Path
+
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 SIZES = {
     "hidden_size": 96,
@@ -50,6 +55,175 @@ DECODERS = {
         {"head_dim": 14, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 36},
     ),
 }
+
+ABSENT = object()  # for a key of SIZES that a family's config does not have
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+ROUTED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 20,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.75,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 12,
+    "head_dim": ABSENT,
+    "q_lora_rank": 44,
+    "kv_lora_rank": 28,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "rms_norm_eps": 1e-6,  # which transformers gives the latent norms, whatever the config says
+}
+DEEPSEEK_YARN = YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+DEEPSEEK_V3 = LATENT | {"n_group": 4, "topk_group": 2, "rope_scaling": DEEPSEEK_YARN}
+GLM = ROUTED | {
+    "head_dim": 16,
+    "partial_rotary_factor": 0.75,
+    "attention_bias": True,
+    "use_qk_norm": True,
+}
+QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 36,
+    "shared_expert_intermediate_size": 52,
+}
+DELTA_NET = {
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "partial_rotary_factor": 0.5,
+    "linear_conv_kernel_dim": 3,
+    "linear_num_key_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 14,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+}
+QWEN3_5 = DELTA_NET | {
+    "rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 1], "mrope_interleaved": True}
+}
+GEMMA = {
+    "head_dim": 14,
+    "query_pre_attn_scalar": 22,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_local_base_freq": 3000.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
+CLASSIC = dict.fromkeys(["num_key_value_heads", "head_dim", "rms_norm_eps"], ABSENT)
+TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+# The families that the release of 0.1.0 refused.
+NEWER = {
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK_V3),
+    "deepseek_v3_mtp": ("deepseek_v3", DEEPSEEK_V3),
+    "kimi_k2": ("deepseek_v3", LATENT | {"rope_scaling": DEEPSEEK_YARN | {"beta_fast": 1.0}}),
+    "moonlight": ("deepseek_v3", LATENT | {"q_lora_rank": None}),
+    "deepseek_v2": (
+        "deepseek_v2",
+        LATENT | {"rope_scaling": DEEPSEEK_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "glm4_moe": ("glm4_moe", GLM),
+    "glm4_moe_mtp": ("glm4_moe", GLM),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT),
+    "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS),
+    "qwen2_moe_sparse": ("qwen2_moe", QWEN_EXPERTS | {"decoder_sparse_step": 2}),
+    "qwen3_moe_dense": ("qwen3_moe", DECODERS["qwen3_moe"][1] | {"mlp_only_layers": [0, 3]}),
+    "qwen3_next": ("qwen3_next", DELTA_NET | QWEN_EXPERTS),
+    "qwen3_next_mtp": ("qwen3_next", DELTA_NET | QWEN_EXPERTS),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_EXPERTS | {"intermediate_size": ABSENT}),
+    "qwen3_5_mtp": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_vision": ("qwen3_5", QWEN3_5),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "head_dim": 14,
+            "intermediate_size": 52,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "sliding_window": 11,
+            "rope_scaling": YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
+        },
+    ),
+    "gpt2": (
+        "gpt2",
+        CLASSIC
+        | TOKEN_IDS
+        | {
+            "intermediate_size": ABSENT,
+            "rope_theta": ABSENT,
+            "n_inner": 168,
+            "layer_norm_epsilon": 3e-4,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt_neox": (
+        "gpt_neox",
+        CLASSIC
+        | {
+            "rope_theta": ABSENT,
+            "rotary_emb_base": 50000,
+            "rotary_pct": 0.75,
+            "layer_norm_eps": 3e-4,
+            "use_parallel_residual": False,
+        },
+    ),
+    "phi3": (
+        "phi3",
+        TOKEN_IDS | {"head_dim": ABSENT, "sliding_window": 11, "partial_rotary_factor": 0.75},
+    ),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3_vision": ("gemma3", GEMMA),
+    "llama_yarn": ("llama", {"rope_scaling": YARN}),
+    "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2_windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    ),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 11, "layer_types": ["full_attention", *["sliding_attention"] * 3]},
+    ),
+    "llama_reward": ("llama", TOKEN_IDS | {"num_labels": 1}),
+    "qwen2_value": ("qwen2", {"num_labels": 1}),
+}
+TOWERS = {
+    "qwen3_5": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_heads": 2,
+        "out_hidden_size": SIZES["hidden_size"],
+        "num_position_embeddings": 4,
+        "patch_size": 2,
+    },
+    "gemma3": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 2,
+    },
+}
+LOADERS = {
+    "llama_reward": transformers.AutoModelForSequenceClassification,
+    "qwen2_value": transformers.AutoModelForTokenClassification,
+    "qwen3_5_vision": transformers.AutoModelForImageTextToText,
+    "gemma3_vision": transformers.AutoModelForImageTextToText,
+}
+# DeepSeek's names for what surrounds an MTP layer, and Qwen's.
+MTP_PARTS = {
+    "enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "eh_proj.weight": "mtp.fc.weight",
+    "shared_head.norm.weight": "mtp.norm.weight",
+}
 TOKENS = torch.randint(101, (2, 24), generator=torch.Generator().manual_seed(0))
 
 
@@ -65,13 +239,79 @@ def randomise(model, seed=0):
     return model.eval()
 
 
+@torch.no_grad()
+def _temper(model, seed):
+    """Mends what ``randomise`` leaves without effect, or ill-conditioned."""
+    generator = torch.Generator().manual_seed(seed)
+    zero_centred = model.config.model_type.startswith(("qwen3_next", "qwen3_5", "gemma3"))
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):  # a buffer
+            tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.2)
+        elif name.endswith("A_log"):  # a delta net that forgets at once is unstable in fp32
+            tensor.sub_(4)
+        elif name.endswith("gate_up_proj_bias"):  # so that gpt-oss reaches its clamp
+            tensor.mul_(25)
+        elif zero_centred and name.endswith("norm.weight") and "linear_attn" not in name:
+            tensor.sub_(1)
+    return model
+
+
 def decoder(name, seed=0, **changes):
-    model_type, own = DECODERS[name]
-    settings = {
-        k: dict(v) if isinstance(v, dict) else v for k, v in (SIZES | own | changes).items()
-    }
+    """The model that transformers builds, which never has an MTP layer."""
+    model_type, own = (DECODERS | NEWER)[name]
+    settings = {k: copy.deepcopy(v) for k, v in (SIZES | own | changes).items() if v is not ABSENT}
+    if model_type in TOWERS:
+        settings = {
+            "text_config": settings,
+            "vision_config": dict(TOWERS[model_type]),
+            "tie_word_embeddings": settings["tie_word_embeddings"],
+        }
+    if model_type == "gemma3":
+        settings["mm_tokens_per_image"] = 4
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    return randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model = LOADERS.get(name, transformers.AutoModelForCausalLM).from_config(config)
+    return _temper(randomise(model, seed), seed)
+
+
+def save(name, folder, **changes):
+    """Saves the tiny model as its publisher would, and returns the folder."""
+    model = decoder(name, **changes)
+    model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
+    if name == "kimi_k2":
+        _amend_config(folder, model_type="kimi_k2")
+    if name.endswith("_mtp"):
+        _add_mtp(folder, model.config, decoder(name, seed=1, **changes))
+    return folder
+
+
+def _amend_config(folder, **keys):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys, indent=2))
+
+
+def _add_mtp(folder, config, donor):
+    """transformers saves no MTP layer, so the last layer of another model becomes one."""
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(folder).items()}
+    qwen, layers = config.model_type.startswith("qwen"), config.num_hidden_layers
+    prefix = "mtp.layers.0." if qwen else f"model.layers.{layers}."
+    donor.save_pretrained(folder)
+    for key, tensor in saved_tensors(folder).items():
+        _, found, rest = key.partition(f".layers.{layers - 1}.")
+        if found:
+            tensors[prefix + rest] = tensor.clone()
+
+    generator, width = torch.Generator().manual_seed(2), config.hidden_size
+    for part, qwens in MTP_PARTS.items():
+        if part == "eh_proj.weight":
+            tensor = torch.randn(width, 2 * width, generator=generator) * width**-0.5
+        else:
+            tensor = torch.randn(width, generator=generator) * 0.3 + (0 if qwen else 1)
+        tensors[qwens if qwen else prefix + part] = tensor
+    if config.model_type == "deepseek_v3":
+        tensors[prefix + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[prefix + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    _amend_config(folder, **{"mtp_num_hidden_layers" if qwen else "num_nextn_predict_layers": 1})
 
 
 def phi3():
@@ -89,17 +329,66 @@ def save_tokenizer(folder, size=SIZES["vocab_size"], end=7):
     return folder
 
 
-def load_strictly(folder, kind=transformers.AutoModelForCausalLM):
+def load_config(folder):
+    stated = json.loads((folder / "config.json").read_text())
+    if stated["model_type"] == "kimi_k2":  # which transformers knows only as DeepSeek-V3
+        return transformers.DeepseekV3Config.from_dict(stated | {"model_type": "deepseek_v3"})
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
+def _loader(config):
+    """The class that the config names, if a causal model's would not load all of it."""
+    named = (config.architectures or [""])[0]
+    if named.endswith(("Classification", "ForConditionalGeneration")):
+        return getattr(transformers, named)
+    return transformers.AutoModelForCausalLM
+
+
+def load_strictly(folder, kind=None):
+    folder, given = Path(folder), {}
+    if kind is None:
+        given["config"] = load_config(folder)
+        kind = _loader(given["config"])
     model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **given
     )
+    # transformers passes over an MTP layer only at the number that it has in the published models.
+    if hasattr(model.config, "num_nextn_predict_layers"):
+        mtp = f"model.layers.{model.config.num_hidden_layers}."
+        report["unexpected_keys"] = [k for k in report["unexpected_keys"] if not k.startswith(mtp)]
     assert not any(report.values()), report
     return model.eval()
 
 
 @torch.no_grad()
 def logits(folder, tokens=TOKENS):
-    return load_strictly(folder)(tokens).logits
+    """Of a reward or value model, the score at every position."""
+    model = load_strictly(folder)
+    if hasattr(model, "score"):
+        return model.score(model.model(tokens).last_hidden_state)
+    return model(tokens).logits
+
+
+@torch.no_grad()
+def mtp_logits(folder, tokens=TOKENS):
+    """The MTP layer sees each state and the token after it, so the last position has none."""
+    from transformers.modeling_layers import MtpModel  # which the oldest transformers lacks
+
+    model = load_strictly(folder)
+    layers = model.config.num_hidden_layers
+    prefix, tensors = f"model.layers.{layers}.", saved_tensors(Path(folder))
+    # transformers loads an MTP layer only from a folder, and only under DeepSeek's names.
+    renamed = {qwens: prefix + part for part, qwens in MTP_PARTS.items()}
+    tensors = {renamed.get(k, k.replace("mtp.layers.0.", prefix)): v for k, v in tensors.items()}
+    model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{layers}.*"]
+    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+    with tempfile.TemporaryDirectory() as scratch:
+        save_file(tensors, f"{scratch}/model.safetensors", {"format": "pt"})
+        model.config.name_or_path = scratch
+        drafter = MtpModel.from_pretrained(model)
+    hidden = model.model(tokens, use_cache=False).last_hidden_state[:, :-1]
+    positions = torch.arange(1, tokens.shape[1]).expand(len(tokens), -1)
+    return model.lm_head(drafter.forward_layer(0, hidden, positions, None, input_ids=tokens[:, 1:]))
 
 
 def reply(folder):
