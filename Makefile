@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 
-.PHONY: demo test lint test-te test-browser test-mindspore test-oldest test-wheel benchmark
+.PHONY: demo test lint test-te test-trainers test-browser test-mindspore test-oldest test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -21,6 +21,10 @@ lint: .venv/installed-dev
 # Megatron built from Transformer Engine's classes, in two releases of megatron-core.
 test-te: .venv/installed-dev .judges/installed
 	$(BIN)/python -m pytest -m te --numprocesses 2 --dist loadgroup
+
+# Checkpoints that the real trainers and quantisers write.
+test-trainers: .venv/installed-dev .judges/trainers/installed
+	$(BIN)/python -m pytest -m trainers --numprocesses 2 --dist loadfile
 
 # Needs Chromium on the PATH.
 test-browser: .venv/installed-dev
@@ -54,6 +58,12 @@ benchmark: .venv/installed-dev .venv-baseline/installed
 .judges/installed: | .venv/installed
 	$(UNPACK) --target .judges/transformer-engine transformer-engine==2.21.0 einops==0.8.1
 	$(UNPACK) --target .judges/megatron-core-0.21.0 --python-version 3.12 megatron-core==0.21.0
+	touch $@
+
+# No trainer is a dependency. DeepSpeed has no wheel, and builds against the torch in .venv.
+.judges/trainers/installed: | .venv/installed-dev
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --upgrade --no-deps \
+		--no-build-isolation --target $(@D) --requirement tests/stores/producers/requirements.txt
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
