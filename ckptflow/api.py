@@ -1,10 +1,13 @@
 """The Python API. See docs/python.md."""
 
 import os
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
@@ -16,6 +19,7 @@ from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import REPLICA_TOLERANCE, Source
+from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
 if TYPE_CHECKING:
@@ -27,7 +31,8 @@ PathLike = str | os.PathLike[str]
 class OpenCheckpoint:
     """A checkpoint in any layout, as logical tensors. Only headers have been read."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, source: Source) -> None:
+        self._source, model = source, conversion.read(source)
         self._model, self._tensors = model, canonical(model)
         self.layout: str = model.description.layout
         self.family: str = model.description.arch.family
@@ -39,13 +44,20 @@ class OpenCheckpoint:
         """Read one tensor: whole, unpadded, and in Hugging Face's rotary order."""
         import torch
 
-        if name not in self._tensors:
+        recipe = self._tensors.get(name) or self._by_key.get(name)
+        if recipe is None:
             raise CkptflowError(
                 f"{self._model.description.path} has no tensor {name}; see .shapes."
             )
-        recipe = self._tensors[name]
         with Reader() as reader:
             return torch.from_numpy(reader.read(recipe)).view(getattr(torch, recipe.dtype))
+
+    @cached_property
+    def _by_key(self) -> dict[str, Tensor]:
+        """A Hugging Face model's own keys, which go on working once its family is known."""
+        if not self.layout.startswith("hf"):
+            return {}
+        return conversion.read(replace(self._source, opaque=True, facts={}, skip=())).tensors
 
     def fingerprint(self) -> str:
         return fingerprint(self._model)
@@ -61,21 +73,40 @@ def _text(path: PathLike | None) -> str | None:
     return os.fspath(path) if path else None
 
 
-def read_model(path: PathLike, facts: Facts | None, base: PathLike | None) -> Model:
-    source = Source(path=os.fspath(path), facts=facts or {}, base=_text(base))
+def _parts(skip: Sequence[str]) -> tuple[str, ...]:
+    return (skip,) if isinstance(skip, str) else tuple(skip)
+
+
+def _source(
+    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str]
+) -> Source:
+    return Source(path=os.fspath(path), facts=facts or {}, base=_text(base), skip=_parts(skip))
+
+
+def read_model(source: Source) -> Model:
     return conversion.read(hub.fetch(source))
 
 
 def open_checkpoint(
-    path: PathLike, *, model: Facts | None = None, base: PathLike | None = None
+    path: PathLike,
+    *,
+    model: Facts | None = None,
+    base: PathLike | None = None,
+    skip: Sequence[str] = (),
 ) -> OpenCheckpoint:
-    return OpenCheckpoint(read_model(path, model, base))
+    return OpenCheckpoint(hub.fetch(_source(path, model, base, skip)))
 
 
 def diff(
-    a: PathLike, b: PathLike, *, model: Facts | None = None, base: PathLike | None = None
+    a: PathLike,
+    b: PathLike,
+    *,
+    model: Facts | None = None,
+    base: PathLike | None = None,
+    skip: Sequence[str] = (),
 ) -> Diff:
-    return diff_models(read_model(a, model, base), read_model(b, model, base))
+    first, second = (read_model(_source(path, model, base, skip)) for path in (a, b))
+    return diff_models(first, second)
 
 
 def convert(
@@ -86,6 +117,7 @@ def convert(
     model: Facts | None = None,
     base: PathLike | None = None,
     tokenizer: PathLike | None = None,
+    skip: Sequence[str] = (),
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
@@ -98,6 +130,7 @@ def convert(
         tokenizer=_text(tokenizer),
         base=_text(base),
         facts=model or {},
+        skip=_parts(skip),
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )
@@ -110,7 +143,7 @@ def convert(
         verify=verify,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),
     )
-    for internal in ("opaque", "unfetched"):
+    for internal in ("opaque", "resharding", "unfetched"):
         del request.config["source"][internal]
     path, manifest, up_to_date = conversion.convert(request, Runner())
     return Converted(Path(path), up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

@@ -25,6 +25,7 @@ from ckptflow.output.plan import Plan, writes_of
 from ckptflow.output.settings import LEVELS, Request
 from ckptflow.output.slabs import slab_holds, source_digests, waves
 from ckptflow.source import hub
+from ckptflow.source.load import load_as_its_family
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, user_place
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
 def convert(
     request: Request, runner: Runner, before_writing: Callable[[Plan], None] = lambda _: None
 ) -> Outcome:
-    request = as_converted_before(request)
+    request = for_its_target(request)
     if hub.is_remote(request.source):
         request = replace(request, source=runner.call(steps.fetch, request.source))
     conversion = Conversion(request, runner, read(request.source, runner))
@@ -57,21 +58,26 @@ def read(source: Source, runner: Runner | None = None) -> Model:
     return runner.call(steps.rename, runner.call(steps.load, source))
 
 
-def as_converted_before(request: Request) -> Request:
+def for_its_target(request: Request) -> Request:
+    """The request, with its source told what the target allows and what an earlier run did."""
+    source = replace(request.source, resharding=LAYOUTS[request.target.layout].source == "hf")
+    return replace(request, source=replace(source, opaque=_was_written_opaque(request)))
+
+
+def _was_written_opaque(request: Request) -> bool:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
-    output = user_place(request.output)
-    if request.overwrite or request.source.facts or not (output / MANIFEST).is_file():
-        return request
+    output, source = user_place(request.output), request.source
+    if request.overwrite or source.facts or source.skip or not (output / MANIFEST).is_file():
+        return False
     record = read_sidecar(output)
-    if (record.family, record.layout) != (Opaque.family, request.target.layout):
-        return request
-    return replace(request, source=replace(request.source, opaque=True))
+    return (record.family, record.layout) == (Opaque.family, request.target.layout)
 
 
 def output_folder(request: Request, source: Description) -> Place:
     """Where the output goes, once nothing that headers show speaks against it."""
     if request.verify == "logits":
-        logits.require_runnable(source)
+        known = load_as_its_family(request.source) if isinstance(source.arch, Opaque) else None
+        logits.require_runnable(known.description if known else source)
     folder, own = user_place(request.output).resolve(), Place(source.path)
     side_files = (file.path for file in source.attachments.side_files.values() if file.path)
     in_use = [own, *map(Place, source.files), *map(Place, side_files)]

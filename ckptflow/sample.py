@@ -6,7 +6,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner
 from ckptflow.checks import published
 from ckptflow.conversion import Conversion, Outcome
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Attachments, Description, Model
 from ckptflow.output.settings import Request, Target
@@ -24,7 +24,7 @@ def random_model(facts: Facts, target: Target, seed: int = 0) -> Model:
     arch = build(fitting[0], facts, "the preset")
     ties = arch.ties()
     tensors = {
-        name: _noise(ties.get(name, name), shape, target.dtype, seed)
+        name: _noise(arch, ties.get(name, name), shape, target.dtype, seed)
         for name, shape in arch.shapes().items()
     }
     marked = Attachments(random_weights=True)
@@ -32,9 +32,12 @@ def random_model(facts: Facts, target: Target, seed: int = 0) -> Model:
     return Model(description, tensors, layout.rotary)
 
 
-def _noise(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
+def _noise(arch: Architecture, name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
     """Scaled so that activations stay near 1, and every tensor matters to the logits."""
-    mean, deviation = (1.0, 0.1) if name.endswith("norm") else (0.0, 0.1)
+    centred = getattr(arch, "norm_type", "") == "zero_centred" and not name.endswith("delta_norm")
+    mean, deviation = (1.0 if name.endswith("norm") and not centred else 0.0), 0.1
+    if arch.keeps_float32(name):
+        dtype = "float32"
     if len(shape) == 2:
         deviation = shape[1] ** -0.5
     return Noise(dtype, shape, xxhash.xxh3_64_intdigest(f"{seed} {name}".encode()), mean, deviation)

@@ -9,6 +9,7 @@ from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
 from ckptflow.checks.source import check_source
+from ckptflow.families import Opaque
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output import manifest
 from ckptflow.output.manifest import FileRecord, Verification
@@ -16,8 +17,9 @@ from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
 from ckptflow.output.slabs import Receipt, save, write_the_rest
 from ckptflow.source.hub import fetch
-from ckptflow.source.load import load
+from ckptflow.source.load import load, load_as_its_family
 from ckptflow.source.rename import permute_heads, rename
+from ckptflow.source.settings import Source
 from ckptflow.storage import Destination, Place
 from ckptflow.tensors.digest import Digests
 
@@ -53,5 +55,8 @@ def verify(
     if request.verify != "logits":
         return verification
     output = exact.read_output(Place(folder))[0]
-    figures = logits.check_logits(load(request.source), output, request.target.dtype, tick)
+    if isinstance(output.description.arch, Opaque):
+        output = load_as_its_family(Source(path=folder))
+    source = load_as_its_family(request.source)
+    figures = logits.check_logits(source, output, request.target.dtype, tick)
     return replace(verification, level="logits", logits=figures)

@@ -48,6 +48,7 @@ class SourceConfig:
     path: str | None = None
     tokenizer: str | None = None
     base: str | None = None
+    skip: list[str] = field(default_factory=list)
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
 
@@ -60,6 +61,9 @@ class TargetConfig:
     pp: int | None = None
     vpp: int | None = None
     ep: int | None = None
+    etp: int | None = None
+    pipeline: str | None = None
+    mtp_name: str | None = None
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
     embedding_split: str | None = None

@@ -58,7 +58,8 @@ from flows.history import recording
 
 def show_plan(request: Request) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        source = hub.fetch(request.source, headers_into=Path(scratch))
+        source = hub.fetch(conversion.for_its_target(request).source, headers_into=Path(scratch))
+        request = replace(request, source=source)
         planned = conversion.Conversion(request, Runner(), conversion.read(source))
     plan, free = planned.plan, planned.destination.free_bytes()
     plan = replace(plan, source=replace(plan.source, path=source.hub or plan.source.path))
@@ -71,7 +72,7 @@ def rehearse(request: Request) -> None:
     if hub.is_remote(request.source):
         return
     try:
-        source = conversion.read(conversion.as_converted_before(request).source).description
+        source = conversion.read(conversion.for_its_target(request).source).description
         outline = outline_of(source, request.target)
         folder = conversion.output_folder(request, source)
         published.same_conversion_in(folder, outline, request.overwrite)

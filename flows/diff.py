@@ -17,8 +17,8 @@ _MOST_SHOWN = 20
 
 def diff() -> int:
     arguments = command.parse(command.parser("diff", __doc__, "a", "b"))
-    facts, base = command.facts_and_base(arguments, "diff")
-    a, b = read_model(arguments.a, facts, base), read_model(arguments.b, facts, base)
+    paths = arguments.a, arguments.b
+    a, b = (read_model(command.source_of(path, arguments, "diff")) for path in paths)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
     with terminal.Progress("diff", size) as tick:
         result = diff_models(a, b, tick)

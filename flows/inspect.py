@@ -49,6 +49,7 @@ def describe(model: Model) -> dict[str, Any]:
         "parallel": {
             name: getattr(description.options, name) for name in ("tp", "pp", "vpp", "ep")
         },
+        "expert_tp": description.options.expert_tp,
         "dtypes": dict(Counter(tensor.dtype for tensor in distinct)),
         "tensors": len(distinct),
         "parameters": sum(tensor.size for tensor in distinct),
@@ -67,8 +68,7 @@ def inspect() -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = command.parse(parser)
-    facts, base = command.facts_and_base(arguments, "inspect")
-    source = Source(path=arguments.path, facts=facts, base=base)
+    source = command.source_of(arguments.path, arguments, "inspect")
     model = read(source, with_weights=arguments.fingerprint)
     description, found = model.description, describe(model)
     if arguments.fingerprint:
@@ -77,7 +77,8 @@ def inspect() -> int:
     if arguments.json:
         print(json.dumps(found, indent=2))
         return 0
-    stated = found["architecture"].items()
+    neutral = description.arch.neutral_facts()
+    stated = [(k, v) for k, v in found["architecture"].items() if v != neutral.get(k)]
     lacking = [lacking_facts("It", description.unstated, {})] if description.unstated else []
     no_family = [f"No known family: {description.no_family}."] if description.no_family else []
     on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"

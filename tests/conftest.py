@@ -26,7 +26,7 @@ def hf_model(tmp_path_factory):
     def folder(name="llama"):
         if name not in folders:
             folders[name] = tmp_path_factory.mktemp("hf") / name
-            models.decoder(name).save_pretrained(folders[name])
+            models.save(name, folders[name])
         return folders[name]
 
     return folder

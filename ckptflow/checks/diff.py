@@ -7,17 +7,26 @@ from msgspec import Struct
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import on_threads
-from ckptflow.checks import causes
+from ckptflow.checks import causes, offsets
 from ckptflow.checks.distance import distance
 from ckptflow.checks.fingerprint import canonical, digest_all
+from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
 from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.source.settings import REPLICA_TOLERANCE
 from ckptflow.source.vocabulary import is_padding
-from ckptflow.tensors.recipes import Tensor, narrow
+from ckptflow.tensors.recipes import Shifted, Tensor, narrow
 from ckptflow.tensors.stream import Reader
 
 # How a model is labelled or stored, and not what it computes.
-_NO_DIFFERENCE = ("model_type", "shared", "tied_embeddings", "context_length")
+_NO_DIFFERENCE = (
+    "model_type",
+    "shared",
+    "tied_embeddings",
+    "context_length",
+    "scores_tokens",
+    "mtp_repeats_vocabulary",
+)
+_VOCABULARY = ("embed", "head")
 
 
 class TensorDifference(Struct, frozen=True):
@@ -48,12 +57,13 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
     for side, model in (("A", a), ("B", b)):
         if assumptions := model.description.assumptions:
             notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
-    first, second = canonical(a), canonical(b)
+    first, second = dict(canonical(a)), dict(canonical(b))
     if common := _common_vocabulary(a, b):
         notes.append(f"The padding is unknown, so vocabularies were compared over {common} rows.")
         for tensors in (first, second):
-            tensors |= {name: narrow(tensors[name], 0, 0, common) for name in ("embed", "head")}
+            tensors |= {n: narrow(tensors[n], 0, 0, common) for n in _VOCABULARY if n in tensors}
     shared = [name for name in first if name in second]
+    notes += _line_up_offsets(first, second)
     copies = [(side, replica) for side, m in (("A", a), ("B", b)) for replica in m.replicas]
     digests = digest_all((side[name] for name in shared for side in (first, second)), tick)
     unequal = [name for name in shared if digests[first[name]] != digests[second[name]]]
@@ -74,13 +84,32 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
     return Diff(not fields and not differences, len(shared), fields, differences, found, notes)
 
 
+def _line_up_offsets(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+    """A norm that a layout shifts is the same if either side would be written from the other."""
+    equal = []
+    with Reader() as reader:
+        for name in [name for name in first if name in second]:
+            one, other = first[name], second[name]
+            if Shifted not in (type(one), type(other)) or one.shape != other.shape:
+                continue
+            first[name], second[name] = offsets.as_stored(one, other)
+            for pair in ((one, other), (other, one)):
+                if one.dtype == other.dtype and not distance(reader, *offsets.as_stored(*pair))[0]:
+                    first[name] = second[name]
+                    equal.append(pair)
+                    break
+    if not (cost := offsets.cost_of(equal)) or not cost.lost:
+        return []
+    return [f"One side has {offsets.in_words(cost)}; that is no difference."]
+
+
 def _common_vocabulary(a: Model, b: Model) -> int | None:
     """The rows to compare, where the rest may be padding. A stated vocabulary is never cut."""
     if "vocab_size" not in a.description.unstated + b.description.unstated:
         return None
     shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
     for model in (a, b):
-        matrices = [model.tensors["embed"], model.tensors["head"]]
+        matrices = [model.tensors[name] for name in _VOCABULARY if name in model.tensors]
         if matrices[0].shape[0] > shorter and not (
             "vocab_size" in model.description.unstated
             and is_padding(matrices, shorter, model.description.padding_multiples)
@@ -92,7 +121,7 @@ def _common_vocabulary(a: Model, b: Model) -> int | None:
 def _leaves_out(description: Description, fact: str) -> bool:
     """Files that have no RoPE base say nothing of its scaling either."""
     return fact in description.unstated or (
-        fact.startswith("rope_") and "rope_theta" in description.unstated
+        fact in ("rope_type", *SCALING_FACTS) and "rope_theta" in description.unstated
     )
 
 

@@ -61,10 +61,10 @@ def _in_the_layout(outline: Outline) -> list[str]:
         lacks.append("the args that Megatron-Bridge reads")
     if layout.name == "mistral":
         lacks.append("max_position_embeddings in params.json")
-    if isinstance(description.arch, Opaque):
-        dropped = [
-            name for name in description.arch.shared if name not in layout.omitted(description)
-        ]
+    if isinstance(arch := description.arch, Opaque):
+        dropped = [name for name in arch.shared if name not in layout.omitted(description)]
+        if outline.dtype.endswith("16") and any(map(arch.keeps_float32, arch.tensors)):
+            lacks.append("float32 in the routers and delta nets that had it")
         if dropped:
             lacks.append(f"{some(dropped)}, which transformers may not tie to another tensor")
     return lacks

@@ -8,6 +8,7 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from ckptflow.base.errors import CkptflowError, VerificationError, bullets
+from ckptflow.checks import offsets
 from ckptflow.checks.fingerprint import canonical, combine
 from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, in_rank
 from ckptflow.output.manifest import REVISION, Verification, read_manifest
@@ -17,7 +18,7 @@ from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.tensors.digest import Digests
-from ckptflow.tensors.recipes import Tensor, Zeros, cast, shared
+from ckptflow.tensors.recipes import Tensor, Zeros, shared
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -42,14 +43,23 @@ class Comparison(NamedTuple):
     source: dict[str, Tensor]
     output: dict[str, Tensor]
     claims: list[Claim]
+    offset: list[tuple[Tensor, Tensor]]  # the logical tensors that only one side stores shifted
+    exempt: int  # from the cast
 
     def tensors(self) -> Iterator[Tensor]:
-        return itertools.chain(compared_in(self.claims), self.source.values())
+        return itertools.chain(compared_in(self.claims), self.source.values(), self.output.values())
 
     def conclude(self, digests: Digests) -> Verification:
         _require_none(broken(self.claims, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
-        return Verification("exact", "verified", len(self.output), *fingerprints)
+        return Verification(
+            "exact",
+            "verified",
+            len(self.output),
+            *fingerprints,
+            offsets=offsets.cost_of(self.offset),
+            kept_float32=self.exempt,
+        )
 
 
 def read_output(folder: Place) -> tuple[Checkpoint, Model]:
@@ -99,11 +109,16 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         for name in sorted(after.keys() ^ planned.arch.shapes().keys())
     ]
     _require_none(problems)
-    claims = [
-        Claim(cast(before[name], dtype, name), tensor, f"{name} differs from the source")
-        for name, tensor in after.items()
-    ]
-    return Comparison(before, after, claims + replica_claims(output))
+    claims, offset, exempt = [], [], 0
+    for name, tensor in after.items():
+        expected = planned.arch.cast(name, before[name], dtype)
+        complaint = f"{name} differs from the source"
+        claims.append(Claim(*offsets.as_stored(expected, tensor), complaint))
+        if offsets.crosses(expected, tensor):
+            offset.append((expected, tensor))
+        if expected.dtype == "float32" and dtype not in ("keep", "float32"):
+            exempt += 1
+    return Comparison(before, after, claims + replica_claims(output), offset, exempt)
 
 
 def _require_none(problems: list[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 from msgspec import Meta
 
 from ckptflow.base import limits
-from ckptflow.tensors.recipes import Shape
+from ckptflow.tensors.recipes import Shape, Tensor, cast
 
 Facts = dict[str, Any]  # fields of an architecture, as far as they are known
 
@@ -20,6 +20,8 @@ Repeats = Annotated[int, Meta(ge=1, le=limits.REPEATS)]
 RepeatsOrZero = Annotated[int, Meta(ge=0, le=limits.REPEATS)]
 Length = Annotated[int, Meta(ge=1, le=1 << 31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+PositiveOrZero = Annotated[float, Meta(ge=0, le=1e30)]
+Share = Annotated[float, Meta(gt=0, le=1)]
 
 # The placeholders of name templates, and the field that says how far each counts.
 COUNTERS = {"layer": "num_layers", "text_layer": "text_num_layers", "expert": "num_experts"}
@@ -89,6 +91,11 @@ class Architecture:
         """Facts that these leave open, and that are then assumed to be neutral, in words."""
         return {}
 
+    @classmethod
+    def unknown_without_a_config(cls, facts: Facts) -> Facts:
+        """Stand-ins for what a model with these facts must state besides."""
+        return cls.PLACEHOLDERS
+
     def settings_beyond(self, allowed: Collection[str]) -> list[str]:
         """Each fact that is not neutral, and is allowed neither as ``name`` nor ``name=value``.
 
@@ -107,10 +114,6 @@ class Architecture:
     def has(self, kind: str) -> bool:
         when = self.KINDS[kind].when
         return when is None or bool(getattr(self, when))
-
-    @property
-    def mixes_layers(self) -> bool:
-        return False
 
     def layers_with(self, kind: str) -> Iterable[int]:
         return range(getattr(self, COUNTERS["layer"]))
@@ -141,6 +144,10 @@ class Architecture:
         """Logical tensors that are by definition equal to another."""
         return {}
 
+    def keeps_float32(self, name: str) -> bool:
+        """Whether a logical tensor that is float32 is exempt from a cast."""
+        return False
+
     def rotary_tensors(self) -> dict[str, int]:
         """Logical tensors whose rows have a rotary order, with their head size."""
         return {}
@@ -148,6 +155,10 @@ class Architecture:
     def split_counts(self) -> dict[str, int]:
         """What a tensor-parallel size must divide."""
         return {}
+
+    def cast(self, name: str, tensor: Tensor, dtype: str) -> Tensor:
+        exempt = tensor.dtype == "float32" and self.keeps_float32(name)
+        return tensor if exempt else cast(tensor, dtype, name)
 
     def summary(self) -> str:
         raise NotImplementedError

@@ -63,6 +63,8 @@ class ParsedFiles(Struct, kw_only=True):
     vocabulary: PaddedVocabulary | None = None
     options: Options = field(default_factory=Options)
     hf_config: dict[str, Any] = {}
+    parts: dict[str, list[tuple[str, str]]] = {}  # the ranks and keys of what source.skip can name
+    renamed: bool = False  # as in ``Checkpoint``
     extras: bytes = b""
     no_family: str = ""
     notes: list[str] = []
@@ -84,7 +86,7 @@ class Layout:
     families: ClassVar[tuple[type[Architecture], ...]]
     settings: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
     rotary: ClassVar[RotaryOrder] = "halves"
-    mixes_layers: ClassVar[bool] = False  # whether it can state layers of several kinds
+    latent_norm_eps: ClassVar[float | None] = None  # if its loader has one of its own for these
     default_dtype: ClassVar[str] = "keep"
     # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
     # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.

@@ -26,8 +26,11 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     pp: int = 1
     vpp: int = 1
     ep: int = 1
+    etp: int | None = None  # if it is not tp
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
+    pipeline: str | None = None  # Megatron's layout string
+    mtp_name: str | None = None
     embedding_split: Literal["vocab", "width"] | None = None
     norms: Literal["te", "local"] | None = None
     max_shard_size: int | None = None
@@ -38,6 +41,12 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     padded_vocab: int | None = None
     stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
     kv_copies: int = 1  # neighbouring ranks that hold the same KV head
+    mtp_stage: int | None = None  # if it is not the last
+    only_savers: bool = False  # it lacks the rank files that Megatron loads and does not save
+
+    @property
+    def expert_tp(self) -> int:
+        return self.etp or self.tp
 
 
 class SideFile(Struct, frozen=True, omit_defaults=True):
@@ -92,6 +101,8 @@ class Description(Struct, frozen=True, kw_only=True):
     unknown_settings: list[UnknownSetting] = []
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
+    has_tower: bool = False  # a vision tower, beside the architecture's own tensors
+    skipped: list[str] = []  # the parts that source.skip left out, in words
     no_family: str = ""  # why, for a model of no known family
     notes: list[str] = []
     warnings: list[str] = []
@@ -115,6 +126,8 @@ class Checkpoint(Struct, frozen=True):
 
     description: Description
     stored: StoredTensors
+    tower: dict[str, Tensor] = {}
+    renamed: bool = False  # the files have other spellings of some keys
 
 
 class Replica(Struct, frozen=True, array_like=True, gc=False):

@@ -18,7 +18,7 @@ from ckptflow.layouts.base import (
 )
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
-from ckptflow.layouts.hf.decoder import LLAMA3_KEYS
+from ckptflow.layouts.hf.rope import LLAMA3_KEYS
 from ckptflow.layouts.table import Table, measure, table
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json

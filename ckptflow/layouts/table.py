@@ -2,29 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.families.base import COUNTERS, Architecture, Facts
+from ckptflow.families.rule import COLUMNS, RANKS, ROW_BY_ROW, ROWS, Rule
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.tensors.recipes import Shape, Tensor, resized, rows, shared
 
-ROWS, COLUMNS = 0, 1
-
-
-class Rule(NamedTuple):
-    """What one key holds."""
-
-    kinds: str  # several, space-separated, are joined by rows
-    split: int | None = None  # the axis that tensor ranks divide; None: each rank has a copy
-    # Joined kinds take turns, once for each KV head or for each rank.
-    interleave: Literal["heads", "ranks"] | None = None
-    transposed: bool = False
-    unit_axes: int = 0  # leading axes of length 1
-    beside: str = ""  # a kind; the rule then holds only in the layers that have it
-
+__all__ = ["COLUMNS", "RANKS", "ROWS", "ROW_BY_ROW", "Rule"]
 
 Table = dict[str, Rule]  # by key template
 
@@ -97,32 +85,49 @@ def by_rank(file_name: str) -> Placer:
 
 
 def expand(rules: Table, arch: Architecture, options: Options, place: Placer) -> Iterator[Entry]:
-    """The entries of a model, layer by layer. Rules for kinds that it lacks are passed over."""
-    rules = {key: rule for key, rule in rules.items() if all(map(arch.has, rule.kinds.split()))}
+    """The entries of a model, layer by layer. Kinds that it lacks are passed over."""
+    rules = {key: narrowed for key, rule in rules.items() if (narrowed := _for(arch, rule))}
     cuts = {key: _cuts(rule, arch, options) for key, rule in rules.items()}
     instances = [
         (template, index)
         for template, rule in rules.items()
         for index in arch.indices(rule.beside or rule.kinds.split()[0])
+        if not (rule.stacked and index["expert"])
     ]
     for template, index in sorted(instances, key=lambda instance: tuple(instance[1].values())):
-        rule = rules[template]
-        names = {kind: arch.KINDS[kind].template.format_map(index) for kind in rule.kinds.split()}
+        rule, held = rules[template], [index]
+        if rule.stacked:
+            held = [index | {"expert": n} for n in range(getattr(arch, COUNTERS["expert"]))]
+        templates = {kind: arch.KINDS[kind].template for kind in rule.kinds.split()}
+        names = [{kind: t.format_map(each) for kind, t in templates.items()} for each in held]
         for tensor_rank, (shape, boxes) in enumerate(cuts[template]):
-            parts = tuple(Part(names[box.name], box.start, box.stop, box.columns) for box in boxes)
+            parts = tuple(
+                Part(name[box.name], box.start, box.stop, box.columns)
+                for name in names
+                for box in boxes
+            )
+            whole = (len(held), *shape) if rule.stacked else shape
             for rank, key in place(template, index, tensor_rank):
-                yield Entry(shared(rank), shared(key), shape, parts, rule)
+                yield Entry(shared(rank), shared(key), whole, parts, rule)
+
+
+def _for(arch: Architecture, rule: Rule) -> Rule | None:
+    kinds = [kind for kind in rule.kinds.split() if arch.has(kind)]
+    return rule._replace(kinds=" ".join(kinds)) if kinds else None
 
 
 def _cuts(rule: Rule, arch: Architecture, options: Options) -> list[Cut]:
-    whole = _fused(rule, arch, options)
-    if rule.split is None or options.tp == 1:
-        return [whole._replace(shape=(1,) * rule.unit_axes + whole.shape)] * options.tp
-    holds_kv_heads = arch.KINDS[rule.kinds.split()[0]].axes[0] == "kv_size"
-    copies = options.kv_copies if holds_kv_heads else 1  # neighbours that get the same share
-    length = whole.shape[rule.split] // (options.tp // copies)
+    kind = arch.KINDS[rule.kinds.split()[0]]
+    ranks = options.expert_tp if "{expert}" in kind.template else options.tp
+    whole = _fused(rule, arch, options.padded_vocab, ranks)
+    if rule.split is None or ranks == 1:
+        shape = whole.shape[::-1] if rule.transposed else whole.shape
+        return [whole._replace(shape=(1,) * rule.unit_axes + shape)] * ranks
+    # Neighbours may get the same share of the KV heads.
+    copies = options.kv_copies if kind.axes[0] == "kv_size" else 1
+    length = whole.shape[rule.split] // (ranks // copies)
     cuts = []
-    for rank in range(options.tp):
+    for rank in range(ranks):
         start = rank // copies * length
         if rule.split == COLUMNS:
             boxes = [replace(box, columns=(start, start + length)) for box in whole.boxes]
@@ -132,16 +137,15 @@ def _cuts(rule: Rule, arch: Architecture, options: Options) -> list[Cut]:
     return cuts
 
 
-def _fused(rule: Rule, arch: Architecture, options: Options) -> Cut:
+def _fused(rule: Rule, arch: Architecture, padded_vocab: int | None, ranks: int) -> Cut:
     """The rule's kinds as one tensor, before any split: padded, and taking turns by rows."""
-    shapes = {}
-    for kind in rule.kinds.split():
-        shape = arch.shape(kind)
-        if options.padded_vocab and arch.KINDS[kind].axes[:1] == ("vocab_size",):
-            shape = resized(shape, 0, options.padded_vocab)
-        shapes[kind] = shape[::-1] if rule.transposed else shape
-    kv_heads = getattr(arch, "num_kv_heads", 1)
-    turns = {"heads": kv_heads, "ranks": options.tp, None: 1}[rule.interleave]
+    shapes = {kind: arch.shape(kind) for kind in rule.kinds.split()}
+    for kind, shape in shapes.items():
+        if padded_vocab and arch.KINDS[kind].axes[:1] == ("vocab_size",):
+            shapes[kind] = resized(shape, 0, padded_vocab)
+    turns = 1  # ROW_BY_ROW would take a box for each row, so a recipe does that
+    if rule.interleave and rule.interleave != ROW_BY_ROW:
+        turns = ranks if rule.interleave == RANKS else getattr(arch, rule.interleave)
     boxes = [
         Part(kind, rows(shape) * turn // turns, rows(shape) * (turn + 1) // turns)
         for turn in range(turns)
@@ -173,9 +177,9 @@ def measure(
             continue
         first, *fused_with = rule.kinds.split()
         kind, shape = family.KINDS[first], _logical_shape(tensor, rule, tp)
-        if not fused_with and len(shape) == len(kind.axes):
+        if not fused_with and not rule.stacked and len(shape) == len(kind.axes):
             facts = dict(zip(kind.axes, shape, strict=True)) | facts
-        if kind.when and family.fact_types()[kind.when] is bool:
+        if kind.when and family.fact_types().get(kind.when) is bool:
             facts[kind.when] = True
         for counter, fact in COUNTERS.items():
             if f"{{{counter}}}" in template and fact not in facts:

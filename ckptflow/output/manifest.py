@@ -36,6 +36,16 @@ class Logits(Struct, frozen=True):
     same_top_token: float  # the share of positions
 
 
+class Offsets(Struct, frozen=True):
+    """Tensors that one side stores with 1 subtracted, and what rounding that costs."""
+
+    tensors: int
+    by: int  # from the source to the output
+    values: int
+    lost: int  # the values that converting back would not give again
+    largest: float  # difference, among those
+
+
 class Verification(Struct, frozen=True):
     level: Level
     verdict: str  # "verified" or "unverified"; a failed output is never published
@@ -43,6 +53,8 @@ class Verification(Struct, frozen=True):
     source_fingerprint: str | None = None
     output_fingerprint: str | None = None
     logits: Logits | None = None
+    offsets: Offsets | None = None
+    kept_float32: int = 0  # tensors that were exempt from the cast
 
 
 class Settings(Struct, frozen=True):

@@ -4,11 +4,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.families import Opaque
+from ckptflow.families import Decoder, Opaque
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.output.settings import Target
+
+_SLIGHT_EPSILON = 1e-5  # GLM-4.7-Flash and Moonlight have it, and are trained in Megatron
 
 
 class Outline(Struct, frozen=True):
@@ -28,6 +30,11 @@ def describe_output(source: Description, target: Target) -> Description:
         raise CkptflowError(
             f"target={layout.name} cannot hold {source.path}: {problem}. "
             f"Its targets are: {', '.join(targets_of(source))}."
+        )
+    if source.has_tower:
+        raise CkptflowError(
+            f"target={layout.name} cannot hold the vision tower of {source.path}. To convert the "
+            "text model alone, set source.skip=[vision]."
         )
     arch, options = layout.kept(source.arch), target.options
     source.require_stated(but=layout.needless_facts(options))
@@ -49,8 +56,25 @@ def describe_output(source: Description, target: Target) -> Description:
             source.attachments, side_files=layout.side_files(source.attachments.side_files)
         ),
         unknown_settings=unknown,
+        granted=source.granted | _latent_epsilon(source, layout),
         notes=notes,
     )
+
+
+def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
+    """transformers gives latent attention's two norms 1e-6, and Megatron the model's epsilon."""
+    arch = source.arch
+    if not isinstance(arch, Decoder) or not arch.kv_rank or source.layout not in LAYOUTS:
+        return {}
+    old, new = (each.latent_norm_eps or arch.norm_eps for each in (LAYOUTS[source.layout], layout))
+    if old == new:
+        return {}
+    if arch.norm_eps > _SLIGHT_EPSILON:
+        raise CkptflowError(
+            f"target={layout.name} cannot hold {source.path}: its latent norms would get an "
+            f"epsilon of {new:g} in place of {old:g} (norm_eps), and outputs would change."
+        )
+    return {"latent_eps": f"that the latent norms bear an epsilon of {new:g} in place of {old:g}"}
 
 
 def targets_of(description: Description) -> list[str]:
@@ -80,9 +104,9 @@ def _refusal(description: Description, layout: Layout) -> str | None:
         kind for rule in layout.table(arch, Options()).values() for kind in rule.kinds.split()
     }
     if homeless := [kind for kind in arch.KINDS if arch.has(kind) and kind not in placed]:
+        if all(kind.startswith("mtp_") for kind in homeless):
+            return "that layout has no place for its MTP layer, which source.skip=[mtp] leaves out"
         return f"that layout has no place for {some(homeless)}"
-    if arch.mixes_layers and not layout.mixes_layers:
-        return "that layout cannot state layers of several kinds"
     if obstacles := [*layout.obstacles(arch), *arch.settings_beyond(layout.allowed)]:
         return f"that layout cannot state {' or '.join(obstacles)}, and outputs would change"
     return None

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
@@ -15,13 +16,14 @@ from ckptflow.families.base import kind_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
 from ckptflow.layouts.checkpoint import SIDECAR, Model
+from ckptflow.layouts.entries import rearranged
 from ckptflow.layouts.table import Entry, Part
 from ckptflow.output.outline import Outline, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.source import side_files
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
-from ckptflow.tensors.recipes import Extent, Tensor, cast, pad, shared, transpose
+from ckptflow.tensors.recipes import Extent, Tensor, pad, shared
 
 _COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays small in memory too
 
@@ -74,7 +76,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     """Fuse, pad and cut a model in the target's rotary order, and give every byte its place."""
     output, layout = describe_output(model.description, target), LAYOUTS[target.layout]
     assert model.rotary == layout.rotary
-    tensors = {name: cast(model.tensors[name], target.dtype, name) for name in output.arch.shapes()}
+    tensors = {n: output.arch.cast(n, model.tensors[n], target.dtype) for n in output.arch.shapes()}
     omitted = layout.omitted(output)
     entries = (e for e in layout.entries(output.arch, output.options) if e.name not in omitted)
     package = layout.package(output, output.options, _items(entries, tensors))
@@ -96,7 +98,10 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
         slabs=even_runs(copies.all(), _cost, slab_size),
-        left_out=list(dict.fromkeys(kind_of(n) for n in model.tensors if n not in tensors)),
+        left_out=[
+            *dict.fromkeys(kind_of(n) for n in model.tensors if n not in tensors),
+            *output.skipped,
+        ],
         launch_flags=package.launch_flags,
     )
 
@@ -129,47 +134,57 @@ def _holes(file: FileSpec) -> tuple[dict[int, list[Extent]], int]:
     return holes, position
 
 
+class _Stretch(NamedTuple):
+    """Bytes of a tensor, or of a band of its columns, and the list that gathers their writes."""
+
+    writes: list[Write]
+    start: int
+    stop: int
+    columns: tuple[int, int] | None = None
+
+
 class _Copies:
-    """Gathers the writes of each tensor. One that is written transposed is read a second time."""
+    """Gathers the writes of each tensor. What a rule rearranges is a tensor of its own."""
 
     def __init__(self, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
         self._tensors, self._ties = tensors, ties
         self._plain: dict[str, list[Write]] = defaultdict(list)
-        self._transposed: dict[str, list[Write]] = defaultdict(list)
+        self._rearranged: dict[str, list[Copy]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)  # with padding
 
     def add(self, entry: Entry, file: str, item: int, holes: list[Extent]) -> None:
         """Lay the entry's parts end to end into its holes."""
-        writes = self._transposed if entry.rule.transposed else self._plain
         free, after = iter(holes), sum(hole.length for hole in holes)
         offset = room = 0
-        for part in entry.parts:
-            name = self._ties.get(part.name, part.name)
-            self._rows[name] = max(self._rows[name], part.stop)
-            row_bytes = self._row_bytes(part, entry.rule.transposed)
-            start, stop = part.start * row_bytes, part.stop * row_bytes
+        for writes, start, stop, columns in self._stretches(entry):
             while start < stop:
                 if not room:
                     hole = next(free)
                     offset, room = hole.offset, hole.length
                 length = min(stop - start, room)
                 after -= length
-                writes[name].append(Write(file, item, offset, start, length, after, part.columns))
+                writes.append(Write(file, item, offset, start, length, after, columns))
                 start, offset, room = start + length, offset + length, room - length
 
-    def _row_bytes(self, part: Part, transposed: bool) -> int:
-        tensor = self._tensors[part.name]
-        if part.columns:
-            width = part.columns[1] - part.columns[0]
-        else:
-            width = tensor.shape[0] if transposed else math.prod(tensor.shape[1:])
-        return width * ITEM_SIZE[tensor.dtype]
+    def _stretches(self, entry: Entry) -> list[_Stretch]:
+        if not entry.rule.rearranges:
+            return [self._stretch(part) for part in entry.parts]
+        copies = [Copy(tensor, []) for tensor in rearranged(entry, self._tensors)]
+        self._rearranged[entry.name] += copies
+        return [_Stretch(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
+
+    def _stretch(self, part: Part) -> _Stretch:
+        name = self._ties.get(part.name, part.name)
+        self._rows[name] = max(self._rows[name], part.stop)
+        tensor = self._tensors[name]
+        width = part.columns[1] - part.columns[0] if part.columns else math.prod(tensor.shape[1:])
+        size = width * ITEM_SIZE[tensor.dtype]
+        return _Stretch(self._plain[name], part.start * size, part.stop * size, part.columns)
 
     def all(self) -> list[Copy]:
         copies = []
         for name, tensor in self._tensors.items():
-            if name in self._plain:
+            if self._plain.get(name):
                 copies.append(Copy(pad(tensor, self._rows[name]), self._plain[name]))
-            if name in self._transposed:
-                copies.append(Copy(transpose(tensor), self._transposed[name]))
+            copies += self._rearranged.get(name, [])
         return copies

@@ -18,6 +18,7 @@ _CHOICES = {
     "dtype": ("keep", "float32", "float16", "bfloat16"),
     "norms": ("te", "local"),
     "embedding_split": ("vocab", "width"),
+    "mtp_name": ("transformer_layer", "mtp_model_layer"),
 }
 
 
@@ -47,17 +48,19 @@ def make_target(layout: str, **settings: Any) -> Target:
     given = {key: value for key, value in settings.items() if value is not None}
     for key, value in given.items():
         if key not in (*accepted, "dtype") and not (
-            key in ("tp", "pp", "vpp", "ep") and value == 1
+            key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
         ):
             have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
         if key in _CHOICES:
             one_of(f"target.{key}", value, _CHOICES[key])
-        elif key == "tokenizer_model":
+        elif key in ("tokenizer_model", "pipeline"):
             given[key] = str(value)
         elif key == "max_shard_size":
             given[key] = parse_size(value, "target.max_shard_size")
         elif type(value) is not int or value < 1:
             raise CkptflowError(f"target.{key}={value} must be a whole number, 1 or more.")
+    if "etp" not in accepted:
+        given.pop("etp", None)
     dtype = given.pop("dtype", LAYOUTS[layout].default_dtype)
     return Target(layout, msgspec.convert(given, Options), dtype)

@@ -20,7 +20,7 @@ _COLOURS = {
 _GROUPS = {
     "embedding and head": r"(^|\.)(embed|head|positions)$",
     "experts": r"\.experts\.",
-    "attention": r"\.[qkvo]$",
+    "attention": r"\.([qkvo]|(q|kv)_(down|up)|latent_[qo]|delta_\w)$",
     "MLP": r"\.(gate|up|down)$",
 }
 _ITERATION = re.compile(r"^(release|iter_\d+)/")

@@ -5,6 +5,7 @@ import re
 
 from ckptflow.base.errors import some
 from ckptflow.base.units import count, show_size
+from ckptflow.checks import offsets
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
@@ -26,6 +27,8 @@ def printable(text: str, keep: str = "") -> str:
 def layout_text(layout: str, options: Options) -> str:
     sizes = {"TP": options.tp, "PP": options.pp, "VPP": options.vpp, "EP": options.ep}
     parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
+    if options.etp:
+        parts.append(f"ETP {options.etp}")
     if options.norms and layout != "megatron_dist":
         parts.append(f"{options.norms} norms")
     return ", ".join([layout, *parts])
@@ -37,9 +40,11 @@ def verdict(manifest: Manifest) -> str:
     if result.level == "none":
         return f"not verified (checksums only){assuming}"
     cast = "" if dtype == "keep" else f" cast to {dtype}"
-    return (
-        f"verified: {count(result.tensors, 'tensor')} bit-identical to the source{cast}{assuming}"
-    )
+    if result.kept_float32:
+        cast += f" ({result.kept_float32:,} stay float32)"
+    shifted = f", and {offsets.in_words(result.offsets)}" if result.offsets else ""
+    identical = count(result.tensors - (result.offsets.tensors if result.offsets else 0), "tensor")
+    return f"verified: {identical} bit-identical to the source{cast}{shifted}{assuming}"
 
 
 def verification(manifest: Manifest) -> Lines:

@@ -8,12 +8,14 @@ from ckptflow.base.errors import CkptflowError, OtherBaseError, bullets
 from ckptflow.families import Opaque
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.clip import TOWER_ONLY, Clip
+from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.checkpoint import SIDECAR, lacking_facts
 
 GIVEN = "model.*"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
 _FREE = ("context_length",)
+_BY_DEPTH = ("num_layers", "dense_layers", "dense_ffn_size", "attention_pattern", "mlp_pattern")
 _QUIET_DEFAULTS = ("model_type", "tied_embeddings")
 
 
@@ -47,12 +49,9 @@ class _Ledger:
     def add(self, facts: Facts, origin: str) -> dict[str, str]:
         """Take those that are still open. Return, in words, each that is already otherwise."""
         facts = self.family.simplified(typed(self.family, facts, self.path))
-        other_rope = facts.get("rope_type") not in (None, self.facts.get("rope_type"))
-        if (
-            other_rope and "rope_type" in self.facts
-        ):  # the numbers of one scaling do not fit another
-            kept = ("rope_type", "rope_theta")
-            facts = {n: v for n, v in facts.items() if n in kept or not n.startswith("rope_")}
+        held = self.facts.get("rope_type")
+        if held and facts.get("rope_type", held) != held:  # its numbers do not fit another scaling
+            facts = {name: value for name, value in facts.items() if name not in SCALING_FACTS}
         disagreements = {}
         for name, value in facts.items():
             if name not in self.facts:
@@ -95,9 +94,7 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
         if name not in (*_QUIET_DEFAULTS, *_FREE):
             granted[name] = f"{name}={value}"
     ledger.add(guesses, "assumed")
-    placeholders = family.PLACEHOLDERS | parsed.placeholders
-    if ledger.facts.get("rope_type") == "llama3":
-        placeholders["rope_factor"] = 8.0
+    placeholders = family.unknown_without_a_config(ledger.facts) | parsed.placeholders
     unstated = list(ledger.still_open(placeholders))
     arch = build(family, placeholders | ledger.facts, path, unstated, granted)
     origins = dict.fromkeys(family.fact_types(), "implied") | dict.fromkeys(granted, "assumed")
@@ -139,7 +136,9 @@ def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
         )
     disagreements = ledger.add(_of_the_parts_present(ledger, said.given), GIVEN)
     if said.sample:
-        disagreements.pop("num_layers", None)
+        for name in _BY_DEPTH:
+            disagreements.pop(name, None)
+    disagreements.pop("mtp_layers", None)  # trainers often drop them
     if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
         raise CkptflowError(
             f"{ledger.path} is not the model that the preset or model.* describes. Choose another "
@@ -150,7 +149,9 @@ def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
 
 def _add_base(ledger: _Ledger, said: Statements) -> list[str]:
     disagreements = ledger.add(_of_the_parts_present(ledger, said.base), said.base_name)
-    for name in (*_FREE, "vocab_size"):  # fine-tuning may add tokens
+    # Fine-tuning may add tokens, drop MTP, or put a score head in the place of a tied one.
+    untied = ["tied_embeddings"] if ledger.facts.get("num_labels") else []
+    for name in (*_FREE, "vocab_size", "mtp_layers", "num_labels", *untied):
         disagreements.pop(name, None)
     if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
         raise OtherBaseError(
@@ -171,7 +172,7 @@ def _require_rope_type(ledger: _Ledger) -> None:
     if "rope_type" not in ledger.facts and (factor := ledger.facts.get("rope_factor", 1)) != 1:
         raise CkptflowError(
             f"{ledger.path} is given a RoPE factor of {factor:g}, but no kind of scaling. "
-            "Set model.rope_type to linear or llama3."
+            "Set model.rope_type to linear, llama3 or yarn."
         )
 
 

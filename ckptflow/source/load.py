@@ -9,24 +9,74 @@ from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles
-from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
+from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description, Model
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
-from ckptflow.source import attachments, facts, side_files, vocabulary
+from ckptflow.source import attachments, facts, parts, side_files, vocabulary
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.facts import Statements
 from ckptflow.source.locate import SourceFiles, locate
+from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import Sidecar, read_sidecar
 from ckptflow.source.tokenizers import Tokenizer, Tokens
 from ckptflow.source.vocabulary import Size, Vocabulary
 from ckptflow.storage import Place
 
+_TOWER = "It has a vision tower. Targets other than Hugging Face's need source.skip=[vision]."
 _WRITTEN_OPAQUE = "it was converted as a model of no known family"
 
 
 def load(source: Source) -> Checkpoint:
     """Read headers and configs, and resolve the architecture."""
     located = locate(source)
+    if not _may_keep_its_names(located, source):
+        return _with_its_base(located, source)
+    try:
+        checkpoint = _with_its_base(located, source)
+        model = rename(checkpoint)
+    except CkptflowError as error:
+        if source.facts or source.base:  # then it is those that are meant to fit
+            raise
+        return _under_its_own_names(located, source, str(error).rstrip("."), warn=True)
+    if source.resharding and not _is_written_as_it_is(checkpoint, model):
+        return _under_its_own_names(located, source, "its family would write other keys")
+    return checkpoint
+
+
+def load_as_its_family(source: Source) -> Checkpoint:
+    """Even if it is re-sharded under its own names."""
+    return load(replace(source, opaque=False, resharding=False))
+
+
+def _may_keep_its_names(located: SourceFiles, source: Source) -> bool:
+    """What 0.1.0 read as opaque is still read, and re-sharded whole, whatever its family says."""
+    if source.opaque or "vision" in source.skip or LAYOUTS[located.layout].source != "hf":
+        return False
+    config = hf.read_config(Place(located.root)) or _base_of(located, source).whole_config
+    return hf.decoder.was_opaque(config)
+
+
+def _is_written_as_it_is(checkpoint: Checkpoint, model: Model) -> bool:
+    description = checkpoint.description
+    if isinstance(description.arch, Opaque):
+        return True
+    if checkpoint.tower or checkpoint.renamed or model.replicas:
+        return False
+    entries = LAYOUTS[description.layout].entries(description.arch, description.options)
+    return checkpoint.stored[""].keys() <= {entry.key for entry in entries}
+
+
+def _under_its_own_names(
+    located: SourceFiles, source: Source, why: str, warn: bool = False
+) -> Checkpoint:
+    checkpoint = _with_its_base(located, replace(source, opaque=True, facts={}))
+    warnings = [f"Read under its own names, and not as its family. {why}."] if warn else []
+    warnings += checkpoint.description.warnings
+    description = replace(checkpoint.description, no_family=why, warnings=warnings)
+    return replace(checkpoint, description=description)
+
+
+def _with_its_base(located: SourceFiles, source: Source) -> Checkpoint:
     try:
         return _load(located, source, _base_of(located, source))
     except OtherBaseError as error:
@@ -65,11 +115,14 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     _require_same_family(parsed, base, source, path)
     recorded = sidecar.architecture if sidecar.family == parsed.family.family else {}
     said = Statements(recorded, source.facts, base.facts, base.name, sidecar.random_weights)
+    tower, skipped = parts.take_apart(parsed, source.skip, path)
+    if "mtp" in source.skip:
+        said = _without(said, "mtp_layers")
     tokenizer = Tokenizer(around.side_files)
     trimmed = None
     if parsed.vocabulary:
         trimmed = _vocabulary(parsed.vocabulary, said, located, tokenizer)
-        said = _without_vocabulary(said)
+        said = _without(said, "vocab_size")
     if trimmed:
         parsed.facts["vocab_size"] = trimmed.size
     description = _describe(located, parsed, said)
@@ -83,7 +136,9 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         description,
         attachments=replace(carried, extras=parsed.extras, random_weights=sidecar.random_weights),
         unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
-        notes=description.notes + _borrowings(located, source, base),
+        has_tower=bool(tower),
+        skipped=skipped,
+        notes=description.notes + _borrowings(located, source, base) + ([_TOWER] if tower else []),
         warnings=description.warnings + warnings,
     )
     if trimmed:
@@ -94,7 +149,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
             notes=description.notes + trimmed.notes,
             warnings=description.warnings + trimmed.warnings,
         )
-    return Checkpoint(description, parsed.stored)
+    return Checkpoint(description, parsed.stored, tower, parsed.renamed)
 
 
 def _sidecar_of(located: SourceFiles) -> Sidecar:
@@ -124,7 +179,8 @@ def _read(located: SourceFiles, known: Facts, base: Base, opaque: bool) -> Parse
     if not isinstance(layout, hf.HuggingFace):
         return layout.read(files, root, known)
     config = hf.read_config(root)
-    if not config and base.family != Decoder.family:  # a decoder's sizes come from its tensors
+    # A decoder's sizes come from its tensors.
+    if not config and (opaque or base.family != Decoder.family):
         config = base.whole_config
     return layout.read_as(config, files, root, known, _WRITTEN_OPAQUE if opaque else "")
 
@@ -227,9 +283,9 @@ def _is_our_own_padding(padded: PaddedVocabulary, said: Statements, located: Sou
     return vocabulary.rows_in_use(padded.matrices, padded.rows, size) == size
 
 
-def _without_vocabulary(said: Statements) -> Statements:
+def _without(said: Statements, fact: str) -> Statements:
     recorded, given, base = (
-        {name: value for name, value in statement.items() if name != "vocab_size"}
+        {name: value for name, value in statement.items() if name != fact}
         for statement in (said.recorded, said.given, said.base)
     )
     return said._replace(recorded=recorded, given=given, base=base)

@@ -1,6 +1,7 @@
 """Inverts a layout's entries: stored tensors become whole logical ones."""
 
 import re
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -8,25 +9,34 @@ from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
+from ckptflow.layouts.entries import pieces
 from ckptflow.layouts.table import COLUMNS, Entry, Part
 from ckptflow.tensors.dtypes import FLOATS
-from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, select, transpose
+from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, shift
 
 Boxes = dict[str, dict[Part, Tensor]]  # by logical tensor
 # Buffers that every consumer computes for itself.
 _STRAY = re.compile(
-    r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids)"
+    r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids"
+    r"|(h\.\d+\.attn|layers\.\d+\.attention)\.(masked_)?bias)"  # GPT-2's and NeoX's causal mask
 )
+
+
+class _Sorted(NamedTuple):
+    boxes: Boxes
+    offsets: dict[str, int]  # what the layout has added to a tensor's values
+    replicas: list[Replica]
+    buffers: list[str]
 
 
 def rename(checkpoint: Checkpoint) -> Model:
     """Join ranks, unfuse, trim padding, and check that nothing is missing or left over."""
     description = checkpoint.description
     shapes, ties = description.arch.shapes(), description.arch.ties()
-    boxes, replicas, buffers = _sorted_into_boxes(checkpoint)
+    boxes, offsets, replicas, buffers = _sorted_into_boxes(checkpoint)
     tensors, padding = {}, {}
     for name in list(boxes):
-        whole = _assemble(boxes.pop(name))
+        whole = shift(_assemble(boxes.pop(name)), -offsets.get(name, 0))
         tensors[name] = narrow(whole, 0, 0, rows(shapes[name]))
         if whole.shape != shapes[name]:
             padding[name] = narrow(whole, 0, shapes[name][0], whole.shape[0])
@@ -41,17 +51,17 @@ def rename(checkpoint: Checkpoint) -> Model:
     if buffers:
         dropped = f"Dropped {len(buffers)} buffers that hold no weights, such as {buffers[0]}."
         description = replace(description, notes=[*description.notes, dropped])
-    ordered = {name: tensors[name] for name in shapes}
+    ordered = {name: tensors[name] for name in shapes} | checkpoint.tower
     return Model(description, ordered, LAYOUTS[description.layout].rotary, replicas, padding)
 
 
-def _sorted_into_boxes(checkpoint: Checkpoint) -> tuple[Boxes, list[Replica], list[str]]:
-    """The pieces of each logical tensor, those that are there twice, and the stray buffers."""
+def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
     description = checkpoint.description
     layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
     optional = {} if layout.stores_ties(options) else arch.ties()
     unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
     boxes: Boxes = {}
+    offsets = {}
     replicas, problems = [], []
     for entry in layout.entries(arch, options):
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
@@ -61,7 +71,9 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> tuple[Boxes, list[Replica], li
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
             continue
         assert stored is not None
-        for part, piece in _pieces(entry, stored):
+        for part, piece in pieces(entry, stored):
+            if entry.rule.offset:
+                offsets[part.name] = entry.rule.offset
             first = boxes.setdefault(part.name, {}).setdefault(part, piece)
             if first is not piece:
                 replicas.append(_replica(entry, part, first, piece, options.kv_copies))
@@ -78,7 +90,7 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> tuple[Boxes, list[Replica], li
             f"The tensors in {description.path} do not match its architecture ({arch.summary()}). "
             f"Check its config and model.*, or download it again.{bullets(problems)}"
         )
-    return boxes, replicas, [key for _, key in left]
+    return _Sorted(boxes, offsets, replicas, [key for _, key in left])
 
 
 def _replica(entry: Entry, part: Part, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
@@ -99,19 +111,6 @@ def _problem(entry: Entry, stored: Tensor | None, known_family: bool) -> str | N
     if known_family and stored.dtype not in FLOATS:
         return f"is {stored.dtype}; quantised weights are not supported"
     return None
-
-
-def _pieces(entry: Entry, stored: Tensor) -> list[tuple[Part, Tensor]]:
-    for _ in range(entry.rule.unit_axes):
-        stored = select(stored, 0)
-    if entry.rule.transposed:
-        return [(entry.parts[0], transpose(stored))]
-    pieces, start = [], 0
-    for part in entry.parts:
-        stop = start + part.stop - part.start
-        pieces.append((part, narrow(stored, 0, start, stop)))
-        start = stop
-    return pieces
 
 
 def _assemble(held: dict[Part, Tensor]) -> Tensor:

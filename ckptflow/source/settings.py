@@ -7,6 +7,7 @@ from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
 
 SOURCES = ("auto", *dict.fromkeys(layout.source for layout in LAYOUTS.values()))
+PARTS = ("vision", "mtp")
 REPLICA_TOLERANCE = 0.02  # Llama 3 70B's norms are reported to differ by up to 0.01 between shards
 
 
@@ -18,12 +19,18 @@ class Source(Struct, frozen=True, kw_only=True):
     facts: Facts = {}
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
+    skip: tuple[str, ...] = ()
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
     unfetched: list[str] = []  # what else the Hub has there
     opaque: bool = False  # read it as a model of no known family, as an earlier conversion did
+    resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their names
 
     def __post_init__(self) -> None:
         one_of("source", self.layout, (*SOURCES, *(n for n in LAYOUTS if n not in SOURCES)))
+        if not isinstance(self.skip, list | tuple):
+            raise CkptflowError("source.skip must be a list, such as [vision,mtp].")
+        for part in self.skip:
+            one_of("source.skip", part, PARTS)
         if not isinstance(self.facts, dict) or not all(isinstance(key, str) for key in self.facts):
             raise CkptflowError(
                 f"model must be a dict of facts, such as {{'num_heads': 40}}, "

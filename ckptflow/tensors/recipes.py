@@ -98,6 +98,20 @@ class Cast(Recipe, frozen=True):
     name: str  # for the message when a value overflows
 
 
+class Alternate(Recipe, frozen=True):
+    """Tensors of one shape that take turns along an axis, an index at a time."""
+
+    parts: tuple[Tensor, ...]
+    axis: int
+
+
+class Shifted(Recipe, frozen=True):
+    """Each value plus a constant, rounded to the same dtype."""
+
+    base: Tensor
+    by: int
+
+
 class Zeros(Recipe, frozen=True):
     pass
 
@@ -111,7 +125,7 @@ class Noise(Recipe, frozen=True):
     start: int = 0
 
 
-Tensor = Stored | Concat | Rotary | Cast | Zeros | Noise
+Tensor = Stored | Concat | Alternate | Rotary | Cast | Shifted | Zeros | Noise
 
 
 def stored_in(tensor: Tensor) -> Iterator[Stored]:
@@ -119,10 +133,10 @@ def stored_in(tensor: Tensor) -> Iterator[Stored]:
     match tensor:
         case Stored():
             yield tensor
-        case Concat():
+        case Concat() | Alternate():
             for part in tensor.parts:
                 yield from stored_in(part)
-        case Rotary() | Cast():
+        case Rotary() | Cast() | Shifted():
             yield from stored_in(tensor.base)
 
 
@@ -151,6 +165,31 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Concat(parts[0].dtype, shape, tuple(parts), axis)
 
 
+def alternate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    shape = resized(parts[0].shape, axis, len(parts) * parts[0].shape[axis])
+    return Alternate(parts[0].dtype, shape, tuple(parts), axis)
+
+
+def every(tensor: Tensor, step: int, first: int) -> Tensor:
+    """``tensor[first::step]``, of a tensor as files hold it."""
+    shape = resized(tensor.shape, 0, len(range(first, tensor.shape[0], step)))
+    match tensor:
+        case Stored():
+            offset = tensor.offset + first * tensor.strides[0] * ITEM_SIZE[tensor.dtype]
+            strides = resized(tensor.strides, 0, tensor.strides[0] * step)
+            return replace(tensor, shape=shape, offset=offset, strides=strides)
+        case Concat() if tensor.axis:
+            return concat([every(part, step, first) for part in tensor.parts], tensor.axis)
+        case Concat():
+            kept = []
+            for part in tensor.parts:
+                if first < part.shape[0]:
+                    kept.append(every(part, step, first))
+                first = (first - part.shape[0]) % step
+            return concat(kept)
+    raise ValueError(f"rows cannot be picked from a {type(tensor).__name__}")
+
+
 def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     """``tensor[start:stop]`` along an axis. Rotary tensors are cut only between heads."""
     if not tensor.shape or (start, stop) == (0, tensor.shape[axis]):
@@ -170,9 +209,17 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
             return concat(kept, axis) if kept else Zeros(tensor.dtype, shape)
         case Concat():
             return concat([narrow(part, axis, start, stop) for part in tensor.parts], tensor.axis)
+        case Alternate() if tensor.axis == axis:
+            turns = len(tensor.parts)
+            if start % turns or stop % turns:
+                raise ValueError("alternating tensors cannot be cut within a round")
+            cut = [narrow(part, axis, start // turns, stop // turns) for part in tensor.parts]
+            return alternate(cut, axis)
+        case Alternate():
+            return alternate([narrow(p, axis, start, stop) for p in tensor.parts], tensor.axis)
         case Rotary() if axis == 0 and (start % tensor.head_dim or stop % tensor.head_dim):
             raise ValueError("a rotary tensor cannot be cut through a head")
-        case Rotary() | Cast():
+        case Rotary() | Cast() | Shifted():
             return replace(tensor, shape=shape, base=narrow(tensor.base, axis, start, stop))
         case Noise() if axis:
             raise ValueError("noise can be cut only by rows")
@@ -190,7 +237,9 @@ def select(tensor: Tensor, index: int) -> Tensor:
             return replace(one, shape=one.shape[1:], strides=one.strides[1:])
         case Concat():
             return concat([select(part, 0) for part in one.parts], one.axis - 1)
-        case Cast():
+        case Alternate():
+            return alternate([select(part, 0) for part in one.parts], one.axis - 1)
+        case Cast() | Shifted():
             return replace(one, shape=one.shape[1:], base=select(one.base, 0))
         case Zeros() | Noise():
             return replace(one, shape=one.shape[1:])
@@ -206,7 +255,9 @@ def transpose(tensor: Tensor) -> Tensor:
             return replace(tensor, shape=shape, strides=tensor.strides[::-1])
         case Concat():
             return concat([transpose(part) for part in tensor.parts], 1 - tensor.axis)
-        case Cast():
+        case Alternate():
+            return alternate([transpose(part) for part in tensor.parts], 1 - tensor.axis)
+        case Cast() | Shifted():
             return replace(tensor, shape=shape, base=transpose(tensor.base))
         case Zeros() | Noise():
             return replace(tensor, shape=shape)
@@ -236,8 +287,17 @@ def rotary(tensor: Tensor, head_dim: int, to_halves: bool) -> Tensor:
     return Rotary(tensor.dtype, tensor.shape, tensor, head_dim, to_halves)
 
 
+def shift(tensor: Tensor, by: int) -> Tensor:
+    """Undoing a shift gives the values from before it, whatever it would have rounded away."""
+    if isinstance(tensor, Shifted) and tensor.by == -by:
+        return tensor.base
+    return Shifted(tensor.dtype, tensor.shape, tensor, by) if by else tensor
+
+
 def cast(tensor: Tensor, dtype: str, name: str) -> Tensor:
     """Integer and boolean tensors, and everything under ``keep``, stay as they are."""
     if dtype in ("keep", tensor.dtype) or tensor.dtype not in FLOATS:
         return tensor
+    if isinstance(tensor, Shifted):
+        return shift(cast(tensor.base, dtype, name), tensor.by)
     return Cast(dtype, tensor.shape, tensor, name)

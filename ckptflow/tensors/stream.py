@@ -15,19 +15,24 @@ from ckptflow.base.runner import Tick
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.recipes import (
+    Alternate,
     Cast,
     Concat,
     Extent,
     Noise,
     Rotary,
+    Shifted,
     Stored,
     Tensor,
     Zeros,
     narrow,
     select,
+    stored_in,
 )
 
 _WORTH_A_SEEK = 16 << 10
+# Each block of a transposed matrix has values from all over its file, so those blocks are few.
+_TRANSPOSED_BLOCK_BYTES = 16 << 20
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -46,12 +51,20 @@ def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
             yield from blocks(*(select(tensor, index) for tensor in tensors))
         return
     unit = math.lcm(*map(_row_unit, tensors))
-    step = max(BLOCK_BYTES // row_bytes // unit, 1) * unit
+    size = _TRANSPOSED_BLOCK_BYTES if any(map(_by_columns, tensors)) else BLOCK_BYTES
+    step = max(size // row_bytes // unit, 1) * unit
     for start in range(0, shape[0], step):
         yield tuple(narrow(tensor, 0, start, min(start + step, shape[0])) for tensor in tensors)
 
 
+def _by_columns(tensor: Tensor) -> bool:
+    stored = next(stored_in(tensor), None)
+    return stored is not None and len(stored.shape) == 2 and stored.strides[0] < stored.strides[1]
+
+
 def _row_unit(tensor: Tensor) -> int:
+    if isinstance(tensor, Alternate) and tensor.axis == 0:
+        return len(tensor.parts)
     if isinstance(tensor, Rotary):
         return math.lcm(tensor.head_dim, _row_unit(tensor.base))
     return _row_unit(tensor.base) if isinstance(tensor, Cast) else 1
@@ -136,6 +149,14 @@ class Reader:
                     stop = start + part.shape[tensor.axis]
                     self._fill(part, out[(*before, slice(start, stop))], depth)
                     start = stop
+            case Alternate():
+                before, turns = (slice(None),) * tensor.axis, len(tensor.parts)
+                for turn, part in enumerate(tensor.parts):
+                    self._fill(part, out[(*before, slice(turn, None, turns))], depth)
+            case Shifted():
+                numbers = values(self.borrow(tensor.base, depth, depth + 1), tensor.dtype)
+                shifted = numbers.astype(np.float64) + tensor.by
+                values(out, tensor.dtype)[...] = shifted.astype(numbers.dtype)
             case Rotary():
                 base, half = self.borrow(tensor.base, depth, depth + 1), tensor.head_dim // 2
                 old = (half, 2) if tensor.to_halves else (2, half)

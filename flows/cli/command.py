@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.base import Facts
+from ckptflow.source.settings import Source
 from ckptflow.storage import user_place
 from flows.cli import terminal
+
+_FOR_READING = ("base", "skip")
 
 
 def parser(name: str, description: str | None, *paths: str) -> argparse.ArgumentParser:
@@ -39,16 +41,18 @@ def parse(arguments: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments.parse_intermixed_args()
 
 
-def facts_and_base(arguments: argparse.Namespace, command: str) -> tuple[Facts, str | None]:
-    """What ``model=``, ``model.*`` and ``source.base`` say. Hydra is imported only if needed."""
+def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
+    """With what ``model`` and some ``source`` keys say. Hydra is imported only if needed."""
     if not arguments.overrides:
-        return {}, None
+        return Source(path=path)
     from flows.cli import config, job
 
-    others = [each for each in arguments.overrides if not each.startswith("source.base=")]
+    taken = tuple(f"source.{name}=" for name in _FOR_READING)
+    others = [each for each in arguments.overrides if not each.startswith(taken)]
     config.require_only(others, command, "model")
     resolved = config.compose(arguments.overrides, arguments.config_dir)
-    return job.facts_in(resolved["model"]), resolved["source"]["base"]
+    settings = {name: resolved["source"][name] for name in _FOR_READING}
+    return Source(path=path, facts=job.facts_in(resolved["model"]), **settings)
 
 
 def take_port(overrides: list[str]) -> tuple[int | None, list[str]]:

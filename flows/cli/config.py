@@ -32,6 +32,7 @@ _LITERAL = (
     "source.tokenizer",
     "source.base",
     "target.tokenizer_model",
+    "target.pipeline",
     "output.path",
     "runner.address",
 )
@@ -162,7 +163,9 @@ def sweep(overrides: list[str]) -> list[list[str]]:
         values = [value]
         if key in _LITERAL:
             whole = _unquoted(value) != value or user_place(value).exists()
-            values = values if whole or key == "output.path" else value.split(",")
+            values = (
+                values if whole or key in ("output.path", "target.pipeline") else value.split(",")
+            )
         else:
             try:
                 parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptflow.base.encoding import digest_of
 from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.families.base import Facts
@@ -24,7 +25,7 @@ _SETTING_NAMES = {
     "max_shard_size": "max",
     "iteration": "iter",
     "tokenizer_model": "tokenizer",
-    **dict.fromkeys(("norms", "embedding_split", "dtype"), ""),
+    **dict.fromkeys(("norms", "embedding_split", "mtp_name", "dtype"), ""),
 }
 _GENERIC_FILES = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")
 
@@ -58,20 +59,28 @@ def source_label(config: dict[str, Any]) -> str:
     return path.name if run == path else f"{run.name}_{path.name}"
 
 
+def _in_a_name(key: str, value: object) -> str:
+    if key == "pipeline":  # its punctuation is its meaning
+        return digest_of(value)[:6]
+    return re.sub(r"[^\w.]", "", str(value))
+
+
 def target_label(config: dict[str, Any]) -> str:
     """The layout with its non-default settings, so that different conversions do not collide."""
     settings = dict(config["target"])
     layout = settings.pop("layout")
     usual: dict[str, object] = dict.fromkeys(("tp", "pp", "vpp", "ep"), 1)
+    usual["etp"] = settings.get("tp") or 1
     usual["norms"] = "local" if layout == "megatron_clip" else "te"
     usual["dtype"] = LAYOUTS[layout].default_dtype
     settings["dtype"] = settings.pop("dtype")  # last
     parts = [
-        _SETTING_NAMES.get(key, key) + re.sub(r"[^\w.]", "", str(value))
+        _SETTING_NAMES.get(key, key) + _in_a_name(key, value)
         for key, value in settings.items()
         if value not in (None, usual.get(key))
     ]
-    return "_".join([layout, *parts])
+    skipped = [f"no{part}" for part in sorted(config["source"].get("skip", []))]
+    return "_".join([layout, *parts, *skipped])
 
 
 def default_output(config: dict[str, Any]) -> str:

@@ -78,8 +78,8 @@ def exchanged(one, other):
 @pytest.mark.parametrize(
     ("target", "tp", "change", "place"),
     [
-        ("megatron", 2, not_interleaved("heads"), "layer 0's attention"),
-        ("megatron_dist", 1, not_interleaved("heads"), "layer 0's attention"),
+        ("megatron", 2, not_interleaved("num_kv_heads"), "layer 0's attention"),
+        ("megatron_dist", 1, not_interleaved("num_kv_heads"), "layer 0's attention"),
         ("megatron", 2, not_interleaved("ranks"), "layer 0's MLP"),
         ("meta", 2, exchanged("gate", "up"), "layer 0's MLP"),
         ("mistral", 1, exchanged("k", "v"), "layer 0's attention"),

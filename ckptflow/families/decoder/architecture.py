@@ -11,49 +11,75 @@ from ckptflow.families.decoder.blocks import (
     LLAMA3_BANDS,
     Attention,
     Block,
+    DeltaNet,
     Experts,
     GatedMlp,
+    LatentAttention,
+    Mtp,
     Trunk,
 )
-from ckptflow.families.decoder.family import FAMILIES, Family
+from ckptflow.families.decoder.blocks.attention import LINEAR
+from ckptflow.families.decoder.blocks.rope import simplified_rope
+from ckptflow.families.decoder.family import FAMILIES, FIRST_FAMILIES, Family
+from ckptflow.families.decoder.patterns import simplified_attention, simplified_mlps
+from ckptflow.tensors.recipes import Shape
+
+# Facts that no tensor shows.
+_UNSEEN = frozenset({
+    "attention_gate", "attention_pattern", "chosen_groups", "expert_groups", "mlp_activation",
+    "norm_type", "normalize_router", "parallel_residual", "query_scalar", "router_scale",
+    "rotary_fraction", "scaled_embeddings", "sliding_window", "swiglu_limit", "window_rope_theta",
+})  # fmt: skip
+_FLOAT32 = ("router_balance", "delta_log_rate", "delta_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder(Experts, GatedMlp, Attention, Trunk, Architecture):
-    TITLE = "Llama-like decoder"
-    KINDS: ClassVar[dict[str, Kind]] = (
-        Trunk.KINDS | Attention.KINDS | GatedMlp.KINDS | Experts.KINDS
-    )
+class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
+    TITLE = "decoder"
+    KINDS: ClassVar[dict[str, Kind]] = {
+        name: kind
+        for block in (Trunk, Attention, LatentAttention, DeltaNet, GatedMlp, Experts, Mtp)
+        for name, kind in block.KINDS.items()
+    }
     PLACEHOLDERS: ClassVar[Facts] = {"norm_eps": 1e-5, "rope_theta": 1e4}
     IN_WORDS: ClassVar[dict[str, str]] = {
         "rope_type=linear": "this linear RoPE scaling",
         "rope_type=llama3": "llama3 RoPE scaling",
-        **dict.fromkeys(LLAMA3_BANDS, "RoPE scaling with other bands than Llama 3's"),
+        "rope_type=yarn": "YaRN",
+        "parallel_residual": "use_parallel_residual",
+        **dict.fromkeys(LLAMA3_BANDS[:2], "RoPE scaling with other bands than Llama 3's"),
     }
 
     family: str = "decoder"
 
     def __post_init__(self) -> None:
-        if 3 * self.num_layers * self.num_experts > limits.TENSORS:
+        if 3 * (self.num_layers + self.mtp_layers) * self.num_experts > limits.TENSORS:
             raise ValueError(f"it has more tensors than the limit of {limits.TENSORS:,}")
-        if self.model_type not in FAMILIES or _misfits(FAMILIES[self.model_type], self.facts()):
+        if self.model_type not in FAMILIES:
             raise ValueError(f"it is not of model_type {self.model_type}")
+        if misfits := _misfits(FAMILIES[self.model_type], self.facts()):
+            raise ValueError(f"it is not of model_type {self.model_type}, by {', '.join(misfits)}")
         for block in self.all_blocks():
             block.check(self)
 
+    def mixer_at(self, layer: int) -> type[Block]:
+        return DeltaNet if self.attention_at(layer) == LINEAR else Attention
+
+    def mlp_at(self, layer: int) -> type[Block]:
+        return Experts if self.has_experts_at(layer) else GatedMlp
+
     @cached_property
     def _layers(self) -> list[tuple[type[Block], ...]]:
-        return [FAMILIES[self.model_type].layer(self, i) for i in range(self.num_layers)]
+        """MTP's are numbered on from the others."""
+        layer, count = FAMILIES[self.model_type].layer, self.num_layers
+        layers = [layer(self, number) for number in range(count + self.mtp_layers)]
+        return layers[:count] + [(Mtp, *blocks) for blocks in layers[count:]]
 
     def blocks(self, layer: int) -> tuple[type[Block], ...]:
         return self._layers[layer]
 
     def all_blocks(self) -> list[type[Block]]:
         return [Trunk, *dict.fromkeys(block for blocks in self._layers for block in blocks)]
-
-    @property
-    def mixes_layers(self) -> bool:
-        return len(set(self._layers)) > 1
 
     def has(self, kind: str) -> bool:
         return super().has(kind) and any(kind in block.KINDS for block in self.all_blocks())
@@ -62,76 +88,138 @@ class Decoder(Experts, GatedMlp, Attention, Trunk, Architecture):
         layers = enumerate(self._layers)
         return [number for number, blocks in layers if any(kind in b.KINDS for b in blocks)]
 
+    def shape(self, kind: str) -> Shape:
+        axes = self.KINDS[kind].axes
+        if self.dense_ffn_size and kind in GatedMlp.KINDS:
+            axes = tuple("dense_ffn_size" if axis == "ffn_size" else axis for axis in axes)
+        return tuple(getattr(self, axis) for axis in axes)
+
     @classmethod
     def derive(cls, facts: Facts) -> Facts:
-        family = FAMILIES.get(facts.get("model_type", "")) or _usual_family(facts)
+        family = family_of(facts)
         derived = {"model_type": family.model_type, **family.implied}
         if heads := facts.get("num_heads"):
             width = facts.get("q_size") or facts.get("hidden_size") or 0
             derived["head_dim"] = head_dim = facts.get("head_dim") or width // heads
             kv_size = facts.get("kv_size")
             derived["num_kv_heads"] = kv_size // head_dim if kv_size and head_dim else heads
-        return derived
+        return derived | {"scores_tokens": facts.get("score_bias", False)}
 
     @classmethod
     def simplified(cls, facts: Facts) -> Facts:
-        facts = dict(facts)
+        facts = simplified_mlps(simplified_attention(simplified_rope(facts)))
         if facts.get("sliding_window") == 0:
             facts["sliding_window"] = None
-        if facts.get("rope_type") in ("linear", "llama3") and facts.get("rope_factor") == 1:
-            facts["rope_type"] = "default"
-        if facts.get("rope_type") == "default":
-            facts.pop("rope_factor", None)
-        if facts.get("rope_type") in ("default", "linear"):
-            facts = {name: value for name, value in facts.items() if name not in LLAMA3_BANDS}
+        if facts.get("query_scalar", 0) == facts.get("head_dim"):
+            facts["query_scalar"] = 0.0
+        if facts.get("expert_groups", 0) == facts.get("chosen_groups"):
+            facts |= {"expert_groups": 1, "chosen_groups": 1}
+        if facts.get("mtp_layers") == 0:
+            facts["mtp_repeats_vocabulary"] = True
+        if facts.get("num_labels"):  # there is no head to tie
+            facts["tied_embeddings"] = False
         return facts
 
     @classmethod
     def taken_for_granted(cls, facts: Facts) -> dict[str, str]:
+        if family_of(facts).model_type not in FIRST_FAMILIES:
+            return {}
         family = FAMILIES.get(facts.get("model_type", ""))
         words = {"rope_type": "no RoPE scaling"}
         if facts.get("rope_type") == "linear":
             words["rope_factor"] = "a RoPE factor of 1"
-        if not family or "sliding_window" in family.keys:
+        if not family or "sliding_window" in family.states:
             words["sliding_window"] = "no sliding window"
-        if facts.get("num_experts") and (not family or "normalize_router" in family.keys):
+        if facts.get("num_experts") and (not family or "normalize_router" in family.states):
             words["normalize_router"] = "a normalised router"
         return {name: text for name, text in words.items() if name not in facts}
 
+    @classmethod
+    def unknown_without_a_config(cls, facts: Facts) -> Facts:
+        family, neutral = family_of(facts), cls.neutral_facts()
+        needed = dict(cls.PLACEHOLDERS)
+        if facts.get("rope_type") in ("llama3", "yarn"):
+            needed["rope_factor"] = 8.0
+        if facts.get("rope_type") == "yarn":
+            needed["rope_original_context"] = 4096
+            if facts.get("kv_rank"):
+                needed["yarn_mscale_all_dim"] = 0.0
+        if family.model_type not in FIRST_FAMILIES:
+            needed |= {name: neutral[name] for name in sorted(family.states & _UNSEEN)}
+            needed["rope_type"] = "default"
+            if not facts.get("sliding_window", True):
+                needed.pop("attention_pattern", None)
+            if "mlp_activation" in needed:
+                needed["mlp_activation"] = "gelu"
+        return needed
+
     def ties(self) -> dict[str, str]:
         return {"head": "embed"} if self.tied_embeddings else {}
+
+    def keeps_float32(self, name: str) -> bool:
+        """As transformers and the publishers keep them: rounding these changes what is chosen."""
+        kind = name.rpartition(".")[2]
+        return kind in _FLOAT32 or (kind == "router" and self.has_sigmoid_router)
 
     def rotary_tensors(self) -> dict[str, int]:
         rotated = (kind for block in self.all_blocks() for kind in block.ROTATED if self.has(kind))
         return {f"layers.{i}.{k}": self.head_dim for k in rotated for i in self.layers_with(k)}
 
     def split_counts(self) -> dict[str, int]:
-        return {"attention heads": self.num_heads, "MLP rows": self.ffn_size}
+        counts = {"attention heads": self.num_heads}
+        for block in self.all_blocks():
+            counts |= block.divided(self)
+        return counts
 
     def summary(self) -> str:
-        experts = f", {self.num_experts} experts" if self.num_experts else ""
-        return (
-            f"{self.model_type}, {self.num_layers} layers, width {self.hidden_size}, "
-            f"{self.num_heads}/{self.num_kv_heads} heads{experts}"
-        )
+        parts = [
+            f"{self.model_type}, {self.num_layers} layers, width {self.hidden_size}",
+            f"{self.num_heads}/{self.num_kv_heads} heads",
+        ]
+        if self.num_experts:
+            parts.append(f"{self.num_experts} experts")
+        if self.mtp_layers:
+            parts.append("MTP")
+        if self.num_labels:
+            parts.append("a score head")
+        return ", ".join(parts)
 
 
 def _misfits(family: Family, facts: Facts) -> list[str]:
     """The facts that set families apart, and that a model of this one cannot have so."""
     neutral = Decoder.neutral_facts()
-    telling = {name for each in FAMILIES.values() for name in (*each.keys, *each.implied)}
-    return [
+    telling = {name for each in FAMILIES.values() for name in (*each.states, *each.implied)}
+    open_to_it = family.states | (_UNSEEN - facts.keys())
+    found = [
         name
         for name, value in neutral.items()
-        if name in telling and name not in family.keys
+        if name in telling and name not in open_to_it
         if facts.get(name, value) != family.implied.get(name, value)
     ]
+    if family.needs and not facts.get(family.needs):
+        found.append(family.needs)
+    for spelling in family.spellings:
+        if spelling.alike and len({facts.get(name, False) for name in spelling.facts}) > 1:
+            found += [name for name in spelling.facts if facts.get(name)]
+    return found
 
 
-def _usual_family(facts: Facts) -> Family:
-    """The plainest that can have these facts."""
-    fitting = [each for each in FAMILIES.values() if each.usual and not _misfits(each, facts)]
+def fitting_families(facts: Facts) -> list[Family]:
+    return [family for family in FAMILIES.values() if not _misfits(family, facts)]
+
+
+def family_of(facts: Facts) -> Family:
+    """The one that is named, or else the plainest that can have these facts."""
+    if facts.get("model_type") in FAMILIES:
+        return FAMILIES[facts["model_type"]]
+    fitting = fitting_families(facts)
     if not fitting:
         traits = " and ".join(_misfits(FAMILIES["llama"], facts))
         raise UnsupportedError(f"a decoder with {traits} is of no known family")
-    return min(fitting, key=lambda family: len(family.keys))
+
+    def strangeness(family: Family) -> tuple[bool, ...]:
+        first = family.model_type in FIRST_FAMILIES
+        with_experts = "num_experts" in family.states
+        return not family.usual, with_experts, family.model_type != "llama", not first
+
+    return min(fitting, key=strangeness)

@@ -1,5 +1,6 @@
 from ckptflow.families.decoder.blocks import Attention, Experts, GatedMlp
 from ckptflow.families.decoder.family import Family, register
+from ckptflow.families.decoder.spellings import windows
 
 register(
     Family(
@@ -7,6 +8,14 @@ register(
         "MistralForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
         keys={"sliding_window": "sliding_window"},
+        defaults={"sliding_window": 4096, "num_key_value_heads": 8},
+        usual=True,
+    ),
+    Family(
+        "ministral",
+        "MinistralForCausalLM",
+        layer=lambda *_: (Attention, GatedMlp),
+        spellings=(windows(lambda *_: True),),
         defaults={"sliding_window": 4096, "num_key_value_heads": 8},
         usual=True,
     ),

@@ -1,5 +1,56 @@
-from ckptflow.families.decoder.blocks import Attention, Experts, GatedMlp
+from typing import Any
+
+from ckptflow.families.base import Facts, Repeats
+from ckptflow.families.decoder.blocks import Attention, GatedMlp
+from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
 from ckptflow.families.decoder.family import Family, register
+from ckptflow.families.decoder.spellings import (
+    ATTENTION_BIAS,
+    Config,
+    Spelling,
+    layer_numbers,
+    repeats,
+    setting,
+    size,
+    switch,
+    windows,
+)
+
+
+def _read_dense_layers(config: Config) -> Facts:
+    listed = set(setting(config, "mlp_only_layers", list[int], []))
+    step = setting(config, "decoder_sparse_step", Repeats, 1)
+    letters = (DENSE if n in listed or (n + 1) % step else EXPERTS for n in layer_numbers(config))
+    return {"mlp_pattern": "".join(letters), "dense_ffn_size": size(config, "intermediate_size")}
+
+
+def _write_dense_layers(arch: Any) -> dict[str, Any]:
+    dense = [number for number in range(arch.num_layers) if not arch.has_experts_at(number)]
+    width = {"intermediate_size": arch.dense_ffn_size} if dense else {}
+    return {"mlp_only_layers": dense, "decoder_sparse_step": 1} | width
+
+
+def _bottom(config: Config, number: int) -> bool:
+    return number < repeats(config, "max_window_layers", 28)
+
+
+DENSE_LAYERS = Spelling(
+    ("dense_layers", "mlp_pattern", "dense_ffn_size"),
+    ("mlp_only_layers", "decoder_sparse_step", "intermediate_size"),
+    _read_dense_layers,
+    _write_dense_layers,
+)
+EXPERT_KEYS = {
+    "ffn_size": "moe_intermediate_size",
+    "num_experts": "num_experts",
+    "experts_per_token": "num_experts_per_tok",
+}
+ROUTER_KEY = {"normalize_router": "norm_topk_prob"}
+SHARED_KEY = {"shared_ffn_size": "shared_expert_intermediate_size"}
+SHARED_NAMES = {f"mlp.shared_expert.{n}_proj.weight": f"shared_{n}" for n in ("gate", "up", "down")}
+_TOP_WINDOWS = windows(lambda c, n: not _bottom(c, n), "max_window_layers", switched=True)
+_ODD_WINDOWS = windows(lambda c, n: _bottom(c, n) and not n % 2, "max_window_layers", switched=True)
+_ONE_WINDOW = windows(lambda *_: True, switched=True)._replace(facts=("sliding_window",))
 
 register(
     Family(
@@ -7,7 +58,8 @@ register(
         "Qwen2ForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
         implied={"qkv_bias": True},
-        defaults={"num_key_value_heads": 32},
+        spellings=(_TOP_WINDOWS,),
+        defaults={"num_key_value_heads": 32, "sliding_window": 4096},
         usual=True,
     ),
     Family(
@@ -15,21 +67,30 @@ register(
         "Qwen3ForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
         implied={"qk_norm": True},
-        defaults={"num_key_value_heads": 32, "head_dim": 128},
+        spellings=(_TOP_WINDOWS, ATTENTION_BIAS),
+        defaults={"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096},
+        usual=True,
+    ),
+    Family(
+        "qwen2_moe",
+        "Qwen2MoeForCausalLM",
+        layer=lambda arch, number: (Attention, arch.mlp_at(number)),
+        implied={"shared_gate": True},
+        keys=EXPERT_KEYS | ROUTER_KEY | SHARED_KEY,
+        spellings=(DENSE_LAYERS, _ODD_WINDOWS, switch("qkv_bias", "qkv_bias")),
+        defaults={"qkv_bias": True, "norm_topk_prob": False, "num_key_value_heads": 16}
+        | {"sliding_window": 4096},
+        names=SHARED_NAMES,
         usual=True,
     ),
     Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        layer=lambda *_: (Attention, Experts),
+        layer=lambda arch, number: (Attention, arch.mlp_at(number)),
         implied={"qk_norm": True},
-        keys={
-            "ffn_size": "moe_intermediate_size",
-            "num_experts": "num_experts",
-            "experts_per_token": "num_experts_per_tok",
-            "normalize_router": "norm_topk_prob",
-        },
-        defaults={"num_key_value_heads": 4, "norm_topk_prob": False},
+        keys=EXPERT_KEYS | ROUTER_KEY,
+        spellings=(DENSE_LAYERS, _ONE_WINDOW, ATTENTION_BIAS),
+        defaults={"num_key_value_heads": 4, "norm_topk_prob": False, "sliding_window": 4096},
         usual=True,
     ),
 )

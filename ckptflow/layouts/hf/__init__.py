@@ -19,10 +19,10 @@ from ckptflow.layouts.base import (
 )
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
 from ckptflow.layouts.configs import typed
-from ckptflow.layouts.hf import clip, decoder, shards
+from ckptflow.layouts.hf import clip, decoder, decoder_config, decoder_names, shards
 from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import lacking_parts
-from ckptflow.layouts.table import Entry, Part, Rule, Table
+from ckptflow.layouts.table import Entry, Part, Rule, Table, expand
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, rows
@@ -37,17 +37,19 @@ class HuggingFace(HfFiles):
     source = "hf"
     families = (Decoder, Clip, Opaque)
     settings = ("max_shard_size", "shards")
-    mixes_layers = True
+    latent_norm_eps = 1e-6
     remembers = frozenset({"post_norm", "shared"})
 
     @property
     def allowed(self) -> frozenset[str]:
-        return decoder.stated_facts() | clip.STATES | self.remembers
+        return decoder_config.stated_facts() | clip.STATES | self.remembers
 
     def table(self, arch: Decoder | Clip, options: Options) -> Table:
-        return decoder.table_of(arch.model_type) if isinstance(arch, Decoder) else clip.TABLE
+        return decoder_names.table_of(arch) if isinstance(arch, Decoder) else clip.TABLE
 
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
+        if isinstance(arch, Decoder):
+            return expand(self.table(arch, options), arch, options, decoder_names.placer(arch))
         if not isinstance(arch, Opaque):
             return super().entries(arch, options)
         return [
@@ -90,6 +92,9 @@ class HuggingFace(HfFiles):
         found.notes += notes
         return found
 
+    def obstacles(self, arch: Decoder | Clip) -> Iterable[str]:
+        return decoder_config.obstacles(arch) if isinstance(arch, Decoder) else ()
+
     def complete_options(self, arch: Any, options: Options) -> Options:
         if options.shards and options.max_shard_size:
             raise CkptflowError("Set target.shards or target.max_shard_size, not both.")
@@ -100,7 +105,7 @@ class HuggingFace(HfFiles):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch, config, warnings = description.arch, dict(description.attachments.hf_config), []
         if isinstance(arch, Decoder):
-            config |= decoder.config_of(arch)
+            config = decoder_config.config_of(arch, config)
         elif isinstance(arch, Clip):
             config = clip.config_of(arch, config)
             warnings = [] if arch.post_norm else lacking_parts(clip.TABLE, arch)
@@ -146,7 +151,7 @@ def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., ParsedFile
     """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
-    return partial(decoder.read, decoder.type_of(config, known))
+    return partial(decoder.read, decoder.family_of(config, known))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:
@@ -173,6 +178,12 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) ->
             shared[alias] = name
     facts = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
     facts["tensors"] = dict(sorted(shapes.items(), key=lambda item: shards.natural_order(item[0])))
+    mtp = decoder_names.mtp_keys(tensors, config.get("num_hidden_layers"))
     return ParsedFiles(
-        family=Opaque, stored={"": tensors}, facts=facts, config=CONFIG, hf_config=config
+        family=Opaque,
+        stored={"": tensors},
+        facts=facts,
+        config=CONFIG,
+        hf_config=config,
+        parts={"mtp": [("", key) for key in mtp]},
     )

@@ -6,15 +6,25 @@ from typing import Any
 from ckptflow.containers import pickling
 from ckptflow.containers.unpickling import StandIn
 from ckptflow.families import Clip, Decoder
-from ckptflow.layouts.checkpoint import Attachments, Options
+from ckptflow.families.decoder.blocks import YARN
+from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.configs import as_config
-from ckptflow.layouts.megatron.trained_with import DECODER, EXPERTS, LLAMA_LIKE, SIZES
+from ckptflow.layouts.megatron import block_args, rope_args
+from ckptflow.layouts.megatron.trained_with import DECODER, SIZES
 
 VOCAB_MULTIPLE = 128
-STATES = frozenset(
-    {*DECODER, *EXPERTS, "vocab_size", "tied_embeddings", "sliding_window", "normalize_router"}
-    | {"rope_type=linear", "rope_type=llama3", "rope_factor"}
-)
+OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
+# In its args, or by its tensors.
+_STATED = """
+vocab_size tied_embeddings norm_type post_norms learned_positions scaled_embeddings num_labels
+score_bias mtp_layers rotary_fraction rope_factor rope_type=linear rope_type=llama3 rope_type=yarn
+sliding_window attention_pattern out_bias attention_gate attention_sinks query_scalar q_rank kv_rank
+rope_head_dim value_head_dim delta_key_heads delta_value_heads delta_key_dim delta_value_dim
+delta_conv_size dense_ffn_size mlp_bias mlp_activation swiglu_limit num_experts experts_per_token
+normalize_router router_score router_scale expert_groups chosen_groups shared_ffn_size shared_gate
+dense_layers mlp_pattern
+"""
+STATES = frozenset({*DECODER, *YARN, *_STATED.split()})
 # Megatron-Bridge reads these with no default. --use-checkpoint-args passes over a None.
 _FOR_BRIDGE = {
     "bias_swiglu_fusion": True,
@@ -45,33 +55,44 @@ def obstacles(arch: Decoder | Clip) -> Iterator[str]:
         yield f"the fractional rope_theta={arch.rope_theta}"
     if arch.rope_type == "linear" and not float(arch.rope_factor).is_integer():
         yield f"the fractional RoPE factor {arch.rope_factor}"
-    if arch.experts_per_token == 1 and arch.normalize_router:
+    if arch.rope_type == "llama3" and arch.rope_original_context != 8192:
+        yield f"other bands than Llama 3's (rope_original_context={arch.rope_original_context})"
+    if arch.kv_rank and (arch.rope_type in ("linear", "llama3") or not arch.yarn_truncate):
+        yield f"this {arch.rope_type} RoPE scaling with latent attention"
+    if arch.rope_type == "yarn" and arch.rotary_fraction != 1:
+        yield "YaRN on a part of each head (partial_rotary_factor)"
+    if arch.out_bias != arch.mlp_bias or (arch.mlp_bias and not arch.qkv_bias):
+        yield "biases on only one of attention and the MLP (attention_bias, mlp_bias)"
+    if arch.mtp_layers and arch.blocks(arch.num_layers)[1:] != arch.blocks(arch.num_layers - 1):
+        yield "an MTP layer unlike the last layer (source.skip=[mtp] leaves it out)"
+    yield from _router_obstacles(arch)
+
+
+def _router_obstacles(arch: Decoder) -> Iterator[str]:
+    chosen = arch.experts_per_token
+    if chosen == 1 and arch.normalize_router:
         yield "one expert per token with normalised routing"
+    if arch.has_sigmoid_router and chosen > 1 and not arch.normalize_router:
+        yield "a sigmoid router that is not normalised (norm_topk_prob=false)"
+    if arch.expert_groups > 1 and chosen // arch.chosen_groups != arch.experts_ranking_a_group:
+        yield (
+            f"grouped routing that ranks a group by its best {arch.experts_ranking_a_group} "
+            f"(n_group={arch.expert_groups}, topk_group={arch.chosen_groups})"
+        )
 
 
 def _decoder_args(arch: Decoder) -> dict[str, Any]:
-    args = as_config(arch, DECODER) | LLAMA_LIKE | _FOR_BRIDGE
+    args = as_config(arch, DECODER) | _FOR_BRIDGE
     args |= {
         "vocab_size": arch.vocab_size,
-        "rotary_base": int(arch.rope_theta),
         "seq_length": arch.context_length,
         "group_query_attention": arch.num_kv_heads != arch.num_heads,
         "untie_embeddings_and_output_weights": not arch.tied_embeddings,
-        "add_position_embedding": True,  # Megatron's default, and compared on load; RoPE ignores it
         "attention_dropout": 0.0,
         "hidden_dropout": 0.0,
         "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
-        "use_rope_scaling": arch.rope_type == "llama3",
-        "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
-        "num_experts": None,
     }
-    if arch.rope_type == "llama3":
-        args["rope_scaling_factor"] = float(arch.rope_factor)
-    if arch.rope_type == "linear":
-        args["rotary_seq_len_interpolation_factor"] = int(arch.rope_factor)
-    if arch.num_experts:
-        args |= as_config(arch, EXPERTS) | {"moe_router_pre_softmax": not arch.normalize_router}
-    return args
+    return args | rope_args.written(arch) | block_args.written(arch)
 
 
 def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) -> dict[str, Any]:
@@ -82,6 +103,8 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
         # Without it Megatron pads the tokenizer's size, and drops any rows past that.
         "padded_vocab_size": padded_vocab(arch.vocab_size, options.tp),
         "virtual_pipeline_model_parallel_size": options.vpp if options.vpp > 1 else None,
+        "expert_tensor_parallel_size": options.etp,
+        "pipeline_model_parallel_layout": options.pipeline,
         "decoder_first_pipeline_num_layers": options.first_stage_layers,
         "decoder_last_pipeline_num_layers": options.last_stage_layers,
     }
@@ -107,56 +130,3 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
 def common_state(args: dict[str, Any], options: Options) -> dict[str, Any]:
     namespace = pickling.instance("argparse.Namespace", args)
     return {"args": namespace, "checkpoint_version": 3.0, "iteration": options.iteration or 0}
-
-
-# What --use-checkpoint-args does not restore. Flags that are off or absent are left out.
-_FLAGS = {
-    "tensor_model_parallel_size": "--tensor-model-parallel-size",
-    "pipeline_model_parallel_size": "--pipeline-model-parallel-size",
-    "virtual_pipeline_model_parallel_size": "--num-virtual-stages-per-pipeline-rank",
-    "decoder_first_pipeline_num_layers": "--decoder-first-pipeline-num-layers",
-    "decoder_last_pipeline_num_layers": "--decoder-last-pipeline-num-layers",
-    "expert_model_parallel_size": "--expert-model-parallel-size",
-    "transformer_impl": "--transformer-impl",
-    "norm_epsilon": "--norm-epsilon",
-    "use_rope_scaling": "--use-rope-scaling",
-    "rope_scaling_factor": "--rope-scaling-factor",
-    "rotary_seq_len_interpolation_factor": "--rotary-seq-len-interpolation-factor",
-    "window_size": "--window-size",
-    "qk_layernorm": "--qk-layernorm",
-    "bf16": "--bf16",
-    "fp16": "--fp16",
-}
-OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
-
-
-def launch_warnings(arch: Decoder) -> list[str]:
-    if arch.rope_type == "linear":
-        keyword = f"seq_len_interpolation_factor={arch.rope_factor:g}"
-    elif arch.rope_type == "llama3" and arch.rope_factor != 8:
-        keyword = f"rope_scaling_factor={arch.rope_factor:g}"
-    else:
-        return []
-    return [
-        f"Make sure that your script passes {keyword} to GPTModel. Megatron-LM's gpt_builders.py "
-        "accepts the flag but does not pass it on, which changes outputs."
-    ]
-
-
-def launch_flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:
-    flags = [f"--load {OUTPUT}", "--use-checkpoint-args"]
-    for key, flag in _FLAGS.items():
-        value = args.get(key)
-        if key.endswith("parallel_size") and (args["ckpt_format"] == "torch_dist" or value == 1):
-            continue
-        if value is True:
-            flags.append(flag)
-        elif value:
-            flags.append(f"{flag} {','.join(map(str, value)) if type(value) is tuple else value}")
-    if args.get("num_experts") and args["tensor_model_parallel_size"] > 1:
-        flags.append("--sequence-parallel")  # Megatron requires it to train experts with TP
-    if options.iteration:  # Megatron looks for both, except in a release
-        flags += ["--no-load-optim", "--no-load-rng"]
-    if "tokenizer_config.json" in attachments.side_files and not options.tokenizer_model:
-        flags += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
-    return flags

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Architecture
-from ckptflow.layouts.base import Companions, Layout
+from ckptflow.layouts.base import Companions, Layout, undivided
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import arguments, folders, stacks, tables
 from ckptflow.layouts.openai_clip import TOWER_FACTS
@@ -16,7 +16,10 @@ from ckptflow.storage import Place
 class MegatronLayout(Layout):
     source = "megatron"
     states = arguments.STATES | TOWER_FACTS
-    remembers = frozenset({"model_type", "activation", "image_size"})
+    remembers = frozenset(
+        {"model_type", "activation", "image_size", "window_rope_theta", "scores_tokens"}
+        | {"mtp_repeats_vocabulary"}
+    )
 
     def table(self, arch: Decoder | Clip, options: Options) -> Table:
         return tables.table_of(arch, options.norms)
@@ -50,7 +53,15 @@ class MegatronLayout(Layout):
             return problem
         if tp % groups and groups % tp:
             return f"neither divides nor is a multiple of the {groups} KV groups"
+        return undivided(_own_counts(arch, options), tp) if isinstance(arch, Decoder) else None
+
+
+def _own_counts(arch: Decoder, options: Options) -> dict[str, int]:
+    """What Megatron divides besides heads and MLP rows."""
+    if not arch.kv_rank:
         # Above the number of groups, the fused rows are cut evenly, even through a head.
-        if isinstance(arch, Decoder) and (fused := arch.q_size + 2 * arch.kv_size) % tp:
-            return f"does not divide the {fused} fused QKV rows"
-        return None
+        queries = 2 * arch.q_size if arch.attention_gate else arch.q_size
+        return {"fused QKV rows": queries + 2 * arch.kv_size}
+    if options.norms == "local":
+        return {"latent query rows": arch.q_rank, "latent key and value rows": arch.kv_down_size}
+    return {}

@@ -4,6 +4,7 @@ Unstacked, they are exactly the tensors of a checkpoint with one rank, so the ta
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,12 +19,12 @@ from ckptflow.families.base import Facts
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
-from ckptflow.layouts.megatron import arguments, folders, reading, stacks, tables
+from ckptflow.layouts.megatron import arguments, folders, launch, reading, stacks, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
-from ckptflow.layouts.table import Rule, Table
+from ckptflow.layouts.table import Entry, Rule, Table, expand, table, with_biases
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
-from ckptflow.tensors.recipes import Tensor, concat, select
+from ckptflow.tensors.recipes import Shape, Tensor, concat, select
 
 MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
 _BACKENDS = {
@@ -32,8 +33,15 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_UNSTACKED = re.compile(r"decoder\.layers\.(\d+)\.(?:mlp\.experts\.local_experts\.(\d+)\.)?(.*)")
-_STACKED = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(mlp\.experts\.experts\.(?:(\d+)\.)?)?(.*)")
+_MTP_LAYER = r"mtp\.layers\.\d+\.transformer_layer\."
+_UNSTACKED = re.compile(
+    rf"(decoder\.layers\.(\d+)\.|{_MTP_LAYER})(?:mlp\.experts\.local_experts\.(\d+)\.)?(.*)"
+)
+_STACKED = re.compile(
+    rf"(decoder\.layers\.(?:\d+\.)?|{_MTP_LAYER})(mlp\.experts\.experts\.(?:(\d+)\.)?)?(.*)"
+)
+_ALL_LAYERS = "decoder.layers."
+_GATES = ("fc1.weight_w", "fc1.bias_w")
 _FILE_BYTES = 2 * 10**9
 
 
@@ -43,16 +51,26 @@ class MegatronDist(MegatronLayout):
     settings = ("norms", "iteration", "tokenizer_model")
 
     def table(self, arch: Any, options: Options) -> Table:
-        rules = tables.table_of(arch, "te")
-        if options.norms == "local" and arch.num_experts:
-            # Dense models use one set of names. Here the local spec takes the dense name, and
-            # Transformer Engine the local one.
-            del (
-                rules[tables.LAYER + tables.TE_MLP_NORM],
-                rules[tables.LAYER + tables.LOCAL_MLP_NORM],
-            )
-            rules[tables.LAYER + tables.TE_MLP_NORM] = Rule("mlp_norm")
+        # With ordinary attention, the local spec saves its norms under Transformer Engine's names.
+        as_te = not arch.kv_rank and not arch.delta_key_heads
+        rules = tables.table_of(arch, "te" if as_te else options.norms)
+        if as_te and options.norms == "local":  # even before experts, where that has the local one
+            for suffix in ("weight", "bias"):
+                del rules[f"{tables.LAYER}pre_mlp_layernorm.{suffix}"]
+            key = tables.LAYER + tables.TE_MLP_NORM
+            rules |= with_biases({key: Rule("mlp_norm")})
+        for key, parts in tables.DELTA_PARTS.items():
+            rules.pop(tables.LAYER + key, None)
+            rules |= table(f"{tables.LAYER}{key}.", parts)
         return rules
+
+    def entries(self, arch: Decoder, options: Options) -> Iterable[Entry]:
+        def place(template: str, index: dict[str, int], _: int) -> list[tuple[str, str]]:
+            if (ahead := index.get("layer", 0) - arch.num_layers) >= 0:
+                template, index = tables.mtp_template(template), index | {"layer": ahead}
+            return [("", template.format_map(index))]
+
+        return expand(self.table(arch, options), arch, options, place)
 
     def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
@@ -89,14 +107,11 @@ class MegatronDist(MegatronLayout):
         stacked = index.tensors(
             lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
         )
-        tensors = _unstacked(_with_whole_fc1(unwrapped(stacked, folder)))
-        layers = {match[1] for match in map(_UNSTACKED.fullmatch, tensors) if match}
-        local = "decoder.layers.0.mlp.router.weight" in tensors and any(
-            key.endswith(tables.TE_MLP_NORM) for key in tensors
-        )
-        options = Options(norms="local" if local else "te", stage_layers=(len(layers),))
+        tensors = _unstacked(_with_whole_fc1(tables.plain_names(unwrapped(stacked, folder))))
+        layers = {match[2] for match in map(_UNSTACKED.fullmatch, tensors) if match and match[2]}
+        options = Options(norms=_naming_of(tensors), stage_layers=(len(layers),))
         args = stacks.read_args(state)
-        found = reading.parse_decoder({"": tensors}, tensors, args, options, folder, root)
+        found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
         found.notes += reading.training_notes([*state, *index.shapes])
         return found
 
@@ -111,12 +126,14 @@ class MegatronDist(MegatronLayout):
         folder = folders.iteration_name(options.iteration)
         weights, indexed, values = [], [], {}
         dtypes: dict[str, str] = {}
+        # Megatron goes by its arguments, and not by whether the layers really differ.
+        stacks_layers = "moe_layer_freq" not in args and "linear_attention_freq" not in args
         for number, group in enumerate(
             shards.divide(items, Options(max_shard_size=_FILE_BYTES)), 1
         ):
             chunks, held = [], []
             for entry, item in group:
-                key, corner, counts = _stacked(entry.key, arch)
+                key, corner, counts = _stacked(entry.key, arch, stacks_layers)
                 if dtypes.setdefault(key, item.dtype) != item.dtype:
                     raise CkptflowError(f"{key} stacks layers of unlike dtypes. Set target.dtype.")
                 chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
@@ -134,8 +151,8 @@ class MegatronDist(MegatronLayout):
         }
         small_files = {f"{folder}/{name}": data for name, data in inner.items()}
         small_files |= folders.tracker_file(options.iteration)
-        flags = arguments.launch_flags(args, options, description.attachments)
-        return Package(weights, small_files, arguments.launch_warnings(arch), launch_flags=flags)
+        flags = launch.flags(args, options, description.attachments)
+        return Package(weights, small_files, launch.warnings(arch, options), launch_flags=flags)
 
 
 def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:
@@ -150,27 +167,38 @@ def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, A
 def _extra_states(key: str, corner: tuple[int, ...], counts: tuple[int, ...]) -> list[str]:
     """A missing entry stops a load and a spare one is never read, so these are for any release."""
     states = [tables.extra_state_key(key)]
-    if key.endswith("linear_qkv.weight"):  # asked for up to Megatron 0.14
-        states.append(key.replace("linear_qkv.weight", "core_attention._extra_state"))
+    module, _, name = key.rpartition("linear_")
+    if name in ("qkv.weight", "kv_up_proj.weight"):  # asked for up to 0.14, and later with sinks
+        states.append(f"{module}core_attention._extra_state")
     shard = "_".join(".".join(map(str, numbers)) for numbers in (corner or [0], counts or [1]))
     return [f"{state}/shard_{shard}" for state in states if state]
 
 
-def _stacked(key: str, arch: Decoder) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+def _naming_of(tensors: dict[str, Tensor]) -> Any:
+    routed = (key.removesuffix("mlp.router.weight") for key in tensors if "router.weight" in key)
+    renamed_by_local_spec = any(layer + tables.TE_MLP_NORM in tensors for layer in routed)
+    return "local" if renamed_by_local_spec else tables.naming_of(tensors)
+
+
+def _stacked(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, Shape]:
     """The key that stacks this one, the place in the stack, and the stack's sizes."""
     match = _UNSTACKED.fullmatch(key)
     if not match:
         return key, (), ()
-    if match[2] is None:
-        return f"decoder.layers.{match[3]}", (int(match[1]),), (arch.num_layers,)
-    corner, counts = (int(match[1]), int(match[2])), (arch.num_layers, arch.num_experts)
-    return f"decoder.layers.mlp.experts.experts.{match[3]}", corner, counts
+    prefix, layer, expert, name = match.groups()
+    corner, counts = [], []
+    if layer and stacks_layers:
+        prefix, corner, counts = _ALL_LAYERS, [int(layer)], [arch.num_layers]
+    if expert:
+        prefix += "mlp.experts.experts."
+        corner, counts = [*corner, int(expert)], [*counts, arch.num_experts]
+    return prefix + name, tuple(corner), tuple(counts)
 
 
 def _with_whole_fc1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """With ``singleton_local_shards``, gate and up are saved apart, as weight_w and weight_v."""
     joined = dict(tensors)
-    for key in (key.removesuffix("_w") for key in tensors if key.endswith("fc1.weight_w")):
+    for key in (key.removesuffix("_w") for key in tensors if key.endswith(_GATES)):
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
         if (
             up
@@ -200,8 +228,10 @@ def _unstacked(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
         if not match:
             tensors[key] = tensor
             continue
-        for layer, held in unstack(tensor, match[1]):
-            prefix = tables.LAYER.format(layer=layer)
+        layers = {match[1]: tensor}
+        if match[1] == _ALL_LAYERS:
+            layers = {tables.LAYER.format(layer=n): held for n, held in unstack(tensor, None)}
+        for prefix, held in layers.items():
             if not match[2]:
                 tensors[prefix + match[4]] = held
                 continue

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -25,27 +26,23 @@ from ckptflow.layouts.base import (
 )
 from ckptflow.layouts.checkpoint import Description, Options, StoredTensors
 from ckptflow.layouts.configs import typed
-from ckptflow.layouts.megatron import arguments, folders, reading, stacks, stages, tables
+from ckptflow.layouts.megatron import (
+    arguments,
+    folders,
+    grid,
+    launch,
+    reading,
+    stacks,
+    stages,
+    tables,
+)
 from ckptflow.layouts.megatron.base import MegatronLayout
-from ckptflow.layouts.table import Entry, expand
+from ckptflow.layouts.megatron.grid import FILE, chunk_name, rank_file
+from ckptflow.layouts.table import Entry, Placer, expand
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, shared
 
-FILE = "model_optim_rng.pt"
 _RANK_FOLDER = re.compile(r"mp_rank(_\d{2,3}){1,3}")
-
-
-def rank_file(options: Options, tp: int, pp: int, ep: int) -> str:
-    folder = f"mp_rank_{tp:02d}"
-    if options.pp > 1:
-        folder += f"_{pp:03d}"
-    if options.ep > 1:
-        folder += f"_{ep:03d}"
-    return f"{folder}/{FILE}"
-
-
-def chunk_name(options: Options, chunk: int) -> str:
-    return f"model{chunk}" if options.vpp > 1 else "model"
 
 
 class Megatron(MegatronLayout):
@@ -56,6 +53,9 @@ class Megatron(MegatronLayout):
         "pp",
         "vpp",
         "ep",
+        "etp",
+        "pipeline",
+        "mtp_name",
         "first_stage_layers",
         "last_stage_layers",
         "norms",
@@ -63,23 +63,7 @@ class Megatron(MegatronLayout):
     )
 
     def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
-        routes = stages.routes(options.stage_layers)
-        experts_each = getattr(arch, "num_experts", 0) // options.ep
-
-        def place(template: str, index: dict[str, int], tp: int) -> Iterator[tuple[str, str]]:
-            first = template == tables.EMBEDDING
-            stage, local = (0 if first else len(options.stage_layers) - 1), dict(index)
-            if "layer" in index:
-                stage, local["layer"] = routes[index["layer"]]
-            holders: Collection[int] = range(options.ep)
-            if "expert" in index:
-                holder, local["expert"] = divmod(index["expert"], experts_each)
-                holders = [holder]
-            chunk, pp = divmod(stage, options.pp)
-            key = f"{chunk_name(options, chunk)}/{template.format_map(local)}"
-            return ((rank_file(options, tp, pp, ep), key) for ep in holders)
-
-        return expand(self.table(arch, options), arch, options, place)
+        return expand(self.table(arch, options), arch, options, _placer(arch, options))
 
     def find(self, folder: Place) -> list[Place]:
         ranks = sorted(folders.iteration_folder(folder).iterdir())
@@ -88,7 +72,7 @@ class Megatron(MegatronLayout):
         ]
 
     def claims(self, keys: Collection[str]) -> bool:
-        return any(".self_attention.linear_qkv.weight" in key for key in keys)
+        return any(".self_attention.linear_proj.weight" in key for key in keys)
 
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         folder = files[0].parent
@@ -107,20 +91,28 @@ class Megatron(MegatronLayout):
         for name, path in paths.items():
             state = first_state if path == files[0] else children(read_tree(path)) or {}
             stored[name] = dict(_model_tensors(state, path, options, local_experts))
-        ranks = [stored[rank_file(options, 0, pp, 0)] for pp in range(options.pp)]
-        prefixes = [f"{chunk_name(options, chunk)}/" for chunk in range(options.vpp)]
-        first = {key.removeprefix(prefixes[0]): tensor for key, tensor in ranks[0].items()}
+        chunks = _first_rank_of_each_stage(stored, options)
+        with_mtp = [n for n, chunk in enumerate(chunks) if any(k.startswith("mtp.") for k in chunk)]
         options = replace(
             options,
-            norms=tables.naming_of({key: t for rank in ranks for key, t in rank.items()}),
-            stage_layers=tuple(_layer_count(rank, prefix) for prefix in prefixes for rank in ranks),
+            norms=tables.naming_of(key for chunk in chunks for key in chunk),
+            stage_layers=tuple(map(_layer_count, chunks)),
+            mtp_stage=with_mtp[0] if with_mtp else None,
         )
-        if "class_token" in first:
-            found = reading.parse_clip(stored, first, args, options)
+        if "class_token" in chunks[0]:
+            found = reading.parse_clip(stored, chunks[0], args, options)
         else:
-            found = reading.parse_decoder(stored, first, args, options, folder, root)
+            found = reading.parse_decoder(stored, chunks, args, options, folder, root)
         found.notes += reading.training_notes(first_state)
         return found
+
+    def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
+        if problem := super().tp_problem(arch, options):
+            return problem
+        splits_experts = isinstance(arch, Decoder) and arch.num_experts and not arch.mlp_bias
+        if splits_experts and not options.etp and arch.ffn_size % options.tp:
+            return f"does not divide the {arch.ffn_size} MLP rows of each expert (see target.etp)"
+        return None
 
     def complete_options(self, arch: Decoder | Clip, options: Options) -> Options:
         if isinstance(arch, Clip) and options.pp > 1:
@@ -129,10 +121,11 @@ class Megatron(MegatronLayout):
             sizes = range(1, getattr(arch, "num_experts", 0) + 2)
             valid = ", ".join(str(n) for n in sizes if not self.ep_problem(arch, Options(ep=n)))
             raise CkptflowError(f"target.ep={options.ep} {problem}. Valid sizes: {valid}.")
+        options = stages.with_stages(options, arch.num_layers, getattr(arch, "mtp_layers", 0))
         return replace(
             options,
+            etp=_expert_tp(arch, options),
             norms=options.norms or "te",
-            stage_layers=stages.stage_layers(arch.num_layers, options),
             padded_vocab=arguments.padded_vocab(arch.vocab_size, options.tp) or None,
         )
 
@@ -140,18 +133,82 @@ class Megatron(MegatronLayout):
         arch = description.arch
         assert isinstance(arch, Decoder | Clip)
         args = arguments.written_args(arch, options, main_dtype(items), "torch")
-        extras = pickling.pairs(arguments.common_state(args, options))
-        folder, weights = folders.iteration_name(options.iteration), []
-        for name, held in by_file(items).items():
+        common = arguments.common_state(args, options)
+        folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
+        for name in grid.rank_files(options):
+            held = files.get(name, [])
+            filled = {item.key[0] for _, item in held}
+            chunks = (chunk_name(options, number) for number in range(options.vpp))
+            extras = pickling.pairs(common | {chunk: {} for chunk in chunks if chunk not in filled})
             states = tables.extra_states((entry.key for entry, _ in held), options.norms)
-            weights.append(one_file(f"{folder}/{name}", "torch", held, nones=states, extras=extras))
+            weights.append(
+                one_file(f"{folder}/{name}", "torch", held, nones=states, extras=shared(extras))
+            )
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
-            package.launch_flags = arguments.launch_flags(args, options, description.attachments)
-            package.warnings = arguments.launch_warnings(arch)
+            package.launch_flags = launch.flags(args, options, description.attachments)
+            package.warnings = launch.warnings(arch, options)
+            if arch.mtp_layers and not options.mtp_name:
+                package.warnings.append(
+                    "Newer Megatrons, such as 0.21, would not find the MTP layer in these files. "
+                    "For those, set target.mtp_name=mtp_model_layer, or use target=megatron_dist."
+                )
         else:
             package.notes = [tower_note(arch, options)]
         return package
+
+
+def _expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
+    if not isinstance(arch, Decoder) or not arch.num_experts:
+        return None
+    # Megatron cannot split experts that have biases.
+    sizes = range(1, 2 if arch.mlp_bias else options.tp + 1)
+    valid = [size for size in sizes if not options.tp % size and not arch.ffn_size % size]
+    if (etp := options.etp or valid[-1]) not in valid:
+        why = (
+            "split experts that have biases" if arch.mlp_bias else "divide TP and an expert's rows"
+        )
+        raise CkptflowError(
+            f"target.etp={etp} cannot {why}. Valid sizes: {', '.join(map(str, valid))}."
+        )
+    return None if etp == options.tp else etp
+
+
+def _placer(arch: Decoder | Clip, options: Options) -> Placer:
+    routes, last = stages.routes(options.stage_layers), len(options.stage_layers) - 1
+    has_mtp = bool(getattr(arch, "mtp_layers", 0))
+    mtp_stage = last if options.mtp_stage is None else options.mtp_stage
+    experts_each = getattr(arch, "num_experts", 0) // options.ep
+    holders: dict[tuple[int, int | None], list[tuple[int, int]]] = defaultdict(list)
+    for tp, ep in grid.ranks_of_a_stage(options):
+        holders[tp, None].append((tp, ep))
+        holders[tp % options.expert_tp, ep].append((tp, ep))
+
+    def outer_stages(key: str) -> set[int]:
+        if key.startswith("embedding."):  # MTP embeds the next token itself
+            return {0, mtp_stage} if has_mtp else {0}
+        if key.startswith(tables.FINAL_NORM) and has_mtp:
+            return {routes[-1][0]}
+        return {last}
+
+    def place(template: str, index: dict[str, int], share: int) -> Iterator[tuple[str, str]]:
+        local, expert_rank = dict(index), None
+        if "layer" not in index:
+            on = outer_stages(template)
+        elif index["layer"] < arch.num_layers:
+            stage, local["layer"] = routes[index["layer"]]
+            on = {stage}
+        else:
+            template, on = tables.mtp_template(template, options.mtp_name), {mtp_stage}
+            local["layer"] -= arch.num_layers
+        if "expert" in index:
+            expert_rank, local["expert"] = divmod(index["expert"], experts_each)
+        for chunk, pp in (divmod(stage, options.pp) for stage in sorted(on)):
+            key = f"{chunk_name(options, chunk)}/{template.format_map(local)}"
+            for tp, ep in holders[share, expert_rank]:
+                yield rank_file(options, tp, pp, ep), key
+
+    return place
 
 
 def tower_note(arch: Clip, options: Options) -> str:
@@ -180,19 +237,32 @@ def _split(
         seen.insert(1, 1)
     seen += [1, 1]
     options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
-    expert_tp = args.get("expert_tensor_parallel_size")
-    if args.get("num_experts") and expert_tp not in (None, options.tp):
-        raise CkptflowError(
-            f"{files[0]} has an expert tensor parallel size unlike its TP of {options.tp}, which "
-            "is not supported. Save the checkpoint as torch_dist."
-        )
+    etp = typed(args, "expert_tensor_parallel_size", int, files[0])
+    if args.get("num_experts") and etp and etp != options.tp:
+        if etp < 0 or options.tp % etp:
+            raise CkptflowError(
+                f"{files[0]} has an expert tensor parallel size that does not divide its TP of "
+                f"{options.tp}, so its ranks overwrote each other. Save it as torch_dist."
+            )
+        options = replace(options, etp=etp)
     limits.enforce("The number of ranks", options.tp * options.pp * options.ep, 16 * limits.REPEATS)
+    savers = replace(options, only_savers=True)
+    if options.etp and len(files) <= len(grid.rank_files(savers)):
+        options = savers
     folder = files[0].parent.parent
-    grid = itertools.product(range(options.tp), range(options.pp), range(options.ep))
-    paths = {(name := rank_file(options, *rank)): folder / name for rank in grid}
+    paths = {name: folder / name for name in grid.rank_files(options)}
     require_files(folder, paths.values())
     require_ranks(files, len(paths))
     return options, paths
+
+
+def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[dict[str, Tensor]]:
+    """In running order, under the keys of a model."""
+    chunks = []
+    for chunk, pp in itertools.product(range(options.vpp), range(options.pp)):
+        prefix, held = f"{chunk_name(options, chunk)}/", stored[rank_file(options, 0, pp, 0)]
+        chunks.append({k.removeprefix(prefix): t for k, t in held.items() if k.startswith(prefix)})
+    return chunks
 
 
 def _model_tensors(
@@ -209,6 +279,6 @@ def _model_tensors(
         yield from ((shared(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 
 
-def _layer_count(tensors: dict[str, Tensor], prefix: str) -> int:
-    pattern = re.compile(re.escape(prefix) + r"decoder\.layers\.(\d{1,4})\.")
+def _layer_count(tensors: dict[str, Tensor]) -> int:
+    pattern = re.compile(r"decoder\.layers\.(\d{1,4})\.")
     return 1 + max((int(m[1]) for m in map(pattern.match, tensors) if m), default=-1)

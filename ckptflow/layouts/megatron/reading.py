@@ -1,19 +1,22 @@
 """From a Megatron checkpoint's tensors and the records of its training, to what it states."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, bullets
+from ckptflow.base.errors import CkptflowError, bullets, some
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Facts
+from ckptflow.families.decoder.architecture import fitting_families
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
 from ckptflow.layouts.checkpoint import Options, StoredTensors
 from ckptflow.layouts.configs import stated, typed
-from ckptflow.layouts.megatron import stacks, tables, trained_with
+from ckptflow.layouts.megatron import grid, measuring, stacks, tables, trained_with
 from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
-from ckptflow.layouts.megatron.trained_with import Args, Training
+from ckptflow.layouts.megatron.block_args import Args
+from ckptflow.layouts.megatron.trained_with import Training
 from ckptflow.layouts.openai_clip import openai_defaults
 from ckptflow.layouts.table import measure
 from ckptflow.layouts.unsupported import refuse_special_tensors
@@ -21,7 +24,11 @@ from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Concat, Tensor, concat
 
 TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
-_HEAD = "output_layer.weight"
+# A whole record that lacks these is from before Megatron had them.
+_UNLESS_STATED = {
+    "router_scale": 1.0, "expert_groups": 1, "chosen_groups": 1, "rotary_fraction": 1.0,
+    "query_scalar": 0.0,
+}  # fmt: skip
 # With any other tokenizer Megatron never reads args.vocab_size, so it may be the base model's.
 _SIZED_BY_ARGS = (None, "NullTokenizer", "TikTokenizer")
 _UNPADDED_STACKS = ("model_dir", "hf_model_type", "patch_tokenizer_type")  # ms-swift's and Pai's
@@ -50,32 +57,44 @@ def parse_clip(
 
 def parse_decoder(
     stored: StoredTensors,
-    first: dict[str, Tensor],
+    stages: list[dict[str, Tensor]],
     args: Args,
     options: Options,
     folder: Place,
     root: Place,
 ) -> ParsedFiles:
-    """``first`` is the first stage's tensors on rank 0, and ``folder`` the iteration's."""
+    """``stages`` are each stage's tensors on rank 0, and ``folder`` the iteration's."""
     refuse_special_tensors(stored, str(folder))
-    keys = {key.rpartition("/")[2] for tensors in stored.values() for key in tensors}
-    has_experts = "decoder.layers.0.mlp.router.weight" in keys
-    measured = _measured(first, options)
-    if not (rows := measured.pop("vocab_size", None)):
+    keys = {key for tensors in stages for key in tensors}
+    if tables.EMBEDDING not in stages[0]:
         raise CkptflowError(
             f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
         )
     trainings = stacks.trainings(args, folder, root)
+    settings: Args = {}
+    for training in trainings:
+        settings = training.args | settings
+    # A model that is cut short may have only its dense layers left.
+    has_experts = any(key.endswith("mlp.router.weight") for key in keys) or bool(
+        settings.get("num_experts") and isinstance(settings.get("moe_layer_freq"), list)
+    )
     facts = _agreed_facts(trainings, has_experts, str(folder))
+    measured = measuring.measured(stages, options, bool(facts.get("attention_gate")))
+    if not (rows := measured.pop("vocab_size", None)):
+        raise CkptflowError(f"{folder} has a {tables.EMBEDDING} that is no matrix.")
+    if not measured["mtp_layers"]:  # trainers may leave it out of what they save
+        facts.pop("mtp_layers", None)
+    if "num_labels" in measured:
+        facts.pop("tied_embeddings", None)
+    _require_a_family(measured | facts, settings, str(folder))
     if facts.get("num_layers", measured["num_layers"]) != measured["num_layers"]:
         raise CkptflowError(
             f"{folder} holds {measured['num_layers']} layers, but its args say "
             f"{facts['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
         )
-    settings: Args = {}
-    for training in trainings:
-        settings = training.args | settings
-    implied = stated(settings, {"context_length": "seq_length"})
+    implied = stated(settings, {"context_length": "seq_length"}) | {"parallel_residual": False}
+    if not (granted := _unrecorded_block(trainings)):
+        implied |= _UNLESS_STATED
     if "window_size" in settings:
         implied["sliding_window"] = None
     return ParsedFiles(
@@ -85,29 +104,51 @@ def parse_decoder(
         facts=facts,
         config=" and ".join(training.name for training in trainings),
         implied=implied,
-        defaults={"context_length": 4096, "tied_embeddings": _HEAD not in keys},
+        defaults={"context_length": 4096, "tied_embeddings": tables.HEAD not in keys},
         placeholders={"vocab_size": rows},
-        granted=_unrecorded_block(trainings),
+        granted=granted,
+        parts=_parts(stored, options),
         unknown_settings=[each for t in trainings for each in trained_with.unknown_in(t)],
         vocabulary=_vocabulary(stored, options, rows, settings, folder),
         options=replace(options, padded_vocab=rows),
     )
 
 
-def _measured(first: dict[str, Tensor], options: Options) -> Facts:
-    rules = tables.decoder_table(options.norms)
-    facts = measure(rules, Decoder, first, options.tp) | {"num_layers": sum(options.stage_layers)}
-    fused = first.get("decoder.layers.0.self_attention.linear_qkv.weight")
-    if fused and fused.shape and fused.shape[0] * options.tp > facts.get("q_size", 0) > 0:
-        facts["kv_size"] = (fused.shape[0] * options.tp - facts["q_size"]) // 2
-    return facts
+def _parts(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
+    parts: dict[str, list[tuple[str, str]]] = {"mtp": [], "vision": []}
+    pp, chunk = (options.mtp_stage or 0) % options.pp, (options.mtp_stage or 0) // options.pp
+    with_mtp = {grid.rank_file(options, tp, pp, ep) for tp, ep in grid.ranks_of_a_stage(options)}
+    second_embedding = f"{grid.chunk_name(options, chunk)}/embedding."
+    for rank, tensors in stored.items():
+        for key in tensors:
+            name = key.rpartition("/")[2]
+            copied = options.mtp_stage and rank in with_mtp and key.startswith(second_embedding)
+            if name.startswith("mtp.") or copied:
+                parts["mtp"].append((rank, key))
+            elif name.startswith(("vision_model.", "visual.")):
+                parts["vision"].append((rank, key))
+    return parts
+
+
+def _simplified(facts: Facts) -> Facts:
+    """Unless a value is of the wrong type, which resolving the facts will name."""
+    try:
+        return Decoder.simplified(facts)
+    except (TypeError, OverflowError, MemoryError):
+        return facts
+
+
+def _require_a_family(facts: Facts, settings: Args, where: str) -> None:
+    if not fitting_families(_simplified(facts)):
+        unusual = some(trained_with.unlike_llama(settings), 12) or "this mixture of tensors"
+        raise trained_with.no_family_has(where, unusual)
 
 
 def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> Facts:
     facts: Facts = {}
     conflicts = []
     for training in trainings:
-        its_own = Decoder.simplified(trained_with.decoder_facts(training, has_experts, where))
+        its_own = _simplified(trained_with.decoder_facts(training, has_experts, where))
         for name, value in its_own.items():
             if facts.setdefault(name, value) != value and name != "context_length":
                 conflicts.append(
@@ -133,7 +174,8 @@ def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
 def _vocabulary(
     stored: StoredTensors, options: Options, rows: int, settings: Args, folder: Place
 ) -> PaddedVocabulary:
-    matrices = [m for name in (tables.EMBEDDING, _HEAD) if (m := _whole(stored, name, options))]
+    whole = (_whole(stored, name, options) for name in (tables.EMBEDDING, tables.HEAD))
+    matrices = [matrix for matrix in whole if matrix and matrix.shape[0] == rows]
     tp = typed(settings, "tensor_model_parallel_size", int, folder)
     if not tp:  # torch_dist has a chunk for each tensor rank
         tp = len(matrices[0].parts) if matrices and isinstance(matrices[0], Concat) else 1
@@ -156,8 +198,11 @@ def _vocabulary(
 
 def _whole(stored: StoredTensors, name: str, options: Options) -> Tensor | None:
     """A matrix over all tensor ranks; None if it is absent, or its pieces do not fit."""
-    held = (t for rank in stored.values() for k, t in rank.items() if k.rpartition("/")[2] == name)
-    pieces = list(held)[:: options.ep]
+    by_tensor_rank: dict[str, Tensor] = {}
+    for rank, tensors in stored.items():
+        for key in (key for key in tensors if key.rpartition("/")[2] == name):
+            by_tensor_rank.setdefault("".join(re.findall(r"\d+", rank)[:1]), tensors[key])
+    pieces = list(by_tensor_rank.values())
     if len(pieces) != options.tp or len({(piece.dtype, piece.shape) for piece in pieces}) != 1:
         return None
     return concat(pieces) if len(pieces[0].shape) == 2 and pieces[0].size else None

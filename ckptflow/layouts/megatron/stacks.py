@@ -10,7 +10,8 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import children
 from ckptflow.layouts.base import Companions
 from ckptflow.layouts.configs import stated, typed
-from ckptflow.layouts.megatron.trained_with import Args, Training, window_of
+from ckptflow.layouts.megatron.block_args import Args, window_of
+from ckptflow.layouts.megatron.trained_with import Training
 from ckptflow.storage import Place
 from ckptflow.storage.files import optional_json, read_json, read_yaml
 
@@ -35,7 +36,7 @@ _NEMO_ROPE = {
 }
 # Another class may compute what none of its settings shows. These are compared, never imported.
 _PLAIN_CLASSES = re.compile(
-    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?GPTModel(Builder|Config|Provider)"
+    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?(GPT|MLA|Hybrid)Model(Builder|Config|Provider)"
     r"|megatron\.bridge\.models\.(llama|mistral|qwen)\.[\w.]*"
     r"\b(CodeLlama|Llama(2|3|31|32)?|Mistral\w*|Qwen(2|25|3|3MoE))ModelProvider\w*"
     r"|nemo\.collections\.llm\.gpt\.model\.(base|llama|mistral|mixtral|qwen2|qwen3)"

@@ -1,7 +1,14 @@
 """Which layers each pipeline stage holds."""
 
+import re
+
+from msgspec.structs import replace
+
+from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.checkpoint import Options
+
+_LONGEST = 2 * limits.REPEATS
 
 
 def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
@@ -26,7 +33,8 @@ def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
         valid = ", ".join(str(n) for n in range(1, layers + 1) if layers % n == 0)
         raise CkptflowError(
             f"target.pp={pp} does not divide the {layers} layers. Valid sizes: {valid}. "
-            "For others, set target.first_stage_layers and target.last_stage_layers."
+            "For others, set target.first_stage_layers and target.last_stage_layers, or "
+            "target.pipeline."
         )
     counts = [fixed.get(rank) or rest // others for rank in range(pp)]
     if any(count % vpp for count in counts):
@@ -40,3 +48,46 @@ def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
 def routes(counts: tuple[int, ...]) -> list[tuple[int, int]]:
     """For each layer of the model: its virtual stage, and its number there."""
     return [(stage, local) for stage, count in enumerate(counts) for local in range(count)]
+
+
+def with_stages(options: Options, layers: int, mtp_layers: int) -> Options:
+    """The options with each stage's layers, from the sizes or from a layout string."""
+    if options.pipeline is None:
+        return replace(options, stage_layers=stage_layers(layers, options))
+    stages = _expanded(options.pipeline).split("|")
+    vpp, rest = divmod(len(stages), options.pp)
+    with_mtp = [number for number, stage in enumerate(stages) if "m" in stage]
+    problem = None
+    if "".join(stages) != "E" + "t" * layers + "m" * mtp_layers + "L":
+        problem = f"must have E, {layers} times t, {mtp_layers} times m, and L, in that order"
+    elif "E" not in stages[0] or "L" not in stages[-1]:
+        problem = "must begin with E and end with L"
+    elif rest or options.vpp not in (1, vpp) or (vpp > 1 and options.pp == 1):
+        problem = f"has {len(stages)} stages, which must be target.pp x target.vpp"
+    elif len(with_mtp) > 1 or any(_too_early(stage, vpp, options.pp) for stage in with_mtp):
+        problem = "must have every m on one stage: the last of a rank, and not of the first rank"
+    elif options.first_stage_layers or options.last_stage_layers:
+        problem = "takes the place of target.first_stage_layers and target.last_stage_layers"
+    if problem:
+        raise CkptflowError(f"target.pipeline={options.pipeline:.200} {problem}.")
+    counts = tuple(stage.count("t") for stage in stages)
+    mtp_stage = with_mtp[0] if with_mtp and with_mtp[0] != len(stages) - 1 else None
+    return replace(options, vpp=vpp, stage_layers=counts, mtp_stage=mtp_stage)
+
+
+def _too_early(stage: int, vpp: int, pp: int) -> bool:
+    return pp > 1 and stage <= (vpp - 1) * pp
+
+
+def _expanded(layout: str) -> str:
+    """Megatron repeats groups first, and then single letters."""
+
+    def repeat(match: re.Match[str]) -> str:
+        limits.enforce("A repeat in target.pipeline", len(match[1]) * int(match[2]), _LONGEST)
+        return match[1] * int(match[2])
+
+    layout = layout.replace(",", "")
+    for pattern in (r"\(([^()]+)\)\*(\d{1,9})", r"(.)\*(\d{1,9})"):
+        limits.enforce("The length of target.pipeline", len(layout), _LONGEST)
+        layout = re.sub(pattern, repeat, layout)
+    return layout

@@ -1,0 +1,53 @@
+"""Rotary positions and their scalings."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ckptflow.families.base import Facts, Length, Positive, PositiveOrZero, Share
+
+LLAMA3_BANDS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context")
+YARN = (
+    "rope_original_context", "yarn_beta_fast", "yarn_beta_slow", "yarn_mscale",
+    "yarn_mscale_all_dim", "yarn_truncate",
+)  # fmt: skip
+SCALINGS = {
+    "default": (),
+    "linear": ("rope_factor",),
+    "llama3": ("rope_factor", *LLAMA3_BANDS),
+    "yarn": ("rope_factor", *YARN),
+}
+SCALING_FACTS = frozenset(SCALINGS["llama3"] + SCALINGS["yarn"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    rope_theta: Positive
+    rotary_fraction: Share = 1.0  # of each head
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_factor: Positive = 1.0
+    rope_low_freq_factor: Positive = 1.0
+    rope_high_freq_factor: Positive = 4.0
+    rope_original_context: Length = 8192
+    yarn_beta_fast: Positive = 32.0
+    yarn_beta_slow: Positive = 1.0
+    yarn_mscale: PositiveOrZero = 1.0
+    yarn_mscale_all_dim: PositiveOrZero = 0.0
+    yarn_truncate: bool = True
+
+    def yarn_gain(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.rope_factor, 1))
+
+
+def simplified_rope(facts: Facts) -> Facts:
+    facts = dict(facts)
+    if facts.get("learned_positions"):  # nothing turns, whatever a config says
+        facts |= {"rope_theta": 1e4, "rope_type": "default", "rotary_fraction": 1.0}
+    if facts.get("rope_type") in SCALINGS:
+        if facts.get("rope_factor") == 1:
+            facts["rope_type"] = "default"
+        for name in SCALING_FACTS.difference(SCALINGS[facts["rope_type"]]):
+            facts.pop(name, None)
+    if isinstance(facts.get("yarn_mscale"), float):  # it may come from a logarithm
+        facts["yarn_mscale"] = round(facts["yarn_mscale"], 9)
+    return facts

@@ -1,0 +1,18 @@
+from ckptflow.families.decoder.blocks import Attention, GatedMlp
+from ckptflow.families.decoder.family import Family, register
+
+register(
+    Family(
+        "phi3",
+        "Phi3ForCausalLM",
+        layer=lambda *_: (Attention, GatedMlp),
+        keys={"sliding_window": "sliding_window", "rotary_fraction": "partial_rotary_factor"},
+        defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
+        scales_rope=False,  # it takes "yarn" to mean LongRoPE
+        harmless="embd_pdrop full_attn_mod interpolate_factor original_max_position_embeddings "
+        "resid_pdrop",
+        own_code=True,
+        names={"self_attn.qkv_proj.weight": "q k v", "mlp.gate_up_proj.weight": "gate up"},
+        usual=True,
+    )
+)

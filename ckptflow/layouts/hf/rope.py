@@ -1,0 +1,113 @@
+"""RoPE in config.json, in both directions."""
+
+import math
+from typing import Any
+
+from ckptflow.base.errors import UnsupportedError
+from ckptflow.families import Decoder
+from ckptflow.families.base import Facts, Positive
+from ckptflow.families.decoder.spellings import setting
+from ckptflow.layouts.checkpoint import UnknownSetting
+from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+
+Config = dict[str, Any]
+_CONFIG = "config.json"
+_ORIGINAL = "original_max_position_embeddings"
+LLAMA3_KEYS = {
+    "rope_factor": "factor",
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_context": _ORIGINAL,
+}
+_SCALING_KEYS = {
+    "default": {},
+    "linear": {"rope_factor": "factor"},
+    "llama3": LLAMA3_KEYS,
+    "yarn": {"rope_factor": "factor"},
+}
+_YARN_KEYS = {
+    "rope_original_context": _ORIGINAL,
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+_ANY_TYPE = {"rope_theta": "rope_theta", "rotary_fraction": "partial_rotary_factor"}
+# How images are given positions. For text, all three of their axes are the same.
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+_KNOWN = {
+    "rope_type", "type", "attention_factor", "mscale", "mscale_all_dim", "truncate", *FOR_IMAGES,
+    *_ANY_TYPE.values(), *_YARN_KEYS.values(), *LLAMA3_KEYS.values(),
+}  # fmt: skip
+
+
+def with_one_rope(config: Config) -> Config:
+    """Gemma 3's two sets of ``rope_parameters``, under the keys that it had in transformers 4."""
+    by_layer = typed(config, "rope_parameters", dict, _CONFIG)
+    if "full_attention" not in by_layer:
+        return config
+    local = rope_facts(typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
+    if local["rope_type"] != "default":
+        raise UnsupportedError("RoPE scaling in the layers with a window is not supported")
+    full = typed(by_layer, "full_attention", dict, _CONFIG)
+    full = full | typed(config, "rope_scaling", dict, _CONFIG)
+    base = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+    return config | {"rope_parameters": full, "rope_scaling": None} | base
+
+
+def rope_of(config: Config, default: Config) -> Config:
+    """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
+    newer = typed(config, "rope_parameters", dict, _CONFIG)
+    rope = typed(config, "rope_scaling", dict, _CONFIG) or newer or default
+    theta = rope.get("rope_theta") or config.get("rope_theta")
+    if newer.get("rope_theta", theta) != theta:  # transformers would drop the newer one in silence
+        raise UnsupportedError(
+            "rope_scaling hides the theta in rope_parameters; state that as rope_theta too"
+        )
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        rope = {_ORIGINAL: config.get("max_position_embeddings")} | rope
+    return rope | stated(config, {_ORIGINAL: _ORIGINAL})
+
+
+def rope_facts(rope: Config, where: str) -> tuple[Facts, list[UnknownSetting]]:
+    """What a ``rope_scaling`` or ``rope_parameters`` says."""
+    rope_type = typed(rope, "rope_type", str, where) or typed(rope, "type", str, where) or "default"
+    if rope_type not in _SCALING_KEYS:
+        raise UnsupportedError(f"the RoPE type {rope_type!r} is not supported")
+    if lacking := [key for key in _SCALING_KEYS[rope_type].values() if rope.get(key) is None]:
+        raise UnsupportedError(f"its {rope_type} RoPE scaling lacks {lacking[0]}")
+    facts = {"rope_type": rope_type} | stated(rope, _ANY_TYPE | _SCALING_KEYS[rope_type])
+    if rope_type == "yarn":
+        facts |= _yarn_facts(rope, where)
+    return facts, unknown_settings(rope, _KNOWN, where, "rope_scaling.")
+
+
+def _yarn_facts(rope: Config, where: str) -> Facts:
+    given = {key: value for key, value in rope.items() if value}
+    facts = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0} | stated(given, _YARN_KEYS)
+    factor = setting(rope, "factor", Positive, where=where)
+    mscale, all_dim = given.get("mscale"), given.get("mscale_all_dim")
+    gain = setting(rope, "attention_factor", Positive | None, where=where)
+    if gain is not None and (gain != 1 or factor > 1):
+        if gain < 1 or factor <= 1 or all_dim:
+            raise UnsupportedError(f"YaRN's attention_factor={gain:g} is not supported here")
+        mscale = (gain - 1) / (0.1 * math.log(factor))
+    elif not (mscale and all_dim):
+        if all_dim or mscale not in (None, 1):  # transformers and DeepSeek's own code then differ
+            raise UnsupportedError("YaRN needs both mscale and mscale_all_dim, or neither")
+        mscale = 1.0
+    return facts | {
+        "yarn_mscale": mscale,
+        "yarn_mscale_all_dim": all_dim or 0.0,
+        "yarn_truncate": bool(rope.get("truncate", True)),
+    }
+
+
+def scaling_of(arch: Decoder) -> Config:
+    scaling = {"rope_type": arch.rope_type} | as_config(arch, _SCALING_KEYS[arch.rope_type])
+    if arch.rope_type != "yarn":
+        return scaling
+    scaling |= {"type": "yarn"} | as_config(arch, _YARN_KEYS)  # DeepSeek's own code reads "type"
+    if arch.yarn_mscale_all_dim:
+        scaling |= {"mscale": arch.yarn_mscale, "mscale_all_dim": arch.yarn_mscale_all_dim}
+    elif arch.yarn_mscale != 1:
+        scaling["attention_factor"] = arch.yarn_gain(arch.yarn_mscale)
+    return scaling if arch.yarn_truncate else scaling | {"truncate": False}

@@ -1,0 +1,105 @@
+"""The flags to launch Megatron-LM with, and warnings of what no flag can say."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ckptflow.families import Decoder
+from ckptflow.layouts.checkpoint import Attachments, Options
+from ckptflow.layouts.megatron.arguments import OUTPUT
+
+_SPLIT = {
+    "tensor_model_parallel_size": "--tensor-model-parallel-size",
+    "pipeline_model_parallel_size": "--pipeline-model-parallel-size",
+    "virtual_pipeline_model_parallel_size": "--num-virtual-stages-per-pipeline-rank",
+    "decoder_first_pipeline_num_layers": "--decoder-first-pipeline-num-layers",
+    "decoder_last_pipeline_num_layers": "--decoder-last-pipeline-num-layers",
+    "expert_model_parallel_size": "--expert-model-parallel-size",
+}
+# What --use-checkpoint-args does not restore, in some release. Each flag is its argument's name.
+_UNRESTORED = """
+expert_tensor_parallel_size pipeline_model_parallel_layout transformer_impl norm_epsilon
+use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor window_size
+window_attn_skip_freq qk_layernorm softmax_type attention_output_gate apply_layernorm_1p
+multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type
+rotary_scaling_factor original_max_position_embeddings mscale mscale_all_dim
+yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow experimental_attention_variant
+linear_attention_freq linear_num_key_heads linear_num_value_heads linear_key_head_dim
+linear_value_head_dim linear_conv_kernel_dim quick_geglu glu_linear_offset
+activation_func_clamp_value moe_router_score_function moe_router_enable_expert_bias moe_router_dtype
+moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk
+moe_shared_expert_intermediate_size moe_shared_expert_gate mtp_num_layers bf16 fp16
+"""
+_UNLESS_OFF = ("bias_gelu_fusion", "yarn_correction_range_round_to_int")
+# Only newer releases have a flag for this, so it is left out where they all take it anyway.
+_DEFAULTS = {"original_max_position_embeddings": 4096}
+
+
+def _flag(name: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        value = ",".join(map(str, value))
+    elif isinstance(value, list):
+        value = str(value).replace(" ", "")
+    return name if value is True else f"{name} {shlex.quote(str(value))}"
+
+
+def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
+    for key, name in _SPLIT.items():
+        is_size = key.endswith("parallel_size")
+        from_the_layout = options.pipeline and key.startswith("virtual")
+        if args.get(key) and not (is_size and args[key] == 1) and not from_the_layout:
+            yield _flag(name, args[key])
+    for key in _UNRESTORED.split():
+        value = args.get(key)
+        if value is not None and value is not False and value != _DEFAULTS.get(key):
+            yield _flag("--" + key.replace("_", "-"), value)
+    yield from ("--no-" + key.replace("_", "-") for key in _UNLESS_OFF if args.get(key) is False)
+
+
+def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:
+    found = [f"--load {OUTPUT}", "--use-checkpoint-args", *_model_flags(args, options)]
+    if args.get("num_experts") and args["tensor_model_parallel_size"] > 1:
+        found.append("--sequence-parallel")  # Megatron requires it to train experts with TP
+    if options.iteration:  # Megatron looks for both, except in a release
+        found += ["--no-load-optim", "--no-load-rng"]
+    if "tokenizer_config.json" in attachments.side_files and not options.tokenizer_model:
+        found += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
+    return found
+
+
+def warnings(arch: Decoder, options: Options) -> list[str]:
+    found = _lost_rope_factor(arch)
+    if arch.kv_rank and (arch.yarn_beta_fast, arch.yarn_beta_slow) != (32, 1):
+        found.append(
+            f"Make sure that your script sets beta_fast={arch.yarn_beta_fast:g} and beta_slow="
+            f"{arch.yarn_beta_slow:g} in MLATransformerConfig. They have no flag."
+        )
+    if arch.kv_rank and not arch.q_rank and options.norms == "te":
+        found.append(
+            "megatron-core 0.21 adds a norm to linear_q_proj that this model does not have. "
+            "Use 0.16, or Megatron-Bridge, which removes it."
+        )
+    if arch.post_norms:
+        found.append(
+            "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
+            "norms, its scaled embedding, its activation or the RoPE base of its windows."
+        )
+    if arch.num_labels:
+        found.append(
+            f"Your trainer must put an unsplit linear layer of {arch.num_labels} outputs in "
+            "output_layer's place. No flag does."
+        )
+    return found
+
+
+def _lost_rope_factor(arch: Decoder) -> list[str]:
+    if arch.rope_type == "linear":
+        keyword = f"seq_len_interpolation_factor={arch.rope_factor:g}"
+    elif arch.rope_type == "llama3" and arch.rope_factor != 8:
+        keyword = f"rope_scaling_factor={arch.rope_factor:g}"
+    else:
+        return []
+    return [
+        f"Make sure that your script passes {keyword} to GPTModel. Megatron-LM's gpt_builders.py "
+        "accepts the flag but does not pass it on, which changes outputs."
+    ]

@@ -1,0 +1,49 @@
+"""The parts of a model that ``source.skip`` can leave out: a vision tower, and MTP layers."""
+
+from typing import Any, NamedTuple
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.base.units import count
+from ckptflow.families import Opaque
+from ckptflow.layouts.base import ParsedFiles
+from ckptflow.layouts.checkpoint import in_rank
+from ckptflow.layouts.hf.decoder_config import MTP_KEYS
+from ckptflow.tensors.recipes import Tensor
+
+_WORDS = {"vision": "the vision tower", "mtp": "MTP"}
+
+
+class Parts(NamedTuple):
+    tower: dict[str, Tensor]  # unless it is skipped
+    skipped: list[str]  # in words
+
+
+def take_apart(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> Parts:
+    """Remove the tower, and whatever is skipped, from what was parsed."""
+    if "vision" in skip and parsed.family is Opaque:
+        raise CkptflowError(
+            f"source.skip cannot tell the vision tower of {path}, which is of no known family "
+            f"({parsed.no_family})."
+        )
+    taken = {
+        part: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in places}
+        for part, places in parsed.parts.items()
+        if places and (part in skip or part == "vision")
+    }
+    if "mtp" in taken and parsed.family is Opaque:
+        shapes = parsed.facts["tensors"].items()
+        parsed.facts["tensors"] = {key: shape for key, shape in shapes if key not in taken["mtp"]}
+        shared = parsed.facts["shared"].items()
+        parsed.facts["shared"] = {key: name for key, name in shared if key not in taken["mtp"]}
+        parsed.hf_config = _without_mtp(parsed.hf_config)
+    elif "mtp" in taken:
+        parsed.facts["mtp_layers"] = 0
+    skipped = [f"{_WORDS[p]} ({count(len(taken[p]), 'tensor')})" for p in taken if p in skip]
+    return Parts({} if "vision" in skip else taken.get("vision", {}), skipped)
+
+
+def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:
+    config = config | {key: 0 for key in MTP_KEYS.values() if key in config}
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = text | {key: 0 for key in MTP_KEYS.values() if key in text}
+    return config

@@ -1,0 +1,53 @@
+"""Each of the newer families, through Megatron and back, with transformers as the judge."""
+
+import pytest
+import torch
+
+import ckptflow
+from tests import models, support
+
+TEXT_ONLY = [name for name in models.NEWER if "vision" not in name]
+
+
+def splits_of(source):
+    facts = ckptflow.open_checkpoint(source).architecture
+    splits = [
+        ("megatron", {"tp": 2, "pp": 2, "vpp": 2}),
+        ("megatron", {"tp": 2, "norms": "local"}),
+        ("megatron_dist", {}),
+        ("megatron_dist", {"norms": "local"}),
+    ]
+    if facts["num_experts"]:
+        splits.append(("megatron", {"tp": 2, "ep": 3, "etp": 1}))
+    mtp = "m" * facts["mtp_layers"]
+    return [*splits, ("megatron", {"pp": 3, "pipeline": f"E|t||t*2|t{mtp}|L"})]
+
+
+def assert_same_outputs(folder, expected):
+    """To the last bit, unless a delta net's norm was rounded or transformers has another class."""
+    torch.testing.assert_close(models.logits(folder), models.logits(expected), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", TEXT_ONLY)
+def test_through_megatron_and_back(name, hf_model, tmp_path):
+    source = hf_model(name)
+    for number, (target, settings) in enumerate(splits_of(source)):
+        there = ckptflow.convert(
+            source, tmp_path / f"{number}", target, verify="logits", **settings
+        )
+        assert there.manifest["assumptions"] == []
+        assert ckptflow.diff(source, there.path).same
+        back = ckptflow.convert(there.path, tmp_path / f"{number} back").path
+        assert ckptflow.diff(source, back).fields == {}
+    assert_same_outputs(back, source)
+    if not name.startswith(("qwen3_next", "qwen3_5")):
+        models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(source))
+
+
+@pytest.mark.parametrize("name", [name for name in TEXT_ONLY if name != "gemma3"])
+@pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
+def test_megatrons_args_alone_give_the_same_model(name, target, hf_model, tmp_path):
+    there = support.as_foreign(support.convert(hf_model(name), tmp_path, target))
+    back = ckptflow.convert(there, tmp_path / "back")
+    assert back.manifest["assumptions"] == []
+    assert_same_outputs(back.path, hf_model(name))
