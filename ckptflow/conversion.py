@@ -67,8 +67,15 @@ def for_its_target(request: Request) -> Request:
 def _was_written_opaque(request: Request) -> bool:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
     output, source = user_place(request.output), request.source
-    if request.overwrite or source.facts or source.skip or not (output / MANIFEST).is_file():
+    if source.facts or source.skip or not (output / MANIFEST).is_file():
         return False
+    if request.overwrite:  # then it may hold any other model
+        try:
+            earlier_source = manifests.read_manifest(output).source
+        except CkptflowError:
+            return False
+        if Place(earlier_source.path).resolve() != user_place(source.path).resolve():
+            return False
     record = read_sidecar(output)
     return (record.family, record.layout) == (Opaque.family, request.target.layout)
 

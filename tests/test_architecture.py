@@ -22,22 +22,21 @@ LOWEST_FIRST = [
 
 
 def test_the_example_adds_a_family(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "phi3", None)  # so that it is taken out again
+    monkeypatch.setitem(FAMILIES, "seed_oss", None)  # so that it is taken out again
     exec(FAMILY, {})
-    sizes = {key: value for key, value in models.SIZES.items() if key != "head_dim"}
-    config = transformers.Phi3Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    models.randomise(transformers.Phi3ForCausalLM(config)).save_pretrained(tmp_path / "phi")
+    config = transformers.SeedOssConfig(**models.SIZES)
+    models.randomise(transformers.SeedOssForCausalLM(config)).save_pretrained(tmp_path / "in")
 
-    ckptflow.convert(tmp_path / "phi", tmp_path / "megatron", "megatron", tp=2, pp=2)
+    ckptflow.convert(tmp_path / "in", tmp_path / "megatron", "megatron", tp=2, verify="logits")
     back = ckptflow.convert(tmp_path / "megatron", tmp_path / "back").path
-    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(tmp_path / "phi"))
-    expected = models.logits(tmp_path / "phi")
+    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(tmp_path / "in"))
+    expected = models.logits(tmp_path / "in")
     assert torch.equal(models.logits(back), expected)
-    # With no record of its type it reads as a Llama, which shows whether the rows were cut right.
+    # With no record of its type it reads as a Qwen2, which computes the same.
     (tmp_path / "megatron/ckptflow.json").unlink()
-    llama = ckptflow.convert(tmp_path / "megatron", tmp_path / "llama").path
-    assert isinstance(models.load_strictly(llama), transformers.LlamaForCausalLM)
-    torch.testing.assert_close(models.logits(llama), expected, atol=1e-4, rtol=0)
+    qwen = ckptflow.convert(tmp_path / "megatron", tmp_path / "qwen").path
+    assert isinstance(models.load_strictly(qwen), transformers.Qwen2ForCausalLM)
+    torch.testing.assert_close(models.logits(qwen), expected, atol=1e-4, rtol=0)
 
 
 def test_the_example_adds_a_layout(hf_model, tmp_path, monkeypatch):

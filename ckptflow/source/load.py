@@ -38,7 +38,10 @@ def load(source: Source) -> Checkpoint:
         if source.facts or source.base:  # then it is those that are meant to fit
             raise
         return _under_its_own_names(located, source, str(error).rstrip("."), warn=True)
-    if source.resharding and not _is_written_as_it_is(checkpoint, model):
+    if isinstance(checkpoint.description.arch, Opaque):
+        return checkpoint
+    was_opaque = _sidecar_of(located).family == Opaque.family
+    if source.resharding and (was_opaque or not _is_written_as_it_is(checkpoint, model)):
         return _under_its_own_names(located, source, "its family would write other keys")
     return checkpoint
 
@@ -58,12 +61,11 @@ def _may_keep_its_names(located: SourceFiles, source: Source) -> bool:
 
 def _is_written_as_it_is(checkpoint: Checkpoint, model: Model) -> bool:
     description = checkpoint.description
-    if isinstance(description.arch, Opaque):
-        return True
     if checkpoint.tower or checkpoint.renamed or model.replicas:
         return False
-    entries = LAYOUTS[description.layout].entries(description.arch, description.options)
-    return checkpoint.stored[""].keys() <= {entry.key for entry in entries}
+    arch = description.arch
+    entries = LAYOUTS[description.layout].entries(arch, description.options)
+    return checkpoint.stored[""].keys() == {e.key for e in entries if e.name not in arch.ties()}
 
 
 def _under_its_own_names(
@@ -117,7 +119,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     said = Statements(recorded, source.facts, base.facts, base.name, sidecar.random_weights)
     tower, skipped = parts.take_apart(parsed, source.skip, path)
     if "mtp" in source.skip:
-        said = _without(said, "mtp_layers")
+        said = _without(said, "mtp_layers", "mtp_repeats_vocabulary")
     tokenizer = Tokenizer(around.side_files)
     trimmed = None
     if parsed.vocabulary:
@@ -283,9 +285,9 @@ def _is_our_own_padding(padded: PaddedVocabulary, said: Statements, located: Sou
     return vocabulary.rows_in_use(padded.matrices, padded.rows, size) == size
 
 
-def _without(said: Statements, fact: str) -> Statements:
+def _without(said: Statements, *names: str) -> Statements:
     recorded, given, base = (
-        {name: value for name, value in statement.items() if name != fact}
+        {name: value for name, value in statement.items() if name not in names}
         for statement in (said.recorded, said.given, said.base)
     )
     return said._replace(recorded=recorded, given=given, base=base)

@@ -1,11 +1,14 @@
 """verify=logits: its forward pass is transformers', and it sees what a round trip cannot."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import ckptflow
 from ckptflow.base.errors import VerificationError
+from ckptflow.checks import forward as passes
 from ckptflow.checks import logits
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.stream import Reader
@@ -127,3 +130,23 @@ def test_logits_that_would_prove_nothing_are_refused(llama, tmp_path):
     support.edit_weights(llama / WEIGHTS, lambda weights: weights[key].fill_(torch.nan))
     assert "NaN at layer 2's MLP" in refusal(llama, tmp_path, verify="logits")
     assert ckptflow.convert(llama, tmp_path / "out").manifest["verification"]["level"] == "exact"
+
+
+@pytest.mark.parametrize("name", [*models.NEWER, "parallel"])
+def test_the_forward_pass_of_the_newer_families_is_that_of_transformers(hf_model, tmp_path, name):
+    if name == "parallel":
+        source = shutil.copytree(hf_model("gpt_neox"), tmp_path / name)
+        support.edit_json(source / "config.json", use_parallel_residual=True)
+    else:
+        source = hf_model(name)
+    tokens, positions = models.TOKENS[0].numpy(), np.arange(24)
+    found = forward(source, tokens, positions)
+    np.testing.assert_allclose(found, models.logits(source)[0], atol=2e-4, rtol=0)
+    if name.endswith("_mtp"):
+        with Reader() as reader:
+            model = logits.consumer_of(support.read(source)[0], reader)
+            x = passes.embedded(model, tokens, positions)
+            x = passes.through(passes.trunk(model, positions), x)
+            x = passes.through(passes.mtp(model, 4, tokens, positions), x)
+            found = model.logits(x[0, :-1])
+        np.testing.assert_allclose(found, models.mtp_logits(source)[0], atol=2e-4, rtol=0)

@@ -224,7 +224,7 @@ def test_an_unknown_model_is_told_its_targets(tmp_path, target):
 
 
 def test_a_decoder_is_told_its_targets(hf_model, tmp_path):
-    with pytest.raises(CkptflowError, match="Llama-like decoder") as refusal:
+    with pytest.raises(CkptflowError, match="it is a decoder") as refusal:
         ckptflow.convert(hf_model(), tmp_path / "out", "openai_clip")
     listed = str(refusal.value).partition("targets are: ")[2].rstrip(".").split(", ")
     assert {"hf", "meta", "megatron", "mindspore"} <= set(listed)

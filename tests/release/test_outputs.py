@@ -6,7 +6,6 @@ import pytest
 import transformers
 
 import ckptflow
-from ckptflow.families.decoder.family import FAMILIES
 from ckptflow.layouts import LAYOUTS
 from tests import models, support
 from tests.support import verify_folder
@@ -36,6 +35,7 @@ CASES = [
     ("gpt2", "hf", {"shards": 2}),
     ("gpt2", "hf_bin", {"shards": 2}),
 ]
+OPAQUE = ("phi3", "gpt2")
 EACH_CASE = pytest.mark.parametrize("case", range(len(CASES)), ids=lambda n: "-".join(CASES[n][:2]))
 
 
@@ -107,11 +107,8 @@ def test_it_converts_back(stored, case, tmp_path):
     models.assert_same_tensors(models.saved_tensors(back), expected)
 
 
-@pytest.mark.parametrize("case", [n for n, (name, *_) in enumerate(CASES) if name == "phi3"])
-def test_an_opaque_output_outlives_the_arrival_of_its_family(stored, case, monkeypatch, tmp_path):
-    fused = {"self_attn.qkv_proj.weight": "q k v", "mlp.gate_up_proj.weight": "gate up"}
-    phi3 = FAMILIES["llama"]._replace(model_type="phi3", hf_class="Phi3ForCausalLM", names=fused)
-    monkeypatch.setitem(FAMILIES, "phi3", phi3._replace(usual=False))
+@pytest.mark.parametrize("case", [n for n, (name, *_) in enumerate(CASES) if name in OPAQUE])
+def test_an_opaque_output_outlives_the_arrival_of_its_family(stored, case, tmp_path):
     assert ckptflow.open_checkpoint(stored[case]["source"]).family == "decoder"
     assert verify_folder(stored[case]["output"])[1] == []
     assert ckptflow.convert(**stored[case]).up_to_date
@@ -161,3 +158,31 @@ def test_a_wrong_model_of_the_release_is_not_called_up_to_date(in_release, hf_mo
         ckptflow.CkptflowError, match=r"'default' there and 'llama3' here.*overwrite"
     ):
         ckptflow.convert(run, tmp_path / "out")
+
+
+def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(
+    in_release, hf_model, tmp_path
+):
+    sources = {name: hf_model(name) for name in models.NEWER}
+    sources["broken"] = shutil.copytree(hf_model("deepseek_v3"), tmp_path / "broken source")
+    support.edit_weights(sources["broken"] / support.WEIGHTS, lambda t: t.pop("model.norm.weight"))
+    for name, change in {
+        "parallel": ("gpt_neox", {"use_parallel_residual": True}),
+        "halves": ("deepseek_v3", {"rope_interleave": False}),
+        "impossible": ("glm4_moe", {"n_group": 5}),
+    }.items():
+        sources[name] = shutil.copytree(hf_model(change[0]), tmp_path / f"{name} source")
+        support.edit_json(sources[name] / "config.json", **change[1])
+    calls = {name: {"source": path, "output": tmp_path / name} for name, path in sources.items()}
+    in_release(*calls.values())
+    for name, call in calls.items():
+        assert ckptflow.convert(**call).up_to_date, name
+        assert verify_folder(call["output"])[1] == [], name
+        anew = ckptflow.convert(call["source"], tmp_path / f"{name} anew").path
+        models.assert_same_tensors(models.saved_tensors(anew), models.saved_tensors(call["output"]))
+        assert ckptflow.diff(anew, call["output"]).same, name
+
+
+def test_a_tensor_is_still_found_under_its_own_key(hf_model):
+    key, source = "transformer.h.1.attn.c_attn.weight", hf_model("gpt2")
+    assert ckptflow.open_checkpoint(source).tensor(key).equal(models.saved_tensors(source)[key])

@@ -15,7 +15,7 @@ from ckptflow.base.errors import VerificationError
 from ckptflow.checks import logits
 from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS, meta, mistral
-from ckptflow.layouts.hf import decoder as hf_decoder
+from ckptflow.layouts.hf import decoder_config
 from ckptflow.layouts.megatron import arguments
 from ckptflow.output.outline import describe_output, targets_of
 from ckptflow.output.settings import make_target
@@ -74,15 +74,15 @@ def test_the_logits_check_refuses_it_too(llama):
 
 def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
     @dataclass(frozen=True, kw_only=True)
-    class WithYarn(Decoder):
-        rope_type: Literal["default", "yarn"] = "default"
+    class WithLongRope(Decoder):
+        rope_type: Literal["default", "longrope"] = "default"
 
     description = support.read(llama)[1].description
     description = replace(
-        description, arch=WithYarn(**description.arch.facts() | {"rope_type": "yarn"})
+        description, arch=WithLongRope(**description.arch.facts() | {"rope_type": "longrope"})
     )
     assert targets_of(description) == []
-    with pytest.raises(CkptflowError, match="cannot run rope_type=yarn"):
+    with pytest.raises(CkptflowError, match="cannot run rope_type=longrope"):
         logits.require_runnable(description)
 
 
@@ -108,7 +108,7 @@ def test_layouts_list_only_facts_that_exist():
         ("qwen3_moe", "megatron", arguments, "_decoder_args", "moe_router_pre_softmax", "router"),
         ("llama", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
         ("llama_mha", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
-        ("llama", "hf", hf_decoder, "config_of", "max_position_embeddings", "context_length"),
+        ("llama", "hf", decoder_config, "config_of", "max_position_embeddings", "context_length"),
         ("llama", "meta", meta, "as_config", "norm_eps", "norm_eps"),
         ("llama", "mistral", mistral, "as_config", "rope_theta", "rope_theta"),
     ],
@@ -116,6 +116,7 @@ def test_layouts_list_only_facts_that_exist():
 def test_our_own_record_cannot_cover_for_a_config_that_lost_a_key(
     hf_model, tmp_path, monkeypatch, name, target, module, function, key, fact
 ):
+    monkeypatch.setattr(decoder_config, "obstacles", lambda _: ())  # which would notice it sooner
     real = getattr(module, function)
     monkeypatch.setattr(
         module, function, lambda *a: {k: v for k, v in real(*a).items() if k != key}
@@ -201,7 +202,7 @@ def test_keys_that_travel_need_no_assumption(llama, tmp_path):
         ("moe_router_load_balancing_type", "quantile_balancing"), ("yaml_cfg", "model.yaml"),
         ("spec", ["slime_plugins.models.glm4", "get_glm_spec"]), ("partial_rotary_factor", 0.5),
         ("custom_model_provider_path", "mine.provider"), ("moe_num_hash_layers", 1),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 4.0}), ("rope_scaling", "yarn"),
+        ("rope_scaling", {"rope_type": "dynamic", "factor": 4.0}), ("rope_scaling", "yarn"),
     ],
 )  # fmt: skip
 def test_a_known_setting_that_no_family_has_is_refused_by_name(hf_model, tmp_path, key, value):

@@ -42,7 +42,7 @@ def draw_view(data, path, shape):
 def test_recipes_equal_numpy(numbers_file, data):
     shape = tuple(data.draw(st.lists(st.integers(1, 7), min_size=1, max_size=3)))
     recipe, expected = draw_view(data, numbers_file, shape)
-    for operation in data.draw(st.lists(st.sampled_from("cnstp"), max_size=5)):
+    for operation in data.draw(st.lists(st.sampled_from("cnstpe"), max_size=5)):
         axis = data.draw(st.integers(0, expected.ndim - 1))
         start = data.draw(st.integers(0, expected.shape[axis] - 1))
         if operation == "c":
@@ -57,11 +57,15 @@ def test_recipes_equal_numpy(numbers_file, data):
             recipe, expected = recipes.select(recipe, start), expected[start]
         elif operation == "t" and expected.ndim == 2:
             recipe, expected = recipes.transpose(recipe), expected.T
+        elif operation == "e" and axis == 0 and "Zeros" not in repr(recipe):
+            step = data.draw(st.integers(start + 1, start + 3))
+            recipe, expected = recipes.every(recipe, step, start), expected[start::step]
         elif operation == "p":
             recipe = recipes.pad(recipe, len(expected) + 2)
             expected = np.concatenate([expected, np.zeros((2, *expected.shape[1:]), np.int32)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))
+        patch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", 2 * stream.BLOCK_BYTES)
         patch.setattr(stream, "_WORTH_A_SEEK", data.draw(st.sampled_from([16, 1 << 14])))
         assert np.array_equal(streamed(recipe), expected)
 
@@ -75,6 +79,16 @@ def test_rotary_order(numbers_file, monkeypatch, block):
     pairs = recipes.rotary(rows, 6, to_halves=False)
     assert streamed(pairs)[:, 0].tolist() == [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]
     assert recipes.rotary(halves, 6, to_halves=False) == rows
+
+
+@pytest.mark.parametrize("block", [16, 1 << 20])
+def test_alternating_rows_and_columns(numbers_file, monkeypatch, block):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", block)
+    monkeypatch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", block)
+    whole, expected = Stored("int32", (10, 3), numbers_file, 0, (3, 1)), NUMBERS[:30].reshape(10, 3)
+    joined = recipes.alternate([recipes.every(whole, 2, first) for first in (0, 1)])
+    assert np.array_equal(streamed(joined), expected)
+    assert np.array_equal(streamed(recipes.transpose(joined)), expected.T)
 
 
 def stored(tensor, path):
@@ -101,6 +115,16 @@ def test_casts_round_as_torch_does(tmp_path, old, new):
     assert torch.equal(found.isnan(), expected.isnan())
     assert torch.equal(*(t[~t.isnan()].view(torch.uint8) for t in (found, expected)))
     assert reader.underflows == ((expected == 0) & (source[fits] != 0)).sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("by", [1, -1])
+def test_a_shift_rounds_as_torch_does(tmp_path, dtype, by):
+    numbers = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).to(dtype)
+    numbers = numbers[numbers.isfinite()]
+    with Reader() as reader:
+        bits = reader.read(recipes.shift(stored(numbers, tmp_path / "t"), by))
+    assert torch.equal(torch.from_numpy(bits).view(dtype), numbers + by)
 
 
 def test_a_cast_that_overflows_names_the_tensor(tmp_path):

@@ -20,8 +20,7 @@ def grouped(model: Consumer, layer: int, positions: Array, x: Array) -> Array:
         q, k = (_rotated(part, cos, sin, model.adjacent_pairs) for part in (q, k))
     k, v = (np.repeat(part, q.shape[2] // part.shape[2], axis=2) for part in (k, v))
     mixed = _mixed(
-        q * (arch.query_scalar or arch.head_dim) ** -0.5,
-        k,
+        _scores(q, k) * (arch.query_scalar or arch.head_dim) ** -0.5,
         v,
         arch.sliding_window if windowed else None,
         model.sinks(layer) if arch.attention_sinks else None,
@@ -49,16 +48,19 @@ def latent(model: Consumer, layer: int, positions: Array, x: Array) -> Array:
         for still, turning in ((q, q_turning), (k, k_turning))
     )
     scale = q.shape[-1] ** -0.5 * arch.yarn_gain(arch.yarn_mscale_all_dim) ** 2
-    return model.attention_out(_mixed(q * scale, k, v).reshape(*x.shape[:2], -1), layer)
+    return model.attention_out(_mixed(_scores(q, k) * scale, v).reshape(*x.shape[:2], -1), layer)
 
 
-def _mixed(
-    q: Array, k: Array, v: Array, window: int | None = None, sinks: Array | None = None
-) -> Array:
-    length = q.shape[1]
+def _scores(q: Array, k: Array) -> Array:
+    scores: Array = np.einsum("bqhd,bkhd->bhqk", q, k)
+    return scores
+
+
+def _mixed(scores: Array, v: Array, window: int | None = None, sinks: Array | None = None) -> Array:
+    length = v.shape[1]
     behind = np.arange(length)[:, None] - np.arange(length)
     visible = (behind >= 0) & (behind < (window or length))
-    scores = np.where(visible, np.einsum("bqhd,bkhd->bhqk", q, k), -np.inf)
+    scores = np.where(visible, scores, -np.inf)
     if sinks is not None:
         one_more = np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
         scores = np.concatenate([scores, one_more], axis=-1)

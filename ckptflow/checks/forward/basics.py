@@ -27,7 +27,7 @@ def sigmoid(x: Array) -> Array:
 
 
 def silu(x: Array) -> Array:
-    result: Array = x * sigmoid(x)
+    result: Array = x / (1 + np.exp(-x))
     return result
 
 

@@ -44,9 +44,9 @@ register(
         | {"tie_word_embeddings": True, "n_positions": 1024},
         fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
         | {"add_cross_attention": False},
-        harmless="""_num_labels attn_pdrop embd_pdrop n_ctx n_special predict_special_tokens
-            reorder_and_upcast_attn resid_pdrop summary_activation summary_first_dropout
-            summary_proj_to_labels summary_type summary_use_proj""",
+        harmless="""_num_labels attn_pdrop embd_pdrop n_ctx n_special output_past
+            predict_special_tokens reorder_and_upcast_attn resid_pdrop summary_activation
+            summary_first_dropout summary_proj_to_labels summary_type summary_use_proj""",
         scorers=("Sequence",),
         layers="transformer.h.{layer}.",
         names=_with_biases(

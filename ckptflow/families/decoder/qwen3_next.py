@@ -36,7 +36,8 @@ _DENSE = Family(
     keys=_KEYS,
     spellings=(LINEAR_LAYERS,),
     defaults={"partial_rotary_factor": 0.25, "head_dim": 256, "num_key_value_heads": 4},
-    fixed={"attn_output_gate": True, "mtp_use_dedicated_embeddings": False},
+    fixed={"attn_output_gate": True, "mtp_use_dedicated_embeddings": False}
+    | {"output_gate_type": "swish"},
     harmless="mamba_ssm_dtype",
     scorers=("Sequence",),
     with_vision="qwen3_5",

@@ -246,6 +246,8 @@ def _spelt(config: Config, spelling: Spelling, arch: Decoder, family: Family) ->
 
 def obstacles(arch: Decoder) -> Iterator[str]:
     """What would read back otherwise from its family's config."""
+    if arch.settings_beyond(stated_facts()):  # those are named as such
+        return
     try:
         found = Decoder.simplified(read(config_of(arch, {})).facts)
     except UnsupportedError as reason:
