@@ -1,0 +1,1 @@
+defaults: [deepseek_v3, _self_]

@@ -1,0 +1,17 @@
+model_type: gemma3_text
+hidden_size: 1152
+num_layers: 26
+num_heads: 4
+num_kv_heads: 1
+head_dim: 256
+query_scalar: 256
+attention_pattern: WWWWWF
+sliding_window: 512
+ffn_size: 6912
+vocab_size: 262144
+norm_eps: 1.0e-6
+rope_theta: 1000000
+window_rope_theta: 10000
+rope_type: default
+context_length: 32768
+tied_embeddings: true

@@ -1,0 +1,12 @@
+dtype: float32
+model_type: gpt2
+hidden_size: 768
+num_layers: 12
+num_heads: 12
+ffn_size: 3072
+mlp_activation: gelu_tanh
+vocab_size: 50257
+norm_eps: 1.0e-5
+learned_positions: true
+context_length: 1024
+tied_embeddings: true

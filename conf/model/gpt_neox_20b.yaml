@@ -1,0 +1,16 @@
+dtype: float16
+model_type: gpt_neox
+hidden_size: 6144
+num_layers: 44
+num_heads: 64
+qkv_bias: true
+out_bias: true
+parallel_residual: true
+ffn_size: 24576
+mlp_activation: gelu_tanh
+vocab_size: 50432
+norm_eps: 1.0e-5
+rope_theta: 10000
+rope_type: default
+rotary_fraction: 0.25
+context_length: 2048

@@ -1,0 +1,23 @@
+# The publisher's experts are in MXFP4: convert a copy in bfloat16.
+model_type: gpt_oss
+hidden_size: 2880
+num_layers: 24
+num_heads: 64
+num_kv_heads: 8
+head_dim: 64
+qkv_bias: true
+out_bias: true
+attention_pattern: WF
+sliding_window: 128
+ffn_size: 2880
+swiglu_limit: 7
+num_experts: 32
+experts_per_token: 4
+vocab_size: 201088
+norm_eps: 1.0e-5
+rope_theta: 150000
+rope_type: yarn
+rope_factor: 32
+rope_original_context: 4096
+yarn_truncate: false
+context_length: 131072

@@ -1,0 +1,13 @@
+model_type: ministral
+hidden_size: 4096
+num_layers: 36
+num_heads: 32
+num_kv_heads: 8
+attention_pattern: FWWW
+sliding_window: 32768
+ffn_size: 12288
+vocab_size: 131072
+norm_eps: 1.0e-5
+rope_theta: 100000000
+rope_type: default
+context_length: 32768

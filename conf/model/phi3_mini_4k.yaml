@@ -1,0 +1,13 @@
+model_type: phi3
+hidden_size: 3072
+num_layers: 32
+num_heads: 32
+num_kv_heads: 32
+sliding_window: 2047
+ffn_size: 8192
+vocab_size: 32064
+norm_eps: 1.0e-5
+rope_theta: 10000
+rope_type: default
+rotary_fraction: 1
+context_length: 4096

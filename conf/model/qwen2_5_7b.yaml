@@ -1,0 +1,13 @@
+# Qwen2.5-7B-Instruct.
+model_type: qwen2
+hidden_size: 3584
+num_layers: 28
+num_heads: 28
+num_kv_heads: 4
+sliding_window: 0
+ffn_size: 18944
+vocab_size: 152064
+norm_eps: 1.0e-6
+rope_theta: 1000000
+rope_type: default
+context_length: 32768

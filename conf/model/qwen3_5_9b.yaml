@@ -1,0 +1,21 @@
+# The text model, as in all the Qwen3.5 and 3.6 presets.
+model_type: qwen3_5_text
+hidden_size: 4096
+num_layers: 32
+mtp_layers: 1
+attention_pattern: LLLF
+num_heads: 16
+num_kv_heads: 4
+head_dim: 256
+delta_key_heads: 16
+delta_value_heads: 32
+delta_key_dim: 128
+delta_value_dim: 128
+delta_conv_size: 4
+ffn_size: 12288
+vocab_size: 248320
+norm_eps: 1.0e-6
+rope_theta: 10000000
+rope_type: default
+rotary_fraction: 0.25
+context_length: 262144

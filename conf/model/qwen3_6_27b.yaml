@@ -1,0 +1,1 @@
+defaults: [qwen3_5_27b, _self_]

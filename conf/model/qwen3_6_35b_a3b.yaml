@@ -1,0 +1,1 @@
+defaults: [qwen3_5_35b_a3b, _self_]

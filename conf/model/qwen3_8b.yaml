@@ -1,0 +1,13 @@
+model_type: qwen3
+hidden_size: 4096
+num_layers: 36
+num_heads: 32
+num_kv_heads: 8
+head_dim: 128
+sliding_window: 0
+ffn_size: 12288
+vocab_size: 151936
+norm_eps: 1.0e-6
+rope_theta: 1000000
+rope_type: default
+context_length: 40960
