@@ -7,6 +7,7 @@ from ckptflow.output.settings import make_target
 from ckptflow.sample import random_model
 from flows.cli import batches, config
 from flows.cli.job import default_output, facts_in, job_of
+from tests.families.test_presets import SIZES
 from tests.flows.harness import ROOT
 from tests.support import planned
 
@@ -39,7 +40,7 @@ PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(config.choices("model")) - {"auto", "tiny"}))
+@pytest.mark.parametrize("name", sorted(set(config.choices("model")) - {"auto", "tiny", *SIZES}))
 def test_each_preset_has_the_size_of_its_model(name):
     model = config.compose([f"model={name}"])["model"]
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
