@@ -16,8 +16,8 @@ from tests.flows.harness import ROOT
 
 FAMILY, LAYOUT = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
 LOWEST_FIRST = [
-    "base", "storage", "tensors", "containers", "families", "layouts", "source", "output", "checks",
-    "report",
+    "base", "storage", "tensors", "containers", "stores", "families", "layouts", "source", "output",
+    "checks", "report",
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ DIMENSIONS = 16
 ELEMENTS = 1 << 40
 AXIS = 1 << 22
 REPEATS = 4096
+RANKS = 1 << 16
 SIDE_FILES = 1000  # in one subfolder
 
 

@@ -1,6 +1,5 @@
 """torch's distributed checkpoint: a pickled index, and files of chunks, each a torch zip."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +11,18 @@ from ckptflow.containers.base import (
     Frame,
     Hole,
     Item,
+    KeyPath,
     MalformedError,
     checked_shape,
     damage_reported,
     length_of,
     whole_numbers,
 )
+from ckptflow.containers.chunks import Chunks, tile
 from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
-from ckptflow.tensors.recipes import Shape, Stored, Tensor, concat
+from ckptflow.tensors.recipes import Shape, Stored, Tensor, shared
 
 INDEX = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata."
@@ -31,6 +32,11 @@ class Address(NamedTuple):
     file: str
     offset: int
     length: int
+
+
+class _ChunkName(NamedTuple):
+    key: str
+    corner: Shape
 
 
 class Chunk(NamedTuple):
@@ -47,59 +53,99 @@ class Index:
     def __init__(self, folder: Place) -> None:
         self._folder, self._path = folder, folder / INDEX
         self.shapes: dict[str, Shape] = {}
+        self.paths: dict[
+            str, KeyPath
+        ] = {}  # where each key was in the nest of dicts that was saved
         self._places: dict[str, dict[Shape, Address]] = {}
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
-            metadata = _attributes(unpickle(self._path.read_bytes())[0])
+            metadata = _attributes(unpickle(self._path.read_bytes(), built=self._shrink)[0])
             for key, entry in _dict(metadata.get("state_dict_metadata")).items():
                 if isinstance(entry, StandIn) and entry.name.endswith("TensorStorageMetadata"):
                     self.shapes[_text(key)] = checked_shape(
                         _numbers(_attributes(entry).get("size"))
                     )
-            for index, info in _dict(metadata.get("storage_data")).items():
-                self._add_place(_attributes(index), _attributes(info))
+            for name, place in _dict(metadata.get("storage_data")).items():
+                self._add_place(name, place)
+            if isinstance(paths := metadata.get("planner_data"), dict):
+                self.paths = {
+                    key: path for key, each in paths.items() if (path := _path(key, each))
+                }
             # One wrong bit in a file's name can point at the same place in another rank's file.
             chunks = [place for key in self.shapes for place in self._places.get(key, {}).values()]
             if len(set(chunks)) != len(chunks):
                 raise MalformedError("it puts two chunks in one place")
 
-    def _add_place(self, index: dict[Any, Any], where: dict[Any, Any]) -> None:
-        if where.get("transform_descriptors"):
-            raise CkptflowError(f"{self._folder} has compressed chunks, which are not supported.")
-        extent = whole_numbers([where.get("offset"), where.get("length")])
-        corner = whole_numbers(_numbers(index["offset"])) if index.get("offset") else ()
-        places = self._places.setdefault(_text(index.get("fqn")), {})
-        places[corner] = Address(_text(where.get("relative_path")), *extent)
+    def _shrink(self, record: StandIn) -> None:
+        """Hundreds of ranks make a million records, so each keeps only what is needed of it."""
+        if record.name.endswith(".MetadataIndex"):
+            state = _attributes(record)
+            corner = whole_numbers(_numbers(state["offset"])) if state.get("offset") else ()
+            record.state = _ChunkName(shared(_text(state.get("fqn"))), shared(corner))
+        elif record.name.endswith("._StorageInfo"):
+            state = _attributes(record)
+            if state.get("transform_descriptors"):
+                raise CkptflowError(
+                    f"{self._folder} has compressed chunks, which are not supported."
+                )
+            extent = map(shared, whole_numbers([state.get("offset"), state.get("length")]))
+            record.state = Address(shared(_text(state.get("relative_path"))), *extent)
+        elif record.name.endswith(".TensorStorageMetadata"):
+            record.state = {"size": _attributes(record).get("size")}
+
+    def _add_place(self, name: object, place: object) -> None:
+        match name, place:
+            case StandIn(state=_ChunkName(key, corner)), StandIn(state=Address() as address):
+                self._places.setdefault(key, {})[corner] = address
+            case _:
+                raise MalformedError("a chunk has no name or no place")
 
     def __contains__(self, key: str) -> bool:
         return () in self._places.get(key, {})
 
+    def path_of(self, key: str) -> KeyPath:
+        return self.paths.get(key, (key,))
+
     def value(self, key: str) -> Any:
         """An entry that is no tensor."""
-        return self._open(self._places[key][()])
+        place = self._places[key][()]
+        return self._open(place.file, [place])[0]
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
-        tensors = {}
-        for key in filter(wanted, self.shapes):
-            with damage_reported(self._path, "checkpoint index"):
-                places, rank = self._places.get(key, {}), len(self.shapes[key])
-                chunks = [(corner, self._open(place)) for corner, place in places.items()]
-                for corner, chunk in chunks:
+        chunks: dict[str, Chunks] = {key: [] for key in filter(wanted, self.shapes)}
+        by_file: dict[str, list[tuple[str, Shape, Address]]] = {}
+        for key in chunks:
+            for corner, place in self._places.get(key, {}).items():
+                by_file.setdefault(place.file, []).append((key, corner, place))
+        with damage_reported(self._path, "checkpoint index"):
+            for name, held in by_file.items():
+                opened = self._open(name, [place for *_, place in held])
+                for (key, corner, _), chunk in zip(held, opened, strict=True):
+                    rank = len(self.shapes[key])
                     if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
                         raise MalformedError(f"a chunk of {key} is no tensor of {rank} dimensions")
-                tensors[key] = _tile(key, chunks, self.shapes[key], 0)
-        return tensors
+                    chunks[key].append((corner, chunk))
+            return {key: tile(key, held, self.shapes[key]) for key, held in chunks.items()}
 
-    def _open(self, place: Address) -> Any:
-        if Place(place.file).name != place.file or "\0" in place.file:
-            raise CkptflowError(f"{self._path} points outside its folder, at {place.file!r}.")
-        path = self._folder / place.file
+    def _open(self, name: str, places: list[Address]) -> list[Any]:
+        """What some places of one file hold."""
+        if Place(name).name != name or "\0" in name:
+            raise CkptflowError(f"{self._path} points outside its folder, at {name!r}.")
+        path = self._folder / name
         reject_placeholder(path)
         with damage_reported(path, "chunk file"), path.open() as file:
-            if place.offset + place.length > path.size():
+            if max(place.offset + place.length for place in places) > path.size():
                 raise MalformedError("it is shorter than the index says")
-            return torch_file.read_zip(file, path, place.offset, place.length)
+            return [torch_file.read_zip(file, path, p.offset, p.length) for p in places]
+
+
+def _path(key: object, path: object) -> KeyPath:
+    """Empty unless it is what the key was joined from."""
+    if not isinstance(path, tuple) or len(path) > limits.NESTING:
+        return ()
+    names = tuple(str(name) for name in path if isinstance(name, str | int))
+    return names if ".".join(names) == key else ()
 
 
 def _dict(value: object) -> dict[Any, Any]:
@@ -121,27 +167,6 @@ def _text(value: object) -> str:
     if not isinstance(value, str):
         raise MalformedError("a name is not text")
     return value
-
-
-def _tile(key: str, chunks: list[tuple[Shape, Stored]], shape: Shape, axis: int) -> Tensor:
-    """Join a grid of chunks, axis by axis, and require that it covers the shape exactly."""
-    if axis == len(shape):
-        if len(chunks) != 1:
-            raise MalformedError(f"the chunks of {key} do not fit together")
-        return chunks[0][1]
-    parts: list[Tensor] = []
-    end = 0
-    ordered = sorted((c for c in chunks if c[1].size), key=lambda chunk: chunk[0][axis])
-    for start, group in itertools.groupby(ordered, key=lambda chunk: chunk[0][axis]):
-        part = _tile(key, list(group), shape, axis + 1)
-        first = parts[0] if parts else part
-        if start != end or (part.dtype, part.shape[:axis]) != (first.dtype, first.shape[:axis]):
-            raise MalformedError(f"the chunks of {key} do not fit together")
-        parts.append(part)
-        end += part.shape[axis]
-    if not parts or end != shape[axis]:
-        raise MalformedError(f"the chunks of {key} do not cover it")
-    return concat(parts, axis)
 
 
 def _chunk_frame(item: Item, index: int, crc: int) -> Frame:

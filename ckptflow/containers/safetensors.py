@@ -31,13 +31,17 @@ class _Entry(msgspec.Struct):
 
 
 def read(path: Place) -> dict[str, Stored]:
+    return read_with_metadata(path)[0]
+
+
+def read_with_metadata(path: Place) -> tuple[dict[str, Stored], Any]:
     size = path.size()
     with damage_reported(path, "safetensors file"), path.open() as file:
         length = int.from_bytes(file.read(8), "little")
         if 8 + length > size:
             raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
-        header = _header(file.read(length))
+        header, metadata = _header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
         tensors = {key: _tensor(path, 8 + length, key, entry) for key, entry in header.items()}
         end = 8 + length
@@ -47,17 +51,16 @@ def read(path: Place) -> dict[str, Stored]:
             end += tensor.nbytes
         if end != size:
             raise MalformedError(f"its header describes {end:,} bytes, and the file has {size:,}")
-        return tensors
+        return tensors, metadata
 
 
-def _header(raw: bytes) -> dict[str, _Entry]:
+def _header(raw: bytes) -> tuple[dict[str, _Entry], Any]:
     try:
         header = json.loads(raw.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise MalformedError(f"its header is not JSON: {error}") from None
-    if isinstance(header, dict):
-        header.pop("__metadata__", None)
-    return msgspec.convert(header, dict[str, _Entry])
+    metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
+    return msgspec.convert(header, dict[str, _Entry]), metadata
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ckptflow.containers.unpickling import StandIn
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Stored, Tensor
 
-_NESTS = ("state_dict", "model", "module", "model_state_dict")
+NESTS = ("state_dict", "model", "module", "model_state_dict")
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module"}
 _WRAPPERS |= {"_modules", "_parameters", "_buffers"}  # torch.save(model), without state_dict()
 _TENSOR_MAKERS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
@@ -43,7 +43,7 @@ def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
             raise CkptflowError(
                 f"{path}: {separator.join(keys)} is a quantised, sparse, sharded (FSDP) or other "
                 f"special tensor ({node.name}), which is not supported. "
-                "Save a full, dense state dict."
+                "For one rank's file, set source.path to its folder; else save a dense state dict."
             )
         elif isinstance(node, StandIn) and node.name.endswith("multiarray._reconstruct"):
             raise CkptflowError(
@@ -69,7 +69,7 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
     tree = read_tree(path)
     for _ in range(limits.NESTING):
         entries = tree if isinstance(tree, dict) else {}
-        nest = next((key for key in _NESTS if children(entries.get(key))), None)
+        nest = next((key for key in NESTS if children(entries.get(key))), None)
         if nest is None:
             break
         if others := [key for key in entries if key != nest and isinstance(key, str)]:

@@ -35,6 +35,7 @@ _STORAGE_DTYPES = {_UNTYPED: "uint8"} | {
 }
 _TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 
 
@@ -56,6 +57,13 @@ def read(path: Place) -> Any:
         if file.read(2) == b"PK":
             return read_zip(file, path, 0, path.size())
         return _read_legacy(file, path)
+
+
+def saved_as(path: Place) -> str:
+    """The name of a zip's top folder: the file's first name, less its suffix, or ``archive``."""
+    with path.open() as file:
+        head = file.read(512)
+    return head[30:].partition(b"/")[0].decode(errors="replace") if head[:2] == b"PK" else ""
 
 
 def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
@@ -148,7 +156,9 @@ def _rebuild(path: Place, record: StandIn) -> Any:
         case (tensor, *_) if record.name in _PARAMETERS:
             return tensor
         case (StandIn(name=maker), _, tuple(args), *_) if record.name == _WITH_ATTRIBUTES:
-            return record if maker == _WITH_ATTRIBUTES else _rebuild(path, StandIn(maker, args))
+            if maker in (_WITH_ATTRIBUTES, _SUBCLASS):  # a DTensor's data is among its attributes
+                return record
+            return _rebuild(path, StandIn(maker, args))
         case (_Storage() as storage, first, shape, strides, *rest) if record.name in _TENSORS:
             dtype, flags = storage.dtype, rest[2:]
             if record.name.endswith("v3"):  # the dtype comes before the flags

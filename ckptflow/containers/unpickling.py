@@ -4,6 +4,7 @@ Python's own unpickler, even with ``find_class`` replaced, lets a file set attri
 it is given, allocate gigabytes from a four-byte length and overflow the C stack.
 """
 
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     **{op: (width, bytes) for op, width in {ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8}.items()},
     0x8A: (1, lambda raw: int.from_bytes(raw, "little", signed=True)),
 }
+_LONG_RECALL = re.compile(rb"j(?=(...[\0-\3]))", re.DOTALL)  # a slot is below PICKLE_STEPS
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 _SCALARS = (str, int, float, bytes, type(None), StandIn)
 
@@ -48,13 +50,15 @@ def unpickle(
     start: int = 0,
     persistent: Callable[[Any], Any] = lambda reference: StandIn("persistent", (reference,)),
     rebuild: Callable[[StandIn], Any] = lambda record: record,
+    built: Callable[[StandIn], None] = lambda record: None,
 ) -> tuple[Any, int]:
     """The value of the pickle at ``start``, and where it ends.
 
-    ``rebuild`` sees each would-be call, and may return a value to stand for it.
+    ``rebuild`` sees each would-be call, and may return a value to stand for it. ``built`` sees each
+    object once it has its state, and may cut that down.
     """
     try:
-        return _interpret(data, start, persistent, rebuild)
+        return _interpret(data, start, persistent, rebuild, built)
     except (IndexError, struct.error):  # of the data or of the stack
         raise MalformedError("its pickle ends early, or uses a value that it lacks") from None
 
@@ -64,10 +68,13 @@ def _interpret(
     start: int,
     persistent: Callable[[Any], Any],
     rebuild: Callable[[StandIn], Any],
+    built: Callable[[StandIn], None],
 ) -> tuple[Any, int]:
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[int, Any] = {}
+    # A pickle stores every value for recall, and recalls few. Keeping all would take gigabytes.
+    recalled, stored = _recalled_slots(data, start), 0
     at = start
     for _ in range(limits.PICKLE_STEPS):
         op = data[at]
@@ -77,13 +84,17 @@ def _interpret(
             slot = int.from_bytes(data[at : at + width], "little")
             at += width
             if op in b"qr":
-                memo[slot] = stack[-1]
+                stored += 1
+                if slot in recalled:
+                    memo[slot] = stack[-1]
             elif slot in memo:
                 stack.append(memo[slot])
             else:
                 raise MalformedError("its pickle recalls a value that it never stored")
         elif op == 0x94:
-            memo[len(memo)] = stack[-1]
+            if stored in recalled:
+                memo[stored] = stack[-1]
+            stored += 1
         elif op in _NUMBERS:
             stack.append(_NUMBERS[op].unpack_from(data, at)[0])
             at += _NUMBERS[op].size
@@ -114,6 +125,11 @@ def _interpret(
                 raise MalformedError("its pickle has a malformed call")
             call = StandIn(function.name, args)
             stack.append(_dict_from(args) if call.name in _DICTS else rebuild(call))
+        elif op in b"b":
+            state = stack.pop()
+            if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
+                stack[-1].state = state
+                built(stack[-1])
         elif op in b"Q":
             stack.append(persistent(stack.pop()))
         elif op in b"c":
@@ -129,6 +145,12 @@ def _interpret(
         else:
             _rearrange(op, stack)
     raise MalformedError(f"its pickle is above the limit of {limits.PICKLE_STEPS:,} instructions")
+
+
+def _recalled_slots(data: bytes, start: int) -> set[int]:
+    """Each slot that the bytes could be asking for, whether or not they are an instruction."""
+    slots = {int.from_bytes(match[1], "little") for match in _LONG_RECALL.finditer(data, start)}
+    return slots.union(range(256))
 
 
 def _dict_from(args: tuple[Any, ...]) -> dict[Any, Any]:
@@ -163,10 +185,6 @@ def _rearrange(op: int, stack: list[Any]) -> None:
         stack.append({})
     elif op in b"]\x8f":  # a set becomes a list, so that nothing needs hashing
         stack.append([])
-    elif op in b"b":
-        state = stack.pop()
-        if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
-            stack[-1].state = state
     elif op in b"s":
         value, key = stack.pop(), stack.pop()
         _set_items(stack[-1], [key, value])

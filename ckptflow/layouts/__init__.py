@@ -2,7 +2,7 @@
 
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.codegeex import CodeGeeXLayout
-from ckptflow.layouts.hf import HuggingFace, HuggingFaceBin
+from ckptflow.layouts.hf import HuggingFace, HuggingFaceBin, sharded
 from ckptflow.layouts.megatron.clip import MegatronClip
 from ckptflow.layouts.megatron.dist import MegatronDist
 from ckptflow.layouts.megatron.ranks import Megatron
@@ -17,6 +17,7 @@ LAYOUTS: dict[str, Layout] = {
     for layout in (
         HuggingFace(),
         HuggingFaceBin(),
+        sharded.Zero(),
         CodeGeeXLayout(),
         MegatronDist(),
         Megatron(),
@@ -26,5 +27,8 @@ LAYOUTS: dict[str, Layout] = {
         MetaMerged(),
         MindSpore(),
         OpenAIClip(),
+        sharded.RankFiles(),
+        sharded.ShardedSafetensors(),
+        sharded.Dcp(),
     )
 }

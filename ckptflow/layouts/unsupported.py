@@ -33,6 +33,6 @@ def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) 
         if empty:
             raise CkptflowError(
                 f"{path} holds empty placeholders for {some(empty, 2)}, as ZeRO-3 and FSDP save "
-                "parameters that were not gathered. The weights are in the ranks' shards: join "
-                "those first, for ZeRO with the zero_to_fp32.py beside them."
+                "parameters that were not gathered. The weights are in the ranks' shards: set "
+                "source.path to their folder, such as global_step500."
             )

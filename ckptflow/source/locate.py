@@ -1,6 +1,7 @@
 """Finds a source's files and tells its layout."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,13 +13,18 @@ from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, existing
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.layouts.megatron.folders import iteration_folder, places_of_weights
+from ckptflow.layouts.hf.sharded import Sharded, Zero
+from ckptflow.layouts.megatron.folders import places_of_weights
 from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
 from ckptflow.storage import Place, Stamp, existing_place
 from ckptflow.storage.files import reject_placeholder, stamps
+from ckptflow.stores import runs
+from ckptflow.stores.zero.folders import is_zeros_own
 
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
+_VERLS_STATE = ("optim_world_size_", "extra_state_world_size_")
+_FOLDER_MARKS = ("config.json", distributed.INDEX)
 
 
 class SourceFiles(Struct, frozen=True):
@@ -33,11 +39,19 @@ class SourceFiles(Struct, frozen=True):
     others: dict[str, Stamp] = {}  # configs and side files
 
 
+class _Found(NamedTuple):
+    layout: Layout
+    files: list[Place]
+    notes: list[str]
+
+
 def locate(source: Source) -> SourceFiles:
     located = locate_weights(source)
     weights = list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
-    outer = places_of_weights(path)[0] if path in root.parents else root
+    outer = root
+    if path in root.parents:  # of a run, only the step that is read counts
+        outer = places_of_weights(_step_above(root, path))[0]
     around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, source)
     others = map(Place, [*around.configs, *around.side_files.values()])
     return replace(
@@ -45,73 +59,104 @@ def locate(source: Source) -> SourceFiles:
     )
 
 
+def _step_above(root: Place, path: Place) -> Place:
+    below = path / root.relative_to(path).parts[0]
+    return path if runs.step_of(below) is None else below
+
+
 def locate_weights(source: Source) -> SourceFiles:
     path = existing_place(source.path, "source.path")
-    if path.is_file() and (path.name.endswith(".index.json") or path.name == "config.json"):
+    if path.is_file() and (path.name.endswith(".index.json") or path.name in _FOLDER_MARKS):
         path = path.parent
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
     layouts = named or [LAYOUTS[source.layout]]
-    place = _place_with_weights(path, layouts) if path.is_dir() else path
-    layout, files, notes = _in_folder(place, layouts) if place.is_dir() else _lone(place, layouts)
-    for file in files:
+    place, found = _below(path, layouts) if path.is_dir() else (path, _lone(path, layouts))
+    for file in found.files:
         # A rank with nothing to save leaves its file empty.
         if file.suffix != ".distcp" or not file.is_file() or file.size():
             refuse_wrapping(file, reject_placeholder(file))
-    return SourceFiles(str(path), layout.name, str(layout.root(place)), stamps(files), notes)
+    root = found.layout.root(place)
+    return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
 
 
-def _place_with_weights(folder: Place, layouts: list[Layout]) -> Place:
+def _below(folder: Place, layouts: list[Layout]) -> tuple[Place, _Found]:
+    """The weights in a folder, where a trainer nests them, or in the last step of a run."""
     places = places_of_weights(folder)
-    if len(places) == 1:
-        return places[0]
-    holding = (place for place in places if any(layout.find(place) for layout in layouts))
-    return next(holding, places[0])
+    # Where a trainer saved whole weights beside its shards, those are taken.
+    whole = [layout for layout in layouts if not isinstance(layout, Sharded)]
+    holding = (place for place in places if any(layout.find(place) for layout in whole))
+    place = next(holding, places[0]) if len(places) > 1 else places[0]
+    if found := _in_folder(place, layouts):
+        return place, found
+    if not _loose_files(places[0]) and (step := runs.last_step(places[0])):
+        place, found = _below(step, layouts)
+        return place, found._replace(
+            notes=[f"Took the run's latest step, {step.name}.", *found.notes]
+        )
+    raise _nothing_in(places[0], layouts)
 
 
-def _in_folder(folder: Place, layouts: list[Layout]) -> tuple[Layout, list[Place], list[str]]:
-    loose = sorted(
+def _loose_files(folder: Place) -> list[Place]:
+    return [
         path
         for path in folder.iterdir()
         if path.suffix in WEIGHT_SUFFIXES
         and not path.is_dir()
-        and not path.name.startswith((".", *_NOT_WEIGHTS))
-    )
+        and not path.name.startswith((".", *_NOT_WEIGHTS, *_VERLS_STATE))
+    ]
+
+
+def _in_folder(folder: Place, layouts: list[Layout]) -> _Found | None:
+    loose = _loose_files(folder)
     for layout in layouts:
         if files := layout.find(folder):
-            others = [p.name for p in loose if p not in files]
+            others = [p for p in loose if p not in files]
+            shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
+            if shards_not_asked_for and others == loose and _is_a_whole_model(loose):
+                note = f"Took {loose[0].name}, and not the shards beside it."
+                return _lone(loose[0], layouts)._replace(notes=[note])
             taken = some((str(p.relative_to(folder)) for p in files), 2)
-            note = f"Took the {layout.name} weights ({taken}), and not {some(others, 2)}."
-            return layout, files, [note] if others else []
-    if existing(iteration_folder(folder), distributed.INDEX):
-        raise CkptflowError(
-            f"{folder} is an FSDP or plain torch distributed checkpoint (it has no metadata.json), "
-            "which is not supported. Save a full state dict, or Megatron's torch_dist."
-        )
+            passed = some((p.name for p in others), 2)
+            note = f"Took the {layout.name} weights ({taken}), and not {passed}."
+            return _Found(layout, files, [note] if others else [])
     if existing(folder, "adapter_config.json"):
         raise CkptflowError(
             f"{folder} is a LoRA adapter, which is not supported. Merge it into its model first."
         )
-    if len(loose) == 1:
-        return _lone(loose[0], layouts)
+    return _lone(loose[0], layouts) if len(loose) == 1 else None
+
+
+def _is_a_whole_model(loose: list[Place]) -> bool:
+    """Whether the only file beside some shards is what they were joined into."""
+    if len(loose) != 1 or loose[0].name.startswith("adapter_"):
+        return False
+    with suppress(CkptflowError):
+        return any(key.endswith("weight") for key in read_state_dict(loose[0], []))
+    return False
+
+
+def _nothing_in(folder: Place, layouts: list[Layout]) -> CkptflowError:
     held = sorted(path.name for path in folder.iterdir())
     kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].source
-    raise CkptflowError(
+    return CkptflowError(
         f"{folder} holds no checkpoint in a {kinds} layout; it has {some(held, 6) or 'nothing'}. "
         "Set source.path to the folder or the file with the weights."
     )
 
 
-def _lone(file: Place, layouts: list[Layout]) -> tuple[Layout, list[Place], list[str]]:
+def _lone(file: Place, layouts: list[Layout]) -> _Found:
     for layout in layouts:
         with suppress(CkptflowError):  # other weights in the folder may be broken
-            if layout.find(file.parent) == [file]:
-                return layout, [file], []
+            if isinstance(layout, Zero) and is_zeros_own(file):
+                return _Found(layout, [file], [])
+            if not isinstance(layout, Sharded) and layout.find(file.parent) == [file]:
+                return _Found(layout, [file], [])
     keys = unwrapped(read_state_dict(file, []), file, known_names=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}
     # Hugging Face takes any state dict, so it is asked last.
     for layout in sorted(layouts, key=lambda each: each.source == "hf"):
         if layout.claims(keys_without_ddp):
-            return layout, [file], []
+            return _Found(layout, [file], [])
     raise CkptflowError(
         f"{file} is not in the {layouts[0].source} layout: it holds {some(keys, 3)}. "
         "Leave source at auto."

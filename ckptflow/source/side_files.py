@@ -38,7 +38,8 @@ _NO_PART = (
     "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*", "checkpoint_[0-9]*",
     "checkpoints", "global_step*", "iter_[0-9]*", "release", "runs", "logs", "outputs", "wandb",
     "tensorboard", "rollout", "zero_to_fp32.py", "trainer_state.json", "args.json", "latest",
-    "*.log", "*.tfevents.*",
+    "*.log", "*.tfevents.*", "zero_to_torch.py", "pytorch_model_fsdp*", "optimizer_[0-9]*",
+    "step-[0-9]*", "epoch_*_step_*", "LATEST",
 )  # fmt: skip
 
 

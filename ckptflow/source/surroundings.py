@@ -8,6 +8,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.base import Companions, Layout
 from ckptflow.layouts.checkpoint import SIDECAR
 from ckptflow.layouts.hf.decoder import CONFIG
+from ckptflow.layouts.hf.sharded import Sharded
 from ckptflow.source import side_files
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
@@ -30,6 +31,8 @@ def surroundings_of(
     """``outer`` is the folder whose other contents are left behind: the root, or one above it."""
     companions = layout.companions(weights, root)
     files = _files_in(root)
+    if isinstance(layout, Sharded) and root in weights[0].parent.parents:  # under any name
+        files = {n: p for n, p in files.items() if not p.is_relative_to(weights[0].parent)}
     base = next((folder for folder in companions.bases if optional_json(folder / CONFIG)), None)
     if source.base:
         base = _base_folder(source.base)

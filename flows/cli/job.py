@@ -16,6 +16,7 @@ from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, user_place
+from ckptflow.stores.runs import sharded_step
 from conf.schema import FACTS, RunnerConfig
 
 OUTPUTS = Path("outputs")
@@ -55,6 +56,8 @@ def source_label(config: dict[str, Any]) -> str:
         return path.parent.name if path.stem in _GENERIC_FILES else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
         return path.parents[1].name.rpartition("--")[2]
+    if step := sharded_step(path):  # every run has a checkpoint-500, and every step an actor
+        return "_".join(path.parts[len(step.parts) - 2 :]).strip("/_")
     run = run_folder(path)
     return path.name if run == path else f"{run.name}_{path.name}"
 

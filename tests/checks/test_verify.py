@@ -17,7 +17,7 @@ from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal, verify_f
 
 
 def test_every_layout_is_among_the_targets_here():
-    assert TARGETS.keys() == LAYOUTS.keys()
+    assert TARGETS.keys() == {name for name, layout in LAYOUTS.items() if layout.families}
 
 
 def first_query(folder):

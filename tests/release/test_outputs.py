@@ -59,7 +59,9 @@ def stored(in_release, hf_model, tmp_path_factory):
 
 
 def test_the_cases_cover_every_layout():
-    assert {target for _, target, _ in CASES} == set(LAYOUTS)
+    assert {target for _, target, _ in CASES} == {
+        name for name in LAYOUTS if LAYOUTS[name].families
+    }
 
 
 @EACH_CASE

@@ -5,11 +5,13 @@ import re
 from ckptflow.base.errors import CkptflowError
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
+from ckptflow.stores import runs
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 _ITERATION = re.compile(r"iter_(\d+)")
 _NESTED = ("model/huggingface", "huggingface", "model/dist_ckpt", "dist_ckpt", "weights")
+_CONSOLIDATED = ("model/consolidated", "consolidated")  # by NeMo Automodel
 
 
 def _tracked(root: Place) -> int | None:
@@ -41,20 +43,23 @@ def places_of_weights(folder: Place) -> list[Place]:
                 "Set source.path to a global_step_* folder that is."
             )
         folder = step
-    if (folder / "actor").is_dir() and folder.name.startswith("global_step_"):
-        folder /= "actor"
+    if folder.name.startswith("global_step_"):  # verl's name for the model, and SkyRL's
+        folder = next((folder / n for n in ("actor", "policy") if (folder / n).is_dir()), folder)
     if folder.name == "actor" and (folder / "lora_adapter").is_dir():
         raise CkptflowError(
             f"{folder} has a LoRA adapter, which is not supported, and which the weights beside it "
             "lack. Merge it into its model first."
         )
-    return [folder, *(folder / name for name in _NESTED if (folder / name).is_dir())]
+    nested = (folder / name for name in (*_NESTED, *_CONSOLIDATED))
+    return [folder, *(path for path in nested if path.is_dir())]
 
 
 def iteration_folder(path: Place) -> Place:
     if not (path / TRACKER).is_file():
         return path
     folder = path / iteration_name(_tracked(path))
+    if not folder.is_dir() and any(path.glob("global_step_*")):  # verl's tracker has the same name
+        return path
     if not folder.is_dir():
         raise CkptflowError(
             f"{path / TRACKER} names {folder.name}, which is not there. "
@@ -82,7 +87,9 @@ def settings_folder(path: Place) -> Place:
 def still_being_written(path: Place) -> bool:
     """Megatron moves the tracker to an iteration only once all of it is saved."""
     match, tracker = _ITERATION.fullmatch(path.name), path.parent / TRACKER
-    if not match or not tracker.is_file():  # if it is unfinished, reading it will say so
+    if not match:
+        return runs.unfinished(path)
+    if not tracker.is_file():  # if it is unfinished, reading it will say so
         return False
     if not tracker.size():  # the tracker itself is being written
         return True

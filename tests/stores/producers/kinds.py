@@ -32,6 +32,8 @@ TORCH_ALONE = {
 SHARDS = {
     "trainer": kind("trainer.with_fsdp"),
     "titan": kind("titan.llama"),
+    "titan-qwen3": kind("titan.qwen"),
+    "accelerate-ranks": kind("trainer.with_fsdp", rank_files=True),
     "verl": kind("verl.actor"),
     "verl-columns": kind("verl.actor", columns=True),
     "verl-fsdp1": kind("verl.actor", wrapper="fsdp1"),

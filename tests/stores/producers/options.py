@@ -22,6 +22,7 @@ class Options:
     world: int = 3
     replicas: int = 1  # HSDP: copies of the model among the processes
     tp: int = 1  # FSDP2 only
+    steps: int = 2  # for zero1 to zero3
     frozen: bool = False  # leave a matrix and a norm untrained
     buffer: bool = False  # add the buffer model.marker
     zero: dict = field(default_factory=dict)  # keys of zero_optimization

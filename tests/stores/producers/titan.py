@@ -12,7 +12,8 @@ with faked("torchdata", "datasets", "tensorboard", "triton"):
     from torchtitan.components.lr_scheduler import build_lr_schedulers
     from torchtitan.components.optimizer import OptimizersContainer
     from torchtitan.config import Checkpoint, LRScheduler
-    from torchtitan.models import llama3
+    from torchtitan.models import llama3, qwen3
+    from torchtitan.models.qwen3.model.state_dict_adapter import Qwen3StateDictAdapter
 
 # What torchtitan's Llama has in its code.
 LLAMA3_ROPE = {
@@ -38,7 +39,7 @@ def train_and_save(model, adapter, config, out, options):
     # The logits show that the config and torchtitan's own renaming describe this model.
     twin, weights = training.build(config, "float32"), adapter.to_hf(gathered(model))
     training.save_plain(out / "base", twin.config, twin.state_dict())
-    twin.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
+    twin.load_state_dict(weights)
     tokens = training.tokens(options, 0)
     with torch.no_grad():
         torch.testing.assert_close(twin(tokens).logits, model(tokens), atol=1e-4, rtol=0)
@@ -62,3 +63,20 @@ def llama(out, options):
     )
     adapter = llama3.Llama3StateDictAdapter(sizes, None)
     train_and_save(llama3.Transformer(sizes), adapter, config, out, options)
+
+
+def qwen(out, options):
+    config = training.configure(options, "qwen3", rms_norm_eps=1e-6, rope_theta=1e6, head_dim=12)
+    sizes = qwen3.Qwen3ModelArgs(
+        dim=options.hidden,
+        n_layers=options.layers,
+        n_heads=options.heads,
+        n_kv_heads=options.kv_heads,
+        vocab_size=options.vocab,
+        head_dim=config.head_dim,
+        hidden_dim=options.ffn,
+        max_seq_len=LENGTH,
+    )
+    train_and_save(
+        qwen3.Qwen3Model(sizes), Qwen3StateDictAdapter(sizes, None), config, out, options
+    )

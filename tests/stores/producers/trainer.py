@@ -1,5 +1,8 @@
 """transformers' Trainer."""
 
+import sys
+from functools import partial
+
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
 from transformers import Trainer, TrainingArguments
@@ -38,8 +41,11 @@ def insist_on_fsdp():
     AcceleratorState.__init__ = initialise
 
 
-def with_fsdp(out, options, lora=False):
+def with_fsdp(out, options, lora=False, rank_files=False):
     insist_on_fsdp()
+    if rank_files:  # which accelerate can write, and Trainer has no setting for
+        save = sys.modules[Trainer.__module__].save_fsdp_model
+        sys.modules[Trainer.__module__].save_fsdp_model = partial(save, use_dcp=False)
     model = adapted_trainee(out, options) if lora else trainee(out, options)
     settings = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
     run_trainer(model, out, options, use_cpu=True, fsdp=True, fsdp_config=settings)

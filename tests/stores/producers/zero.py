@@ -8,7 +8,7 @@ import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 
 from tests.stores.producers.trainer import run_trainer
-from tests.stores.producers.training import RATE, STEPS, loss_of, save_plain, trainee
+from tests.stores.producers.training import RATE, loss_of, save_plain, trainee
 
 # Or DeepSpeed would compile an all-reduce of its own, where gloo's will do.
 importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
@@ -36,7 +36,7 @@ def engine(out, options, stage):
         optimizer=torch.optim.AdamW(groups, lr=RATE),
         config=settings_of(options, stage, options.dtype or "bfloat16"),
     )
-    for step in range(STEPS):
+    for step in range(options.steps):
         wrapped.backward(loss_of(wrapped, options, step))
         wrapped.step()
     wrapped.save_checkpoint(str(out / "ckpt"))

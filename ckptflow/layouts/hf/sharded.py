@@ -1,0 +1,180 @@
+"""Hugging Face's names in a trainer's shards. These layouts are only read."""
+
+import re
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.containers.state_dict import unwrapped
+from ckptflow.families import Opaque
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import Companions, ParsedFiles
+from ckptflow.layouts.configs import typed
+from ckptflow.layouts.hf import CONFIG, HuggingFace, torchtitan
+from ckptflow.layouts.megatron.folders import iteration_folder
+from ckptflow.storage import Place
+from ckptflow.stores import dcp, rank_files, runs, sharded_safetensors, zero
+from ckptflow.stores.base import COPY_AGAIN, Store
+from ckptflow.tensors.recipes import Tensor
+
+Tensors = dict[str, Tensor]
+_DECODER_KEYS = {"model.embed_tokens.weight", "model.norm.weight"}
+_WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+class _Joined(HuggingFace):
+    """Tensors that are already whole, read as those of any other folder are."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> Tensors:
+        return self._tensors
+
+
+class Sharded(HuggingFace):
+    families = ()  # type: ignore[assignment]
+    store: ClassVar[Store]
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        return frozenset()
+
+    def find(self, folder: Place) -> list[Place]:
+        return self.store.find(folder)
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return False
+
+    def root(self, path: Place) -> Place:
+        return self.store.root(path if path.is_dir() else path.parent)
+
+    def markers(self, files: list[Place]) -> list[Place]:
+        return [self.store.root(files[0].parent) / CONFIG, *self.store.markers(files)]
+
+    def companions(self, files: list[Place], root: Place) -> Companions:
+        """People often put the config and tokenizer in the run's folder, above its steps."""
+        above = runs.step_of(root) is not None and not (root / CONFIG).exists()
+        return Companions(tokenizers=(root / "huggingface",), bases=(root.parent,) if above else ())
+
+    def read_as(
+        self,
+        config: dict[str, Any],
+        files: list[Place],
+        root: Place,
+        known: Facts,
+        opaque: str = "",
+    ) -> ParsedFiles:
+        notes: list[str] = []
+        tensors = self.store.read(files, notes)
+        tensors, known = self.prepared(tensors, config, files, known, notes)
+        has_decoder_names = unwrapped(tensors, root, known_names=False).keys() >= _DECODER_KEYS
+        if has_decoder_names and not (config or known.get("model_type") or opaque):
+            raise CkptflowError(
+                f"{root} has no {CONFIG}, so nothing says what its weights compute. Set "
+                "source.base to the model that it was trained from, or choose a preset with "
+                "model=NAME."
+            )
+        found = _Joined(tensors).read_as(config, files, root, known, opaque)
+        found.notes += notes
+        return found
+
+    def prepared(
+        self,
+        tensors: Tensors,
+        config: dict[str, Any],
+        files: list[Place],
+        known: Facts,
+        notes: list[str],
+    ) -> tuple[Tensors, Facts]:
+        """For what a store cannot do without knowing the model."""
+        return tensors, known
+
+
+class Dcp(Sharded):
+    name = "dcp"
+    store = dcp.Dcp()
+
+    def find(self, folder: Place) -> list[Place]:
+        return self.store.find(iteration_folder(folder) if any(folder.glob("iter_*")) else folder)
+
+    def prepared(
+        self,
+        tensors: Tensors,
+        config: dict[str, Any],
+        files: list[Place],
+        known: Facts,
+        notes: list[str],
+    ) -> tuple[Tensors, Facts]:
+        folder = files[0].parent
+        if any(".self_attention.linear_" in key for key in tensors):
+            raise CkptflowError(
+                f"{folder} has Megatron's names and no metadata.json, so it is in Megatron's "
+                "fsdp_dtensor or torch_dcp format, which is not supported. Save it as torch_dist."
+            )
+        plain = unwrapped(tensors, folder, known_names=False)
+        if torchtitan.has_its_names(plain):
+            return torchtitan.as_hugging_face(plain, config, known, str(folder), notes)
+        return tensors, known
+
+
+class ShardedSafetensors(Sharded):
+    name = "sharded_safetensors"
+    store = sharded_safetensors.ShardedSafetensors()
+
+    def prepared(
+        self,
+        tensors: Tensors,
+        config: dict[str, Any],
+        files: list[Place],
+        known: Facts,
+        notes: list[str],
+    ) -> tuple[Tensors, Facts]:
+        _require_last_ranks(tensors, known | config, files)
+        return tensors, known
+
+    def read_as(
+        self,
+        config: dict[str, Any],
+        files: list[Place],
+        root: Place,
+        known: Facts,
+        opaque: str = "",
+    ) -> ParsedFiles:
+        found = super().read_as(config, files, root, known, opaque)
+        if found.family is Opaque:  # so nothing would miss the tensors of a file that is gone
+            sharded_safetensors.require_every_file(files)
+        return found
+
+
+def _require_last_ranks(tensors: Tensors, config: dict[str, Any], files: list[Place]) -> None:
+    """Without its last ranks a model is only smaller, so its config must show it to be whole."""
+    folder, ranks = files[0].parent, sharded_safetensors.rank_count(files)
+    text_config = typed(config, "text_config", dict, CONFIG)
+    sizes = {key: size for key, size in (config | text_config).items() if type(size) is int}
+    width = next((sizes[key] for key in _WIDTH_KEYS if key in sizes), None)
+    if width is None:
+        raise CkptflowError(
+            f"Nothing in {folder} says whether there were more ranks than its {ranks}. Set "
+            f"source.base to a model whose {CONFIG} has a hidden_size, which will show it."
+        )
+    shapes = {tensor.shape for tensor in tensors.values()}
+    longest = max((shape[0] for shape in shapes if shape), default=0)
+    layers = {match[1] for match in map(_LAYER.search, tensors) if match}
+    too_few_layers = 0 < len(layers) < sizes.get("num_hidden_layers", 0)
+    if (width,) not in shapes or longest < sizes.get("vocab_size", 0) or too_few_layers:
+        raise CkptflowError(
+            f"{folder} holds less than its config describes, so shard-{ranks + 1:05d}-* is "
+            f"missing, or the config is another model's. {COPY_AGAIN}"
+        )
+
+
+class RankFiles(Sharded):
+    name = "fsdp_ranks"
+    store = rank_files.RankFiles()
+
+
+class Zero(Sharded):
+    name = "zero"
+    store = zero.Zero()

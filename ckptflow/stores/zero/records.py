@@ -1,0 +1,130 @@
+"""What DeepSpeed's two kinds of file say, checked."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
+from ckptflow.containers import read_tree
+from ckptflow.containers.base import MalformedError, checked_shape, damage_reported
+from ckptflow.containers.state_dict import flatten
+from ckptflow.containers.unpickling import StandIn
+from ckptflow.storage import Place
+from ckptflow.stores.base import require_own_rank
+from ckptflow.tensors.recipes import Shape, Stored, reshape
+
+Shapes = dict[str, Shape]
+
+
+class ModelState(NamedTuple):
+    path: Place
+    module: dict[str, Stored]  # the working weights; at stage 3, empty but for the buffers
+    groups: list[Shapes]  # the trained parameters, in the order of their masters
+    frozen: Shapes
+    frozen_parts: dict[str, Stored]
+    aliases: dict[str, str]
+    buffers: set[str]
+    step: int | None
+
+
+class Partition(NamedTuple):
+    """One rank's part of the masters."""
+
+    path: Place
+    ranks: int
+    groups: list[Stored]
+    paddings: list[list[int]]  # after each parameter of each group
+    step: int | float | None  # or a CRC of it: good only for comparing
+
+
+def read_model_state(path: Place) -> ModelState:
+    tree = read_tree(path)
+    require_own_rank(path)
+    with damage_reported(path, "DeepSpeed file"):
+        state = _mapping(tree, "the file")
+        if state.get("ds_autoep_layers") or state.get("autoep_layers"):
+            raise CkptflowError(
+                f"{path} was saved with DeepSpeed's AutoEP, which is not supported."
+            )
+        if state.get("mp_world_size") not in (None, 1):
+            raise CkptflowError(f"{path} was saved with model parallelism, which is not supported.")
+        module = flatten(_mapping(state.get("module"), "module"), path)
+        if not module and not state.get("param_shapes"):
+            raise MalformedError("it holds no tensors")
+        groups = msgspec.convert(state.get("param_shapes") or [], list[Any])
+        limits.enforce(f"The number of groups in {path}", len(groups), limits.REPEATS)
+        parts = _mapping(state.get("frozen_param_fragments") or {}, "frozen_param_fragments")
+        return ModelState(
+            path,
+            module,
+            groups=[_shapes(group) for group in groups],
+            frozen=_shapes(state.get("frozen_param_shapes") or {}),
+            frozen_parts=flatten(parts, path),
+            aliases=_same_views(module) | _shared(state.get("shared_params") or {}),
+            buffers=set(msgspec.convert(state.get("buffer_names") or [], list[str])),
+            step=msgspec.convert(state.get("global_steps"), int | None),
+        )
+
+
+def read_partition(path: Place) -> Partition:
+    tree = read_tree(path)
+    require_own_rank(path)
+    with damage_reported(path, "DeepSpeed file"):
+        state = _mapping(_mapping(tree, "the file").get("optimizer_state_dict"), "its optimizer")
+        groups = state.get("fp32_flat_groups") or state.get("single_partition_of_fp32_groups")
+        if not isinstance(groups, list) or not all(isinstance(g, Stored) for g in groups):
+            raise CkptflowError(
+                f"{path} holds no master weights, as when they are offloaded to NVMe. "
+                "Have the trainer save the 16-bit weights."
+            )
+        if len({group.dtype for group in groups}) > 1:
+            raise MalformedError("its master weights have several dtypes")
+        counts = msgspec.convert(state.get("partition_count"), int | list[int])
+        counts = counts if isinstance(counts, list) else [counts]
+        if len(set(counts)) != 1 or not 0 < counts[0] <= limits.RANKS:
+            raise MalformedError("it states no single number of ranks")
+        paddings = msgspec.convert(state.get("param_alignment_paddings") or [], list[list[int]])
+        if any(count < 0 for group in paddings for count in group):
+            raise MalformedError("a padding is negative")
+        return Partition(path, counts[0], list(map(as_vector, groups)), paddings, _step(state))
+
+
+def as_vector(tensor: Stored) -> Stored:
+    return reshape(tensor, (tensor.size,))
+
+
+def _mapping(value: Any, what: str) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise MalformedError(f"{what} is no dict")
+    return value
+
+
+def _shapes(sizes: Any) -> Shapes:
+    named = msgspec.convert(sizes, dict[str, Any])
+    return {
+        name: checked_shape(size.args[0] if isinstance(size, StandIn) and size.args else size)
+        for name, size in named.items()
+    }
+
+
+def _shared(listed: Any) -> dict[str, str]:
+    """Early releases have a list of pairs."""
+    return dict(msgspec.convert(listed, dict[str, str] | list[tuple[str, str]]))
+
+
+def _same_views(module: dict[str, Stored]) -> dict[str, str]:
+    """Ties that the file shows without listing them."""
+    first_names: dict[Stored, str] = {}
+    owners = {name: first_names.setdefault(t, name) for name, t in module.items() if t.size}
+    return {name: owner for name, owner in owners.items() if name != owner}
+
+
+def _step(state: dict[Any, Any]) -> int | float | None:
+    """How many steps the inner optimizer took. Where that is a tensor, its CRC saves a read."""
+    match state.get("base_optimizer_state") or state.get("optimizer_state_dict"):
+        case {"state": {0: {"step": Stored() as step}}} if step.checksummed:
+            return step.checksummed.crc
+        case {"state": {0: {"step": int() | float() as step}}}:
+            return step
+    return None
