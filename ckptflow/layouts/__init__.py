@@ -5,6 +5,7 @@ from ckptflow.layouts.codegeex import CodeGeeXLayout
 from ckptflow.layouts.hf import HuggingFace, HuggingFaceBin, sharded
 from ckptflow.layouts.megatron.clip import MegatronClip
 from ckptflow.layouts.megatron.dist import MegatronDist
+from ckptflow.layouts.megatron.fsdp import MegatronFsdp
 from ckptflow.layouts.megatron.ranks import Megatron
 from ckptflow.layouts.meta import Meta, MetaMerged
 from ckptflow.layouts.mindspore import MindSpore
@@ -20,6 +21,7 @@ LAYOUTS: dict[str, Layout] = {
         sharded.Zero(),
         CodeGeeXLayout(),
         MegatronDist(),
+        MegatronFsdp(),
         Megatron(),
         MegatronClip(),
         Mistral(),

@@ -49,7 +49,7 @@ class Dcp(Store):
                 "source.path to the one above it."
             )
         tensors = index.tensors(names.__contains__)
-        _refuse_copied_files(tensors.values())
+        refuse_copied_files(tensors.values())
         notes.append(f"Joined a distributed checkpoint of {len(files) - 1} files.")
         if optimizers or any(folder.parent.glob(f"optim*/{INDEX}")):
             notes.append(OPTIMIZER_NOTE)
@@ -92,7 +92,7 @@ def _model_nest(paths: Collection[KeyPath]) -> KeyPath:
     return outermost[0] if len(outermost) == 1 else ()
 
 
-def _refuse_copied_files(tensors: Collection[Tensor]) -> None:
+def refuse_copied_files(tensors: Collection[Tensor]) -> None:
     """Even shares make files of one shape, so one rank's file can stand in another's place."""
     matrices: dict[str, list[Stored]] = defaultdict(list)
     for tensor in tensors:

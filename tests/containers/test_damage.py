@@ -129,7 +129,7 @@ def test_the_placeholders_of_zero_3(llama, tmp_path):
         ("meta", meta, "measure"),
         ("mindspore", mindspore, "dense_strides"),
         ("megatron", trained_with, "stated"),
-        ("megatron_dist", distributed, "concat"),
+        ("megatron_dist", distributed, "tile"),
     ],
 )
 def test_a_fault_of_ours_is_not_blamed_on_the_file(

@@ -63,7 +63,11 @@ def header_of(path):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [*PICKLED, *(case(kind, **SMALL) for kind in ("dcp", "dcp-safetensors", "titan"))],
+    [
+        *PICKLED,
+        *(case(kind, **SMALL) for kind in ("dcp", "dcp-safetensors", "titan")),
+        case("fsdp-dtensor", **SMALL),
+    ],
 )
 def test_damaged_headers(made, tmp_path, monkeypatch, kind, options):
     # Or the zip's CRC would stop every change before the pickle's parser.

@@ -89,6 +89,28 @@ def test_a_model_of_no_known_family_keeps_its_names_and_buffers(made, tmp_path, 
     assert support.config_of(tmp_path / "out")["model_type"] == "olmo2"
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(case("dcp", family=name) for name in ("gpt2", "gpt_oss")),
+        case("ranks", family="gemma3_text", tied=True),
+        case("zero3", family="gpt_oss", frozen=True),
+    ],
+)
+def test_families_whose_tensors_are_transposed_interleaved_or_shifted(
+    made, tmp_path, kind, options
+):
+    run = made(kind, **options)
+    back = support.convert(run.ckpt, tmp_path, "hf", base=run.base)
+    assert support.fingerprint(back) == support.fingerprint(run.hf)
+    assert torch.equal(models.logits(back), models.logits(run.hf))
+    outputs = [
+        ckptflow.convert(source, tmp_path / source.name, "megatron", base=run.base, tp=2).path
+        for source in (run.ckpt, run.hf)
+    ]
+    assert support.fingerprint(outputs[0]) == support.fingerprint(outputs[1])
+
+
 @pytest.mark.parametrize(("kind", "options"), map(case, ("dcp", "trainer", "titan", "zero3")))
 def test_with_no_config_the_base_is_asked_for(made, tmp_path, kind, options):
     assert "source.base" in support.refusal(made(kind).ckpt, tmp_path)

@@ -18,7 +18,9 @@ from ckptflow.stores.base import COPY_AGAIN, Store
 from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
-_DECODER_KEYS = {"model.embed_tokens.weight", "model.norm.weight"}
+_KNOWN_EMBEDDING = re.compile(
+    r"(model\.(language_model\.)?embed_tokens|transformer\.wte|gpt_neox\.embed_in)\.weight"
+)
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
@@ -69,8 +71,9 @@ class Sharded(HuggingFace):
         notes: list[str] = []
         tensors = self.store.read(files, notes)
         tensors, known = self.prepared(tensors, config, files, known, notes)
-        has_decoder_names = unwrapped(tensors, root, known_names=False).keys() >= _DECODER_KEYS
-        if has_decoder_names and not (config or known.get("model_type") or opaque):
+        names = unwrapped(tensors, root, known_names=False)
+        is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
+        if is_a_decoder and not (config or known.get("model_type") or opaque):
             raise CkptflowError(
                 f"{root} has no {CONFIG}, so nothing says what its weights compute. Set "
                 "source.base to the model that it was trained from, or choose a preset with "
@@ -110,8 +113,8 @@ class Dcp(Sharded):
         folder = files[0].parent
         if any(".self_attention.linear_" in key for key in tensors):
             raise CkptflowError(
-                f"{folder} has Megatron's names and no metadata.json, so it is in Megatron's "
-                "fsdp_dtensor or torch_dcp format, which is not supported. Save it as torch_dist."
+                f"{folder} has Megatron's names, but neither those of fsdp_dtensor nor the "
+                "metadata.json of torch_dist. If it had that file, copy it too."
             )
         plain = unwrapped(tensors, folder, known_names=False)
         if torchtitan.has_its_names(plain):

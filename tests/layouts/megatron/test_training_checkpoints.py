@@ -254,12 +254,11 @@ def test_tensors_that_no_family_has_are_refused_by_name(key, dtype, named, saved
         ckptflow.convert(source, tmp_path / "out", model=VOCABULARY)
 
 
-def test_megatrons_names_in_a_plain_distributed_checkpoint_are_refused(tmp_path):
-    state = {"model": {"module.decoder.layers.0.self_attention.linear_qkv.weight": torch.ones(2)}}
-    dcp.save(state, checkpoint_id=tmp_path / "run" / ITERATION, no_dist=True)
-    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("20")
-    with pytest.raises(CkptflowError, match="fsdp_dtensor"):
-        ckptflow.convert(tmp_path / "run", tmp_path / "out")
+def test_torch_dist_without_its_marker_is_not_taken_for_fsdp(hf_model, tmp_path):
+    run = ckptflow.convert(hf_model(), tmp_path / "run", "megatron_dist").path
+    (run / "release/metadata.json").unlink()
+    with pytest.raises(CkptflowError, match=r"metadata\.json of torch_dist"):
+        ckptflow.convert(run / "release", tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ def gathered(model):
 
 def trained_state(out, options):
     model = trainee(out, options)
-    optimizer = train(with_fsdp2(model, model.model.layers, options), options)
+    layers = model.transformer.h if options.family == "gpt2" else model.model.layers
+    optimizer = train(with_fsdp2(model, layers, options), options)
     save_plain(out / "hf", model.config, gathered(model))
     return state_dict.get_state_dict(model, optimizer)
 

@@ -44,6 +44,7 @@ SHARDS = {
     "trainer-zero2": kind("zero.under_trainer", stage=2),
     "trainer-zero3": kind("zero.under_trainer", stage=3),
 }
+MEGATRON = {"fsdp-dtensor": kind("megatron_fsdp.dtensor")}
 # These two have r = 4 and alpha = 12, unless the option ``lora`` says otherwise.
 ADAPTERS_IN_SHARDS = {
     "trainer-lora": kind("trainer.with_fsdp", lora=True),
@@ -77,4 +78,4 @@ QUANTISED = {
     "ct-int4": compressed(num_bits=4, strategy="group", group_size=32),
     "ct-int4-asymmetric": compressed(num_bits=4, strategy="group", group_size=32, symmetric=False),
 }
-KINDS = TORCH_ALONE | SHARDS | ADAPTERS_IN_SHARDS | ADAPTERS | QUANTISED
+KINDS = TORCH_ALONE | SHARDS | MEGATRON | ADAPTERS_IN_SHARDS | ADAPTERS | QUANTISED

@@ -21,7 +21,8 @@ class Options:
     # Training.
     world: int = 3
     replicas: int = 1  # HSDP: copies of the model among the processes
-    tp: int = 1  # FSDP2 only
+    tp: int = 1  # FSDP2 and Megatron-FSDP
+    ep: int = 1  # Megatron-FSDP
     steps: int = 2  # for zero1 to zero3
     frozen: bool = False  # leave a matrix and a norm untrained
     buffer: bool = False  # add the buffer model.marker

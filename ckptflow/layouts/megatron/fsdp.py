@@ -1,0 +1,92 @@
+"""Megatron-FSDP's ``fsdp_dtensor``: a plain distributed checkpoint with the names of one rank."""
+
+import re
+from typing import Any
+
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.containers.distributed import INDEX, Index
+from ckptflow.containers.state_dict import unwrapped
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import ParsedFiles, existing
+from ckptflow.layouts.checkpoint import Options
+from ckptflow.layouts.megatron import dist, folders, reading, stacks, tables
+from ckptflow.layouts.megatron.block_args import Args
+from ckptflow.layouts.table import Table
+from ckptflow.storage import Place
+from ckptflow.storage.files import pieces_of
+from ckptflow.stores.dcp import refuse_copied_files
+from ckptflow.tensors.recipes import Tensor, concat
+
+_MODEL = "model."
+_MARK = re.compile(rb"model\.(module\.)*decoder\.layers\.\d+\.self_attention\.linear_")
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
+# Each tensor rank fuses its own share of these, and only gate and up are taken apart for saving.
+_FUSED_BY_RANK = re.compile(r".*(linear_fc1\.(weight|bias)\d*|\.(in_proj|conv1d)\.(weight|bias))")
+
+
+class MegatronFsdp(dist.MegatronDist):
+    """It is only read."""
+
+    name = "megatron_fsdp"
+    families = ()  # type: ignore[assignment]
+    settings = ()  # type: ignore[assignment]
+
+    def table(self, arch: Any, options: Options) -> Table:
+        return tables.table_of(arch, options.norms)
+
+    def find(self, folder: Place) -> list[Place]:
+        folder = folders.iteration_folder(folder)
+        if existing(folder, dist.MARKER) or not (folder / INDEX).is_file():
+            return []
+        # A search is far quicker than parsing an index that may be another trainer's.
+        is_megatrons = any(map(_MARK.search, pieces_of(folder / INDEX)))
+        return [folder / INDEX, *folder.glob("*.distcp")] if is_megatrons else []
+
+    def markers(self, files: list[Place]) -> list[Place]:
+        return []
+
+    def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
+        return _state(Index(files[0].parent)), files[0].parent
+
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+        index = Index(folder := files[0].parent)
+        args = stacks.read_args(_state(index))
+        saved = index.tensors(lambda key: key.startswith(_MODEL) and "_extra_state" not in key)
+        refuse_copied_files(saved.values())
+        saved = unwrapped({key.removeprefix(_MODEL): t for key, t in saved.items()}, folder)
+        _require_whole_tensors(saved, args, folder)
+        tensors = tables.usual_names(_with_gate_and_up_joined(saved), local_experts=0)
+        layers = {match[1] for match in map(_LAYER.match, tensors) if match}
+        options = Options(norms=tables.naming_of(tensors), stage_layers=(len(layers),))
+        found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
+        found.notes += reading.training_notes(index.shapes)
+        return found
+
+
+def _state(index: Index) -> dict[Any, Any]:
+    return {"args": index.value("args")} if "args" in index else {}
+
+
+def _with_gate_and_up_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They are saved as weight_w and weight_v or, for grouped experts, weight3_w and weight3_v."""
+    joined = dict(tensors)
+    for key in (key.removesuffix("_w") for key in tensors if key.endswith("_w")):
+        gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
+        alike = up and up.shape and (up.dtype, up.shape) == (gate.dtype, gate.shape)
+        if alike and key not in tensors:
+            joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")])
+    return joined
+
+
+def _require_whole_tensors(tensors: dict[str, Tensor], args: Args, folder: Place) -> None:
+    if args.get("ckpt_format") == "torch_dcp":
+        raise CkptflowError(
+            f"{folder} is in Megatron's torch_dcp format, which is not supported. "
+            "Save it as torch_dist."
+        )
+    fused = [key for key in tensors if _FUSED_BY_RANK.fullmatch(key)]
+    if fused and args.get("tensor_model_parallel_size") != 1:
+        raise CkptflowError(
+            f"{folder} is an fsdp_dtensor checkpoint that may have had tensor ranks, and so does "
+            f"not show the order of the rows in {some(fused, 1)}. Save it as torch_dist."
+        )
