@@ -78,9 +78,15 @@ def _parts(skip: Sequence[str]) -> tuple[str, ...]:
 
 
 def _source(
-    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str]
+    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str], decode: bool
 ) -> Source:
-    return Source(path=os.fspath(path), facts=facts or {}, base=_text(base), skip=_parts(skip))
+    return Source(
+        path=os.fspath(path),
+        facts=facts or {},
+        base=_text(base),
+        skip=_parts(skip),
+        dequantize=decode,
+    )
 
 
 def read_model(source: Source) -> Model:
@@ -93,8 +99,9 @@ def open_checkpoint(
     model: Facts | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
+    dequantize: bool = False,
 ) -> OpenCheckpoint:
-    return OpenCheckpoint(hub.fetch(_source(path, model, base, skip)))
+    return OpenCheckpoint(hub.fetch(_source(path, model, base, skip, dequantize)))
 
 
 def diff(
@@ -104,8 +111,9 @@ def diff(
     model: Facts | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
+    dequantize: bool = False,
 ) -> Diff:
-    first, second = (read_model(_source(path, model, base, skip)) for path in (a, b))
+    first, second = (read_model(_source(path, model, base, skip, dequantize)) for path in (a, b))
     return diff_models(first, second)
 
 
@@ -118,6 +126,7 @@ def convert(
     base: PathLike | None = None,
     tokenizer: PathLike | None = None,
     skip: Sequence[str] = (),
+    dequantize: bool = False,
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
@@ -131,6 +140,7 @@ def convert(
         base=_text(base),
         facts=model or {},
         skip=_parts(skip),
+        dequantize=dequantize,
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )
@@ -143,7 +153,7 @@ def convert(
         verify=verify,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),
     )
-    for internal in ("opaque", "resharding", "unfetched"):
+    for internal in ("base_hub", "opaque", "resharding", "target_dtype", "unfetched"):
         del request.config["source"][internal]
     path, manifest, up_to_date = conversion.convert(request, Runner())
     return Converted(Path(path), up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

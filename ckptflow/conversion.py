@@ -60,8 +60,13 @@ def read(source: Source, runner: Runner | None = None) -> Model:
 
 def for_its_target(request: Request) -> Request:
     """The request, with its source told what the target allows and what an earlier run did."""
-    source = replace(request.source, resharding=LAYOUTS[request.target.layout].source == "hf")
-    return replace(request, source=replace(source, opaque=_was_written_opaque(request)))
+    source = replace(
+        request.source,
+        target_dtype=request.target.dtype,
+        resharding=LAYOUTS[request.target.layout].source == "hf",
+        opaque=_was_written_opaque(request),
+    )
+    return replace(request, source=source)
 
 
 def _was_written_opaque(request: Request) -> bool:
@@ -91,6 +96,8 @@ def output_folder(request: Request, source: Description) -> Place:
     holds_source = any(
         p.is_relative_to(folder) or p.resolve().is_relative_to(folder) for p in in_use
     )
+    if folder.is_relative_to(base := Place(source.computed.base or own)):
+        own = base
     if source.files and (holds_source or folder.is_relative_to(own)):
         raise CkptflowError(
             f"{folder} overlaps the source {own}, which is never written to. "
@@ -132,7 +139,12 @@ class Conversion:
     def _refresh(self, manifest: Manifest) -> Manifest:
         """Record new stamps, a new verdict, or the new place of a folder that was moved."""
         origins, assumptions = self.plan.source.origins, self.plan.output.assumptions
-        told = replace(manifest, assumptions=assumptions, fact_origins=origins)
+        told = replace(
+            manifest,
+            assumptions=assumptions,
+            fact_origins=origins,
+            computed=self.plan.source.computed,
+        )
         # What we know today of an earlier release's output is told, and not written into it.
         kept = told if manifest.revision >= manifests.REVISION else manifest
         if kept != manifests.read_manifest(self.folder):
@@ -173,9 +185,8 @@ class Conversion:
         runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)
         warnings = []
         if underflows := sum(receipt.underflows for receipt in receipts):
-            warnings.append(
-                f"The cast to {plan.dtype} turned {underflows:,} tiny values into zero."
-            )
+            cast = "Rounding" if plan.dtype == "keep" else f"The cast to {plan.dtype}"
+            warnings.append(f"{cast} turned {underflows:,} tiny values into zero.")
         return source_digests(plan.slabs, receipts), warnings
 
     def _forget_the_bytes(self) -> None:
@@ -223,6 +234,7 @@ class Conversion:
             model=output.arch.summary(),
             random_weights=output.attachments.random_weights,
             verification=verification,
+            computed=source.computed,
             assumptions=output.assumptions,
             fact_origins=source.origins,
             launch_flags=self.launch_flags,

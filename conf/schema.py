@@ -49,6 +49,7 @@ class SourceConfig:
     tokenizer: str | None = None
     base: str | None = None
     skip: list[str] = field(default_factory=list)
+    dequantize: bool = False
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
 

@@ -12,7 +12,7 @@ from ckptflow.checks import offsets
 from ckptflow.checks.fingerprint import canonical, combine
 from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, in_rank
 from ckptflow.output.manifest import REVISION, Verification, read_manifest
-from ckptflow.source.load import load_output
+from ckptflow.source.describe import load_output
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source

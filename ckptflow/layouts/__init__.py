@@ -3,6 +3,7 @@
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.codegeex import CodeGeeXLayout
 from ckptflow.layouts.hf import HuggingFace, HuggingFaceBin, sharded
+from ckptflow.layouts.hf.adapter import LoraAdapter
 from ckptflow.layouts.megatron.clip import MegatronClip
 from ckptflow.layouts.megatron.dist import MegatronDist
 from ckptflow.layouts.megatron.fsdp import MegatronFsdp
@@ -18,6 +19,7 @@ LAYOUTS: dict[str, Layout] = {
     for layout in (
         HuggingFace(),
         HuggingFaceBin(),
+        LoraAdapter(),
         sharded.Zero(),
         CodeGeeXLayout(),
         MegatronDist(),

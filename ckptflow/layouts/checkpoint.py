@@ -85,6 +85,16 @@ class UnknownSetting(Struct, frozen=True):
     kept_in_hf: bool = False  # it reaches the config.json of a Hugging Face output
 
 
+class Computations(Struct, frozen=True, omit_defaults=True):
+    """How the source's tensors were computed, where they are not simply read."""
+
+    merged: int = 0  # tensors that an adapter changed
+    base: str = ""  # that it was merged into
+    decoded: int = 0  # tensors that were quantised
+    quantisation: str = ""
+    decoded_to: str = ""
+
+
 class Description(Struct, frozen=True, kw_only=True):
     """A checkpoint, less its tensors."""
 
@@ -101,6 +111,7 @@ class Description(Struct, frozen=True, kw_only=True):
     unknown_settings: list[UnknownSetting] = []
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
+    computed: Computations = Computations()
     has_tower: bool = False  # a vision tower, beside the architecture's own tensors
     skipped: list[str] = []  # the parts that source.skip left out, in words
     no_family: str = ""  # why, for a model of no known family

@@ -14,9 +14,12 @@ def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
     for tensors in stored.values():
         for key, tensor in tensors.items():
             if _ADAPTER.search(key):
-                what, remedy = "a LoRA adapter", "Merge it into its model first"
+                what, remedy = "a LoRA adapter that peft did not save", "Merge it with its trainer"
             elif _QUANTISED.search(key) or tensor.dtype.startswith("float8"):
-                what, remedy = "quantised weights", "Convert the unquantised model"
+                what, remedy = (
+                    "quantised weights",
+                    "source.dequantize needs a config.json with a quantization_config",
+                )
             elif _FLAT.search(key):
                 what, remedy = "FSDP's flat parameters", "Save a full state dict"
             else:

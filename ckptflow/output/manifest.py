@@ -12,7 +12,7 @@ from msgspec import Struct
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
 from ckptflow.families.base import Facts
-from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.output.outline import Outline
 from ckptflow.output.settings import Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
@@ -97,6 +97,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     model: str
     random_weights: bool
     verification: Verification
+    computed: Computations = Computations()
     assumptions: list[str] = []
     fact_origins: dict[str, str] = {}
     launch_flags: list[str]

@@ -6,7 +6,7 @@ import re
 from ckptflow.base.errors import some
 from ckptflow.base.units import count, show_size
 from ckptflow.checks import offsets
-from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.layouts.checkpoint import Computations, Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
 from ckptflow.storage import Place, short_path
@@ -44,7 +44,17 @@ def verdict(manifest: Manifest) -> str:
         cast += f" ({result.kept_float32:,} stay float32)"
     shifted = f", and {offsets.in_words(result.offsets)}" if result.offsets else ""
     identical = count(result.tensors - (result.offsets.tensors if result.offsets else 0), "tensor")
-    return f"verified: {identical} bit-identical to the source{cast}{shifted}{assuming}"
+    source = _what_was_read(manifest.computed)
+    return f"verified: {identical} bit-identical to {source}{cast}{shifted}{assuming}"
+
+
+def _what_was_read(done: Computations) -> str:
+    text = "the source"
+    if done.base:
+        text = f"the adapter merged into {done.base} ({done.merged:,} changed)"
+    if done.decoded:
+        text += f" with {done.decoded:,} decoded from {done.quantisation} to {done.decoded_to}"
+    return text
 
 
 def verification(manifest: Manifest) -> Lines:

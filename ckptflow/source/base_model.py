@@ -6,6 +6,7 @@ from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Description, UnknownSetting
+from ckptflow.source.computed.quantised import without_quantisation
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
@@ -25,8 +26,7 @@ NO_BASE = Base("", "", {}, {}, {}, [])
 
 def base_from_config(path: Place, name: str) -> Base:
     """Its weights are not needed, so they may be absent or quantised."""
-    config = read_json(path)
-    config.pop("quantization_config", None)
+    config = without_quantisation(read_json(path))
     try:
         found = hf.reader_for(config, {})(config, {}, {})
     except UnsupportedError as reason:

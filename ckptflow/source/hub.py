@@ -12,9 +12,12 @@ from msgspec.structs import replace
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, TransientError
 from ckptflow.base.units import show_size
+from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.source import side_files
+from ckptflow.source.computed import lacks_its_base
+from ckptflow.source.locate import with_default_base
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
@@ -28,6 +31,7 @@ _SETS = (
     ("hf", "model.safetensors.index.json"),
     ("hf", "pytorch_model.bin"),
     ("hf", "pytorch_model.bin.index.json"),
+    *(("hf", name) for name in adapter.WEIGHTS),
     ("meta", "consolidated.safetensors"),
     ("meta", "consolidated.safetensors.index.json"),
     ("meta", "consolidated-*-of-*.safetensors"),
@@ -44,7 +48,7 @@ _SETS = (
 
 
 def is_remote(source: Source) -> bool:
-    places = (source.path, source.tokenizer, source.base)
+    places = (source.path, source.tokenizer, with_default_base(source).base)
     return any(place.startswith(SCHEME) for place in places if place)
 
 
@@ -59,8 +63,12 @@ def fetch(source: Source, headers_into: Path | None = None) -> Source:
     if source.path.startswith(SCHEME):
         folder, pinned, unfetched = _fetch(source.path, source.layout, headers_into)
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
+    source = with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
-        source = replace(source, base=str(_fetch(source.base, None, None)[0]))
+        layout = "hf" if lacks_its_base(source) else None
+        scratch = headers_into / ".base" if headers_into and layout else None
+        folder, pinned, _ = _fetch(source.base, layout, scratch)
+        source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
         source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, None)[0]))
     return source
@@ -148,8 +156,6 @@ def _one_set(names: list[str], layout: str, address: str) -> list[str]:
     for source, pattern in _SETS:
         if layout in ("auto", source) and (found := fnmatch.filter(names, pattern)):
             return found
-    if "adapter_config.json" in names:
-        raise CkptflowError(f"{address} is a LoRA adapter, which is not supported.")
     raise CkptflowError(f"{address} holds no weights in a layout that source={layout} reads.")
 
 

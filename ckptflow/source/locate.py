@@ -11,8 +11,9 @@ from ckptflow.containers import WEIGHT_SUFFIXES, distributed
 from ckptflow.containers.base import refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.base import Layout, existing
+from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.layouts.hf.adapter import LoraAdapter, named_base, places_of_settings
 from ckptflow.layouts.hf.sharded import Sharded, Zero
 from ckptflow.layouts.megatron.folders import places_of_weights
 from ckptflow.source.settings import Source
@@ -46,6 +47,7 @@ class _Found(NamedTuple):
 
 
 def locate(source: Source) -> SourceFiles:
+    source = with_default_base(source)
     located = locate_weights(source)
     weights = list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
@@ -53,10 +55,33 @@ def locate(source: Source) -> SourceFiles:
     if path in root.parents:  # of a run, only the step that is read counts
         outer = places_of_weights(_step_above(root, path))[0]
     around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, source)
-    others = map(Place, [*around.configs, *around.side_files.values()])
+    others = list(map(Place, [*around.configs, *around.side_files.values()]))
+    if LAYOUTS[located.layout].source == "hf":  # which may hold an adapter
+        others += (path for path in places_of_settings(root, weights[0]) if path.is_file())
+        with suppress(CkptflowError):
+            others += map(Place, locate_base(source, located.path).weights)
     return replace(
         located, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
     )
+
+
+def locate_base(source: Source, path: str) -> SourceFiles:
+    """The weights that an adapter is merged into."""
+    if not source.base:
+        raise CkptflowError(
+            f"{path} holds a LoRA adapter. Set source.base to the model that it was trained from."
+        )
+    return locate_weights(Source(path=source.base))
+
+
+def with_default_base(source: Source) -> Source:
+    """An adapter's base is the one that it names, if that is here or can be on the Hub."""
+    with suppress(CkptflowError, OSError):  # loading it says what is wrong
+        if source.base or source.path.startswith("hf://"):
+            return source
+        if (located := locate_weights(source)).layout == LoraAdapter.name:
+            return replace(source, base=named_base(Place(located.root)))
+    return source
 
 
 def _step_above(root: Place, path: Place) -> Place:
@@ -119,10 +144,6 @@ def _in_folder(folder: Place, layouts: list[Layout]) -> _Found | None:
             passed = some((p.name for p in others), 2)
             note = f"Took the {layout.name} weights ({taken}), and not {passed}."
             return _Found(layout, files, [note] if others else [])
-    if existing(folder, "adapter_config.json"):
-        raise CkptflowError(
-            f"{folder} is a LoRA adapter, which is not supported. Merge it into its model first."
-        )
     return _lone(loose[0], layouts) if len(loose) == 1 else None
 
 

@@ -20,9 +20,12 @@ class Source(Struct, frozen=True, kw_only=True):
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
     skip: tuple[str, ...] = ()
+    dequantize: bool = False
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
+    base_hub: str | None = None  # the same for ``base``
     unfetched: list[str] = []  # what else the Hub has there
     opaque: bool = False  # read it as a model of no known family, as an earlier conversion did
+    target_dtype: str = "keep"  # so that what is computed is rounded once
     resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their names
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ DTYPES = {
     "bfloat16": DType(2, "BF16", "BFloat16Storage", "BFloat16"),
     "float8_e4m3fn": DType(1, "F8_E4M3", None, None),
     "float8_e5m2": DType(1, "F8_E5M2", None, None),
+    "float8_e8m0fnu": DType(1, "F8_E8M0", None, None),
     "complex64": DType(8, "C64", "ComplexFloatStorage", None),
     "int64": DType(8, "I64", "LongStorage", "Int64"),
     "int32": DType(4, "I32", "IntStorage", "Int32"),

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import astuple, force_setattr, replace
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
@@ -112,6 +112,52 @@ class Shifted(Recipe, frozen=True):
     by: int
 
 
+class Stack(Recipe, frozen=True):
+    """Tensors of one shape, along a new first axis."""
+
+    parts: tuple[Tensor, ...]
+
+
+class Decoded(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    """A quantised matrix: what each code stands for, less a zero point, times its cell's scale."""
+
+    form: Literal["fp8", "int4", "mxfp4"]
+    codes: Tensor
+    scales: Tensor
+    cell: tuple[int, int]
+    zero_points: Tensor | None = None
+
+
+class Merged(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    """A matrix plus ``scale * left @ right``; with no ``left``, plus ``scale * right``."""
+
+    base: Tensor
+    left: Tensor | None
+    right: Tensor
+    scale: float
+    update_dtype: str = "float32"  # what is added is first rounded to this
+    magnitudes: Tensor | None = None  # DoRA: the length that each row of the sum then gets
+    of_columns: bool = False  # each column, and not each row
+
+
+class Computed(Recipe, frozen=True):
+    """A strided view of a matrix that is computed, in float32."""
+
+    matrix: Decoded | Merged
+    axes: Shape = (0, 1)  # the matrix's axis for each of the view's
+    starts: Shape = (0, 0)  # these two are by the matrix's axes
+    steps: Shape = (1, 1)
+
+    def moved(self, axis: int, first: int, length: int, step: int = 1) -> Computed:
+        own = self.axes[axis]
+        return replace(
+            self,
+            shape=resized(self.shape, axis, length),
+            starts=resized(self.starts, own, self.starts[own] + first * self.steps[own]),
+            steps=resized(self.steps, own, self.steps[own] * step),
+        )
+
+
 class Zeros(Recipe, frozen=True):
     pass
 
@@ -125,7 +171,7 @@ class Noise(Recipe, frozen=True):
     start: int = 0
 
 
-Tensor = Stored | Concat | Alternate | Rotary | Cast | Shifted | Zeros | Noise
+Tensor = Stored | Concat | Alternate | Stack | Rotary | Cast | Shifted | Computed | Zeros | Noise
 
 
 def stored_in(tensor: Tensor) -> Iterator[Stored]:
@@ -133,9 +179,13 @@ def stored_in(tensor: Tensor) -> Iterator[Stored]:
     match tensor:
         case Stored():
             yield tensor
-        case Concat() | Alternate():
+        case Concat() | Alternate() | Stack():
             for part in tensor.parts:
                 yield from stored_in(part)
+        case Computed():
+            for operand in astuple(tensor.matrix):
+                if isinstance(operand, Tensor):
+                    yield from stored_in(operand)
         case Rotary() | Cast() | Shifted():
             yield from stored_in(tensor.base)
 
@@ -170,14 +220,22 @@ def alternate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Alternate(parts[0].dtype, shape, tuple(parts), axis)
 
 
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    return Stack(parts[0].dtype, (len(parts), *parts[0].shape), tuple(parts))
+
+
 def every(tensor: Tensor, step: int, first: int) -> Tensor:
-    """``tensor[first::step]``, of a tensor as files hold it."""
+    """``tensor[first::step]``, of a tensor as a source gives it."""
     shape = resized(tensor.shape, 0, len(range(first, tensor.shape[0], step)))
     match tensor:
         case Stored():
             offset = tensor.offset + first * tensor.strides[0] * ITEM_SIZE[tensor.dtype]
             strides = resized(tensor.strides, 0, tensor.strides[0] * step)
             return replace(tensor, shape=shape, offset=offset, strides=strides)
+        case Computed():
+            return tensor.moved(0, first, shape[0], step)
+        case Cast():
+            return replace(tensor, shape=shape, base=every(tensor.base, step, first))
         case Concat() if tensor.axis:
             return concat([every(part, step, first) for part in tensor.parts], tensor.axis)
         case Concat():
@@ -209,6 +267,12 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
             return concat(kept, axis) if kept else Zeros(tensor.dtype, shape)
         case Concat():
             return concat([narrow(part, axis, start, stop) for part in tensor.parts], tensor.axis)
+        case Stack() if axis == 0:
+            return replace(tensor, shape=shape, parts=tensor.parts[start:stop])
+        case Stack():
+            return stack([narrow(part, axis - 1, start, stop) for part in tensor.parts])
+        case Computed():
+            return tensor.moved(axis, start, stop - start)
         case Alternate() if tensor.axis == axis:
             turns = len(tensor.parts)
             if start % turns or stop % turns:
@@ -237,6 +301,10 @@ def select(tensor: Tensor, index: int) -> Tensor:
             return replace(one, shape=one.shape[1:], strides=one.strides[1:])
         case Concat():
             return concat([select(part, 0) for part in one.parts], one.axis - 1)
+        case Stack():
+            return one.parts[0]
+        case Computed():
+            return replace(one, shape=one.shape[1:], axes=one.axes[1:])
         case Alternate():
             return alternate([select(part, 0) for part in one.parts], one.axis - 1)
         case Cast() | Shifted():
@@ -255,6 +323,10 @@ def transpose(tensor: Tensor) -> Tensor:
             return replace(tensor, shape=shape, strides=tensor.strides[::-1])
         case Concat():
             return concat([transpose(part) for part in tensor.parts], 1 - tensor.axis)
+        case Computed():
+            return replace(tensor, shape=shape, axes=tensor.axes[::-1])
+        case Stack():
+            raise ValueError("stacked vectors cannot be transposed")
         case Alternate():
             return alternate([transpose(part) for part in tensor.parts], 1 - tensor.axis)
         case Cast() | Shifted():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from statistics import NormalDist
 from typing import Self
 
@@ -13,26 +13,28 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
+from ckptflow.tensors.computing import Computer
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
+    Computed,
     Concat,
     Extent,
     Noise,
     Rotary,
     Shifted,
+    Stack,
     Stored,
     Tensor,
     Zeros,
     narrow,
     select,
-    stored_in,
 )
 
 _WORTH_A_SEEK = 16 << 10
 # Each block of a transposed matrix has values from all over its file, so those blocks are few.
-_TRANSPOSED_BLOCK_BYTES = 16 << 20
+_TRANSPOSED_BLOCK_BYTES = 8 << 20
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -58,8 +60,16 @@ def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _by_columns(tensor: Tensor) -> bool:
-    stored = next(stored_in(tensor), None)
-    return stored is not None and len(stored.shape) == 2 and stored.strides[0] < stored.strides[1]
+    match tensor:
+        case Stored():
+            return len(tensor.shape) == 2 and tensor.strides[0] < tensor.strides[1]
+        case Computed():
+            return tensor.axes == (1, 0)
+        case Concat() | Alternate():
+            return _by_columns(tensor.parts[0])
+        case Cast():
+            return _by_columns(tensor.base)
+    return False
 
 
 def _row_unit(tensor: Tensor) -> int:
@@ -94,7 +104,7 @@ class Reader:
     def __init__(self, log: CrcLog | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
         self._log = log
-        self._files = OpenFiles()
+        self._files, self._computer = OpenFiles(), Computer()
         self._buffers: dict[object, Array] = {}
 
     def __enter__(self) -> Self:
@@ -153,6 +163,11 @@ class Reader:
                 before, turns = (slice(None),) * tensor.axis, len(tensor.parts)
                 for turn, part in enumerate(tensor.parts):
                     self._fill(part, out[(*before, slice(turn, None, turns))], depth)
+            case Stack():
+                for index, part in enumerate(tensor.parts):
+                    self._fill(part, out[index], depth)
+            case Computed():
+                self._computer.fill(tensor, out, partial(self._operand, depth))
             case Shifted():
                 numbers = values(self.borrow(tensor.base, depth, depth + 1), tensor.dtype)
                 shifted = numbers.astype(np.float64) + tensor.by
@@ -168,6 +183,11 @@ class Reader:
                 out[...] = 0
             case Noise():
                 out[...] = _noise(tensor)
+
+    def _operand(self, depth: int, tensor: Tensor) -> Array:
+        out = np.empty(tensor.shape, BITS[tensor.dtype])
+        self._fill(tensor, out, depth)
+        return out
 
     def _fill_stored(self, tensor: Stored, out: Array) -> None:
         if out.flags.c_contiguous and tensor.contiguous:

@@ -14,7 +14,7 @@ from ckptflow.source.settings import Source
 from ckptflow.storage import user_place
 from flows.cli import terminal
 
-_FOR_READING = ("base", "skip")
+_FOR_READING = ("base", "skip", "dequantize")
 
 
 def parser(name: str, description: str | None, *paths: str) -> argparse.ArgumentParser:

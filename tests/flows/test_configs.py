@@ -115,6 +115,6 @@ def test_own_configs_are_checked(tmp_path, name, text, expected):
 
 
 def test_the_docs_name_every_key():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "families"))
     named = set(re.findall(r"`([\w.]+)`", page))
     assert [key for key in config.all_keys() if not {key, key.removeprefix("model.")} & named] == []

@@ -31,6 +31,15 @@ CONFIG = decoder.CONFIG
 _HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)")
 _TIED_BY_THE_FLAG = re.compile(_HEADS.pattern + r"|(.*\.)?(en|de)coder\.embed_tokens\.weight")
 
+# Makes other recipes and another config of those in the files.
+Rewrite = Callable[[dict[str, Tensor], dict[str, Any]], tuple[dict[str, Tensor], dict[str, Any]]]
+
+
+def as_they_are(
+    saved: dict[str, Tensor], config: dict[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    return saved, config
+
 
 class HuggingFace(HfFiles):
     name = "hf"
@@ -78,10 +87,11 @@ class HuggingFace(HfFiles):
         root: Place,
         known: Facts,
         opaque: str = "",
+        rewrite: Rewrite = as_they_are,
     ) -> ParsedFiles:
         """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
-        saved = self.saved_tensors(files, root, notes)
+        saved, config = rewrite(self.saved_tensors(files, root, notes), config)
         try:
             if opaque:
                 raise UnsupportedError(opaque)
@@ -138,13 +148,7 @@ class HuggingFaceBin(HuggingFace):
 
 
 def read_config(folder: Place) -> dict[str, Any]:
-    config = read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
-    if config.get("quantization_config"):
-        raise CkptflowError(
-            f"{folder / CONFIG} describes quantised weights, which are not supported. "
-            "Convert the unquantised model."
-        )
-    return config
+    return read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
 
 
 def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., ParsedFiles]:

@@ -10,7 +10,7 @@ from ckptflow.families import Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts.base import Companions, ParsedFiles
 from ckptflow.layouts.configs import typed
-from ckptflow.layouts.hf import CONFIG, HuggingFace, torchtitan
+from ckptflow.layouts.hf import CONFIG, HuggingFace, Rewrite, as_they_are, torchtitan
 from ckptflow.layouts.megatron.folders import iteration_folder
 from ckptflow.storage import Place
 from ckptflow.stores import dcp, rank_files, runs, sharded_safetensors, zero
@@ -60,6 +60,9 @@ class Sharded(HuggingFace):
         above = runs.step_of(root) is not None and not (root / CONFIG).exists()
         return Companions(tokenizers=(root / "huggingface",), bases=(root.parent,) if above else ())
 
+    def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> Tensors:
+        return self.store.read(files, notes)
+
     def read_as(
         self,
         config: dict[str, Any],
@@ -67,9 +70,10 @@ class Sharded(HuggingFace):
         root: Place,
         known: Facts,
         opaque: str = "",
+        rewrite: Rewrite = as_they_are,
     ) -> ParsedFiles:
         notes: list[str] = []
-        tensors = self.store.read(files, notes)
+        tensors = self.saved_tensors(files, root, notes)
         tensors, known = self.prepared(tensors, config, files, known, notes)
         names = unwrapped(tensors, root, known_names=False)
         is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
@@ -79,7 +83,7 @@ class Sharded(HuggingFace):
                 "source.base to the model that it was trained from, or choose a preset with "
                 "model=NAME."
             )
-        found = _Joined(tensors).read_as(config, files, root, known, opaque)
+        found = _Joined(tensors).read_as(config, files, root, known, opaque, rewrite)
         found.notes += notes
         return found
 
@@ -144,8 +148,9 @@ class ShardedSafetensors(Sharded):
         root: Place,
         known: Facts,
         opaque: str = "",
+        rewrite: Rewrite = as_they_are,
     ) -> ParsedFiles:
-        found = super().read_as(config, files, root, known, opaque)
+        found = super().read_as(config, files, root, known, opaque, rewrite)
         if found.family is Opaque:  # so nothing would miss the tensors of a file that is gone
             sharded_safetensors.require_every_file(files)
         return found

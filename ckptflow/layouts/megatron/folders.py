@@ -46,10 +46,8 @@ def places_of_weights(folder: Place) -> list[Place]:
     if folder.name.startswith("global_step_"):  # verl's name for the model, and SkyRL's
         folder = next((folder / n for n in ("actor", "policy") if (folder / n).is_dir()), folder)
     if folder.name == "actor" and (folder / "lora_adapter").is_dir():
-        raise CkptflowError(
-            f"{folder} has a LoRA adapter, which is not supported, and which the weights beside it "
-            "lack. Merge it into its model first."
-        )
+        # The whole weights that verl saves beside it lack the adapter.
+        return [folder if any(folder.glob("model_world_size_*")) else folder / "lora_adapter"]
     nested = (folder / name for name in (*_NESTED, *_CONSOLIDATED))
     return [folder, *(path for path in nested if path.is_dir())]
 

@@ -282,7 +282,7 @@ def test_the_rest_of_a_verl_actor_is_named_and_an_adapter_refused(hf, tmp_path):
     run = verl_with_hf_weights(hf, tmp_path / "run")[0]
     assert "optimizer/" in ckptflow.convert(run, tmp_path / "out").manifest["left_behind"]
     (run / "global_step_3/actor/lora_adapter").mkdir()
-    assert "LoRA" in refusal(run, tmp_path)
+    assert "lora_adapter holds no checkpoint" in refusal(run, tmp_path)
 
 
 def test_a_named_bases_code_travels_whole_and_foreign_files_stop_nothing(hf, tmp_path):

@@ -1,0 +1,52 @@
+"""A folder that peft saved. It is only read, and then merged into its base."""
+
+import re
+from collections.abc import Collection
+
+from ckptflow.layouts.base import existing
+from ckptflow.layouts.hf import CONFIG, HuggingFace
+from ckptflow.storage import Place
+from ckptflow.storage.files import optional_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+_VERLS_FOLDER, _VERLS_RECORD = "lora_adapter", "lora_train_meta.json"
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class LoraAdapter(HuggingFace):
+    name = "lora"
+    families = ()  # type: ignore[assignment]
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        return frozenset()
+
+    def find(self, folder: Place) -> list[Place]:
+        return existing(folder, *WEIGHTS)
+
+    def claims(self, keys: Collection[str]) -> bool:
+        return False
+
+    def markers(self, files: list[Place]) -> list[Place]:
+        return [files[0].parent / ADAPTER_CONFIG]
+
+
+def places_of_settings(root: Place, weights: Place) -> list[Place]:
+    """Beside the weights, or where verl and Trainer leave them."""
+    folders = (weights.parent, root, root / _VERLS_FOLDER, root.parent, root.parent / _VERLS_FOLDER)
+    return [folder / name for folder in folders for name in (ADAPTER_CONFIG, _VERLS_RECORD)]
+
+
+def named_base(root: Place) -> str | None:
+    config = optional_json(root / ADAPTER_CONFIG) or {}
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not name.isprintable() or "://" in name or not name:
+        return None
+    # A relative path is from wherever training was started, which is often above the adapter.
+    for start in (Place(), *root.parents):
+        if (start / name / CONFIG).is_file():
+            return str((start / name).resolve())
+    if not _ON_THE_HUB.fullmatch(name):
+        return None
+    return f"hf://{name}@{revision}" if isinstance(revision, str) else f"hf://{name}"

@@ -1,0 +1,263 @@
+"""Reads a source's headers and configs, and resolves them into a description."""
+
+import json
+
+from msgspec.structs import replace
+
+from ckptflow.base.errors import CkptflowError, OtherBaseError
+from ckptflow.families import Decoder, Opaque
+from ckptflow.families.base import Facts
+from ckptflow.layouts import LAYOUTS, hf
+from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles
+from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
+from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
+from ckptflow.source import attachments, facts, parts, side_files, vocabulary
+from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
+from ckptflow.source.computed import Rewriter
+from ckptflow.source.facts import Statements
+from ckptflow.source.locate import SourceFiles, locate
+from ckptflow.source.settings import Source
+from ckptflow.source.sidecar import Sidecar, read_sidecar
+from ckptflow.source.tokenizers import Tokenizer, Tokens
+from ckptflow.source.vocabulary import Size, Vocabulary
+from ckptflow.storage import Place
+
+_TOWER = "It has a vision tower. Targets other than Hugging Face's need source.skip=[vision]."
+_WRITTEN_OPAQUE = "it was converted as a model of no known family"
+
+
+def with_its_base(located: SourceFiles, source: Source) -> Checkpoint:
+    try:
+        return _load(located, source, base_of(located, source))
+    except OtherBaseError as error:
+        if source.base:
+            raise
+        # The source only led to that folder, so it may hold anything by now.
+        checkpoint = _load(located, source, NO_BASE)
+        warnings = [*checkpoint.description.warnings, f"Its config was passed over: {error}"]
+        return replace(checkpoint, description=replace(checkpoint.description, warnings=warnings))
+
+
+def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
+    """An output of ours, for verification: as it was written, and from its layout's own config.
+
+    Unless ``whole_record``, ckptflow.json gives only the facts that the layout cannot state, so it
+    cannot cover for a config that was written wrongly.
+    """
+    layout, sidecar = LAYOUTS[located.layout], sidecar_of(located)
+    recorded = sidecar.architecture
+    trusted = {n: value for n, value in recorded.items() if whole_sidecar or n in layout.remembers}
+    parsed = _read(located, trusted, NO_BASE, opaque=sidecar.family == Opaque.family)
+    if parsed.vocabulary and parsed.vocabulary.stated_size:
+        parsed.facts["vocab_size"] = parsed.vocabulary.stated_size
+    # The rest may contradict the config, but not stand in for it.
+    recorded = {n: value for n, value in recorded.items() if n in trusted or n in parsed.facts}
+    description = _describe(located, parsed, Statements(recorded, {}, {}, ""))
+    return Checkpoint(description, parsed.stored)
+
+
+def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
+    sidecar, around, path = sidecar_of(located), located.surroundings, located.path
+    known, rewriter = base.facts | source.facts | sidecar.architecture, Rewriter(located, source)
+    parsed = _read(located, known, base, source.opaque, rewriter)
+    parsed.notes += rewriter.notes
+    refuse_special_tensors(parsed.stored, path)
+    from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
+    refuse_placeholders(parsed.stored, path, from_deepspeed)
+    _require_same_family(parsed, base, source, path)
+    recorded = sidecar.architecture if sidecar.family == parsed.family.family else {}
+    said = Statements(recorded, source.facts, base.facts, base.name, sidecar.random_weights)
+    if rewriter.done.base:  # an adapter may untie the head
+        said = _without(said, "tied_embeddings")
+    tower, skipped = parts.take_apart(parsed, source.skip, path)
+    if "mtp" in source.skip:
+        said = _without(said, "mtp_layers", "mtp_repeats_vocabulary")
+    tokenizer = Tokenizer(around.side_files)
+    trimmed = None
+    if parsed.vocabulary:
+        trimmed = _vocabulary(parsed.vocabulary, said, located, tokenizer)
+        said = _without(said, "vocab_size")
+    if trimmed:
+        parsed.facts["vocab_size"] = trimmed.size
+    description = _describe(located, parsed, said)
+    is_hf = LAYOUTS[located.layout].source == "hf"
+    own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
+    carried, warnings = attachments.gather(description.arch, own_config, base, around, tokenizer)
+    has_tokenizer = side_files.has_vocabulary(carried.side_files)
+    if isinstance(description.arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
+        warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
+    description = replace(
+        description,
+        attachments=replace(carried, extras=parsed.extras, random_weights=sidecar.random_weights),
+        unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
+        files=located.weights | rewriter.files,
+        computed=rewriter.done,
+        has_tower=bool(tower),
+        skipped=skipped,
+        notes=description.notes + _borrowings(located, source, base) + ([_TOWER] if tower else []),
+        warnings=description.warnings + warnings,
+    )
+    if trimmed:
+        description = replace(
+            description,
+            origins=description.origins | {"vocab_size": trimmed.origin},
+            unproven_vocab_size=trimmed.unproven,
+            notes=description.notes + trimmed.notes,
+            warnings=description.warnings + trimmed.warnings,
+        )
+    return Checkpoint(description, parsed.stored, tower, parsed.renamed)
+
+
+def sidecar_of(located: SourceFiles) -> Sidecar:
+    sidecar = read_sidecar(Place(located.root))
+    # Otherwise it came with other weights in the same folder.
+    return sidecar if sidecar.layout == located.layout else Sidecar()
+
+
+def base_of(located: SourceFiles, source: Source) -> Base:
+    if not (folder := located.surroundings.base):
+        return NO_BASE
+    name = "source.base" if source.base else str(Place(folder, hf.CONFIG))
+    if Place(folder, hf.CONFIG).is_file():
+        return base_from_config(Place(folder, hf.CONFIG), name)
+    base = Source(path=source.base or folder, facts=source.facts)
+    try:
+        return base_from_checkpoint(with_its_base(locate(base), base).description, name)
+    except CkptflowError as error:
+        raise CkptflowError(
+            f"source.base has no {hf.CONFIG}, and as a checkpoint: {error}"
+        ) from None
+
+
+def _read(
+    located: SourceFiles,
+    known: Facts,
+    base: Base,
+    opaque: bool,
+    rewrite: hf.Rewrite = hf.as_they_are,
+) -> ParsedFiles:
+    layout, root = LAYOUTS[located.layout], Place(located.root)
+    files = list(map(Place, located.weights))
+    if not isinstance(layout, hf.HuggingFace):
+        return layout.read(files, root, known)
+    config = hf.read_config(root)
+    # A decoder's sizes come from its tensors.
+    if not config and (opaque or base.family != Decoder.family):
+        config = base.whole_config
+    return layout.read_as(config, files, root, known, _WRITTEN_OPAQUE if opaque else "", rewrite)
+
+
+def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
+    if base.family in ("", parsed.family.family) or parsed.family is Opaque:
+        return
+    why = base.no_family or f"it is a {base.family} model"
+    message = f"{base.name} cannot give the facts of {path}: {why}."
+    # Where a run leaves its forward pass to that config, what the config says is what it computed.
+    stated = parsed.facts | source.facts
+    self_described = "rope_type" in stated and stated.keys() >= parsed.granted.keys()
+    raise OtherBaseError(message) if self_described else CkptflowError(message)
+
+
+def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
+    resolved = facts.resolve_facts(parsed, said, located.path)
+    description = Description(
+        path=located.path,
+        layout=located.layout,
+        arch=resolved.arch,
+        options=parsed.options,
+        attachments=Attachments(hf_config_text=json.dumps(parsed.hf_config)),
+        files=located.weights,
+        origins=resolved.origins,
+        assumed=resolved.assumed,
+        unstated=resolved.unstated,
+        granted=resolved.granted,
+        padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
+        no_family=parsed.no_family,
+        notes=list(dict.fromkeys(located.notes + parsed.notes)),
+        warnings=resolved.warnings,
+    )
+    _require_possible_split(description, LAYOUTS[located.layout])
+    return description
+
+
+def _require_possible_split(description: Description, layout: Layout) -> None:
+    arch, options = description.arch, description.options
+    if isinstance(arch, Decoder) and arch.vocab_size > (options.padded_vocab or arch.vocab_size):
+        raise CkptflowError(
+            f"{description.path} has {options.padded_vocab} embedding rows, fewer than its "
+            f"vocabulary of {arch.vocab_size}. Check model.vocab_size."
+        )
+    checkable = options.tp > 1 and "num_heads" not in description.unstated
+    if checkable and (problem := layout.tp_problem(arch, options)):
+        raise CkptflowError(f"{description.path} is split {options.tp} ways, which {problem}.")
+    if problem := layout.ep_problem(arch, options):
+        raise CkptflowError(f"{description.path} has {options.ep} expert ranks, which {problem}.")
+
+
+def _vocabulary(
+    padded: PaddedVocabulary, said: Statements, located: SourceFiles, tokenizer: Tokenizer
+) -> Vocabulary | None:
+    """None if nothing says how large it is."""
+    around = located.surroundings
+    if "vocab_size" in said.given:
+        given = facts.typed(Decoder, said.given, located.path)["vocab_size"]
+        if given > padded.rows:  # which is refused with the other impossible sizes
+            return Vocabulary(given, vocabulary.GIVEN, [], [])
+    configs = {
+        vocabulary.GIVEN: said.given,
+        SIDECAR: said.recorded,
+        said.base_name: said.base,
+        f"the {hf.CONFIG} beside the tokenizer": attachments.config_beside_tokenizer(around),
+    }
+    stated = {origin: config.get("vocab_size", 0) for origin, config in configs.items()}
+    if padded.usually_unpadded and not any(stated.values()):
+        stated["the tensors"] = padded.rows
+    tokens, uncounted = Tokens(None, {}), False
+    if not _is_our_own_padding(padded, said, located):
+        tokens = tokenizer.tokens
+        # A config may be from before tokens were added to a tokenizer that we cannot count.
+        uncounted = tokens.size is None and side_files.has_vocabulary(around.side_files)
+    sizes = [
+        Size(int(size), origin, origin == vocabulary.GIVEN or not uncounted)
+        for origin, size in stated.items()
+        if _fits(size, padded)
+    ]
+    sizes += [
+        size
+        for size in (
+            Size(padded.stated_size or 0, vocabulary.ARGS, padded.stated_reliably),
+            Size(tokens.size or tokens.at_least, "the tokenizer", tokens.size is not None),
+        )
+        if _fits(size.tokens, padded)
+    ]
+    return vocabulary.true_vocabulary(padded, sizes, located.path) if sizes else None
+
+
+def _fits(size: object, padded: PaddedVocabulary) -> bool:
+    return isinstance(size, int | float) and 0 < size <= padded.rows and size == int(size)
+
+
+def _is_our_own_padding(padded: PaddedVocabulary, said: Statements, located: SourceFiles) -> bool:
+    """We padded it, nothing has trained those rows, and the tokenizer is the one we carried."""
+    size = said.recorded.get("vocab_size")
+    if located.surroundings.tokenizer or type(size) is not int or not _fits(size, padded):
+        return False
+    return vocabulary.rows_in_use(padded.matrices, padded.rows, size) == size
+
+
+def _without(said: Statements, *names: str) -> Statements:
+    recorded, given, base = (
+        {name: value for name, value in statement.items() if name not in names}
+        for statement in (said.recorded, said.given, said.base)
+    )
+    return said._replace(recorded=recorded, given=given, base=base)
+
+
+def _borrowings(located: SourceFiles, source: Source, base: Base) -> list[str]:
+    """Notes on what was taken from folders that the user did not name."""
+    around, notes = located.surroundings, []
+    if base.name and not source.base:
+        notes.append(f"Took what the source does not state from {base.name}.")
+    if around.tokenizer and not source.tokenizer and not source.base:
+        notes.append(f"Took the tokenizer from {around.tokenizer}.")
+    return notes
