@@ -42,7 +42,7 @@ test-oldest: .venv/installed-dev .venv-oldest/installed
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -m install
 
-benchmark: .venv/installed-dev .venv-baseline/installed
+benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed
 	$(BIN)/python -m benchmarks.run --baseline-python .venv-baseline/bin/python $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt

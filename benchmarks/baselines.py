@@ -1,5 +1,6 @@
 """The usual ways to convert, which hold the whole model. Each runs as a command of its own."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -60,9 +61,29 @@ def reshard(source: Path, output: Path) -> None:
     loader.from_pretrained(source).save_pretrained(output, max_shard_size="1GB")
 
 
+def join_dcp(source: Path, output: Path) -> None:
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    output.mkdir()
+    dcp_to_torch_save(source, output / "model.pt")
+
+
+def merge_with_peft(adapter: Path, output: Path, base: Path) -> None:
+    import transformers
+
+    loader: Any = transformers.AutoModelForCausalLM
+    peft = importlib.import_module("peft")  # which is installed apart
+    model = peft.PeftModel.from_pretrained(loader.from_pretrained(base), adapter)
+    model.merge_and_unload().save_pretrained(output)
+
+
 if __name__ == "__main__":
     job, source, output = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     if job == "reshard":
         reshard(source, output)
+    elif job == "dcp":
+        join_dcp(source, output)
+    elif job == "peft":
+        merge_with_peft(source, output, Path(sys.argv[4]))
     else:
         hf_to_megatron(source, output, tp=4)

@@ -12,24 +12,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks import trainers
+from benchmarks.commands import Command, convert, flows
 from benchmarks.measure import Measurement, bytes_read, drop_from_cache, load_into_cache, measure
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("warm", "cold", "scaling", "experts", "reads", "quick")
+LLAMA_SECTIONS = ("warm", "cold", "scaling", "experts", "reads", "quick")
+SECTIONS = (*LLAMA_SECTIONS, *trainers.SECTIONS)
 COPY = "cp + cmp"
-Command = Sequence[object]
-
-
-def flows(name: str, *arguments: object) -> Command:
-    return [sys.executable, "-m", f"flows.{name}", *arguments]
-
-
-def convert(source: Path, output: Path, *keys: str) -> Command:
-    return flows("convert", f"source.path={source}", f"output.path={output}", *keys)
 
 
 def sample(folder: Path, layers: int) -> Path:
@@ -186,7 +180,9 @@ def quick(meta: Path, output: Path, repeats: int) -> dict[str, list[Measurement]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline-python", required=True, help="has transformers 4.47.1")
+    parser.add_argument(
+        "--baseline-python", default=".venv-baseline/bin/python", help="has transformers 4.47.1"
+    )
     parser.add_argument("--disk", type=Path, default=ROOT / "outputs")
     parser.add_argument("--memory", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--repeats", type=int, default=3)
@@ -194,6 +190,7 @@ def main() -> None:
     # again. With no pause, only a command that writes at once reuses the last output's pages.
     parser.add_argument("--pause", type=float, default=5, help="seconds before each warm run")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--layers", type=int, default=9, help="of the sharded models; 9 is 2.1 GB")
     arguments = parser.parse_args()
     baseline, repeats = str(Path(arguments.baseline_python).absolute()), arguments.repeats
     with (
@@ -208,6 +205,13 @@ def main() -> None:
             "DO_NOT_TRACK": "1",
         }
         os.environ.pop("PREFECT_API_URL", None)
+        for name in filter(trainers.SECTIONS.__contains__, arguments.sections):
+            title, commands = trainers.SECTIONS[name](work / name, fast, arguments.layers)
+            with standing_server():
+                print_table(title, side_by_side(commands, fast, repeats, pause=arguments.pause))
+            shutil.rmtree(work / name)
+        if not set(LLAMA_SECTIONS) & set(arguments.sections):
+            return
         meta = sample(work / "meta", 6)
         add_tokenizer(meta)
         with standing_server():

@@ -73,3 +73,8 @@ class Workshop(ExitStack):
             )
             self.workers[module] = self.enter_context(worker)
         return self.workers[module]
+
+
+if __name__ == "__main__":  # KIND FOLDER OPTIONS, for the benchmark
+    with Workshop(Path(sys.argv[2])) as workshop:
+        workshop.make(sys.argv[1], **json.loads(sys.argv[3]))
