@@ -13,6 +13,7 @@ _STEP = re.compile(r"(?:checkpoint[-_]|global_step_?|step[-_]|epoch_\d+_step_)(\
 _TRACKERS = ("latest_checkpointed_iteration.txt", "latest_ckpt_global_step.txt", "latest")
 _LINK = "LATEST"
 _SHARDS = ("*.distcp", "shard-*.safetensors", "*_rank*.pt", "*_rank*.bin")
+_WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model.bin*")
 
 
 def step_of(folder: Place) -> int | None:
@@ -46,17 +47,16 @@ def _latest(run: Place) -> int | None:
     return None
 
 
-def sharded_step(path: Place) -> Place | None:
-    """The step's folder, given it or a folder of shards in it. None if it holds no shards."""
-    step = next((p for p in (path, path.parent) if step_of(p) is not None), None)
-    has_shards = any(path.glob(below + name) for below in ("", "*/") for name in _SHARDS)
-    return step if has_shards else None
+def step_around(path: Place) -> Place | None:
+    """A step's folder, given it or a folder in it."""
+    return next((folder for folder in (path, path.parent) if step_of(folder) is not None), None)
 
 
 def unfinished(path: Place) -> bool:
-    """Whether the trainer has yet to write what it writes last."""
-    step = sharded_step(path)
-    if step is None:
+    """Whether a step has shards, and the trainer has yet to write what it writes last."""
+    step = step_around(path)
+    has_shards = any(path.glob(below + name) for below in ("", "*/") for name in _SHARDS)
+    if step is None or not has_shards or any(map(path.glob, _WHOLE_WEIGHTS)):
         return False
     chunk_files = [*step.glob("*.distcp"), *step.glob("*/*.distcp")]
     if not all((folder / INDEX).exists() for folder in {file.parent for file in chunk_files}):

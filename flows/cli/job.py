@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.hf.sharded import Sharded
 from ckptflow.layouts.megatron.folders import run_folder
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
+from ckptflow.source.locate import locate_weights
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, user_place
-from ckptflow.stores.runs import sharded_step
+from ckptflow.stores.runs import step_around
 from conf.schema import FACTS, RunnerConfig
 
 OUTPUTS = Path("outputs")
@@ -56,7 +59,8 @@ def source_label(config: dict[str, Any]) -> str:
         return path.parent.name if path.stem in _GENERIC_FILES else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
         return path.parents[1].name.rpartition("--")[2]
-    if step := sharded_step(path):  # every run has a checkpoint-500, and every step an actor
+    # Every run has a checkpoint-500, and every step an actor.
+    if (step := step_around(path)) and _is_read_from_shards(path):
         return "_".join(path.parts[len(step.parts) - 2 :]).strip("/_")
     run = run_folder(path)
     return path.name if run == path else f"{run.name}_{path.name}"
@@ -66,6 +70,12 @@ def _in_a_name(key: str, value: object) -> str:
     if key == "pipeline":  # its punctuation is its meaning
         return digest_of(value)[:6]
     return re.sub(r"[^\w.]", "", str(value))
+
+
+def _is_read_from_shards(path: Place) -> bool:
+    with suppress(CkptflowError):  # which reading it will raise again
+        return isinstance(LAYOUTS[locate_weights(Source(path=str(path))).layout], Sharded)
+    return False
 
 
 def target_label(config: dict[str, Any]) -> str:

@@ -120,6 +120,7 @@ def test_default_outputs_name_the_run_and_the_step(made, hf_model, tmp_path):
     actor = verl(made, tmp_path / "grpo")[1]
     step = trainer(made, tmp_path / "sft")[1].parent
     whole = shutil.copytree(hf_model(), tmp_path / "plain/checkpoint-5")
+    shutil.copytree(made("dcp").ckpt, whole / "pytorch_model_fsdp_0")
     names = {
         tmp_path / "grpo": "grpo",
         actor.parent: "grpo_global_step_9",

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptflow
+from ckptflow.source.locate import locate
+from ckptflow.source.settings import Source
 from ckptflow.stores.flat import shaped
 from ckptflow.tensors.recipes import Stored, narrow, select
 from ckptflow.tensors.stream import Reader
@@ -111,6 +113,7 @@ def test_whole_weights_beside_the_shards_are_taken_unless_those_are_asked_for(ma
     assert ckptflow.open_checkpoint(run.ckpt).layout == "hf"
     manifest = assert_converts_to(run.hf, only(run.ckpt, "global_step2"), tmp_path)
     assert manifest["source"]["layout"] == "zero"
+    assert locate(Source(path=str(run.ckpt), layout="zero")).layout == "zero"
 
 
 @trainers
