@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.tensors.blas import one_blas_thread
 from ckptflow.tensors.dtypes import Array, numpy_dtype, values
 from ckptflow.tensors.recipes import Computed, Decoded, Merged, Tensor, narrow, stored_in
 
@@ -22,6 +24,10 @@ class Computer:
     def __init__(self) -> None:
         self._right: tuple[Tensor, Array] | None = None
         self._gains: tuple[Merged, Array] | None = None
+        self._limits = ExitStack()
+
+    def close(self) -> None:
+        self._limits.close()
 
     def fill(self, tensor: Computed, out: Array, read: Read) -> None:
         lengths = dict(zip(tensor.axes, tensor.shape, strict=True))
@@ -55,6 +61,8 @@ class Computer:
         if matrix.left is None:
             update = _numbers(matrix.right, rows, columns, read)
         else:
+            if not self._right:
+                self._limits.enter_context(one_blas_thread())
             if not self._right or self._right[0] != matrix.right:
                 self._right = matrix.right, _on_a_grid(matrix.right, 0, read)
             left = _on_a_grid(narrow(matrix.left, 0, rows[0], rows[-1] + 1), 1, read)

@@ -112,6 +112,7 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._files.close()
+        self._computer.close()
 
     def stream(self, tensor: Tensor) -> Iterator[Array]:
         """Each block in turn; one is overwritten by the next."""

@@ -1,4 +1,4 @@
-# The publisher's weights are in FP8: convert a copy in bfloat16.
+# The publisher's weights are in FP8: set source.dequantize=true.
 model_type: deepseek_v3
 hidden_size: 7168
 num_layers: 61

@@ -1,4 +1,4 @@
-# The publisher's experts are in MXFP4: convert a copy in bfloat16.
+# The publisher's experts are in MXFP4: set source.dequantize=true.
 model_type: gpt_oss
 hidden_size: 2880
 num_layers: 24

@@ -7,6 +7,7 @@ import pytest
 
 import ckptflow
 from tests.flows.harness import ROOT, SMALL_SLABS, Shell, sums
+from tests.source import computed_files
 
 PYTHON = ROOT / ".venv-oldest/bin/python"
 USER_PROGRAM = """
@@ -41,6 +42,17 @@ def test_the_main_job(oldest, tmp_path):
         assert set(history.states(history.latest()).values()) == {"Cached"}
         oldest.run("convert", "source.path=outputs/tiny/megatron_tp4", "output.path=back")
     subprocess.run([PYTHON, "-c", USER_PROGRAM], cwd=tmp_path, check=True)
+
+
+@pytest.mark.oldest
+def test_merging_and_decoding_give_the_same_bytes(oldest, llama, tmp_path):
+    base = computed_files.fp8(llama, tmp_path / "base")
+    adapter = computed_files.adapter(
+        base, tmp_path / "adapter", use_dora=True, rank_pattern={"x": 1}
+    )
+    oldest.run("convert", "source.path=adapter", "source.dequantize=true", "history=false")
+    newest = ckptflow.convert(adapter, tmp_path / "new", dequantize=True)
+    assert sums(tmp_path / "outputs/adapter/hf") == sums(newest.path)
 
 
 @pytest.mark.oldest

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info
 
 import ckptflow
 from ckptflow import CkptflowError
@@ -311,3 +312,9 @@ def test_mutations(kind, tmp_path):
             seen[outcome(source, (key, odd))] += 1
     assert seen["refused"] > ROUNDS / 5
     assert seen["converted"]
+
+
+def test_a_merge_gives_numpy_its_threads_back(adapter, tmp_path):
+    before = threadpool_info()
+    ckptflow.convert(adapter, tmp_path / "out")
+    assert threadpool_info() == before
