@@ -99,6 +99,8 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
     args = _decoder_args(arch) if isinstance(arch, Decoder) else as_config(arch, SIZES)
     if args.get("num_experts") and form == "torch":
         args["moe_grouped_gemm"] = False  # it has other names, and would load no expert
+    if args.get("num_experts") and args["add_bias_linear"]:
+        args["expert_tensor_parallel_size"] = 1  # at whatever TP a torch_dist is loaded
     optional = {
         # Without it Megatron pads the tokenizer's size, and drops any rows past that.
         "padded_vocab_size": padded_vocab(arch.vocab_size, options.tp),

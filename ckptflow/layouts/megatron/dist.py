@@ -152,7 +152,14 @@ class MegatronDist(MegatronLayout):
         small_files = {f"{folder}/{name}": data for name, data in inner.items()}
         small_files |= folders.tracker_file(options.iteration)
         flags = launch.flags(args, options, description.attachments)
-        return Package(weights, small_files, launch.warnings(arch, options), launch_flags=flags)
+        warnings = launch.warnings(arch, options)
+        if arch.mtp_layers and arch.tied_embeddings:
+            warnings.append(
+                "In a pipeline, give MTP a stage before the last with "
+                "--pipeline-model-parallel-layout. Megatron cannot load torch_dist into a stage "
+                "that has both MTP and a tied head."
+            )
+        return Package(weights, small_files, warnings, launch_flags=flags)
 
 
 def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:

@@ -79,6 +79,11 @@ def warnings(arch: Decoder, options: Options) -> list[str]:
             "megatron-core 0.21 adds a norm to linear_q_proj that this model does not have. "
             "Use 0.16, or Megatron-Bridge, which removes it."
         )
+    if arch.attention_gate and options.tp > arch.num_kv_heads:
+        found.append(
+            "megatron-core 0.16 cannot run a gated attention at a TP above its "
+            f"{arch.num_kv_heads} KV groups. Use a newer one, such as 0.21."
+        )
     if arch.post_norms:
         found.append(
             "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "

@@ -91,6 +91,10 @@ class Megatron(MegatronLayout):
         for name, path in paths.items():
             state = first_state if path == files[0] else children(read_tree(path)) or {}
             stored[name] = dict(_model_tensors(state, path, options, local_experts))
+        if args.get("untie_embeddings_and_output_weights") is False and first_state.get(
+            "iteration"
+        ):
+            _replace_unused_heads(stored, options)
         chunks = _first_rank_of_each_stage(stored, options)
         with_mtp = [n for n, chunk in enumerate(chunks) if any(k.startswith("mtp.") for k in chunk)]
         options = replace(
@@ -254,6 +258,16 @@ def _split(
     require_files(folder, paths.values())
     require_ranks(files, len(paths))
     return options, paths
+
+
+def _replace_unused_heads(stored: StoredTensors, options: Options) -> None:
+    """Beside MTP, a tied head is MTP's embedding. Megatron also saves one that never trains."""
+    last = chunk_name(options, options.vpp - 1)
+    head, embedding = f"{last}/{tables.HEAD}", f"{last}/{tables.EMBEDDING}"
+    for tensors in stored.values() if options.pp > 1 else ():
+        if head in tensors and embedding in tensors:
+            is_a_score = tensors[head].shape != tensors[embedding].shape
+            tensors[head] = tensors[head if is_a_score else embedding]
 
 
 def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[dict[str, Tensor]]:

@@ -13,7 +13,7 @@ from ckptflow.families.decoder.architecture import fitting_families
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
 from ckptflow.layouts.checkpoint import Options, StoredTensors
 from ckptflow.layouts.configs import stated, typed
-from ckptflow.layouts.megatron import grid, measuring, stacks, tables, trained_with
+from ckptflow.layouts.megatron import grid, measuring, rope_args, stacks, tables, trained_with
 from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
 from ckptflow.layouts.megatron.block_args import Args
 from ckptflow.layouts.megatron.trained_with import Training
@@ -93,6 +93,7 @@ def parse_decoder(
             f"{facts['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
         )
     implied = stated(settings, {"context_length": "seq_length"}) | {"parallel_residual": False}
+    implied |= rope_args.implied(settings, facts)
     if not (granted := _unrecorded_block(trainings)):
         implied |= _UNLESS_STATED
     if "window_size" in settings:

@@ -21,9 +21,9 @@ _PREFIXED = {fact: f"yarn_{key}" for fact, key in _YARN.items()}
 _PREFIXED["yarn_truncate"] = "yarn_correction_range_round_to_int"
 # Megatron-LM's parser has one flag for both.
 _SHARED = {fact: _YARN[fact] for fact in ("rope_factor", "yarn_mscale", "yarn_mscale_all_dim")}
-_DEFAULTS = {
-    "rope_type": "yarn", "rope_original_context": 4096, "yarn_beta_fast": 32.0,
-    "yarn_beta_slow": 1.0, "yarn_truncate": True,
+_UNLESS_GIVEN = {
+    "rope_original_context": 4096, "yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0,
+    "yarn_truncate": True,
 }  # fmt: skip
 KEYS = {
     *_YARN.values(), *_PREFIXED.values(), "rope_scaling", "rope_scaling_factor", "rope_type",
@@ -68,7 +68,7 @@ def read(args: Args, where: str) -> Facts:
     if latent and not args.get("rope_scaling"):
         scalings = [_latent_scaling(args)]
     elif kind == "yarn":
-        scalings.append(_DEFAULTS | stated(args, _SHARED) | stated(args, _PREFIXED))
+        scalings.append(_yarn(args, _SHARED, _PREFIXED))
     real = [s for s in scalings if s["rope_type"] != "default" and s.get("rope_factor") != 1]
     if len(real) > 1:
         raise CkptflowError(f"{where} scales RoPE in two ways at once, which is not supported.")
@@ -78,9 +78,24 @@ def read(args: Args, where: str) -> Facts:
     return ({"rope_type": "default"} if scalings or "use_rope_scaling" in args else {}) | facts
 
 
+def implied(args: Args, facts: Facts) -> Facts:
+    """Before it had a flag, latent attention's original context was its config's default."""
+    has_default = facts.get("rope_type") == "yarn" and args.get("multi_latent_attention")
+    return {"rope_original_context": _UNLESS_GIVEN["rope_original_context"]} if has_default else {}
+
+
+def _yarn(args: Args, *spellings: dict[str, str]) -> Facts:
+    """None is a flag left at its default. An absent key says nothing: a script may have set it."""
+    recorded = {fact for keys in spellings for fact, key in keys.items() if key in args}
+    facts: Facts = {fact: value for fact, value in _UNLESS_GIVEN.items() if fact in recorded}
+    for keys in spellings:
+        facts |= stated(args, keys)
+    return facts | {"rope_type": "yarn"}
+
+
 def _latent_scaling(args: Args) -> Facts:
     if args.get("rope_type") in (None, "yarn"):
-        return _DEFAULTS | stated(args, _YARN)
+        return _yarn(args, _YARN)
     # Even without YaRN, these two scale the attention.
     rescaled = args.get("rotary_scaling_factor") not in (None, 1) and args.get("mscale_all_dim")
     if args["rope_type"] != "rope" or rescaled:

@@ -60,8 +60,10 @@ def trainings(args: Args, folder: Place, root: Place) -> list[Training]:
         found.append(Training("args", args))
     if (path := folder / RUN_CONFIG).is_file():
         model = _section(path, "model")
-        flat = typed(model, "transformer", dict, path) | model
+        # Latent attention has a rotary_base of its own, beside which the model's is stale.
+        flat = model | typed(model, "transformer", dict, path)
         flat.pop("transformer", None)
+        _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
         _require_plain_class(model, path)
         found.append(_from_config(flat, path))
     if (path := root / NEMO_CONFIG).is_file():
@@ -129,9 +131,27 @@ def _require_plain_class(config: dict[str, Any], path: Place) -> None:
     for key in ("_target_", "_builder_"):
         name = typed(config, key, str, path)
         if name and not _PLAIN_CLASSES.fullmatch(name):
-            raise CkptflowError(
-                f"{path} builds the model with {name[:200]}, which no supported family has."
-            )
+            raise _built_with(name, path)
+
+
+def _require_stock_layers(spec: Any, path: Place) -> None:
+    """A HybridModel's config spells out its whole spec, which may name megatron-core alone."""
+    waiting, seen = [spec], set()
+    while waiting:
+        node = waiting.pop()
+        if id(node) in seen or not isinstance(node, dict | list):
+            continue
+        seen.add(id(node))
+        name = node.get("_target_") if isinstance(node, dict) else None
+        if isinstance(name, str) and not name.startswith("megatron.core."):
+            raise _built_with(name, path)
+        waiting += node.values() if isinstance(node, dict) else node
+
+
+def _built_with(name: str, path: Place) -> CkptflowError:
+    return CkptflowError(
+        f"{path} builds the model with {name[:200]}, which no supported family has."
+    )
 
 
 def _as_arguments(config: dict[Any, Any]) -> Args:
