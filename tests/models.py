@@ -320,11 +320,13 @@ def phi3():
     return randomise(transformers.Phi3ForCausalLM(config))
 
 
-def save_tokenizer(folder, size=SIZES["vocab_size"], end=7):
+def save_tokenizer(folder, size=SIZES["vocab_size"], end=7, **special):
     """One word for each id, and "<end>" at ``end``."""
     words = {"<end>" if number == end else f"w{number}": number for number in range(size)}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>")
+    fast = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", **special
+    )
     fast.save_pretrained(folder)
     return folder
 

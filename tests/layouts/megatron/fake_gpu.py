@@ -14,7 +14,7 @@ import warnings
 from types import ModuleType
 from unittest import mock
 
-_GPU_ONLY = ("transformer_engine_torch", "triton", "onnx", "onnxscript")
+_GPU_ONLY = ("transformer_engine_torch", "triton", "fla", "onnx", "onnxscript")
 # Transformer Engine checks the members of these two as it is imported.
 _ENUMS = {
     "DType": "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0 "

@@ -3,11 +3,10 @@
 # ruff: noqa: E402
 
 import argparse
-import contextlib
 import logging
-import math
 import os
 import random
+import re
 import signal
 import sys
 import warnings
@@ -23,51 +22,27 @@ logging.disable(logging.WARNING)
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core import dist_checkpointing
 from megatron.core import parallel_state as mpu
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.vision.clip_vit_model import CLIPViTModel
 from megatron.core.models.vision.vit_layer_specs import get_vit_layer_with_local_spec
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-# Transformer Engine needs a GPU, so a local model plays its part under these names.
-TE_NAMES = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
+from tests.layouts.megatron import shims
+from tests.layouts.megatron.building import blank, build, config_of, padded_vocab
 
-
-def point_cuda_at_cpu():
-    """No arithmetic is replaced."""
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda *_: None
-    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    for name in ("ones", "tensor", "zeros"):
-        setattr(torch, name, _never_on_cuda(getattr(torch, name)))
-    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: contextlib.nullcontext()
-    vars(moe_utils).setdefault("te_general_gemm", None)
-    with contextlib.suppress(ImportError):  # later releases have no GroupedMLP
-        from megatron.core.transformer.moe import grouped_gemm_util
-
-        grouped_gemm_util.grouped_gemm = object()  # it is loaded and saved, never run
-
-
-def _never_on_cuda(make):
-    return lambda *sizes, device=None, **rest: make(
-        *sizes, device=None if device == "cuda" else device, **rest
-    )
+# What comes before a layer's own names. A stacked torch_dist has no number there.
+LAYER = re.compile(r"decoder\.layers\.(\d+\.)?|mtp\.layers\.0\.transformer_layer\.")
 
 
 def join(rank, split, scratch):
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    point_cuda_at_cpu()
+    shims.point_cuda_at_cpu()
+    shims.fork_the_queue_of_saves()
     dist.init_process_group(
         "gloo",
         init_method=(scratch / "rendezvous").as_uri(),
@@ -80,71 +55,8 @@ def join(rank, split, scratch):
         pipeline_model_parallel_size=split.pp,
         virtual_pipeline_model_parallel_size=split.vpp if split.vpp > 1 else None,
         expert_model_parallel_size=split.ep,
+        expert_tensor_parallel_size=split.etp,
     )
-
-
-def config_of(split, **settings):
-    return TransformerConfig(
-        **settings,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        use_cpu_initialization=True,
-        perform_initialization=False,
-        pipeline_dtype=torch.float32,
-        tensor_model_parallel_size=split.tp,
-        pipeline_model_parallel_size=split.pp,
-        expert_model_parallel_size=split.ep,
-        virtual_pipeline_model_parallel_size=split.vpp if split.vpp > 1 else None,
-        num_layers_in_first_pipeline_stage=split.first_stage_layers,
-        num_layers_in_last_pipeline_stage=split.last_stage_layers,
-    )
-
-
-def blank(model):
-    for parameter in model.parameters():
-        parameter.fill_(math.nan)  # a weight that is never loaded cannot pass
-    return model.eval()
-
-
-def _padded(spec, split):
-    return math.ceil(spec["vocab"] / (128 * split.tp)) * 128 * split.tp
-
-
-def _local_layer(**settings):
-    return get_gpt_layer_local_spec(**settings, normalization="RMSNorm")
-
-
-def build(spec, split, grouped=False, layer_spec=_local_layer):
-    """This rank's models, by their key in a checkpoint."""
-    config = config_of(
-        split,
-        **spec["config"],
-        normalization="RMSNorm",
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=False,
-    )
-    layer = layer_spec(
-        num_experts=config.num_moe_experts,
-        moe_grouped_gemm=grouped,
-        qk_layernorm=config.qk_layernorm,
-    )
-    chunks = {}
-    for chunk in range(split.vpp):
-        stage = chunk * split.pp + mpu.get_pipeline_model_parallel_rank()
-        model = GPTModel(
-            config,
-            layer,
-            vocab_size=_padded(spec, split),
-            pre_process=stage == 0,
-            post_process=stage == split.pp * split.vpp - 1,
-            parallel_output=False,
-            position_embedding_type="rope",
-            **{"vp_stage": chunk} if split.vpp > 1 else {},
-            **spec["model"],
-        )
-        chunks[f"model{chunk}" if split.vpp > 1 else "model"] = blank(model)
-    return chunks
 
 
 def rank_file(folder, split):
@@ -154,11 +66,39 @@ def rank_file(folder, split):
     return folder / name / "model_optim_rng.pt"
 
 
+def save_rank_file(state, folder, split):
+    """By Megatron-LM's rule for who saves. With ETP below TP, those ranks form no grid."""
+    if 0 in (mpu.get_data_parallel_rank(), mpu.get_expert_data_parallel_rank()):
+        rank_file(folder, split).parent.mkdir()
+        torch.save(state, rank_file(folder, split))
+
+
 def _te_name(key, model):
-    for local, te in TE_NAMES.items():
-        if not (model.config.num_moe_experts and "mlp" in local):
-            key = key.replace(local, te)
-    return key
+    """Transformer Engine needs a GPU, so a local model plays its part under its names."""
+    if not (prefix := LAYER.match(key)):
+        return key
+    layer, name = model.get_submodule(prefix[0][:-1]), key[prefix.end() :]
+    if getattr(model.config, "multi_latent_attention", False):
+        fused = {
+            f"self_attention.{x}_layernorm": f"self_attention.linear_{x}_up_proj"
+            for x in ("q", "kv")
+        }
+    elif hasattr(layer.self_attention, "in_proj"):
+        fused = {"input_layernorm": "self_attention.in_proj"}
+    else:
+        fused = {"input_layernorm": "self_attention.linear_qkv"}
+    if not hasattr(layer.mlp, "router"):
+        fused["pre_mlp_layernorm"] = "mlp.linear_fc1"
+    module, _, tensor = name.rpartition(".")
+    return f"{prefix[0]}{fused[module]}.layer_norm_{tensor}" if module in fused else key
+
+
+def _as_local(key, tensor):
+    """Under Transformer Engine, each rank has the whole of latent attention's down projections."""
+    if not key.endswith("_down_proj.weight"):
+        return tensor
+    ranks = mpu.get_tensor_model_parallel_world_size()
+    return tensor.chunk(ranks)[mpu.get_tensor_model_parallel_rank()]
 
 
 def _load_strictly(model, saved, norms):
@@ -169,17 +109,18 @@ def _load_strictly(model, saved, norms):
         saved = {key: value for key, value in saved.items() if "_extra_state" not in key}
         saved |= {_te_name(key, model): None for key in own if key.endswith("_extra_state")}
         local = {_te_name(key, model): key for key in own}
-        saved = {local[key]: value for key, value in saved.items()}
+        saved = {local[key]: _as_local(key, value) for key, value in saved.items()}
     model.load_state_dict(saved, strict=True)
 
 
 def sharded(chunks, norms, **metadata):
     metadata["dp_cp_group"] = mpu.get_data_parallel_group(with_context_parallel=True)
     state = {name: model.sharded_state_dict(metadata=metadata) for name, model in chunks.items()}
-    for name, entries in state.items():
-        if norms == "te" and chunks[name].config.num_moe_experts:
-            for entry in entries.values():
-                entry.key = entry.key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+    if norms == "te":
+        for name, entries in state.items():
+            for key, entry in entries.items():
+                if "layernorm." in key and (prefix := LAYER.match(entry.key)):
+                    entry.key = prefix[0] + LAYER.sub("", _te_name(key, chunks[name]))
     return state
 
 
@@ -207,29 +148,34 @@ def load(chunks, split, root, norms):
         assert saved["args"].pipeline_model_parallel_size == split.pp
     assert saved["checkpoint_version"] == 3.0
     for name, model in chunks.items():
-        _load_strictly(model, saved[name], norms)
+        _load_strictly(model, saved.get(name, {}), norms)  # an empty stage may have no entry
 
 
 def _forward(chunks, tokens):
+    """On the last stage, the logits and then those of the MTP layer, as (sequence, batch, ...)."""
     batch, length = tokens.shape
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    outputs = []
     for model in chunks.values():
         if not model.pre_process:
-            hidden = torch.empty(length, batch, model.config.hidden_size)
-            dist.recv(hidden, mpu.get_pipeline_model_parallel_prev_rank())
+            dist.recv_object_list(hidden := [None], mpu.get_pipeline_model_parallel_prev_rank())
             model.set_input_tensor(hidden)
-        output = model(tokens, torch.arange(length).expand(batch, length), future)
         if model.post_process:
-            return output
-        dist.send(output.contiguous(), mpu.get_pipeline_model_parallel_next_rank())
-    return None
+            model.output_layer.register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+        # MTP reaches the head only on the way to a loss.
+        model.compute_language_model_loss = lambda labels, _: torch.zeros(labels.shape)
+        output = model(tokens, torch.arange(length).expand(batch, length), future, labels=tokens)
+        if not model.post_process:
+            dist.send_object_list([output], mpu.get_pipeline_model_parallel_next_rank())
+    # MTP comes first, and at the last position has no next token to see.
+    return outputs[-1:] + [draft[:-1] for draft in outputs[:-1]]
 
 
 def logits(split, spec, root, norms, tokens):
     chunks = build(spec, split)
     load(chunks, split, root, norms)
-    output = _forward(chunks, torch.tensor(tokens))
-    return None if output is None else output[..., : spec["vocab"]].clone()
+    outputs = _forward(chunks, torch.tensor(tokens))
+    return torch.cat(outputs).transpose(0, 1)[..., : spec["vocab"]].clone() if outputs else None
 
 
 def clip_features(split, spec, file_pattern, norms, pixels):
@@ -245,35 +191,51 @@ def clip_features(split, spec, file_pattern, norms, pixels):
 
 def _training_args(spec, split, config):
     """As Megatron-LM's parser leaves them: the config's fields, and the names it has besides."""
-    plain = {k: v for k, v in vars(config).items() if not callable(v)}
+    args, model = {k: v for k, v in vars(config).items() if not callable(v)}, spec["model"]
+    activation = spec["config"]["activation_func"]
     grouped_queries = config.num_query_groups != config.num_attention_heads
-    return argparse.Namespace(
-        **plain | {"num_query_groups": config.num_query_groups if grouped_queries else 1},
-        group_query_attention=grouped_queries,
-        num_experts=config.num_moe_experts,
-        max_position_embeddings=spec["model"]["max_sequence_length"],
-        untie_embeddings_and_output_weights=not spec["model"][
-            "share_embeddings_and_output_weights"
-        ],
-        position_embedding_type="rope",
-        rotary_base=int(spec["model"]["rotary_base"]),
-        use_rope_scaling=spec["model"]["rope_scaling"],
-        rope_scaling_factor=spec["model"]["rope_scaling_factor"],
-        swiglu=True,
-        vocab_size=None,
-        padded_vocab_size=_padded(spec, split),
-        tokenizer_type="HuggingFaceTokenizer",
-        model_type=ModelType.encoder_or_decoder,
-        vision_attention_backend=AttnBackend.auto,
-        exit_signal=signal.SIGTERM,
-        data_cache_path=Path("cache"),
-    )
+    for key in ("rotary_scaling_factor", "mscale", "mscale_all_dim"):
+        if f"yarn_{key}" in args:
+            args[key] = args.pop(f"yarn_{key}")
+    args |= {
+        "num_query_groups": config.num_query_groups if grouped_queries else 1,
+        "group_query_attention": grouped_queries,
+        "num_experts": config.num_moe_experts,
+        "max_position_embeddings": model["max_sequence_length"],
+        "untie_embeddings_and_output_weights": not model["share_embeddings_and_output_weights"],
+        "position_embedding_type": model["position_embedding_type"],
+        "rotary_base": int(model.get("rotary_base", 10000)),
+        "rotary_percent": model.get("rotary_percent", 1.0),
+        "use_rope_scaling": model.get("rope_scaling", False),
+        "rope_scaling_factor": model.get("rope_scaling_factor", 8.0),
+        "rotary_seq_len_interpolation_factor": model.get("seq_len_interpolation_factor"),
+        "swiglu": activation == "silu",
+        "quick_geglu": activation == "quick_gelu",
+        "bias_gelu_fusion": config.bias_activation_fusion or activation == "tanh_gelu",
+        "pipeline_model_parallel_layout": split.pipeline,
+        "vocab_size": None,
+        "padded_vocab_size": padded_vocab(spec, split),
+        "tokenizer_type": "HuggingFaceTokenizer",
+        "model_type": ModelType.encoder_or_decoder,
+        "vision_attention_backend": AttnBackend.auto,
+        "exit_signal": signal.SIGTERM,
+        "data_cache_path": Path("cache"),
+    }
+    return argparse.Namespace(**args)
+
+
+def has_an_unused_head(model):
+    """Megatron ties the head to MTP's copy of the embedding, and allocates one all the same."""
+    tied = model.share_embeddings_and_output_weights
+    return tied and model.mtp_process and model.post_process and not model.pre_process
 
 
 def save(split, spec, source, norms, root, form, grouped=False, **metadata):
     """Save the model in ``source`` as a training run would at iteration 20."""
     chunks = build(spec, split, grouped)
     load(chunks, split, source, norms)
+    for model in filter(has_an_unused_head, chunks.values()):
+        model.output_layer.weight.normal_()  # as initialised, since no gradient reaches it
     folder, rank = root / "iter_0000020", dist.get_rank()
     folder.mkdir(parents=True, exist_ok=True)
     (root / "latest_checkpointed_iteration.txt").write_text("20")
@@ -292,8 +254,7 @@ def save(split, spec, source, norms, root, form, grouped=False, **metadata):
             own = model.state_dict_for_save_checkpoint().items()
             state[name] = {_te_name(k, model) if norms == "te" else k: v for k, v in own}
         state |= {"optimizer": {"state": {0: {"exp_avg": moments}}}, "rng_state": rng}
-        rank_file(folder, split).parent.mkdir()
-        torch.save(state, rank_file(folder, split))
+        save_rank_file(state, folder, split)
         return
     state["optimizer"] = ShardedTensor.from_rank_offsets(
         "optimizer.state.exp_avg.decoder.final_layernorm.weight", moments, (0, rank, split.world)
@@ -302,10 +263,23 @@ def save(split, spec, source, norms, root, form, grouped=False, **metadata):
     dist_checkpointing.save(state | sharded(chunks, norms, **metadata), str(folder))
 
 
-def main(rank, split, jobs, scratch, functions=None):
+def run_jobs(rank, split, jobs, scratch, functions):
     torch.serialization.add_safe_globals([argparse.Namespace])
     join(rank, split, scratch)
-    results = [(functions or globals())[name](split, **arguments) for name, arguments in jobs]
+    results = []
+    for name, arguments in jobs:
+        try:
+            results.append(functions[name](split, **arguments))
+        except BaseException as error:
+            paths = [str(value) for value in arguments.values() if isinstance(value, Path)]
+            error.add_note(f"In {name} of {paths}")
+            raise
     torch.save(results, scratch / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+
+
+def main(rank, split, jobs, scratch):
+    shims.do_without_transformer_engine()
+    shims.cut_the_gate_as_the_queries()
+    run_jobs(rank, split, jobs, scratch, globals())

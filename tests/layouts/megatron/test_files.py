@@ -117,6 +117,7 @@ def test_launch_flags_give_what_megatron_does_not_restore(
         ("llama", {"pp": 2, "first_stage_layers": 4}, "cannot share evenly"),
         ("llama", {"ep": 2}, "0 experts"),
         ("mixtral", {"ep": 4}, "Valid sizes: 1, 2, 3, 6"),
+        ("glm4_moe_mtp", {"pp": 2, "pipeline": "Et*4m|L"}, "not of the first rank"),
     ],
 )
 def test_an_impossible_split_is_refused(name, settings, message, hf_model, tmp_path):
@@ -129,7 +130,10 @@ def test_an_impossible_split_is_refused(name, settings, message, hf_model, tmp_p
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "quanti[sz]"),
         ({"model_type": "gemma"}, "gemma"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
+            "dynamic",
+        ),
         (
             {"rope_parameters": models.LLAMA3_ROPE | {"rope_theta": 1e4, "low_freq_factor": 2.0}},
             "other bands",

@@ -49,7 +49,7 @@ def test_megatron_gives_the_logits_of_transformers(split, hf_model, tmp_path):
         if "dist" in words:
             ckptflow.convert(hf, tmp_path / case, "megatron_dist", norms=norms)
         else:
-            ckptflow.convert(hf, tmp_path / case, "megatron", norms=norms, **split._asdict())
+            ckptflow.convert(hf, tmp_path / case, "megatron", norms=norms, **split.settings)
         jobs.append(judge.logits_job(hf, tmp_path / case, norms))
         expected.append(models.logits(hf, TOKENS))
     distances = map(judge.distance, judge.run(split, jobs), expected)

@@ -214,7 +214,7 @@ def test_the_null_tokenizer_states_the_vocabulary(args, saved, hf_model, tmp_pat
     ("key", "value", "named"),
     [
         ("expert_tensor_parallel_size", 2, "expert tensor parallel"),
-        ("position_embedding_type", "yarn", "position_embedding_type=yarn"),
+        ("position_embedding_type", "mrope", "position_embedding_type=mrope"),
         ("normalization", "LayerNorm", "normalization=LayerNorm"),
         ("multi_latent_attention", True, "multi_latent_attention"),
         ("rotary_percent", 0.5, "rotary_percent=0.5"),

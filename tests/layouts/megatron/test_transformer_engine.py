@@ -1,5 +1,6 @@
 """What we write loads strictly where Transformer Engine is installed, and comes back from there."""
 
+import itertools
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from huggingface_hub import snapshot_download
 import ckptflow
 from tests import models
 from tests.layouts.megatron import judge, test_clip
+from tests.layouts.megatron.cases import Case, assert_same_logits, assert_same_weights, each
 from tests.layouts.megatron.judge import TOKENS, Split
 
 pytestmark = pytest.mark.te
@@ -28,15 +30,20 @@ CASES = {
 @pytest.fixture(
     scope="module", params=[pytest.param(r, marks=pytest.mark.xdist_group(r)) for r in RELEASES]
 )
-def run(request):
-    with judge.with_transformer_engine(request.param) as in_that_release:
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(release):
+    with judge.with_transformer_engine(release) as in_that_release:
         ((found,),) = in_that_release(Split(), [("release", {})])
-        assert found.startswith(request.param)
+        assert found.startswith(release)
         yield in_that_release
 
 
-def job(hf, source, outputs, grouped=False):
-    arguments = {"spec": judge.describe(hf), "source": source, "outputs": outputs}
+def job(hf, source, outputs, grouped=False, mtp=False):
+    arguments = {"spec": judge.describe(hf, mtp), "source": source, "outputs": outputs}
     return "load_and_save", arguments | {"grouped": grouped}
 
 
@@ -45,7 +52,7 @@ def test_it_loads_strictly_and_what_it_saves_is_the_same_model(split, run, hf_mo
     jobs, forward = [], {}
     for case in CASES[split]:
         name, target, *words = case.split()
-        sizes = split._asdict() if target == "megatron" else {}
+        sizes = split.settings if target == "megatron" else {}
         ours = ckptflow.convert(hf_model(name), tmp_path / case / "ours", target, **sizes).path
         outputs = {form: tmp_path / case / form for form in FORMATS}
         jobs.append(job(hf_model(name), ours, outputs, "grouped" in words))
@@ -64,6 +71,55 @@ def test_it_loads_strictly_and_what_it_saves_is_the_same_model(split, run, hf_mo
             models.assert_same_tensors(models.saved_tensors(done.path), models.saved_tensors(hf))
             assert torch.equal(models.logits(done.path), models.logits(hf))
             assert done.manifest["assumptions"] == []
+
+
+NEWER = {
+    Split(tp=2): each(
+        ["qwen3_5_mtp", "gpt2", "gpt_neox", "gemma3", "llama_biases", "qwen2_value"], "", "dist"
+    )
+    + each(["phi3", "llama_yarn", "qwen2_windows", "ministral", "llama_reward", "kimi_k2"], ""),
+    Split(tp=2, ep=2, etp=1): [
+        *each(["deepseek_v3_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "gpt_oss"], "", "dist grouped"),
+        *("deepseek_v2", "glm4_moe_lite dist", "qwen3_5_moe dist"),
+        *("qwen2_moe", "qwen2_moe_sparse dist", "qwen3_moe_dense"),
+    ],
+    Split(pp=2, vpp=2, pipeline="Et|tt|t|mL"): ["deepseek_v3_mtp"],
+    Split(pp=3, pipeline="Et*4|m|L"): ["qwen3_5_mtp"],
+}
+
+
+@pytest.mark.parametrize("split", NEWER, ids=str)
+def test_the_newer_families(split, release, run, hf_model, tmp_path, subtests):
+    """test_families.py has the logits of these same files."""
+    cases, jobs = list(map(Case, NEWER[split])), []
+    for case in cases:
+        hf, home = hf_model(case.name), tmp_path / case.text
+        renamed = release == "0.21.0" and case.mtp and not case.says("dist")
+        settings = {"mtp_name": "mtp_model_layer"} if renamed else {}
+        ours = case.convert(hf, home / "ours", split, **settings).path
+        outputs = {form: home / form for form in FORMATS}
+        jobs.append(job(hf, ours, outputs, case.says("grouped"), case.mtp))
+    run(split, jobs)
+    for case, form in itertools.product(cases, FORMATS):
+        with subtests.test(f"{case.text} as {form}"):
+            hf, saved = hf_model(case.name), tmp_path / case.text / form
+            back = ckptflow.convert(saved, f"{saved} back", base=hf)
+            assert_same_weights(back.path, hf)
+            assert_same_logits(back.path, hf)
+            assert back.manifest["assumptions"] == []
+
+
+def test_latent_attention_with_no_query_rank(release, run, hf_model, tmp_path):
+    hf, saved = hf_model("moonlight"), tmp_path / "saved"
+    ours = ckptflow.convert(hf, tmp_path / "ours", "megatron", tp=2)
+    assert "0.21 adds a norm to linear_q_proj" in str(ours.manifest["warnings"])
+    jobs = [job(hf, ours.path, {"torch_dist": saved})]
+    if release == "0.21.0":
+        with pytest.raises(RuntimeError, match=r"Missing key.*linear_q_proj\.layer_norm_weight"):
+            run(Split(tp=2), jobs)
+    else:
+        run(Split(tp=2), jobs)
+        assert_same_weights(ckptflow.convert(saved, tmp_path / "back", base=hf).path, hf)
 
 
 @pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
