@@ -33,6 +33,7 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from tests.layouts.megatron import shims
 from tests.layouts.megatron.building import blank, build, config_of, padded_vocab
+from tests.layouts.megatron.shims import point_cuda_at_cpu
 
 # What comes before a layer's own names. A stacked torch_dist has no number there.
 LAYER = re.compile(r"decoder\.layers\.(\d+\.)?|mtp\.layers\.0\.transformer_layer\.")
@@ -41,7 +42,7 @@ LAYER = re.compile(r"decoder\.layers\.(\d+\.)?|mtp\.layers\.0\.transformer_layer
 def join(rank, split, scratch):
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    shims.point_cuda_at_cpu()
+    point_cuda_at_cpu()
     shims.fork_the_queue_of_saves()
     dist.init_process_group(
         "gloo",
