@@ -191,7 +191,8 @@ def _placer(arch: Decoder | Clip, options: Options) -> Placer:
     def outer_stages(key: str) -> set[int]:
         if key.startswith("embedding."):  # MTP embeds the next token itself
             return {0, mtp_stage} if has_mtp else {0}
-        if key.startswith(tables.FINAL_NORM) and has_mtp:
+        # MTP moves it beside the last layer, where it stays if the reader skips MTP.
+        if key.startswith(tables.FINAL_NORM) and (has_mtp or options.mtp_stage is not None):
             return {routes[-1][0]}
         return {last}
 
