@@ -43,6 +43,7 @@ from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, shared
 
 _RANK_FOLDER = re.compile(r"mp_rank(_\d{2,3}){1,3}")
+_EXPERT_BIAS = re.compile(r"\.mlp\.experts\..*linear_fc1\.bias")
 
 
 class Megatron(MegatronLayout):
@@ -243,7 +244,10 @@ def _split(
     seen += [1, 1]
     options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
     etp = typed(args, "expert_tensor_parallel_size", int, files[0])
-    if args.get("num_experts") and etp and etp != options.tp:
+    # Experts with biases are never split, which shows even where there are no args.
+    whole = any(_EXPERT_BIAS.search(str(key)) for key in children(state.get("model")) or ())
+    etp = 1 if whole else etp
+    if (whole or args.get("num_experts")) and etp and etp != options.tp:
         if etp < 0 or options.tp % etp:
             raise CkptflowError(
                 f"{files[0]} has an expert tensor parallel size that does not divide its TP of "
