@@ -43,7 +43,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def make_target(layout: str, **settings: Any) -> Target:
     """A checked target from ``target.*`` settings; None means the default."""
-    one_of("target", layout, tuple(LAYOUTS))
+    one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].families))
     accepted = LAYOUTS[layout].settings
     given = {key: value for key, value in settings.items() if value is not None}
     for key, value in given.items():
