@@ -172,7 +172,7 @@ class Model(Struct, frozen=True):
 
 _HINTS = {
     "vocab_size": "the size before padding; source.tokenizer=DIR can give it too",
-    "rope_factor": "8 for Llama 3.1 and 3.3, 32 for Llama 3.2 1B and 3B",
+    "rope_factor": "YaRN's factor; or 8 for Llama 3.1 and 3.3, 32 for Llama 3.2 1B and 3B",
 }
 
 

@@ -8,8 +8,9 @@ from ckptflow.base.errors import CkptflowError, OtherBaseError
 from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS, hf
-from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles
+from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles, existing
 from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
+from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
 from ckptflow.source import attachments, facts, parts, side_files, vocabulary
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
@@ -86,6 +87,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     has_tokenizer = side_files.has_vocabulary(carried.side_files)
     if isinstance(description.arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
+    warnings += _adapter_passed_over(located, rewriter)
     description = replace(
         description,
         attachments=replace(carried, extras=parsed.extras, random_weights=sidecar.random_weights),
@@ -261,3 +263,13 @@ def _borrowings(located: SourceFiles, source: Source, base: Base) -> list[str]:
     if around.tokenizer and not source.tokenizer and not source.base:
         notes.append(f"Took the tokenizer from {around.tokenizer}.")
     return notes
+
+
+def _adapter_passed_over(located: SourceFiles, rewriter: Rewriter) -> list[str]:
+    beside = existing(Place(located.root), *adapter.WEIGHTS)
+    if not beside or rewriter.done.base:
+        return []
+    return [
+        f"{beside[0].name} lies beside the weights, and was not merged into them. To merge it, set "
+        f"source.path={beside[0]} and source.base={located.root}."
+    ]

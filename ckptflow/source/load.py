@@ -23,7 +23,7 @@ def load(source: Source) -> Checkpoint:
         return _whatever_its_family_says(located, source)
     checkpoint = with_its_base(located, source)
     if source.resharding and checkpoint.tower and LAYOUTS[located.layout].source == "hf":
-        return _under_its_own_names(located, source, _OTHER_KEYS)
+        return _resharded(located, source, checkpoint)
     return checkpoint
 
 
@@ -35,12 +35,14 @@ def _whatever_its_family_says(located: SourceFiles, source: Source) -> Checkpoin
     except CkptflowError as error:
         if source.facts or source.base:  # then it is those that are meant to fit
             raise
-        return _under_its_own_names(located, source, str(error).rstrip("."), warn=True)
+        why = str(error).rstrip(".")
+        warning = f"Read under its own names, and not as its family. {why}."
+        return _under_its_own_names(located, source, why, [warning], [])
     if isinstance(checkpoint.description.arch, Opaque):
         return checkpoint
     was_opaque = sidecar_of(located).family == Opaque.family
     if source.resharding and (was_opaque or not _is_written_as_it_is(checkpoint, model)):
-        return _under_its_own_names(located, source, _OTHER_KEYS)
+        return _resharded(located, source, checkpoint)
     return checkpoint
 
 
@@ -66,11 +68,20 @@ def _is_written_as_it_is(checkpoint: Checkpoint, model: Model) -> bool:
     return checkpoint.stored[""].keys() == {e.key for e in entries if e.name not in arch.ties()}
 
 
+def _resharded(located: SourceFiles, source: Source, as_its_family: Checkpoint) -> Checkpoint:
+    note = "Its keys and config stay as they are, so it counts as a model of no known family."
+    warnings = as_its_family.description.warnings if source.facts else []
+    return _under_its_own_names(located, source, _OTHER_KEYS, warnings, [note])
+
+
 def _under_its_own_names(
-    located: SourceFiles, source: Source, why: str, warn: bool = False
+    located: SourceFiles, source: Source, why: str, warnings: list[str], notes: list[str]
 ) -> Checkpoint:
     checkpoint = with_its_base(located, replace(source, opaque=True, facts={}))
-    warnings = [f"Read under its own names, and not as its family. {why}."] if warn else []
-    warnings += checkpoint.description.warnings
-    description = replace(checkpoint.description, no_family=why, warnings=warnings)
+    description = replace(
+        checkpoint.description,
+        no_family=why,
+        warnings=list(dict.fromkeys(warnings + checkpoint.description.warnings)),
+        notes=checkpoint.description.notes + notes,
+    )
     return replace(checkpoint, description=description)

@@ -144,3 +144,8 @@ def test_a_damaged_norm_fails_verification(hf_model, tmp_path, after_writing):
 
     after_writing(damage)
     assert "layers.0.delta_norm differs" in refusal(hf_model("qwen3_5"), tmp_path, "megatron")
+
+
+def test_a_fact_that_the_files_overrule_is_warned_of_under_their_own_names_too(hf_model, tmp_path):
+    out = ckptflow.convert(hf_model("gemma3_vision"), tmp_path / "out", model={"norm_eps": 0.0077})
+    assert "took the files' value" in str(out.manifest["warnings"])

@@ -196,3 +196,27 @@ def test_a_sample_loads_in_transformers(name, hf_model, tmp_path):
 )
 def test_a_split_that_does_not_fit(name, settings, told, hf_model, tmp_path):
     assert told in refusal(hf_model(name), tmp_path, "megatron", **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "dropped"),
+    [
+        ("gemma3", {"rope_parameters": {"rope_type": "linear", "factor": 8.0}}, []),
+        ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_theta": 300.0}}}, []),
+        ("gemma3", {"rope_parameters": {"full_attention": {"rope_theta": 300.0}}}, []),
+        ("deepseek_v3", {}, ["topk_group"]),
+    ],
+)
+def test_a_config_with_a_part_missing_keeps_its_meaning(name, keys, dropped, tmp_path):
+    source = models.save(name, tmp_path / "in")
+    support.edit_json(source / "config.json", drop=dropped, **keys)
+    out = ckptflow.convert(source, tmp_path / "out").path
+    assert torch.equal(models.logits(out), models.logits(source))
+
+
+def test_phi3_with_no_padding_token_loads(hf_model, tmp_path):
+    source = support.as_foreign(support.convert(hf_model("phi3"), tmp_path, "megatron"))
+    (source / "generation_config.json").unlink()
+    out = ckptflow.convert(source, tmp_path / "out").path
+    assert support.config_of(out)["pad_token_id"] is None
+    assert torch.equal(models.logits(out), models.logits(hf_model("phi3")))

@@ -318,3 +318,19 @@ def test_a_merge_gives_numpy_its_threads_back(adapter, tmp_path):
     before = threadpool_info()
     ckptflow.convert(adapter, tmp_path / "out")
     assert threadpool_info() == before
+
+
+def test_an_adapter_beside_whole_weights_is_warned_of(llama, adapter, tmp_path):
+    both = shutil.copytree(llama, tmp_path / "both")
+    shutil.copytree(adapter, both, dirs_exist_ok=True)
+    plain = ckptflow.convert(both, tmp_path / "plain")
+    assert f"source.path={both / ADAPTER} and source.base={both}" in str(plain.manifest["warnings"])
+    merged = ckptflow.convert(both / ADAPTER, tmp_path / "merged", base=both)
+    assert "was not merged" not in str(merged.manifest["warnings"])
+    assert ckptflow.diff(merged.path, adapter).same
+
+
+def test_a_vocabulary_that_grew_in_one_matrix_alone_is_refused(adapter, tmp_path):
+    grown = {"base_model.model.lm_head.weight": torch.ones(120, 96)}
+    support.edit_weights(adapter / ADAPTER, lambda tensors: tensors.update(grown))
+    assert "embed_tokens.weight has 116" in refusal(adapter, tmp_path)

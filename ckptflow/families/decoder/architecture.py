@@ -147,6 +147,8 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
         if family.model_type not in FIRST_FAMILIES:
             needed |= {name: neutral[name] for name in sorted(family.states & _UNSEEN)}
             needed["rope_type"] = "default"
+            if facts.get("num_experts"):
+                needed["experts_per_token"] = 1
             if not facts.get("sliding_window", True):
                 needed.pop("attention_pattern", None)
             if "mlp_activation" in needed:

@@ -45,3 +45,9 @@ FIRST_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 def register(*families: Family) -> None:
     FAMILIES.update({family.model_type: family for family in families})
+
+
+def known_family(model_type: object) -> Family | None:
+    """Of a text model, or of one that has it under a vision tower."""
+    names = {each.with_vision: each for each in FAMILIES.values() if each.with_vision} | FAMILIES
+    return names.get(str(model_type))

@@ -233,15 +233,19 @@ def _spelt(config: Config, spelling: Spelling, arch: Decoder, family: Family) ->
     """Keys that came with the model stay as they are, if they say the right thing."""
     facts, neutral = arch.facts(), arch.neutral_facts()
     unsaid = facts | {name: neutral[name] for name in spelling.facts if name in neutral}
-    try:
-        said = Decoder.simplified(unsaid | spelling.read(dict(family.defaults) | config))
-    except CkptflowError:
-        said = {}
-    if any(said.get(name) != facts[name] for name in spelling.facts):
-        return config | spelling.write(arch)
-    if unsaid == facts and family.model_type in FIRST_FAMILIES:
+
+    def is_right(keys: Config) -> bool:
+        try:
+            said = Decoder.simplified(unsaid | spelling.read(dict(family.defaults) | keys))
+        except CkptflowError:
+            return False
+        return all(said.get(name) == facts[name] for name in spelling.facts)
+
+    written = spelling.write(arch)
+    completed = config | {key: value for key, value in written.items() if key not in config}
+    if is_right(config) and unsaid == facts and family.model_type in FIRST_FAMILIES:
         return config
-    return config | {k: v for k, v in spelling.write(arch).items() if k not in config}
+    return completed if is_right(config) and is_right(completed) else config | written
 
 
 def obstacles(arch: Decoder) -> Iterator[str]:

@@ -42,8 +42,10 @@ _KNOWN = {
 def with_one_rope(config: Config) -> Config:
     """Gemma 3's two sets of ``rope_parameters``, under the keys that it had in transformers 4."""
     by_layer = typed(config, "rope_parameters", dict, _CONFIG)
-    if "full_attention" not in by_layer:
+    if not by_layer:
         return config
+    if not {"full_attention", "sliding_attention"} <= by_layer.keys():
+        raise UnsupportedError("rope_parameters needs both full_attention and sliding_attention")
     local = rope_facts(typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
     if local["rope_type"] != "default":
         raise UnsupportedError("RoPE scaling in the layers with a window is not supported")

@@ -8,13 +8,15 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
+HEAD = "lm_head.weight"
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
 _WRAPPER = "base_model.model."
 # In a live model's state dict, the adapter's name follows each part's.
 _PART = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector"
     r"|token_adapter\.trainable_tokens_delta)(\.(?!weight$|bias$)[^.]+)?(\.weight|(?P<bias>\.bias))?"
 )
-_TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(\.[^.]+)?(?=\.)")
 _FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
 _OUTER = re.compile(r"^((model|transformer|gpt_neox|language_model)\.)+")
 
@@ -31,6 +33,7 @@ def is_adapter(tensors: Tensors) -> bool:
 
 def sort_out(tensors: Tensors, where: str) -> Adapter:
     updates: dict[str, Tensors] = defaultdict(dict)
+    originals: Tensors = {}
     frozen: Tensors = {}
     trained: Tensors = {}
     for stored, tensor in tensors.items():
@@ -39,19 +42,21 @@ def sort_out(tensors: Tensors, where: str) -> Adapter:
             held, name = updates[match["module"]], match["part"] + (match["bias"] or "")
         elif _TRAINED_COPY.search(key):
             held, name = trained, _TRAINED_COPY.sub("", key)
+        elif ".original_module." in key:  # saved beside its trained copy, if the vocabulary grew
+            held, name = originals, _FROZEN.sub("", key)
         else:
             held, name = frozen, _FROZEN.sub("", key)
         if held.setdefault(name, tensor) is not tensor:
             raise CkptflowError(f"{where} holds several adapters ({stored}). Save one alone.")
     with_weights = {name.rpartition(".")[0] for name in frozen if not name.endswith("bias")}
     has_its_base = all(_FROZEN.sub("", f"{module}.")[:-1] in with_weights for module in updates)
-    return Adapter(dict(updates), frozen | trained, has_its_base)
+    return Adapter(dict(updates), originals | frozen | trained, has_its_base)
 
 
 def plain(key: str) -> str:
     """transformers calls some modules otherwise in memory than in its files."""
     key = _OUTER.sub("", key).replace(".block_sparse_moe.", ".mlp.")
-    return "lm_head.weight" if key == "embed_out.weight" else key
+    return HEAD if key == "embed_out.weight" else key
 
 
 class BaseKeys:

@@ -22,7 +22,7 @@ _HARMLESS = {
     "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout",
     "loraplus_lr_ratio", "megatron_core", "peft_type", "qalora_group_size", "revision",
     "runtime_config", "target_modules", "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio",
-    "modules_to_tie", "target_modules_to_tie",
+    "target_modules_to_tie", "ensure_weight_tying",
 }  # fmt: skip
 _UNALTERED_BASE = (True, False, "gaussian")
 _SECONDS_FOR_PATTERNS, _LONGEST = 20, 10_000
@@ -34,10 +34,10 @@ class AdapterSettings(Struct):
     use_rslora: bool = False
     use_dora: bool = False
     fan_in_fan_out: bool = False
-    ensure_weight_tying: bool = False
     rank_pattern: dict[str, Size] = {}
     alpha_pattern: dict[str, Positive] = {}
     modules_to_save: list[str] = []
+    modules_to_tie: list[str] = []
     target_parameters: list[str] = []
     trainable_token_indices: list[_Index] | dict[str, list[_Index]] = []
     task_type: str = ""

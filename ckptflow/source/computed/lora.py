@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.decoder.family import FAMILIES
+from ckptflow.families.decoder.family import known_family
 from ckptflow.source.computed.adapter_keys import BaseKeys, Tensors
 from ckptflow.source.computed.adapter_settings import AdapterSettings, Scales
 from ckptflow.tensors.dtypes import FLOATS
@@ -117,7 +117,7 @@ class Merger:
         self, module: str, weight: Tensor, left: Tensor, right: Tensor
     ) -> bool:
         """peft goes by the layer's class, whatever fan_in_fan_out says."""
-        if self._model_type in FAMILIES:
+        if known_family(self._model_type):
             return self._model_type == "gpt2" and ".c_" in module
         return self._settings.fan_in_fan_out and weight.shape == (right.shape[1], left.shape[0])
 
@@ -147,13 +147,12 @@ class Merger:
             raise _misfit(f"the adapter of {name}", right, f"the base's {len(weights)} experts")
         rank = right.shape[0] // len(weights)
         scale, merged = self._scales.of(name, rank), []
+        turned = self._turns_experts(name, weights[0], left, bool(stacked))
         for number, weight in enumerate(weights):
             # An expert has a run of A's rows, but every so many of B's columns.
             rows = narrow(right, 0, number * rank, (number + 1) * rank)
             columns = every(transpose(left), len(weights), number)
-            factors = (
-                (transpose(rows), columns) if self._turns_experts() else (transpose(columns), rows)
-            )
+            factors = (transpose(rows), columns) if turned else (transpose(columns), rows)
             merged.append(self._sum(name, Merged(weight, *factors, scale, self.dtype_for(weight))))
         if stacked:
             self.tensors[stacked] = stack(merged)
@@ -177,10 +176,19 @@ class Merger:
             found.append(keys)
         return found
 
-    def _turns_experts(self) -> bool:
-        """Before 0.19.1, peft took every stack for inputs by outputs, as gpt-oss has it."""
+    def _turns_experts(self, name: str, expert: Tensor, left: Tensor, stacked: bool) -> bool:
+        """Whether peft took the stack for inputs by outputs. Before 0.19.1 it always did."""
         version = tuple(map(int, re.findall(r"\d{1,6}", self._settings.peft_version)[:3]))
-        return version < (0, 19, 1) or self._model_type.startswith(("gpt_oss", "llama4"))
+        if version < (0, 19, 1):
+            return True
+        if known_family(self._model_type) or not stacked:
+            return self._model_type == "gpt_oss"
+        if expert.shape[0] == expert.shape[1]:
+            raise CkptflowError(
+                f"The experts in {name} are square, so only the code of {self._model_type} says "
+                "which way the adapter's product goes. Merge it with peft."
+            )
+        return expert.shape[0] != left.shape[0]
 
     def _replace_rows(self, module: str, rows: Tensor) -> None:
         """Despite its name, the delta holds the rows themselves."""

@@ -68,6 +68,7 @@ ADAPTERS = {
     ),
     "lora-gpt2": lora("gpt2", target_modules=["c_attn", "c_proj"], fan_in_fan_out=True),
 }
+LIVE = {"lora-live": kind("lora.live")}
 QUANTISED = {
     "fp8-block": kind("quantised.fp8_block"),
     "mxfp4": kind("quantised.mxfp4"),
@@ -78,4 +79,4 @@ QUANTISED = {
     "ct-int4": compressed(num_bits=4, strategy="group", group_size=32),
     "ct-int4-asymmetric": compressed(num_bits=4, strategy="group", group_size=32, symmetric=False),
 }
-KINDS = TORCH_ALONE | SHARDS | MEGATRON | ADAPTERS_IN_SHARDS | ADAPTERS | QUANTISED
+KINDS = TORCH_ALONE | SHARDS | MEGATRON | ADAPTERS_IN_SHARDS | ADAPTERS | LIVE | QUANTISED

@@ -3,6 +3,7 @@
 import peft
 import torch
 import torch.distributed as dist
+import transformers
 from transformers import AutoModelForCausalLM
 
 from tests.stores.producers.fsdp import gathered
@@ -46,3 +47,22 @@ def adapter(out, options, family, added_tokens, settings):
     model.save_pretrained(out / "ckpt")
     merged = peft.PeftModel.from_pretrained(base(), out / "ckpt").merge_and_unload()
     merged.save_pretrained(out / "hf")
+
+
+def live(out, options):
+    """An adapter of ``options.base``, and the logits of the model as it was when it was saved."""
+    settings = dict(options.lora)
+    loader = getattr(transformers, settings.pop("loader", "AutoModelForCausalLM"))
+    torch.manual_seed(1)
+    model = loader.from_pretrained(options.base, dtype=torch.float32, attn_implementation="eager")
+    if added := settings.pop("added_tokens", 0):
+        model.resize_token_embeddings(model.config.vocab_size + added)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **settings)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(out / "ckpt")
+    model.config.save_pretrained(out / "hf")
+    tokens = torch.arange(24)[None] * 4 + 3
+    with torch.no_grad():
+        torch.save((tokens, model(tokens).logits), out / "hf/logits.pt")

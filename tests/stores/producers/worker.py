@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.stores.producers.kinds import ADAPTERS, KINDS, QUANTISED
+from tests.stores.producers.kinds import ADAPTERS, KINDS, LIVE, QUANTISED
 from tests.stores.producers.options import Options
 
 FORK = multiprocessing.get_context("fork")
@@ -45,7 +45,7 @@ def succeed(jobs):
 def make(producer, name, out, options):
     kind = KINDS[name]
     job = partial(getattr(producer, kind.function), out, options, **kind.arguments)
-    if name in ADAPTERS | QUANTISED:
+    if name in ADAPTERS | LIVE | QUANTISED:
         return succeed([job])
     with tempfile.TemporaryDirectory() as scratch:
         meeting, world = f"file://{scratch}/meeting", options.world
