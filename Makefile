@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 
-.PHONY: demo test lint test-te test-trainers test-browser test-mindspore test-oldest test-wheel benchmark
+.PHONY: demo test lint test-te test-trainers test-s3 test-browser test-mindspore test-oldest test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -26,6 +26,10 @@ test-te: .venv/installed-dev .judges/installed
 test-trainers: .venv/installed-dev .judges/trainers/installed
 	$(BIN)/python -m pytest -m trainers --numprocesses 2 --dist loadfile
 
+# Buckets, in a SeaweedFS that the tests start on loopback. Installing it needs micromamba.
+test-s3: .venv/installed-dev .venv-oldest/installed .judges/seaweedfs/bin/weed
+	$(BIN)/python -m pytest -m s3 --numprocesses 2 --dist loadfile
+
 # Needs Chromium on the PATH.
 test-browser: .venv/installed-dev
 	$(BIN)/python -m pytest -m browser
@@ -42,7 +46,8 @@ test-oldest: .venv/installed-dev .venv-oldest/installed
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -m install
 
-benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed
+benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed \
+		.judges/seaweedfs/bin/weed
 	$(BIN)/python -m benchmarks.run --baseline-python .venv-baseline/bin/python $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
@@ -51,7 +56,7 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(PIP) --editable '.[dask,dev]'
+	$(PIP) --editable '.[dask,s3,dev]'
 	touch $@
 
 # Kept out of .venv: where Python finds this half of Transformer Engine, importing Megatron fails.
@@ -65,6 +70,9 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --upgrade --no-deps \
 		--no-build-isolation --target $(@D) --requirement tests/stores/producers/requirements.txt
 	touch $@
+
+.judges/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.judges/seaweedfs --channel conda-forge seaweedfs=4.18
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest

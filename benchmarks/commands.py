@@ -11,5 +11,5 @@ def flows(name: str, *arguments: object) -> Command:
     return [sys.executable, "-m", f"flows.{name}", *arguments]
 
 
-def convert(source: Path, output: Path, *keys: str) -> Command:
+def convert(source: Path | str, output: Path | str, *keys: str) -> Command:
     return flows("convert", f"source.path={source}", f"output.path={output}", *keys)

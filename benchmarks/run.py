@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks import trainers
+from benchmarks import buckets, trainers
 from benchmarks.commands import Command, convert, flows
 from benchmarks.measure import Measurement, bytes_read, drop_from_cache, load_into_cache, measure
 
 ROOT = Path(__file__).parents[1]
 LLAMA_SECTIONS = ("warm", "cold", "scaling", "experts", "reads", "quick")
-SECTIONS = (*LLAMA_SECTIONS, *trainers.SECTIONS)
+SECTIONS = (*LLAMA_SECTIONS, *trainers.SECTIONS, "buckets")
 COPY = "cp + cmp"
 
 
@@ -210,6 +210,10 @@ def main() -> None:
             with standing_server():
                 print_table(title, side_by_side(commands, fast, repeats, pause=arguments.pause))
             shutil.rmtree(work / name)
+        if "buckets" in arguments.sections:
+            with standing_server():
+                print_table("Bucket to bucket, TP 8", buckets.compare(work / "buckets", repeats))
+            shutil.rmtree(work / "buckets")
         if not set(LLAMA_SECTIONS) & set(arguments.sections):
             return
         meta = sample(work / "meta", 6)

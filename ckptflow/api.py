@@ -64,7 +64,7 @@ class OpenCheckpoint:
 
 
 class Converted(NamedTuple):
-    path: Path
+    path: Path | str  # text, for a bucket
     up_to_date: bool
     manifest: dict[str, Any]  # the content of conversion.json
 
@@ -78,14 +78,10 @@ def _parts(skip: Sequence[str]) -> tuple[str, ...]:
 
 
 def _source(
-    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str], decode: bool
+    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str], **flags: Any
 ) -> Source:
     return Source(
-        path=os.fspath(path),
-        facts=facts or {},
-        base=_text(base),
-        skip=_parts(skip),
-        dequantize=decode,
+        path=os.fspath(path), facts=facts or {}, base=_text(base), skip=_parts(skip), **flags
     )
 
 
@@ -100,8 +96,10 @@ def open_checkpoint(
     base: PathLike | None = None,
     skip: Sequence[str] = (),
     dequantize: bool = False,
+    stream: bool = False,
 ) -> OpenCheckpoint:
-    return OpenCheckpoint(hub.fetch(_source(path, model, base, skip, dequantize)))
+    source = _source(path, model, base, skip, dequantize=dequantize, stream=stream)
+    return OpenCheckpoint(hub.fetch(source))
 
 
 def diff(
@@ -112,8 +110,10 @@ def diff(
     base: PathLike | None = None,
     skip: Sequence[str] = (),
     dequantize: bool = False,
+    stream: bool = False,
 ) -> Diff:
-    first, second = (read_model(_source(path, model, base, skip, dequantize)) for path in (a, b))
+    flags = {"dequantize": dequantize, "stream": stream}
+    first, second = (read_model(_source(path, model, base, skip, **flags)) for path in (a, b))
     return diff_models(first, second)
 
 
@@ -127,6 +127,7 @@ def convert(
     tokenizer: PathLike | None = None,
     skip: Sequence[str] = (),
     dequantize: bool = False,
+    stream: bool = False,
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
@@ -141,6 +142,7 @@ def convert(
         facts=model or {},
         skip=_parts(skip),
         dequantize=dequantize,
+        stream=stream,
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )
@@ -156,4 +158,5 @@ def convert(
     for internal in ("base_hub", "opaque", "resharding", "target_dtype", "unfetched"):
         del request.config["source"][internal]
     path, manifest, up_to_date = conversion.convert(request, Runner())
-    return Converted(Path(path), up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))
+    where = Path(path) if path.is_local else str(path)
+    return Converted(where, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))

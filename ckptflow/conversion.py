@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,11 +18,12 @@ from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
 from ckptflow.layouts.megatron.arguments import OUTPUT
+from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.output import manifest as manifests
+from ckptflow.output import slabs
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
-from ckptflow.output.plan import Plan, writes_of
+from ckptflow.output.plan import Plan
 from ckptflow.output.settings import LEVELS, Request
-from ckptflow.output.slabs import slab_holds, source_digests, waves
 from ckptflow.source import hub
 from ckptflow.source.load import load_as_its_family
 from ckptflow.source.settings import Source
@@ -31,6 +31,9 @@ from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import require_unchanged, stamps, write_small
 from ckptflow.tensors.digest import Digests
+
+# Without these, no consumer takes a folder for a checkpoint.
+_MARKERS = (".metadata", "metadata.json", "params.json", "config.json", TRACKER, MANIFEST)
 
 
 class Outcome(NamedTuple):
@@ -72,6 +75,7 @@ def for_its_target(request: Request) -> Request:
 def _was_written_opaque(request: Request) -> bool:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
     output, source = user_place(request.output), request.source
+    output.storage.forget()
     if source.facts or source.skip or not (output / MANIFEST).is_file():
         return False
     if request.overwrite:  # then it may hold any other model
@@ -167,17 +171,9 @@ class Conversion:
     def _write(self, staging: str) -> tuple[Digests, list[str]]:
         """The digests of the source's tensors as they were read, and warnings."""
         plan, runner = self.plan, self.runner
-        jobs = [
-            Job(
-                steps.save,
-                (slab, staging),
-                nbytes=sum(write.length for write in writes_of(slab)),
-                still_holds=partial(slab_holds, slab, staging, runner.tick),
-            )
-            for slab in plan.slabs
-        ]
-        if runner.across_hosts:
-            order = waves(plan.slabs)
+        jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
+        if runner.across_hosts and self.folder.is_local:
+            order = slabs.waves(plan.slabs)
         else:
             order = [far_apart(list(range(len(jobs))), runner.workers)]
         receipts = runner.map("save", jobs, order)
@@ -187,7 +183,7 @@ class Conversion:
         if underflows := sum(receipt.underflows for receipt in receipts):
             cast = "Rounding" if plan.dtype == "keep" else f"The cast to {plan.dtype}"
             warnings.append(f"{cast} turned {underflows:,} tiny values into zero.")
-        return source_digests(plan.slabs, receipts), warnings
+        return slabs.source_digests(plan.slabs, receipts), warnings
 
     def _forget_the_bytes(self) -> None:
         """For hundreds of ranks, each byte's place takes the memory that verifying needs."""
@@ -203,6 +199,7 @@ class Conversion:
             comparison = runner.call(steps.reopen, folder, self.model, plan.output, plan.dtype)
             unknown = (tensor for tensor in comparison.tensors() if tensor not in known)
             groups = digest_groups(unknown, 2 * request.slab_bytes)
+        Place(folder).kind()  # one listing for all the stamps
         stamped = stamps(Place(folder, name) for name in plan.sizes)
         largest_first = sorted(to_sum, key=lambda name: -plan.sizes[name])
         sums = [
@@ -255,6 +252,11 @@ class Conversion:
         write_small(staging / SUMS, manifests.sums_bytes(files))
         manifest = replace(manifest, files=files | {SUMS: manifests.checksum(staging / SUMS)})
         write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
+        self.folder.storage.forget()
+        old = self.folder.listing()
         published.require_replaceable(self.folder, manifest.files, self.request.overwrite)
-        self.destination.publish(str(staging))
+        if new := self.destination.publish(str(staging), old, _MARKERS):
+            files = {name: replace(file, stamp=new[name]) for name, file in manifest.files.items()}
+            manifest = replace(manifest, files=files)
+            self.destination.replace_file(MANIFEST, manifests.manifest_bytes(manifest))
         return manifest

@@ -37,11 +37,13 @@ def stage(destination: Destination, plan: Plan) -> str:
 def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: Tick) -> None:
     """Check the source's CRCs, and write the headers, zip directories and small files."""
     check_crcs(model, receipts, tick)
-    write_the_rest(plan, receipts, Place(staging))
+    write_the_rest(plan, receipts, Place(staging), tick)
 
 
 def checksum(folder: str, names: list[str], tick: Tick) -> dict[str, FileRecord]:
     """SHA-256 of some files."""
+    Place(folder).storage.forget()  # a worker may have listed it before it was sealed
+    Place(folder).kind()
     return {name: manifest.checksum(Place(folder, name), tick) for name in names}
 
 

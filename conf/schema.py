@@ -50,6 +50,7 @@ class SourceConfig:
     base: str | None = None
     skip: list[str] = field(default_factory=list)
     dequantize: bool = False
+    stream: bool = False
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
 

@@ -6,7 +6,8 @@
   python -m flows.convert --multirun model=tiny target=megatron_tp2,megatron_tp4
 
 What to read
-  source.path=PATH       a folder, a file, or hf://org/name[@revision]
+  source.path=PATH       a folder, a file, s3://bucket/prefix, or hf://org/name[@revision]
+  source.stream=true     read hf:// weights by ranges, and download none
   model=NAME             a preset: the default source, and the facts that files leave out
   model.KEY=VALUE        one such fact, such as model.num_heads or model.vocab_size
   source=NAME            the layout to take, where a folder holds more than one
@@ -20,7 +21,7 @@ What to write
   target.iteration=N                     Megatron: write iter_N in place of release
   target.shards=N, .max_shard_size=5GB   Hugging Face sharding
   target.dtype=keep|float32|float16|bfloat16
-  output.path=DIR        default: outputs/<model>/<target>
+  output.path=DIR        or s3://bucket/prefix; default: outputs/<model>/<target>
   output.overwrite=true  replace a different conversion, once the new one is verified
 
 How
@@ -33,7 +34,6 @@ An interrupted run goes on where it stopped when the same command is given again
 Every key is in docs/configuration.md.
 """
 
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ from msgspec.structs import replace
 from omegaconf import OmegaConf
 
 from ckptflow import conversion
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, TransientError, can_pass
 from ckptflow.base.runner import Runner
 from ckptflow.checks import published
 from ckptflow.conversion import Outcome
@@ -57,10 +57,9 @@ from flows.history import recording
 
 
 def show_plan(request: Request) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        source = hub.fetch(conversion.for_its_target(request).source, headers_into=Path(scratch))
-        request = replace(request, source=source)
-        planned = conversion.Conversion(request, Runner(), conversion.read(source))
+    source = hub.fetch(replace(conversion.for_its_target(request).source, stream=True))
+    request = replace(request, source=source)
+    planned = conversion.Conversion(request, Runner(), conversion.read(source))
     plan, free = planned.plan, planned.destination.free_bytes()
     plan = replace(plan, source=replace(plan.source, path=source.hub or plan.source.path))
     terminal.show(words.dry_run(plan, planned.folder, free, planned.launch_flags))
@@ -69,14 +68,15 @@ def show_plan(request: Request) -> None:
 
 def rehearse(request: Request) -> None:
     """Meet the mistakes that headers can show before waiting for a server. It plans nothing."""
-    if hub.is_remote(request.source):
-        return
     try:
+        if hub.is_remote(request.source):
+            return
         source = conversion.read(conversion.for_its_target(request).source).description
         outline = outline_of(source, request.target)
         folder = conversion.output_folder(request, source)
-        published.same_conversion_in(folder, outline, request.overwrite)
-    except OSError as error:
+        if not folder.storage.destination(str(folder)).is_half_published():
+            published.same_conversion_in(folder, outline, request.overwrite)
+    except (OSError, TransientError) as error:
         if not can_pass(error):  # the flow tries again where that may help
             raise
 

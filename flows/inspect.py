@@ -7,9 +7,7 @@ Exit status: 0, or 2 for trouble.
 """
 
 import json
-import tempfile
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,9 +25,8 @@ from flows.cli import command, terminal
 
 
 def read(source: Source, with_weights: bool) -> Model:
-    with tempfile.TemporaryDirectory() as scratch:
-        source = hub.fetch(source, headers_into=None if with_weights else Path(scratch))
-        model = conversion.read(source)
+    source = hub.fetch(source if with_weights else replace(source, stream=True))
+    model = conversion.read(source)
     return replace(
         model, description=replace(model.description, path=source.hub or model.description.path)
     )

@@ -23,15 +23,12 @@ def canonical(model: Model) -> dict[str, Tensor]:
 
 
 def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
-    texts = []
+    states = list(map(Digest, tensors))
     with Reader() as reader:
-        for tensor in tensors:
-            state = Digest(tensor)
-            for block in reader.stream(tensor):
-                state.update(block)
-                tick(block.nbytes)
-            texts.append(state.text())
-    return texts
+        for number, (block,) in reader.in_blocks([(tensor,) for tensor in tensors]):
+            states[number].update(reader.borrow(block, "digest"))
+            tick(block.nbytes)
+    return [state.text() for state in states]
 
 
 def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:

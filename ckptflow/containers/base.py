@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
@@ -59,6 +59,17 @@ class Hole(NamedTuple):
 
     item: int
     length: int
+
+
+class Crc(bytes):
+    """The four bytes of a frame that hold an item's CRC."""
+
+    item: int
+
+    def __new__(cls, item: int, value: int) -> Self:
+        piece = super().__new__(cls, value.to_bytes(4, "little"))
+        piece.item = item
+        return piece
 
 
 # A file from its first byte to its last. The lengths never depend on the items' CRCs.

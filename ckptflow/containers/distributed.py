@@ -1,11 +1,13 @@
 """torch's distributed checkpoint: a pickled index, and files of chunks, each a torch zip."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import pickling, torch_file
+from ckptflow.base.threads import on_threads
+from ckptflow.containers import alike_chunks, pickling, torch_file
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -22,6 +24,7 @@ from ckptflow.containers.chunks import Chunks, tile
 from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
+from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, shared
 
 INDEX = ".metadata"
@@ -57,6 +60,8 @@ class Index:
             str, KeyPath
         ] = {}  # where each key was in the nest of dicts that was saved
         self._places: dict[str, dict[Shape, Address]] = {}
+        self._forms: dict[str, dict[Shape, object]] = {}  # of remote chunks: dtype and shape
+        self._is_remote = folder.is_remote
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
@@ -66,6 +71,7 @@ class Index:
                     self.shapes[_text(key)] = checked_shape(
                         _numbers(_attributes(entry).get("size"))
                     )
+                    self._forms[key] = _attributes(entry).get("forms", {})
             for name, place in _dict(metadata.get("storage_data")).items():
                 self._add_place(name, place)
             if isinstance(paths := metadata.get("planner_data"), dict):
@@ -92,7 +98,9 @@ class Index:
             extent = map(shared, whole_numbers([state.get("offset"), state.get("length")]))
             record.state = Address(shared(_text(state.get("relative_path"))), *extent)
         elif record.name.endswith(".TensorStorageMetadata"):
-            record.state = {"size": _attributes(record).get("size")}
+            state = _attributes(record)
+            forms = _forms_of_chunks(state) if self._is_remote else {}
+            record.state = {"size": state.get("size"), "forms": forms}
 
     def _add_place(self, name: object, place: object) -> None:
         match name, place:
@@ -110,7 +118,7 @@ class Index:
     def value(self, key: str) -> Any:
         """An entry that is no tensor."""
         place = self._places[key][()]
-        return self._open(place.file, [place])[0]
+        return self._open(place.file, [(place, None)])[0]
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         chunks: dict[str, Chunks] = {key: [] for key in filter(wanted, self.shapes)}
@@ -118,9 +126,13 @@ class Index:
         for key in chunks:
             for corner, place in self._places.get(key, {}).items():
                 by_file.setdefault(place.file, []).append((key, corner, place))
+
+        def open_file(name: str) -> list[Any]:
+            return self._open(name, [(at, self._forms[k].get(c)) for k, c, at in by_file[name]])
+
+        each_file = partial(on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
         with damage_reported(self._path, "checkpoint index"):
-            for name, held in by_file.items():
-                opened = self._open(name, [place for *_, place in held])
+            for held, opened in zip(by_file.values(), each_file(open_file, by_file), strict=True):
                 for (key, corner, _), chunk in zip(held, opened, strict=True):
                     rank = len(self.shapes[key])
                     if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
@@ -128,16 +140,37 @@ class Index:
                     chunks[key].append((corner, chunk))
             return {key: tile(key, held, self.shapes[key]) for key, held in chunks.items()}
 
-    def _open(self, name: str, places: list[Address]) -> list[Any]:
-        """What some places of one file hold."""
+    def _open(self, name: str, places: list[tuple[Address, object]]) -> list[Any]:
+        """What some places of one file hold. Of those with one form, only the first is read."""
         if Place(name).name != name or "\0" in name:
             raise CkptflowError(f"{self._path} points outside its folder, at {name!r}.")
         path = self._folder / name
         reject_placeholder(path)
         with damage_reported(path, "chunk file"), path.open() as file:
-            if max(place.offset + place.length for place in places) > path.size():
+            if max(place.offset + place.length for place, _ in places) > path.size():
                 raise MalformedError("it is shorter than the index says")
-            return [torch_file.read_zip(file, path, p.offset, p.length) for p in places]
+            opened: list[Any] = []
+            patterns: dict[object, Stored | None] = {}
+            for (_, start, length), form in places:
+                if pattern := patterns.get((form, length)):
+                    opened.append(alike_chunks.placed(pattern, start))
+                    continue
+                opened.append(chunk := torch_file.read_zip(file, path, start, length))
+                if form and isinstance(chunk, Stored):
+                    patterns[form, length] = alike_chunks.as_pattern(chunk, file, start, length)
+            return opened
+
+
+def _forms_of_chunks(entry: dict[Any, Any]) -> dict[Shape, object]:
+    """By corner. None, if the entry is not as torch writes it."""
+    match entry:
+        case {"properties": StandIn(state=(StandIn(name=dtype), *_)), "chunks": list(chunks)}:
+            boxes = (
+                [whole_numbers(_numbers(_attributes(chunk).get(n))) for n in ("offsets", "sizes")]
+                for chunk in chunks
+            )
+            return {shared(corner): shared((dtype, sizes)) for corner, sizes in boxes}
+    return {}
 
 
 def _path(key: object, path: object) -> KeyPath:

@@ -20,7 +20,7 @@ from ckptflow.containers.base import (
 from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES
 from ckptflow.tensors.dtypes import DTYPES
-from ckptflow.tensors.recipes import Shape, Stored, dense_strides
+from ckptflow.tensors.recipes import Shape, Stored, dense_strides, remote_of
 
 PIECE_BYTES = 512 << 20  # protobuf cannot hold 2 GB in one message; MindSpore cuts here
 _ENTRY, _NAME, _TENSOR, _MAP = 0x0A, 0x0A, 0x12, 0x1A
@@ -82,8 +82,10 @@ def _joined(path: Place, name: str, dtype: str, shape: Shape, at: list[tuple[int
         if offset != end:
             gaps.append((position, offset - end))
         position, end = position + length, offset + length
-    strides = dense_strides(shape)
-    tensor = Stored(_DTYPE_NAMES[dtype], shape, str(path), at[0][0], strides, tuple(gaps))
+    strides, remote = dense_strides(shape), remote_of(path)
+    tensor = Stored(
+        _DTYPE_NAMES[dtype], shape, str(path), at[0][0], strides, tuple(gaps), None, remote
+    )
     if position - tensor.offset != tensor.nbytes:
         raise MalformedError(f"{name} has {position - tensor.offset} bytes for the shape {shape}")
     return tensor

@@ -19,7 +19,7 @@ from ckptflow.containers.base import (
 )
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
-from ckptflow.tensors.recipes import Stored, dense_strides
+from ckptflow.tensors.recipes import Remote, Stored, dense_strides, remote_of
 
 _DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
@@ -43,7 +43,8 @@ def read_with_metadata(path: Place) -> tuple[dict[str, Stored], Any]:
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
         header, metadata = _header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
-        tensors = {key: _tensor(path, 8 + length, key, entry) for key, entry in header.items()}
+        remote = remote_of(path)
+        tensors = {key: _tensor(path, remote, 8 + length, key, e) for key, e in header.items()}
         end = 8 + length
         for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
             if tensor.offset != end:
@@ -70,7 +71,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _tensor(path: Place, data_start: int, key: str, entry: _Entry) -> Stored:
+def _tensor(path: Place, remote: Remote | None, data_start: int, key: str, entry: _Entry) -> Stored:
     key.encode()  # JSON can spell a lone surrogate, which nothing can print or store
     if entry.dtype not in _DTYPE_NAMES:
         raise CkptflowError(
@@ -79,7 +80,9 @@ def _tensor(path: Place, data_start: int, key: str, entry: _Entry) -> Stored:
         )
     shape, (start, stop) = checked_shape(entry.shape), whole_numbers(entry.data_offsets)
     dtype = _DTYPE_NAMES[entry.dtype]
-    tensor = Stored(dtype, shape, str(path), data_start + start, dense_strides(shape))
+    tensor = Stored(
+        dtype, shape, str(path), data_start + start, dense_strides(shape), remote=remote
+    )
     if tensor.nbytes != stop - start:
         raise MalformedError(f"{key} has {stop - start} bytes for the shape {shape}")
     return tensor

@@ -26,7 +26,7 @@ from ckptflow.containers.zip_frame import Member
 from ckptflow.containers.zip_reading import Archive
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
-from ckptflow.tensors.recipes import Extent, Stored, dense_strides
+from ckptflow.tensors.recipes import Extent, Remote, Stored, dense_strides, remote_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _UNTYPED = "torch.storage.UntypedStorage"
@@ -42,6 +42,7 @@ _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramet
 class _Storage(NamedTuple):
     dtype: str
     extent: Extent
+    remote: Remote | None
 
 
 class _Reference(NamedTuple):
@@ -72,7 +73,7 @@ def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
-    storage = partial(_storage, lambda key: archive.extent(f"data/{key}"))
+    storage = partial(_storage, lambda key: archive.place(f"data/{key}"))
     return unpickle(archive.read("data.pkl"), 0, storage, partial(_rebuild, path))[0]
 
 
@@ -114,7 +115,7 @@ def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
     if sorted(msgspec.convert(keys, list[str])) != sorted(references):
         raise MalformedError("its list of storages is not that of its tensors")
     extents = _legacy_extents(file, at, size, [references[key] for key in keys])
-    storage = partial(_storage, extents.__getitem__)
+    storage = partial(_storage, lambda key: (extents[key], remote_of(path)))
     return unpickle(data, body, storage, partial(_rebuild, path))[0]
 
 
@@ -143,11 +144,13 @@ def _reference(persistent_id: Any) -> _Reference:
     raise MalformedError("it refers to something that is no storage")
 
 
-def _storage(extent_of: Callable[[str], Extent], persistent_id: Any) -> _Storage | StandIn:
+def _storage(
+    place_of: Callable[[str], tuple[Extent, Remote | None]], persistent_id: Any
+) -> _Storage | StandIn:
     kind, key, _ = _reference(persistent_id)
     if kind not in _STORAGE_DTYPES:
         return StandIn(kind)
-    return _Storage(_STORAGE_DTYPES[kind], extent_of(key))
+    return _Storage(_STORAGE_DTYPES[kind], *place_of(key))
 
 
 def _rebuild(path: Place, record: StandIn) -> Any:
@@ -166,12 +169,14 @@ def _rebuild(path: Place, record: StandIn) -> Any:
                     raise MalformedError("a tensor has no dtype")
                 dtype = flags.pop(0).name.removeprefix("torch.")
             if dtype in DTYPES and not any(flags):  # a pending negation or conjugation
-                return _view(path, storage.extent, dtype, first, shape, strides)
+                return _view(path, storage, dtype, first, shape, strides)
     return record
 
 
-def _view(path: Place, extent: Extent, dtype: str, first: Any, shape: Any, strides: Any) -> Stored:
-    skipped, item = whole_numbers([first])[0], ITEM_SIZE[dtype]
+def _view(
+    path: Place, storage: _Storage, dtype: str, first: Any, shape: Any, strides: Any
+) -> Stored:
+    extent, skipped, item = storage.extent, whole_numbers([first])[0], ITEM_SIZE[dtype]
     tensor = Stored(
         dtype,
         checked_shape(shape),
@@ -179,6 +184,7 @@ def _view(path: Place, extent: Extent, dtype: str, first: Any, shape: Any, strid
         extent.offset + skipped * item,
         whole_numbers(strides),
         checksummed=extent if extent.crc else None,
+        remote=storage.remote,
     )
     if len(strides) != len(shape) or (
         tensor.size and (skipped + tensor.span) * item > extent.length

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptflow.containers.base import Frame, Hole, length_of
+from ckptflow.containers.base import Crc, Frame, Hole, length_of
 
 ZIP64_FROM = 0xFFFFFFFF
 _ALIGNMENT = 64  # what torch.save gives, and mmap=True relies on
@@ -19,28 +19,32 @@ class Member(NamedTuple):
 
 
 def frame(members: Iterable[Member]) -> Frame:
-    directory, position = [], 0
+    directory: list[bytes] = []
+    count = position = 0
     for member in members:
         name, size = member.name.encode(), length_of(member.content)
-        crc = member.crc if isinstance(member.content, Hole) else zlib.crc32(member.content)
+        if isinstance(member.content, Hole):
+            crc: bytes = Crc(member.content.item, member.crc)
+        else:
+            crc = struct.pack("<I", zlib.crc32(member.content))
         wide = max(size, position) >= ZIP64_FROM
         short_size, short_position = (0xFFFFFFFF,) * 2 if wide else (size, position)
         version = 45 if wide else 20
-        common = struct.pack(
-            "<5H3IH", version, 0, 0, 0, _FIRST_DAY, crc, short_size, short_size, len(name)
-        )
+        before_crc = struct.pack("<5H", version, 0, 0, 0, _FIRST_DAY)
+        after_crc = struct.pack("<2IH", short_size, short_size, len(name))
         extra = struct.pack("<2H2Q", 1, 16, size, size) if wide else b""
         filler = -(position + 30 + len(name) + len(extra) + 4) % _ALIGNMENT
         extra += b"FB" + struct.pack("<H", filler) + b"Z" * filler
-        header = b"PK\3\4" + common + struct.pack("<H", len(extra)) + name + extra
-        yield header
+        yield from (b"PK\3\4" + before_crc, crc)
+        yield after_crc + struct.pack("<H", len(extra)) + name + extra
         yield member.content
-        extra = struct.pack("<2H3Q", 1, 24, size, size, position) if wide else b""
+        count, start, position = count + 1, position, position + 30 + len(name) + len(extra) + size
+        extra = struct.pack("<2H3Q", 1, 24, size, size, start) if wide else b""
         ending = struct.pack("<4H2I", len(extra), 0, 0, 0, 0, short_position)
-        directory.append(b"PK\1\2" + struct.pack("<H", version) + common + ending + name + extra)
-        position += len(header) + size
-    listing, count = b"".join(directory), len(directory)
-    yield listing + _end_records(count, len(listing), position)
+        directory += [b"PK\1\2" + struct.pack("<H", version) + before_crc, crc]
+        directory.append(after_crc + ending + name + extra)
+    yield from directory
+    yield _end_records(count, sum(map(len, directory)), position)
 
 
 def _end_records(count: int, size: int, start: int) -> bytes:

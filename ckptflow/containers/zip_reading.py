@@ -1,6 +1,7 @@
 """Finds the members of a torch zip, without trusting its directory alone."""
 
 import io
+import itertools
 import struct
 import zipfile
 import zlib
@@ -10,10 +11,11 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.base import MalformedError
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Extent
+from ckptflow.tensors.recipes import Extent, Remote, remote_of
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")  # signature, lengths of the name and of the extra field
-_UTF8_NAME = 0x800
+_UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8
+_ALIGNMENT, _LONGEST_EXTRA = 64, 128
 
 
 class _Window(io.RawIOBase):
@@ -41,6 +43,20 @@ class _Window(io.RawIOBase):
         return self._file.read(size)
 
 
+def _name_of(info: zipfile.ZipInfo) -> bytes:
+    return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+
+
+def _header_marks(info: zipfile.ZipInfo, offset: int) -> tuple[Extent, ...]:
+    """What the local header holds if the content is at that offset: its start, and its lengths."""
+    name, length = _name_of(info), offset - info.header_offset
+    ending = struct.pack("<2H", len(name), length - _LOCAL_HEADER.size - len(name)) + name
+    return (
+        Extent(-length, 4, zlib.crc32(b"PK\3\4")),
+        Extent(-length + _LOCAL_HEADER.size - 4, len(ending), zlib.crc32(ending)),
+    )
+
+
 class Archive:
     """Members go by their names below the zip's one top folder."""
 
@@ -48,25 +64,50 @@ class Archive:
         self._path, self._start, self._length = path, start, length
         self._window = _Window(file, start, length)
         try:
-            listed = zipfile.ZipFile(self._window).infolist()
+            directory = zipfile.ZipFile(self._window)
         except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
             raise MalformedError(str(error)) from None
+        listed = directory.infolist()
         # zipfile puts up with other bytes in front, so a wrong start could show another zip.
         if listed and min(info.header_offset for info in listed) != 0:
             raise MalformedError("its first member is not at its start")
         self._members = {info.filename.partition("/")[2]: info for info in listed}
+        self._remote = remote_of(path)
+        self._ends: dict[int, int] = {}  # of each member, by its start, if headers are predicted
+        if self._remote and length == path.size():
+            starts = sorted(info.header_offset for info in listed)
+            self._ends = dict(itertools.pairwise([*starts, min(directory.start_dir, length)]))
 
     def __contains__(self, name: str) -> bool:
         return name in self._members
 
-    def extent(self, name: str) -> Extent:
-        """Where a member's bytes lie in the file."""
+    def place(self, name: str) -> tuple[Extent, Remote | None]:
+        """Where a member's bytes lie in the file, and what a remote file has yet to confirm."""
         if name not in self._members:
             raise MalformedError(f"it has no member {name}")
         info = self._members[name]
         if info.compress_type != zipfile.ZIP_STORED:
             raise self._compressed()
-        return Extent(self._start + self._content_offset(info), info.file_size, info.CRC)
+        if self._remote and (offset := self._predicted_offset(info)):
+            remote = Remote(self._remote.version, _header_marks(info, offset))
+            return Extent(offset, info.file_size, info.CRC), remote
+        offset = self._start + self._content_offset(info)
+        return Extent(offset, info.file_size, info.CRC), self._remote
+
+    def _predicted_offset(self, info: zipfile.ZipInfo) -> int | None:
+        """Counted back from the next member, if that gives an offset as torch aligns them."""
+        end = self._ends.get(info.header_offset)
+        if end is None or not info.CRC or info.compress_size != info.file_size:
+            return None
+        after_the_name = info.header_offset + _LOCAL_HEADER.size + len(_name_of(info))
+        for descriptor in (16, 24) if info.flag_bits & _HAS_DESCRIPTOR else (0,):
+            offset = end - descriptor - info.file_size
+            if offset % _ALIGNMENT == 0 and 0 <= offset - after_the_name <= _LONGEST_EXTRA:
+                return offset
+        return None
+
+    def crc_of(self, name: str) -> int:
+        return self._members[name].CRC
 
     def read(self, name: str) -> bytes:
         info = self._members[name]
@@ -86,7 +127,7 @@ class Archive:
         return content
 
     def _content_offset(self, info: zipfile.ZipInfo) -> int:
-        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+        name = _name_of(info)
         self._window.seek(info.header_offset)
         header = self._window.read(_LOCAL_HEADER.size + len(name))
         if header[_LOCAL_HEADER.size :] != name:

@@ -21,6 +21,7 @@ from ckptflow.layouts.table import Entry, Part
 from ckptflow.output.outline import Outline, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.source import side_files
+from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import Extent, Tensor, pad, shared
@@ -50,6 +51,7 @@ class Copy(Struct, frozen=True, array_like=True):
 
     tensor: Tensor
     writes: list[Write]
+    made_from: Tensor | None = None  # the source's logical tensor, unless that is ``tensor``
 
 
 Slab = list[Copy]
@@ -97,7 +99,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
-        slabs=even_runs(copies.all(), _cost, slab_size),
+        slabs=even_runs(copies.all(permute_heads(model, "halves").tensors), _cost, slab_size),
         left_out=[
             *dict.fromkeys(kind_of(n) for n in model.tensors if n not in tensors),
             *output.skipped,
@@ -181,10 +183,12 @@ class _Copies:
         size = width * ITEM_SIZE[tensor.dtype]
         return _Stretch(self._plain[name], part.start * size, part.stop * size, part.columns)
 
-    def all(self) -> list[Copy]:
+    def all(self, logical: dict[str, Tensor]) -> list[Copy]:
         copies = []
         for name, tensor in self._tensors.items():
-            if self._plain.get(name):
-                copies.append(Copy(pad(tensor, self._rows[name]), self._plain[name]))
+            if writes := self._plain.get(name):
+                padded = pad(tensor, self._rows[name])
+                made_from = None if padded == logical[name] else logical[name]
+                copies.append(Copy(padded, writes, made_from))
             copies += self._rearranged.get(name, [])
         return copies

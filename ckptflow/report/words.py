@@ -19,8 +19,9 @@ _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 def printable(text: str, keep: str = "") -> str:
     """Text from a checkpoint or an error, with no control characters and no credentials."""
     shown = "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
-    if len(token := os.environ.get("HF_TOKEN", "")) >= 8:
-        shown = shown.replace(token, "***")
+    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        if len(secret := os.environ.get(name, "")) >= 8:
+            shown = shown.replace(secret, "***")
     return _TOKEN.sub("***", shown)
 
 
@@ -109,12 +110,14 @@ def source_text(description: Description) -> str:
     )
 
 
-def dry_run(plan: Plan, folder: Place, free: int, flags: list[str]) -> Lines:
+def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Lines:
     description, tensors = plan.output, len(plan.output.arch.shapes())
     files = [("File", f"{show_size(size):>9}  {name}") for name, size in plan.sizes.items()]
     if len(files) > 40:
         files[30:] = [("File", f"... and {len(files) - 30} more")]
-    room = "" if free >= plan.nbytes else ": not enough"
+    room = "in the bucket, and twice that while it is published; no local disk"
+    if free is not None:
+        room = f"needed, {show_size(free)} free" + ("" if free >= plan.nbytes else ": not enough")
     return [
         ("Model", description.arch.summary()),
         ("Source", source_text(plan.source)),
@@ -127,7 +130,7 @@ def dry_run(plan: Plan, folder: Place, free: int, flags: list[str]) -> Lines:
             f"{count(tensors, 'tensor')} in {count(len(plan.slabs), 'slab')}, dtype {plan.dtype}",
         ),
         *files,
-        ("Disk", f"{show_size(plan.nbytes)} needed, {show_size(free)} free{room}"),
+        ("Disk", f"{show_size(plan.nbytes)} {room}"),
         ("Memory", "under 512 MiB, whatever the model's size"),
         *listed("Assuming", description.assumptions),
         *listed("Left behind", description.attachments.left_behind),

@@ -1,16 +1,14 @@
-"""``hf://org/name[@revision]``: one set of weights, fetched into the cache at one commit."""
+"""``hf://org/name[@revision]``: one set of weights, at one commit, cached or streamed."""
 
 import fnmatch
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePath
+from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError, TransientError
+from ckptflow.base.errors import CkptflowError, some
 from ckptflow.base.units import show_size
 from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.shards import weight_map
@@ -21,8 +19,9 @@ from ckptflow.source.locate import with_default_base
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
+from ckptflow.storage.hub import SCHEME, hub_errors
 
-SCHEME = "hf://"
+__all__ = ["SCHEME"]
 _ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
 _CONFIGS = ("config.json", "params.json", "ckptflow.json", "checklist.chk", "*_config.json")
 # Sets of weights by the ``source=`` that covers them, the preferred first.
@@ -58,73 +57,101 @@ def parse(address: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
-def fetch(source: Source, headers_into: Path | None = None) -> Source:
-    """The source with local paths. Given a folder, weights not yet cached are only outlined."""
+def fetch(source: Source) -> Source:
+    """The source with paths in the cache or, under ``source.stream``, with pinned ones."""
     if source.path.startswith(SCHEME):
-        folder, pinned, unfetched = _fetch(source.path, source.layout, headers_into)
+        folder, pinned, unfetched = _fetch(source.path, source.layout, source.stream)
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
     source = with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
         layout = "hf" if lacks_its_base(source) else None
-        scratch = headers_into / ".base" if headers_into and layout else None
-        folder, pinned, _ = _fetch(source.base, layout, scratch)
+        folder, pinned, _ = _fetch(source.base, layout, source.stream)
         source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
-        source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, None)[0]))
+        source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, False)[0]))
     return source
 
 
-def _fetch(
-    address: str, layout: str | None, headers_into: Path | None
-) -> tuple[PurePath, str, list[str]]:
-    """The local folder, the pinned address, and what was not fetched. No layout, no weights."""
+def _fetch(address: str, layout: str | None, stream: bool) -> tuple[Place, str, list[str]]:
+    """The folder, the pinned address, and what was not fetched. No layout, no weights."""
     import huggingface_hub as hub
 
     repo, revision = parse(address)
-    with _hub_errors(address):
+    with hub_errors(address):
         if hub.constants.HF_HUB_OFFLINE:
-            cached = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
+            cached = _cached(repo, revision, layout, address)
             return cached, f"{SCHEME}{repo}@{cached.name}", []
         info = hub.model_info(repo, revision=revision, timeout=60)
         listed = [file.rfilename for file in info.siblings or ()]
         pinned = f"{SCHEME}{repo}@{info.sha}"
+        if stream and layout:
+            first = _one_set(listed, layout)[:1]
+            return Place(pinned, _prefix_of(first)), pinned, []
 
         def download(name: str) -> Place:
             return Place(hub.hf_hub_download(repo, name, revision=info.sha))
 
-        weights = _one_set(listed, layout, address) if layout else []
-        if weights and weights[0].endswith(".index.json"):
-            weights += sorted(set(weight_map(download(weights[0])).values()))
-        if weights == [TRACKER]:
-            tracked = read_text(download(TRACKER)).strip()
-            weights += [n for n in listed if n.startswith((f"{tracked}/", f"iter_{tracked:0>7}/"))]
-        prefix = "original/" if weights and weights[0].startswith("original/") else ""
+        weights = _weights(listed, layout, download) if layout else []
+        if layout and not weights:
+            raise CkptflowError(
+                f"{address} holds no weights in a layout that source={layout} downloads. For a "
+                "trainer's shards, set source.stream=true."
+            )
+        prefix = _prefix_of(weights)
         small = _small_files(listed, prefix, download)
         if layout:  # a part of the model in a subfolder
             weights += [name for name in small if side_files.is_weight_file(name)]
         names = [name for name in small if not side_files.is_weight_file(name)] + weights
         if not names:
             raise CkptflowError(f"{address} holds no tokenizer or config. Check its name.")
-        unfetched = _unfetched(listed, names)
-        urls = {
-            name: hub.hf_hub_url(repo, name, revision=info.sha)
+        absent = [
+            hub.hf_hub_url(repo, name, revision=info.sha)
             for name in weights
             if not isinstance(hub.try_to_load_from_cache(repo, name, revision=info.sha), str)
-        }
-        absent = {name: hub.get_hf_file_metadata(url).size or 0 for name, url in urls.items()}
-        if headers_into and absent:
-            for name in names:
-                (headers_into / name).parent.mkdir(parents=True, exist_ok=True)
-                if name in absent:
-                    _outline(urls[name], headers_into / name, absent[name])
-                else:
-                    (headers_into / name).symlink_to(download(name))
-            return headers_into / prefix, pinned, unfetched
-        _require_room(Path(hub.constants.HF_HUB_CACHE), sum(absent.values()))
+        ]
+        needed = sum(hub.get_hf_file_metadata(url).size or 0 for url in absent)
+        _require_room(Path(hub.constants.HF_HUB_CACHE), needed)
         paths = [download(name) for name in names]
         if absent or not layout:  # the cache learns which commit the branch is at, for use offline
             hub.hf_hub_download(repo, names[0], revision=revision)
-        return paths[0].parents[names[0].count("/")] / prefix, pinned, unfetched
+        return paths[0].parents[names[0].count("/")] / prefix, pinned, _unfetched(listed, names)
+
+
+def _cached(repo: str, revision: str | None, layout: str | None, address: str) -> Place:
+    """The snapshot, which need hold no more than one set of weights."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    home = Place(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    branch = home / "refs" / (revision or "main")
+    snapshot = home / "snapshots" / (read_text(branch).strip() if branch.is_file() else branch.name)
+    present = [name for name in snapshot.listing() if (snapshot / name).is_file()]
+    lacking = [] if present else ["every file"]
+    if present and layout:
+        weights = _weights(present, layout, snapshot.joinpath)
+        lacking = [name for name in weights if name not in present]
+        if not weights and not any(map(side_files.is_weight_file, present)):
+            lacking = ["the weights"]
+    if lacking:
+        raise CkptflowError(
+            f"{address} is not available offline: the cache lacks {some(lacking)}. Unset "
+            "HF_HUB_OFFLINE, and run this once to download the rest."
+        )
+    return snapshot
+
+
+def _weights(listed: list[str], layout: str, download: Callable[[str], Place]) -> list[str]:
+    weights = _one_set(listed, layout)
+    if weights and weights[0].endswith(".index.json"):
+        weights += sorted(set(weight_map(download(weights[0])).values()))
+    if weights == [TRACKER]:
+        tracked = read_text(download(TRACKER)).strip()
+        weights += [n for n in listed if n.startswith((f"{tracked}/", f"iter_{tracked:0>7}/"))]
+    return weights
+
+
+def _prefix_of(weights: list[str]) -> str:
+    return "original/" if weights and weights[0].startswith("original/") else ""
 
 
 def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place]) -> list[str]:
@@ -152,38 +179,11 @@ def _unfetched(listed: list[str], fetched: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _one_set(names: list[str], layout: str, address: str) -> list[str]:
+def _one_set(names: list[str], layout: str) -> list[str]:
     for source, pattern in _SETS:
         if layout in ("auto", source) and (found := fnmatch.filter(names, pattern)):
             return found
-    raise CkptflowError(f"{address} holds no weights in a layout that source={layout} reads.")
-
-
-def _outline(url: str, path: Path, size: int) -> None:
-    """A sparse file with the real header and length."""
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-    )
-
-    if path.suffix != ".safetensors":
-        raise CkptflowError(
-            f"This downloads no weights, and the first bytes of {path.name} do not describe it. "
-            "Download the model with `hf download`, then run this again."
-        )
-
-    def first_bytes(count: int) -> bytes:
-        reply = get_session().get(
-            url, headers=build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
-        )
-        hf_raise_for_status(reply)
-        return bytes(reply.content[:count])
-
-    head = first_bytes(min(8 + int.from_bytes(first_bytes(8), "little"), limits.HEADER_BYTES))
-    with path.open("wb") as file:
-        file.write(head)
-        file.truncate(size)
+    return []
 
 
 def _require_room(cache: Path, needed: int) -> None:
@@ -193,32 +193,3 @@ def _require_room(cache: Path, needed: int) -> None:
             f"The download needs {show_size(needed)}, and {cache} has {show_size(free)} free. "
             "Free some space, or set HF_HUB_CACHE."
         )
-
-
-@contextmanager
-def _hub_errors(address: str) -> Iterator[None]:
-    """The client's own messages are left out: they can quote signed URLs."""
-    from huggingface_hub import constants, errors
-
-    try:
-        yield
-    except CkptflowError:
-        raise
-    except Exception as error:
-        chain = [error, error.__cause__ or error]
-        replies = (getattr(each, "response", None) for each in chain)
-        status = next((reply.status_code for reply in replies if reply is not None), None)
-        network = any(type(each).__module__.startswith(("http", "requests")) for each in chain)
-        if (status and (status in (408, 429) or status >= 500)) or (network and not status):
-            raise TransientError(
-                f"The Hub did not answer for {address} ({status or type(chain[1]).__name__}). "
-                "Try again later, or set HF_HUB_OFFLINE=1 to use what is cached."
-            ) from None
-        if status or isinstance(error, errors.HFValidationError | errors.LocalEntryNotFoundError):
-            unasked = "offline" if constants.HF_HUB_OFFLINE else "bad name"
-            why = f"HTTP {status}" if status else unasked
-            raise CkptflowError(
-                f"{address} is not available ({why}). Check the name and the revision; for a gated "
-                "or private model, accept its terms and run `hf auth login`."
-            ) from None
-        raise

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.threads import on_threads
 from ckptflow.containers import WEIGHT_SUFFIXES, distributed
 from ckptflow.containers.base import refuse_wrapping
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
@@ -20,6 +21,7 @@ from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
 from ckptflow.storage import Place, Stamp, existing_place
 from ckptflow.storage.files import reject_placeholder, stamps
+from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
 from ckptflow.stores.zero.folders import is_zeros_own
 
@@ -77,7 +79,7 @@ def locate_base(source: Source, path: str) -> SourceFiles:
 def with_default_base(source: Source) -> Source:
     """An adapter's base is the one that it names, if that is here or can be on the Hub."""
     with suppress(CkptflowError, OSError):  # loading it says what is wrong
-        if source.base or source.path.startswith("hf://"):
+        if source.base or (source.path.startswith("hf://") and not source.hub):
             return source
         if (located := locate_weights(source)).layout == LoraAdapter.name:
             return replace(source, base=named_base(Place(located.root)))
@@ -96,12 +98,15 @@ def locate_weights(source: Source) -> SourceFiles:
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
     layouts = named or [LAYOUTS[source.layout]]
     place, found = _below(path, layouts) if path.is_dir() else (path, _lone(path, layouts))
-    for file in found.files:
-        # A rank with nothing to save leaves its file empty.
-        if file.suffix != ".distcp" or not file.is_file() or file.size():
-            refuse_wrapping(file, reject_placeholder(file))
+    on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
     root = found.layout.root(place)
     return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
+
+
+def _require_weights(file: Place) -> None:
+    # A rank with nothing to save leaves its file empty.
+    if file.suffix != ".distcp" or not file.is_file() or file.size():
+        refuse_wrapping(file, reject_placeholder(file))
 
 
 def _below(folder: Place, layouts: list[Layout]) -> tuple[Place, _Found]:

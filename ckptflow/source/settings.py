@@ -21,6 +21,7 @@ class Source(Struct, frozen=True, kw_only=True):
     checklist: bool = False
     skip: tuple[str, ...] = ()
     dequantize: bool = False
+    stream: bool = False
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
     base_hub: str | None = None  # the same for ``base``
     unfetched: list[str] = []  # what else the Hub has there

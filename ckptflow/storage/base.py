@@ -1,20 +1,21 @@
 """What a storage must do: list, stat and read ranges; and stage, write and publish."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
-Kind = Literal["file", "folder", "a link to nothing", "not a plain file", "missing"]
+Kind = Literal["file", "folder", "a link to nothing", "not a plain file", "forbidden", "missing"]
 
 
-class Stamp(Struct, frozen=True):
+class Stamp(Struct, frozen=True, omit_defaults=True):
     """A file's identity. The change time catches edits that restore the modification time."""
 
     size: int
     mtime_ns: int
     ctime_ns: int
+    version: str = ""  # in place of the times, for a remote file: its ETag or its commit
 
 
 class File(Protocol):
@@ -29,11 +30,15 @@ class File(Protocol):
 
 
 class Destination(Protocol):
-    """An output folder, which is always either absent or whole."""
+    """An output folder, which no consumer can load unless it is whole."""
 
     def require_usable(self) -> None: ...
 
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int | None:
+        """None if there is no limit."""
+
+    def is_half_published(self) -> bool:
+        """Whether a run was killed as it published. Taking the lock mends that."""
 
     def locked(self) -> AbstractContextManager[None]:
         """One writer at a time. The methods below need it."""
@@ -41,10 +46,14 @@ class Destination(Protocol):
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
         """A folder to write these files in: an unfinished one of that name, or a new one.
 
-        The ``blank`` files are there at their full size.
+        The ``blank`` files can then be written in any order.
         """
 
-    def publish(self, staging: str) -> None: ...
+    def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
+        """Put the staged files in the place of the ``old`` ones. Returns the stamps that changed.
+
+        Where that takes several steps, files named as ``markers`` go first and come last, in order.
+        """
 
     def replace_file(self, name: str, data: bytes) -> None: ...
 
@@ -53,6 +62,9 @@ class Storage(Protocol):
     def kind(self, path: str) -> Kind: ...
 
     def stamp(self, path: str) -> Stamp: ...
+
+    def forget(self) -> None:
+        """A storage may answer from its last listings until this is called."""
 
     def names(self, folder: str) -> list[str]: ...
 

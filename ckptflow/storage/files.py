@@ -22,6 +22,10 @@ def stamps(paths: Iterable[Place]) -> dict[str, Stamp]:
 
 
 def require_unchanged(before: dict[str, Stamp]) -> None:
+    for storage in set(map(storage_of, before)):
+        storage.forget()
+    for folder in sorted({Place(path).parent for path in before}):
+        folder.kind()  # so that one listing answers for all of a remote folder's files
     moved = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
     if moved:
         raise CkptflowError(

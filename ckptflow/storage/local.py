@@ -1,16 +1,23 @@
 """The local disk, and network file systems that are mounted on it."""
 
-import fcntl
+import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from ckptflow.base.errors import CkptflowError, can_pass
 from ckptflow.base.units import show_size
+from ckptflow.storage import locks
 from ckptflow.storage.base import Kind, Stamp
+
+# What mounted buckets answer to a write in the middle of a file, or to the rename of a folder.
+_CANNOT = (
+    errno.EBADF, errno.EINVAL, errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.ESPIPE,
+    errno.EXDEV,
+)  # fmt: skip
 
 
 class LocalFile:
@@ -47,6 +54,9 @@ class LocalDisk:
         status = Path(path).stat()
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def forget(self) -> None:
+        pass
+
     def names(self, folder: str) -> list[str]:
         return [path.name for path in Path(folder).iterdir()]
 
@@ -76,8 +86,17 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():  # as on CIFS
+            raise
     finally:
         os.close(descriptor)
+
+
+def _make_blank(path: Path, size: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    os.truncate(path, size)
 
 
 class LocalDestination:
@@ -88,6 +107,8 @@ class LocalDestination:
         self._work = self.path.parent / f".{self.path.name}.ckptflow"
         self._replaced = self._work / "replaced"
         self._staging: Path | None = None
+        self._require_lock: Callable[[], None] = lambda: None
+        self._probed = False
 
     def require_usable(self) -> None:
         nearest = self._nearest()
@@ -105,48 +126,61 @@ class LocalDestination:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest()).free
 
+    def is_half_published(self) -> bool:
+        return self._replaced.exists() and not self.path.exists()
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is the operating system's, so it ends with the process however that ends."""
-        lock = self._work / "lock"
-        descriptor = self._acquire(lock)
-        try:
-            if self._replaced.exists() and not self.path.exists():  # killed between two renames
+        with ExitStack() as stack:
+            with self._needing("open a file to read and write it"):
+                self._require_lock = stack.enter_context(locks.held(self._work, self.path))
+            if self.is_half_published():
                 self._replaced.rename(self.path)
             shutil.rmtree(self._replaced, ignore_errors=True)
-            yield
-        except CkptflowError as error:
-            if not can_pass(error) and self._staging:  # running again would not get further
-                shutil.rmtree(self._staging, ignore_errors=True)
-            raise
-        finally:
-            lock.unlink(missing_ok=True)
-            with suppress(OSError):
-                self._work.rmdir()
-            os.close(descriptor)
+            if not self.path.exists():  # else there may be nothing to write
+                self._probe()
+            try:
+                yield
+            except CkptflowError as error:
+                if not can_pass(error) and self._staging:  # running again would not get further
+                    self._require_lock()
+                    shutil.rmtree(self._staging, ignore_errors=True)
+                raise
 
-    def _acquire(self, lock: Path) -> int:
-        while True:
-            self._work.mkdir(parents=True, exist_ok=True)
-            try:
-                descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-            except FileNotFoundError:  # the last holder was just clearing up
-                continue
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                with suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(descriptor), lock.stat()):
-                        return descriptor
-            except BlockingIOError:
-                os.close(descriptor)
-                raise CkptflowError(
-                    f"Another run is writing {self.path}. "
-                    "Wait for it, or choose another output.path."
-                ) from None
-            os.close(descriptor)
+    @contextmanager
+    def _needing(self, ability: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _CANNOT:
+                raise
+            raise CkptflowError(
+                f"The file system of {self.path} cannot {ability} ({error.strerror}). If it is a "
+                "mounted bucket, set output.path=s3://BUCKET/PREFIX. Otherwise choose another disk."
+            ) from None
+
+    def _probe(self) -> None:
+        """Try in small what writing and publishing will do."""
+        if self._probed:
+            return
+        probe = self._work / "probe"
+        shutil.rmtree(probe, ignore_errors=True)
+        (probe / "before").mkdir(parents=True)
+        try:
+            with self._needing("write in the middle of a file"):
+                _make_blank(probe / "before/file", 2)
+                with closing(LocalFile(str(probe / "before/file"), writing=True)) as file:
+                    file.write_at(b"x", 1)
+                    file.sync()
+            with self._needing("rename a folder"):
+                (probe / "before").rename(probe / "after")
+        finally:
+            shutil.rmtree(probe, ignore_errors=True)
+        self._probed = True
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
         """A new folder has a new name, so receipts for an earlier one can never apply to it."""
+        self._probe()
         prefix = f"staging-{name}-"
         for stale in self._work.glob("staging-*"):
             if not stale.name.startswith(prefix):
@@ -165,20 +199,24 @@ class LocalDestination:
         for file in blank:
             path = folder / file
             if file not in present or path.stat().st_size != sizes[file]:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch()
-                os.truncate(path, sizes[file])
+                _make_blank(path, sizes[file])
         self._staging = folder
         return str(folder)
 
-    def publish(self, staging: str) -> None:
+    def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
         for path in (Path(staging), *Path(staging).rglob("*")):
             _sync(path)
+        self._require_lock()
         if self.path.exists():
             self.path.rename(self._replaced)
-        Path(staging).rename(self.path)
+        try:
+            Path(staging).rename(self.path)
+        finally:
+            if self.is_half_published():
+                self._replaced.rename(self.path)
         _sync(self.path.parent)
         shutil.rmtree(self._replaced, ignore_errors=True)
+        return {}
 
     def replace_file(self, name: str, data: bytes) -> None:
         LocalDisk().put(str(self._work / name), [data])

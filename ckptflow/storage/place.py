@@ -3,19 +3,30 @@
 import fnmatch
 import io
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.storage.base import File, Stamp, Storage
+from ckptflow.storage.hub import HubFiles
 from ckptflow.storage.local import LocalDisk
+from ckptflow.storage.remote import RemoteStorage
+from ckptflow.storage.s3 import Buckets
 
-STORAGES: dict[str, Storage] = {}  # by scheme, as in "scheme://bucket/key"
+STORAGES: dict[str, Storage] = {"s3": Buckets(), "hf": HubFiles()}  # by scheme
 _LOCAL = LocalDisk()
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<keys>[^/:]*:.*@)?")
 
 
 def storage_of(path: str) -> Storage:
     return STORAGES.get(path.partition("://")[0], _LOCAL) if "://" in path else _LOCAL
+
+
+def remote_storage(path: str) -> RemoteStorage:
+    storage = storage_of(path)
+    assert isinstance(storage, RemoteStorage)
+    return storage
 
 
 class Place(PurePosixPath):
@@ -32,12 +43,25 @@ class Place(PurePosixPath):
     def is_local(self) -> bool:
         return self.storage is _LOCAL
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.storage, RemoteStorage)
+
+    @property
+    def parent(self) -> Self:
+        """Above a bucket there would be other people's."""
+        return self if len(self.parts) == 2 and not self.is_local else super().parent
+
+    @property
+    def parents(self) -> tuple[Self, ...]:
+        return tuple(super().parents)[: None if self.is_local else -2]
+
     def kind(self) -> str:
         return self.storage.kind(str(self))
 
     def exists(self) -> bool:
         """A link to nothing counts, so that it is named as such when it is read."""
-        return self.kind() != "missing"
+        return self.kind() not in ("missing", "forbidden")
 
     def is_file(self) -> bool:
         return self.kind() == "file"
@@ -103,13 +127,25 @@ class _Sequential(io.RawIOBase):
 
 def user_place(text: str) -> Place:
     """``Path.expanduser`` would raise on a name such as ``~draft``, even written ``./~draft``."""
+    if (url := _URL.match(text)) and url["keys"]:
+        raise CkptflowError("A path may not hold credentials. Set them as for the AWS tools.")
+    if url and url["scheme"] not in STORAGES:
+        raise CkptflowError(
+            f"{url['scheme']}:// is not supported. For a store that speaks S3, write "
+            "s3://BUCKET/PREFIX and set AWS_ENDPOINT_URL."
+        )
     return Place(os.path.expanduser(text))  # noqa: PTH111
 
 
 def existing_place(text: str, key: str) -> Place:
     path = user_place(text)
+    path.storage.forget()
+    if path.kind() == "forbidden":
+        path.iterdir()  # which says why
     if not text or path.kind() in ("missing", "a link to nothing"):
         raise CkptflowError(f"{path.parent.resolve() / path.name} does not exist. Check {key}.")
+    if not path.is_local:
+        return path
     # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 

@@ -9,7 +9,7 @@ from ckptflow.tensors.stream import Reader
 def same_bits(first: Stored, second: Stored) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    if first.checksummed and _by_crc(first) == _by_crc(second):
+    if first.checksummed and first.checksummed.crc and _by_crc(first) == _by_crc(second):
         return True
     # Unlike CRCs prove nothing: they also cover padding, and other tensors in the same storage.
     with Reader() as reader:

@@ -89,6 +89,20 @@ class Computer:
         return lengths
 
 
+def operands(tensor: Computed) -> list[Tensor]:
+    """About what ``fill`` reads: whole rows of each operand."""
+    matrix, first = tensor.matrix, tensor.starts[0]
+    height = dict(zip(tensor.axes, tensor.shape, strict=True)).get(0, 1)
+    last = first + (height - 1) * tensor.steps[0]
+    if isinstance(matrix, Decoded):
+        by_rows = [(matrix.codes, 1), (matrix.scales, matrix.cell[0]), (matrix.zero_points, 8)]
+        whole = []
+    else:
+        by_rows, whole = [(matrix.base, 1), (matrix.left, 1)], [matrix.right]
+    cut = (narrow(each, 0, first // per, last // per + 1) for each, per in by_rows if each)
+    return [*cut, *whole]
+
+
 def _on_a_grid(factor: Tensor, inner_axis: int, read: Read) -> Array:
     """A factor in float64, rounded so that every sum of its products is exact, in any order.
 

@@ -11,10 +11,13 @@ Digests = dict[Tensor, str]
 class Digest:
     def __init__(self, tensor: Tensor) -> None:
         self._prefix = f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]"
-        self._state = xxhash.xxh3_128()
+        self._state, self._bytes_left = xxhash.xxh3_128(), tensor.nbytes
 
     def update(self, block: Array) -> None:
-        self._state.update(as_bytes(block))
+        """Padding after the tensor's end does not count."""
+        data = as_bytes(block)[: self._bytes_left]
+        self._state.update(data)
+        self._bytes_left -= len(data)
 
     def text(self) -> str:
         return self._prefix + self._state.hexdigest()

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, force_setattr, replace
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import FLOATS, ITEM_SIZE
 
 Shape = tuple[int, ...]
@@ -52,6 +53,18 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
         force_setattr(self, "length", shared(self.length))
 
 
+class Remote(Struct, frozen=True, array_like=True, gc=False):
+    """What reading a remote file needs besides its path.
+
+    A header for each tensor would cost a request for each, so most are predicted, and confirmed
+    as the data is fetched. These offsets count from the start of ``Stored.checksummed``.
+    """
+
+    version: str
+    predicted: tuple[Extent, ...] = ()
+    crc_at: int = 0  # where the data's own CRC is, if that was not read either
+
+
 class Stored(Recipe, frozen=True):
     """A strided view of a file. The offset is in bytes, the strides in elements."""
 
@@ -61,10 +74,11 @@ class Stored(Recipe, frozen=True):
     # For data that headers interrupt: from each position on, skip that many more bytes.
     gaps: tuple[tuple[int, int], ...] = ()
     checksummed: Extent | None = None  # the stretch around it that the file has a CRC of
+    remote: Remote | None = None
 
     def __post_init__(self) -> None:
         # Hundreds of ranks of experts make 100,000 of these, nearly all with the same few values.
-        for name in ("dtype", "shape", "path", "offset", "strides"):
+        for name in ("dtype", "shape", "path", "offset", "strides", "remote"):
             force_setattr(self, name, shared(getattr(self, name)))
 
     @property
@@ -172,6 +186,10 @@ class Noise(Recipe, frozen=True):
 
 
 Tensor = Stored | Concat | Alternate | Stack | Rotary | Cast | Shifted | Computed | Zeros | Noise
+
+
+def remote_of(path: Place) -> Remote | None:
+    return Remote(path.stamp().version) if path.is_remote else None
 
 
 def stored_in(tensor: Tensor) -> Iterator[Stored]:

@@ -1,7 +1,7 @@
 """Turns recipes into bytes, a block at a time, in buffers that are used again and again."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from statistics import NormalDist
 from typing import Self
@@ -12,9 +12,11 @@ from zlib_ng import zlib_ng
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick
+from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.computing import Computer
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
+from ckptflow.tensors.prefetch import Prefetcher, Step, to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
@@ -29,7 +31,9 @@ from ckptflow.tensors.recipes import (
     Tensor,
     Zeros,
     narrow,
+    remote_of,
     select,
+    stored_in,
 )
 
 _WORTH_A_SEEK = 16 << 10
@@ -104,7 +108,7 @@ class Reader:
     def __init__(self, log: CrcLog | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
         self._log = log
-        self._files, self._computer = OpenFiles(), Computer()
+        self._files, self._remote_files, self._computer = OpenFiles(), Prefetcher(), Computer()
         self._buffers: dict[object, Array] = {}
 
     def __enter__(self) -> Self:
@@ -114,29 +118,46 @@ class Reader:
         self._files.close()
         self._computer.close()
 
+    def in_blocks(self, groups: Sequence[tuple[Tensor, ...]]) -> Iterator[Step[int]]:
+        """The matching blocks of each group in turn, with its number. ``borrow`` reads them."""
+        steps = ((n, each) for n, group in enumerate(groups) for each in blocks(*group))
+        leaves = (leaf for group in groups for tensor in group for leaf in stored_in(tensor))
+        return self._remote_files.in_turn(steps) if any(leaf.remote for leaf in leaves) else steps
+
     def stream(self, tensor: Tensor) -> Iterator[Array]:
         """Each block in turn; one is overwritten by the next."""
-        for (block,) in blocks(tensor):
+        for _, (block,) in self.in_blocks([(tensor,)]):
             yield self.borrow(block, "stream")
 
     def pairs(self, first: Tensor, second: Tensor) -> Iterator[tuple[Array, Array]]:
-        for one, other in blocks(first, second):
+        for _, (one, other) in self.in_blocks([(first, second)]):
             yield self.borrow(one, "first"), self.borrow(other, "second")
 
     def read(self, tensor: Tensor) -> Array:
         """The whole tensor, in memory of its own."""
         flat, done = np.empty(tensor.size, BITS[tensor.dtype]), 0
-        for (block,) in blocks(tensor):
+        for _, (block,) in self.in_blocks([(tensor,)]):
             self._fill(block, flat[done : done + block.size].reshape(block.shape), 0)
             done += block.size
         return flat.reshape(tensor.shape)
 
     def crc(self, path: str, offset: int, length: int, tick: Tick, crc: int = 0) -> int:
         """Of a stretch of a file, going on from ``crc``."""
-        for block in self.stream(Stored("uint8", (length,), path, offset, (1,))):
+        if not length:
+            return crc
+        stretch = Stored("uint8", (length,), path, offset, (1,), remote=remote_of(Place(path)))
+        for block in self.stream(stretch):
             crc = zlib_ng.crc32(as_bytes(block), crc)
             tick(0)
         return crc
+
+    def borrow_again(self, block: Tensor, slot: object) -> Array:
+        """A block of bytes that were just read, and so are neither logged nor counted twice."""
+        log, underflows, self._log = self._log, self.underflows, None
+        try:
+            return self.borrow(block, slot)
+        finally:
+            self._log, self.underflows = log, underflows
 
     def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
         """A block, valid until the slot is used again."""
@@ -211,23 +232,46 @@ class Reader:
             self._fill(narrow(tensor, axis, start, stop), window, 0)
 
     def _read_into(self, tensor: Stored, memory: memoryview, logged: bool) -> None:
-        try:
-            file, position = self._files[tensor.path], tensor.offset
-        except FileNotFoundError:
-            raise CkptflowError(
-                f"{tensor.path} changed while it was being read: it is gone."
-            ) from None
+        position = tensor.offset
+        if tensor.remote:
+            self._confirm_headers(tensor, position, position + len(memory))
         while memory:
             skipped = sum(size for start, size in tensor.gaps if start <= position)
             room = next((start - position for start, _ in tensor.gaps if start > position), None)
-            done = file.read_into(memory[:room], position + skipped)
-            if not done:
-                raise CkptflowError(
-                    f"{tensor.path} changed while it was being read: it now ends too early."
-                )
+            done = self._read_some(tensor, memory[:room], position + skipped)
             if logged and self._log and tensor.checksummed:
                 self._log.add(tensor.path, position, memory[:done])
             memory, position = memory[done:], position + done
+
+    def _read_some(self, tensor: Stored, memory: memoryview, offset: int) -> int:
+        path = tensor.path
+        try:
+            if tensor.remote:
+                done = self._remote_files.read_into(path, tensor.remote.version, memory, offset)
+            else:
+                done = self._files[path].read_into(memory, offset)
+        except FileNotFoundError:
+            raise CkptflowError(f"{path} changed while it was being read: it is gone.") from None
+        if not done:
+            raise CkptflowError(f"{path} changed while it was being read: it now ends too early.")
+        return done
+
+    def _confirm_headers(self, tensor: Stored, start: int, stop: int) -> None:
+        def fetched(offset: int, length: int) -> memoryview:
+            memory, done = memoryview(bytearray(length)), 0
+            while done < length:
+                done += self._read_some(tensor, memory[done:], offset + done)
+            return memory
+
+        for header in to_confirm(tensor, start, stop):
+            if zlib_ng.crc32(fetched(header.offset, header.length)) != header.crc:
+                raise CkptflowError(
+                    f"{tensor.path} has an unexpected header at byte {header.offset:,}. It is "
+                    "damaged, or can only be read from a disk. Download it, and try that."
+                )
+        member, crc_at = tensor.checksummed, tensor.remote.crc_at if tensor.remote else 0
+        if self._log and member and crc_at and stop == member.offset + member.length:
+            self._log.add(tensor.path, member.offset + crc_at, fetched(member.offset + crc_at, 4))
 
     def _fill_cast(self, tensor: Cast, bits: Array, out: Array) -> None:
         old = values(bits, tensor.base.dtype)

@@ -75,6 +75,11 @@ def _overrides(job: dict[Any, Any], prefix: str = "") -> Iterator[str]:
 def _checked(job: Resolved) -> Resolved:
     make_target(**job["target"])
     runner_of(job["runner"])
+    for path in (
+        *(job["source"][key] for key in ("path", "base", "tokenizer")),
+        job["output"]["path"],
+    ):
+        user_place(path or "")  # so that no credentials in it reach the history
     if _is_glob(job) and _NAME not in (job["output"]["path"] or _NAME):
         raise CkptflowError(f"with a glob, output.path needs {_NAME}, which stands for each match.")
     return job
@@ -91,9 +96,20 @@ def _seconds(interval: object, path: Path) -> float | None:
 
 def _is_glob(job: Resolved) -> bool:
     path = job["source"]["path"] or ""
-    return (
-        glob.has_magic(path) and not path.startswith(hub.SCHEME) and not user_place(path).exists()
-    )
+    if not glob.has_magic(path) or path.startswith(hub.SCHEME):
+        return False
+    return user_place(path).is_remote or not user_place(path).exists()
+
+
+def _matches(pattern: Place, fixed: int) -> list[Place]:
+    if pattern.is_local:
+        return sorted(map(Place, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
+    if fixed < 2:
+        raise CkptflowError(f"{pattern} has a glob in the name of its bucket.")
+    pattern.storage.forget()
+    top = Place(*pattern.parts[:fixed])
+    top.iterdir()  # which says if it may not be listed
+    return top.glob("/".join(pattern.parts[fixed:]))
 
 
 def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
@@ -104,12 +120,16 @@ def expand(jobs: list[Resolved]) -> Iterator[tuple[Resolved, str]]:
             continue
         pattern = user_place(job["source"]["path"])
         fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
-        matches = sorted(map(Place, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
+        try:
+            matches = _matches(pattern, fixed)
+        except CkptflowError:  # as a job of its own it fails alike, and the batch goes on
+            yield job, ""
+            continue
         if not matches:
             yield job, "no match yet"
         for match in matches:
             one, name = copy.deepcopy(job), "/".join(match.parts[fixed:])
-            owner = job["model"]["name"] or Path(*pattern.parts[:fixed]).resolve().name
+            owner = job["model"]["name"] or Place(*pattern.parts[:fixed]).resolve().name
             output = job["output"]["path"] or str(OUTPUTS / owner / _NAME / target_label(job))
             one["source"]["path"], one["output"]["path"] = str(match), output.replace(_NAME, name)
             try:

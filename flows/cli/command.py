@@ -14,7 +14,7 @@ from ckptflow.source.settings import Source
 from ckptflow.storage import user_place
 from flows.cli import terminal
 
-_FOR_READING = ("base", "skip", "dequantize")
+_FOR_READING = ("base", "skip", "dequantize", "stream")
 
 
 def parser(name: str, description: str | None, *paths: str) -> argparse.ArgumentParser:
@@ -25,7 +25,9 @@ def parser(name: str, description: str | None, *paths: str) -> argparse.Argument
         allow_abbrev=False,
     )
     for path in paths:
-        result.add_argument(path, metavar=path.upper(), help="a folder, a file or hf://org/name")
+        result.add_argument(
+            path, metavar=path.upper(), help="a folder, a file, s3://... or hf://..."
+        )
     result.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     result.add_argument(
         "-cd",

@@ -54,7 +54,15 @@ def source_label(config: dict[str, Any]) -> str:
     text = config["source"]["path"] or ""
     if config["model"]["name"] or text.startswith(hub.SCHEME):
         return str(config["model"]["name"] or text.partition("@")[0].rstrip("/").rpartition("/")[2])
-    path = Place(os.path.abspath(user_place(text)))  # noqa: PTH100 (links keep their names)
+    path = user_place(text)
+    if path.is_local:
+        path = Place(os.path.abspath(path))  # noqa: PTH100 (links keep their names)
+    with suppress(CkptflowError):  # which reading it will raise again
+        return _label_of(path)
+    return path.name
+
+
+def _label_of(path: Place) -> str:
     if path.is_file():
         return path.parent.name if path.stem in _GENERIC_FILES else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit

@@ -16,6 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
+from ckptflow.storage.locks import lock_if_possible
 from flows.history.servers import state_folder
 
 _PAGE = 200
@@ -37,7 +38,7 @@ def tracked(started: Counter[str]) -> Iterator[None]:
     path = _marker_folder() / str(flow_run.id)
     unseen = path.with_suffix(".new")
     with unseen.open("w") as marker:
-        fcntl.flock(marker, fcntl.LOCK_EX)
+        lock_if_possible(marker.fileno())
         unseen.rename(path)
         try:
             yield
@@ -77,7 +78,8 @@ def wait_until_recorded() -> None:
 def close_abandoned() -> None:
     for path in _marker_folder().glob("*-????????????"):
         with suppress(BlockingIOError, FileNotFoundError), path.open("r+") as marker:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not lock_if_possible(marker.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                return  # nothing tells a dead run from a live one
             closed_before, age = marker.read(), time.time() - path.stat().st_mtime
             if not _close(path.name):
                 if age > _FORGET_AFTER_SECONDS:

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def main() -> None:
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             # Prefect's own lock on migrations covers one process only.
             with Path(lock_path).open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                with suppress(OSError):  # a file system with no locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 with migrating:
                     await super().startup(sockets)
                     servers.append(self)

@@ -12,6 +12,7 @@ from typing import IO, Self
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.storage import user_place
+from ckptflow.storage.locks import lock_if_possible
 
 HOST = "127.0.0.1"
 UI_PORT = 4200
@@ -30,7 +31,7 @@ def standing_url() -> str | None:
     """The API of a running ``ui`` or ``schedule``, which locks the file that names it."""
     with suppress(FileNotFoundError), (state_folder() / "standing-server").open() as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lock_if_possible(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return file.read() or None
     return None
@@ -110,7 +111,7 @@ class Server:
         path = state_folder() / "standing-server"
         unseen = path.with_suffix(f".{os.getpid()}")
         self._announcement = unseen.open("w")
-        fcntl.flock(self._announcement, fcntl.LOCK_EX)
+        lock_if_possible(self._announcement.fileno())
         self._announcement.write(self.url)
         self._announcement.flush()
         unseen.rename(path)

@@ -1,6 +1,7 @@
 """``python -m tests.flows.faults FAULT N ARGS...`` is convert on a disk that misbehaves."""
 
 import errno
+import fcntl
 import itertools
 import os
 import signal
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 
 from ckptflow.containers import safetensors
-from ckptflow.storage import files
+from ckptflow.storage import files, lease
 from flows import convert
 from tasks import meter
 
@@ -39,6 +40,10 @@ def rename(path, target):
     return real_rename(path, target)
 
 
+def no_locks(*_):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
 def forbidden_read(*_):
     raise AssertionError("weights were read")
 
@@ -55,6 +60,10 @@ os.pwrite, Path.rename = write, rename
 if FAULT == "unreadable":
     real_read, os.preadv = os.preadv, read_headers_only
     files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
+if FAULT == "short_lease":
+    lease.SECONDS_TO_EXPIRE = NUMBER
+if FAULT == "no_locks":
+    fcntl.flock = no_locks
 if FAULT == "bug":
     safetensors.dense_strides = None
 convert.main()

@@ -39,7 +39,7 @@ def test_save_reads_each_weight_once(meta_source, tmp_path, monkeypatch, target,
     real, lengths = os.preadv, []
     monkeypatch.setattr(os, "preadv", lambda *call: lengths.append(real(*call)) or lengths[-1])
     for slab in plan.slabs:
-        slabs.save(slab, str(tmp_path), lambda _: None)
+        slabs.save(slab, str(tmp_path))
     assert sum(lengths) == sum(4 * p.numel() for p in models.decoder("llama3_tied").parameters())
 
 

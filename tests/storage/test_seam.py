@@ -47,6 +47,9 @@ class Memory:
     def stamp(self, path):
         return Stamp(len(self.files[path]), self.changed[path], self.changed[path])
 
+    def forget(self):
+        pass
+
     def resolve(self, path):
         return path
 
@@ -74,7 +77,7 @@ class MemoryDestination:
             self.storage.put(f"mem://bucket/{name}/{file}", [bytes(sizes[file])])
         return f"mem://bucket/{name}"
 
-    def publish(self, staging):
+    def publish(self, staging, old, markers):
         for name in self.storage.walk(staging):
             for held in (self.storage.files, self.storage.changed):
                 held[f"{self.path}/{name}"] = held.pop(f"{staging}/{name}")

@@ -41,7 +41,7 @@ def places_of_settings(root: Place, weights: Place) -> list[Place]:
 def named_base(root: Place) -> str | None:
     config = optional_json(root / ADAPTER_CONFIG) or {}
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not isinstance(name, str) or not name.isprintable() or "://" in name or not name:
+    if not isinstance(name, str) or not name.isprintable() or ":/" in name or not name:
         return None
     # A relative path is from wherever training was started, which is often above the adapter.
     for start in (Place(), *root.parents):

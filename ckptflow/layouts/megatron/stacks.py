@@ -96,10 +96,11 @@ def companions(args: Args, folder: Place, root: Place) -> Companions:
 def _named(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
     """The paths in these settings that exist here. A name on the Hub is never fetched unasked."""
     names = [name for key in keys if isinstance(name := settings.get(key), str) and name]
+    names = [name for name in names if Place(name).is_local]  # nor does a file choose our buckets
     # A relative path is from wherever training was started, which is often above the run.
     paths = []
     for name, start in itertools.product(names, (*root.parents, Place())):
-        with suppress(OSError, ValueError):  # it may be anything
+        with suppress(CkptflowError, OSError, ValueError):  # it may be anything
             if (path := start / name).is_file() or path.is_dir():
                 paths.append(path.parent.resolve() / path.name)
     return list(dict.fromkeys(paths))

@@ -1,0 +1,167 @@
+"""What buckets and the Hub share: each read is a request, for a range of one version of a file."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+
+from ckptflow.base.errors import CkptflowError, TransientError
+from ckptflow.storage.base import Destination, Kind, Stamp
+
+REQUESTS_AT_ONCE = 16
+PIECE_BYTES = 8 << 20
+_HEADER_BYTES = 64 << 10
+_PIECES_AHEAD = 2
+_PAUSES = (0.2, 1, 4)  # seconds before each further try
+requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "ckptflow-request")
+
+Listing = dict[str, Stamp | None]  # what a folder holds, by name; None for a folder
+
+
+class BrokenReplyError(TransientError):
+    """A reply that the client has not asked for again."""
+
+
+def by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict[str, Listing]:
+    """The listing of each folder, from paths below ``top``. One that ends in a slash has none."""
+    listings: dict[str, Listing] = {top: {}}
+    for path, stamp in files:
+        *folders, name = path.split("/")
+        if {"", ".", ".."}.intersection(folders) or name in (".", ".."):  # no path can name it
+            continue
+        inside = top
+        for folder in folders:
+            listings.setdefault(inside, {})[folder] = None
+            inside += f"/{folder}"
+        if name:
+            listings.setdefault(inside, {}).setdefault(name, stamp)
+    return listings
+
+
+def require_range(path: str, content_range: str | None, start: int) -> None:
+    if not (content_range or "").startswith(f"bytes {start}-"):
+        raise CkptflowError(f"The server of {path} does not answer ranges. Download it first.")
+
+
+def replaced(path: str) -> CkptflowError:
+    return CkptflowError(
+        f"{path} changed while it was being read. Wait until nothing writes to it, then run again."
+    )
+
+
+class RemoteStorage(ABC):
+    @abstractmethod
+    def listing(self, folder: str) -> Listing:
+        """Empty if there is no such folder."""
+
+    @abstractmethod
+    def kind(self, path: str) -> Kind: ...
+
+    @abstractmethod
+    def forget(self) -> None: ...
+
+    @abstractmethod
+    def fetch_once(self, path: str, version: str, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
+    def put(self, path: str, pieces: Iterable[bytes]) -> None: ...
+
+    @abstractmethod
+    def destination(self, path: str) -> Destination: ...
+
+    def fetch(self, path: str, version: str, start: int, stop: int) -> bytes:
+        """Exactly these bytes, which must lie within the file."""
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                if len(data := self.fetch_once(path, version, start, stop)) != stop - start:
+                    raise BrokenReplyError(f"The replies for {path} are cut short. Run again.")
+                return data
+            except BrokenReplyError:
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    def stamp(self, path: str) -> Stamp:
+        folder, _, name = path.rpartition("/")
+        if (stamp := self.listing(folder).get(name)) is None:
+            raise replaced(path)
+        return stamp
+
+    def names(self, folder: str) -> list[str]:
+        return list(self.listing(folder))
+
+    def walk(self, folder: str) -> Iterator[str]:
+        for name, stamp in self.listing(folder).items():
+            if stamp:
+                yield name
+            else:
+                yield from (f"{name}/{inner}" for inner in self.walk(f"{folder}/{name}"))
+
+    def resolve(self, path: str) -> str:
+        return path
+
+    def open(self, path: str, writing: bool = False) -> "RemoteFile":
+        assert not writing, "a remote file is written in parts"
+        return RemoteFile(self, path, self.stamp(path))
+
+
+@lru_cache(maxsize=256)
+def _header_piece(storage: RemoteStorage, path: str, version: str, start: int, stop: int) -> bytes:
+    """A file is opened several times to be told and parsed."""
+    return storage.fetch(path, version, start, stop)
+
+
+class RemoteFile:
+    """For unannounced reads: small pieces here and there, or ever larger ones in a row."""
+
+    def __init__(self, storage: RemoteStorage, path: str, stamp: Stamp) -> None:
+        self._storage, self._path, self._stamp = storage, path, stamp
+        self._start, self._data = 0, b""
+        self._ahead: deque[Future[bytes]] = deque()
+
+    def read_into(self, memory: memoryview, offset: int) -> int:
+        if offset >= self._stamp.size:
+            return 0
+        end = self._start + len(self._data)
+        if self._data and end <= offset < end + _HEADER_BYTES:
+            self._go_on(end, len(memory))
+        elif not self._start <= offset < end:
+            self._jump(offset)
+        data = memoryview(self._data)[offset - self._start :][: len(memory)]
+        memory[: len(data)] = data
+        return len(data)
+
+    def _range(self, start: int, length: int) -> tuple[str, str, int, int]:
+        return self._path, self._stamp.version, start, min(start + length, self._stamp.size)
+
+    def _jump(self, offset: int) -> None:
+        self.close()
+        start = offset - offset % _HEADER_BYTES
+        self._data = _header_piece(self._storage, *self._range(start, _HEADER_BYTES))
+        self._start = start
+
+    def _go_on(self, start: int, wanted: int) -> None:
+        length = min(max(4 * len(self._data), wanted), PIECE_BYTES)
+        if not self._ahead:
+            self._ask(start, length)
+        if len(self._data) == PIECE_BYTES:
+            stop = min(start + (1 + _PIECES_AHEAD) * PIECE_BYTES, self._stamp.size)
+            for later in range(start + len(self._ahead) * PIECE_BYTES, stop, PIECE_BYTES):
+                self._ask(later, PIECE_BYTES)
+        self._start, self._data = start, self._ahead.popleft().result()
+
+    def _ask(self, start: int, length: int) -> None:
+        self._ahead.append(requests.submit(self._storage.fetch, *self._range(start, length)))
+
+    def write_at(self, data: bytes | memoryview, offset: int) -> None:
+        raise AssertionError("a remote file is written in parts")
+
+    def sync(self) -> None:
+        pass
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.pop().cancel()

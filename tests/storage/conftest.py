@@ -1,0 +1,48 @@
+import os
+import secrets
+import shutil
+
+import pytest
+
+from tests import models, support
+from tests.flows.conftest import alone, history, prefect_home, shell
+from tests.storage import servers
+from tests.stores.conftest import made
+
+__all__ = ["alone", "history", "made", "prefect_home", "shell"]
+# 66 MB, so that each of two rank files has several parts.
+LARGE = {"hidden_size": 768, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 1000}
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    with servers.seaweedfs(folder) as port:
+        yield port
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def relay(s3_port, monkeypatch):
+    """This process, and those that it starts from here on, reach the server through it."""
+    with servers.Relay(s3_port) as server:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in (servers.ENVIRONMENT | {"AWS_ENDPOINT_URL": server.url}).items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_port, relay):
+    return servers.Prefix(s3_port, secrets.token_hex(4))
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    return models.save("llama", tmp_path_factory.mktemp("large") / "llama", **LARGE)
+
+
+@pytest.fixture(scope="session")
+def large_at_tp2(large, tmp_path_factory):
+    return support.convert(large, tmp_path_factory.mktemp("large"), "megatron", tp=2)
