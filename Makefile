@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
+CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-te test-trainers test-s3 test-browser test-mindspore test-oldest test-wheel benchmark
+.PHONY: demo test lint test-te test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -27,8 +28,12 @@ test-trainers: .venv/installed-dev .judges/trainers/installed
 	$(BIN)/python -m pytest -m trainers --numprocesses 2 --dist loadfile
 
 # Buckets, in a SeaweedFS that the tests start on loopback. Installing it needs micromamba.
-test-s3: .venv/installed-dev .venv-oldest/installed .judges/seaweedfs/bin/weed
+test-s3: .venv-oldest/installed .judges/trainers/installed .judges/seaweedfs/bin/weed
 	$(BIN)/python -m pytest -m s3 --numprocesses 2 --dist loadfile
+
+# GGUF in the real llama.cpp, which is 1 GB. It needs micromamba and a C compiler.
+test-gguf: .venv/installed-dev .judges/llama.cpp/bin/llama-quantize
+	$(BIN)/python -m pytest -m gguf --numprocesses 2
 
 # Needs Chromium on the PATH.
 test-browser: .venv/installed-dev
@@ -72,7 +77,10 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 	touch $@
 
 .judges/seaweedfs/bin/weed:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.judges/seaweedfs --channel conda-forge seaweedfs=4.18
+	$(CONDA) --prefix $(CURDIR)/.judges/seaweedfs seaweedfs=4.18
+
+.judges/llama.cpp/bin/llama-quantize:
+	$(CONDA) --prefix $(CURDIR)/.judges/llama.cpp 'llama.cpp=9222=cpu*'
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest

@@ -92,7 +92,7 @@ def print_table(title: str, runs: dict[str, list[Measurement]]) -> None:
         header.append(f"Against {COPY}")
     rows = [header, ["---", *["--:"] * (len(header) - 1)]]
     for name, each in runs.items():
-        (seconds, peak), times = median(each), sorted(run.seconds for run in each)
+        (seconds, peak, _), times = median(each), sorted(run.seconds for run in each)
         rows.append([name, f"{seconds:.1f}", f"{times[0]:.1f} to {times[-1]:.1f}", f"{peak:.0f}"])
         if COPY in runs:
             rows[-1].append(f"{seconds / median(runs[COPY]).seconds:.2f}")

@@ -16,8 +16,8 @@ from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
-from ckptflow.layouts.megatron.arguments import OUTPUT
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.output import manifest as manifests
 from ckptflow.output import slabs
@@ -116,7 +116,8 @@ class Conversion:
 
     def __init__(self, request: Request, runner: Runner, model: Model) -> None:
         self.request, self.runner, self.model = request, runner, model
-        ordered = runner.call(steps.permute_heads, model, LAYOUTS[request.target.layout].rotary)
+        order = LAYOUTS[request.target.layout].rotary_order(model.description.arch)
+        ordered = runner.call(steps.permute_heads, model, order)
         self.plan = runner.call(steps.split_tp, ordered, request.target, request.slab_bytes)
         self.folder = output_folder(request, model.description)
         self.destination = self.folder.storage.destination(str(self.folder))

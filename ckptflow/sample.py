@@ -29,7 +29,7 @@ def random_model(facts: Facts, target: Target, seed: int = 0) -> Model:
     }
     marked = Attachments(random_weights=True)
     description = Description(path=f"seed {seed}", layout="random", arch=arch, attachments=marked)
-    return Model(description, tensors, layout.rotary)
+    return Model(description, tensors, layout.rotary_order(arch))
 
 
 def _noise(arch: Architecture, name: str, shape: Shape, dtype: str, seed: int) -> Tensor:

@@ -74,6 +74,7 @@ class TargetConfig:
     shards: int | None = None
     iteration: int | None = None
     tokenizer_model: str | None = None
+    tokenizer_pre: str | None = None
 
 
 @dataclass

@@ -44,6 +44,7 @@ TARGETS = {
     "meta_merged": (DECODER, "hf", {}),
     "mistral": (DECODER, "hf", {}),
     "mindspore": (DECODER, "hf", {}),
+    "gguf": (DECODER, "hf", {}),
     "megatron": (DECODER, "hf", {"tp": 2, "pp": 2}),
     "megatron_dist": (DECODER, "hf", {}),
     "megatron_clip": (CLIP, "hf", {"tp": 2}),

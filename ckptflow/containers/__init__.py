@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import distributed, mindspore, safetensors, torch_file
+from ckptflow.containers import distributed, gguf, mindspore, safetensors, torch_file
 from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, refuse_wrapping
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
@@ -16,6 +16,7 @@ _FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
     "torch": torch_file.frame,
     "distcp": distributed.frame,
     "mindspore": mindspore.frame,
+    "gguf": gguf.frame,
 }
 
 

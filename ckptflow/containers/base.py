@@ -18,7 +18,7 @@ KeyPath = tuple[str, ...]  # keys of nested dicts, outermost first
 
 SAFETENSORS_MARK = b"\0\0\0\0{"  # bytes 4 to 8; those before can look like any signature
 _NO_WEIGHTS: dict[tuple[bytes, ...], str] = {
-    (b"GGUF",): "a GGUF file, which is not supported. Use the model that it was made from",
+    (b"GGUF",): "a GGUF file under another name. Rename it to end in .gguf",
     (
         b"\x1f\x8b\x08",
         b"\x28\xb5\x2f\xfd",
@@ -44,14 +44,15 @@ class Item(Struct, frozen=True, array_like=True, gc=False):
 
 
 class FileSpec(Struct, frozen=True):
-    """Everything in a weight file but the weights. The last three fields are for torch files."""
+    """Everything in a weight file but the weights. Some fields are for one container alone."""
 
     name: str
     container: str
     items: list[Item]
     aliases: dict[str, str] = {}  # further top-level key -> the key whose storage it shares
     nones: list[KeyPath] = []
-    extras: bytes = b""  # further top-level keys, from ``pickling.pairs``
+    extras: bytes = b""  # further top-level keys, from ``pickling.pairs`` or ``gguf.encoded``
+    vectors: dict[str, bytes] = {}  # GGUF: float32 tensors that state settings, and are no weights
 
 
 class Hole(NamedTuple):
@@ -101,6 +102,8 @@ def damaged(path: Place | str, kind: str, finding: str) -> CkptflowError:
 
 def refuse_wrapping(path: Place, head: bytes) -> None:
     """Refuse a weight file whose first bytes show it to be something else."""
+    if path.suffix == ".gguf" and head.startswith(b"GGUF"):
+        return
     for signatures, what in _NO_WEIGHTS.items():
         if head.startswith(signatures) and head[4:9] != SAFETENSORS_MARK:
             raise CkptflowError(f"{path} is {what}.")

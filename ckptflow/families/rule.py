@@ -17,9 +17,10 @@ class Rule(NamedTuple):
     stacked: bool = False  # all experts, on a first axis
     unit_axes: int = 0  # leading axes of length 1
     offset: int = 0  # added to each value
+    widened: bool = False  # to float32
     beside: str = ""  # a kind; the rule then holds only in the layers that have it
 
     @property
     def rearranges(self) -> bool:
         """Whether the stored bytes are other than runs of the logical tensors' rows."""
-        return self.transposed or self.interleave == ROW_BY_ROW or bool(self.offset)
+        return self.transposed or self.interleave == ROW_BY_ROW or bool(self.offset) or self.widened

@@ -2,6 +2,7 @@
 
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.codegeex import CodeGeeXLayout
+from ckptflow.layouts.gguf import Gguf
 from ckptflow.layouts.hf import HuggingFace, HuggingFaceBin, sharded
 from ckptflow.layouts.hf.adapter import LoraAdapter
 from ckptflow.layouts.megatron.clip import MegatronClip
@@ -34,5 +35,6 @@ LAYOUTS: dict[str, Layout] = {
         sharded.RankFiles(),
         sharded.ShardedSafetensors(),
         sharded.Dcp(),
+        Gguf(),
     )
 }

@@ -13,6 +13,7 @@ from ckptflow.families.base import Architecture, Facts
 from ckptflow.layouts.checkpoint import (
     Description,
     Options,
+    Replica,
     RotaryOrder,
     SideFile,
     StoredTensors,
@@ -22,6 +23,7 @@ from ckptflow.layouts.table import Entry, Table, expand, unranked
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, shared
 
+OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 Items = list[tuple[Entry, Item]]
@@ -64,7 +66,8 @@ class ParsedFiles(Struct, kw_only=True):
     options: Options = field(default_factory=Options)
     hf_config: dict[str, Any] = {}
     parts: dict[str, list[tuple[str, str]]] = {}  # the ranks and keys of what source.skip can name
-    renamed: bool = False  # as in ``Checkpoint``
+    renamed: bool = False  # these two are as in ``Checkpoint``
+    replicas: list[Replica] = []
     extras: bytes = b""
     no_family: str = ""
     notes: list[str] = []
@@ -88,6 +91,7 @@ class Layout:
     rotary: ClassVar[RotaryOrder] = "halves"
     latent_norm_eps: ClassVar[float | None] = None  # if its loader has one of its own for these
     default_dtype: ClassVar[str] = "keep"
+    launch_label: ClassVar[str] = "Launch with"
     # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
     # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.
     states: ClassVar[frozenset[str]] = frozenset()
@@ -104,6 +108,9 @@ class Layout:
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
         return expand(self.table(arch, options), arch, options, unranked)
 
+    def rotary_order(self, arch: Any) -> RotaryOrder:
+        return self.rotary
+
     def stores_ties(self, options: Options) -> bool:
         """Whether a tied tensor is written a second time, under its own name."""
         return True
@@ -117,6 +124,10 @@ class Layout:
     def find(self, folder: Place) -> list[Place]:
         """This layout's weight files in a folder; none if it is not in this layout."""
         raise NotImplementedError
+
+    def owns(self, file: Place) -> bool:
+        """Whether a file that the user named is in this layout, by its name and its neighbours."""
+        return self.find(file.parent) == [file]
 
     def claims(self, keys: Collection[str]) -> bool:
         """Whether a lone file with these keys is in this layout."""

@@ -37,6 +37,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     shards: int | None = None
     iteration: int | None = None  # Megatron's; None is a release
     tokenizer_model: str | None = None  # for Megatron's args
+    tokenizer_pre: str | None = None  # llama.cpp's name for how text is split
     # The rest follow from the above and the architecture.
     padded_vocab: int | None = None
     stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
@@ -132,15 +133,6 @@ class Description(Struct, frozen=True, kw_only=True):
             raise CkptflowError(lacking_facts(self.path, lacking, self.granted))
 
 
-class Checkpoint(Struct, frozen=True):
-    """Tensors under the layout's own names."""
-
-    description: Description
-    stored: StoredTensors
-    tower: dict[str, Tensor] = {}
-    renamed: bool = False  # the files have other spellings of some keys
-
-
 class Replica(Struct, frozen=True, array_like=True, gc=False):
     """Bytes that a checkpoint holds twice."""
 
@@ -154,6 +146,16 @@ class Replica(Struct, frozen=True, array_like=True, gc=False):
     @property
     def where(self) -> str:
         return in_rank(self.rank, self.key)
+
+
+class Checkpoint(Struct, frozen=True):
+    """Tensors under the layout's own names."""
+
+    description: Description
+    stored: StoredTensors
+    tower: dict[str, Tensor] = {}
+    renamed: bool = False  # the files have other spellings of some keys
+    replicas: list[Replica] = []  # that only the layout's reader knows of
 
 
 def in_rank(rank: str, text: str) -> str:

@@ -6,6 +6,7 @@ from ckptflow.layouts.table import ROW_BY_ROW, Entry, Part
 from ckptflow.tensors.recipes import (
     Tensor,
     alternate,
+    cast,
     concat,
     every,
     narrow,
@@ -45,4 +46,6 @@ def rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
     for parts in _by_expert(entry):
         boxes = [narrow(tensors[part.name], 0, part.start, part.stop) for part in parts]
         joined = alternate(boxes) if rule.interleave == ROW_BY_ROW else concat(boxes)
+        if rule.widened:
+            joined = cast(joined, "float32", entry.name)
         yield shift(transpose(joined) if rule.transposed else joined, rule.offset)

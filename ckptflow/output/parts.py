@@ -9,6 +9,7 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from mmap import mmap
 
 from msgspec import Struct
 from zlib_ng import zlib_ng
@@ -21,8 +22,9 @@ from ckptflow.containers.base import Crc, Frame, length_of
 from ckptflow.output.plan import Plan, Write, writes_of
 from ckptflow.storage import Place
 from ckptflow.storage.place import remote_storage
-from ckptflow.storage.remote import requests
+from ckptflow.storage.remote import buffer_of, requests
 from ckptflow.storage.s3 import uploads
+from ckptflow.storage.s3.client import call
 from ckptflow.storage.s3.destination import FRAGMENTS
 from ckptflow.storage.s3.uploads import Upload, part_size
 
@@ -117,10 +119,20 @@ def _upload_of(file: str, folder: str, found: dict[str, Upload | None]) -> Uploa
 
 
 class _Part:
-    def __init__(self) -> None:
-        self.weights: Segments = []
-        self.margins: Segments = []
-        self.filled = 0
+    def __init__(self, number: int, file_size: int) -> None:
+        self.start, self.body = (
+            number * part_size(file_size),
+            buffer_of(_length_of(number, file_size)),
+        )
+        self.missing = len(self.body)
+        self.weights: list[tuple[int, int]] = []  # offsets in the file, and lengths
+
+    def place(self, offset: int, data: bytes | memoryview) -> None:
+        """Whatever of these bytes of the file lies in this part."""
+        inside = data[max(self.start - offset, 0) : self.start + len(self.body) - offset]
+        self.body.seek(max(offset - self.start, 0))
+        self.missing -= self.body.write(inside)
+        self.body.seek(0)
 
 
 class PartWriter:
@@ -150,10 +162,11 @@ class PartWriter:
         if not self._uploads[file]:
             return
         for number, start, some in _cut(offset, len(data), self._sizes[file]):
-            part = self._parts.pop((file, number), _Part())
+            known = (file, number) in self._parts
+            part = self._parts.pop((file, number)) if known else _Part(number, self._sizes[file])
             self._parts[file, number] = part
-            part.weights.append((start, bytes(data[some])))
-            part.filled += len(data[some])
+            part.place(start, data[some])
+            part.weights.append((start, len(data[some])))
             self._held += len(data[some])
             self._send_if_whole((file, number))
         while self._held > HELD_BYTES:
@@ -173,9 +186,8 @@ class PartWriter:
         if (part := self._parts.get(name)) is None:
             return
         while self._margins.get(name):
-            part.margins.append(self._margins[name].pop())
-            part.filled += len(part.margins[-1][1])
-        if part.filled == _length_of(name[1], self._sizes[name[0]]):
+            part.place(*self._margins[name].pop())
+        if not part.missing:
             self._start(self._send, name)
 
     def _spill(self, name: PartName) -> None:
@@ -185,25 +197,25 @@ class PartWriter:
         if len(self._in_flight) == _IN_FLIGHT:
             self._in_flight.popleft().result()
         part = self._parts.pop(name)
-        self._held -= sum(len(data) for _, data in part.weights)
+        self._held -= sum(length for _, length in part.weights)
         self._in_flight.append(requests.submit(sending, name, part))
 
     def _send(self, name: PartName, part: _Part) -> None:
-        body = b"".join(data for _, data in sorted(part.weights + part.margins))
-        part.weights.clear()
         if upload := self._uploads[name[0]]:
-            self.sent.parts.append((*name, upload.send(name[1], body)))
+            self.sent.parts.append((*name, upload.send(name[1], part.body)))
 
     def _put_fragment(self, name: PartName, part: _Part) -> None:
         stretches: list[tuple[int, int]] = []
-        part.weights.sort()
-        for offset, data in part.weights:
+        body = buffer_of(sum(length for _, length in part.weights))
+        for offset, length in sorted(part.weights):
+            body.write(memoryview(part.body)[offset - part.start :][:length])
             if stretches and sum(stretches[-1]) == offset:
-                stretches[-1] = stretches[-1][0], stretches[-1][1] + len(data)
+                stretches[-1] = stretches[-1][0], stretches[-1][1] + length
             else:
-                stretches.append((offset, len(data)))
+                stretches.append((offset, length))
+        body.seek(0)
         path = f"{self._folder}{FRAGMENTS}/{secrets.token_hex(8)}"
-        uploads.put(path, (data for _, data in part.weights))
+        call("put_object", path, Body=body)
         self.sent.fragments.append(Fragment(path, *name, stretches))
 
     def finish(self, tick: Tick) -> Sent:
@@ -271,24 +283,21 @@ def complete(
     Place(folder).storage.forget()
 
 
-def _joined(part: int, file_size: int, margins: Segments, fragments: list[Fragment]) -> bytearray:
-    start, body = part * part_size(file_size), bytearray(_length_of(part, file_size))
-    first = max(bisect.bisect_left(margins, (start,)) - 1, 0)
-    segments = margins[first : bisect.bisect_left(margins, (start + len(body),))]
-    for fragment, whole in zip(fragments, requests.map(_fetched, fragments), strict=True):
-        done = 0
+def _joined(number: int, file_size: int, margins: Segments, fragments: list[Fragment]) -> mmap:
+    part = _Part(number, file_size)
+    first = max(bisect.bisect_left(margins, (part.start,)) - 1, 0)
+    for offset, data in margins[
+        first : bisect.bisect_left(margins, (part.start + len(part.body),))
+    ]:
+        part.place(offset, data)
+    for fragment, rest in zip(fragments, requests.map(_fetched, fragments), strict=True):
         for offset, length in fragment.stretches:
-            segments.append((offset, whole[done : done + length]))
-            done += length
-    filled = 0
-    for offset, data in segments:
-        inside = data[max(start - offset, 0) : start + len(body) - offset]
-        body[max(offset - start, 0) : max(offset - start, 0) + len(inside)] = inside
-        filled += len(inside)
-    assert filled == len(body), f"{len(body) - filled} bytes of a part were never written"
-    return body
+            part.place(offset, rest[:length])
+            rest = rest[length:]
+    assert not part.missing, f"{part.missing} bytes of a part were never written"
+    return part.body
 
 
-def _fetched(fragment: Fragment) -> bytes:
+def _fetched(fragment: Fragment) -> memoryview:
     storage, stamp = remote_storage(fragment.path), Place(fragment.path).stamp()
     return storage.fetch(fragment.path, stamp.version, 0, stamp.size)

@@ -77,7 +77,7 @@ def writes_of(slab: Slab) -> Iterator[Write]:
 def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     """Fuse, pad and cut a model in the target's rotary order, and give every byte its place."""
     output, layout = describe_output(model.description, target), LAYOUTS[target.layout]
-    assert model.rotary == layout.rotary
+    assert model.rotary == layout.rotary_order(output.arch)
     tensors = {n: output.arch.cast(n, model.tensors[n], target.dtype) for n in output.arch.shapes()}
     omitted = layout.omitted(output)
     entries = (e for e in layout.entries(output.arch, output.options) if e.name not in omitted)

@@ -54,7 +54,7 @@ def make_target(layout: str, **settings: Any) -> Target:
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
         if key in _CHOICES:
             one_of(f"target.{key}", value, _CHOICES[key])
-        elif key in ("tokenizer_model", "pipeline"):
+        elif key in ("tokenizer_model", "tokenizer_pre", "pipeline"):
             given[key] = str(value)
         elif key == "max_shard_size":
             given[key] = parse_size(value, "target.max_shard_size")

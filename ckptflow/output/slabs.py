@@ -11,12 +11,12 @@ from zlib_ng import zlib_ng
 
 from ckptflow import containers
 from ckptflow.base.runner import Job, Tick, no_tick
+from ckptflow.containers import tiktoken
 from ckptflow.containers.base import Frame, length_of
 from ckptflow.layouts.checkpoint import SideFile
 from ckptflow.output import parts
 from ckptflow.output.parts import Grid, PartWriter, Sent
 from ckptflow.output.plan import Copy, Plan, Slab, Write, writes_of
-from ckptflow.source import tiktoken
 from ckptflow.storage import Place
 from ckptflow.storage.files import OpenFiles, hash_of, pieces_of, write_small
 from ckptflow.tensors.digest import Digest, Digests

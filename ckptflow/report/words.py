@@ -6,6 +6,7 @@ import re
 from ckptflow.base.errors import some
 from ckptflow.base.units import count, show_size
 from ckptflow.checks import offsets
+from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Computations, Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
@@ -91,6 +92,10 @@ def output_text(manifest: Manifest) -> str:
     return f"{layout}; {show_size(sum(file.stamp.size for file in manifest.files.values()))}"
 
 
+def _launch(layout: str, flags: list[str]) -> Lines:
+    return [(LAYOUTS[layout].launch_label, " ".join(flags))] if flags else []
+
+
 def summary(folder: Place, manifest: Manifest, up_to_date: bool) -> Lines:
     source, state = manifest.source, ": up to date" if up_to_date else ""
     return [
@@ -100,7 +105,7 @@ def summary(folder: Place, manifest: Manifest, up_to_date: bool) -> Lines:
         *verification(manifest),
         *listed("Left behind", manifest.left_behind),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
-        *([("Launch with", " ".join(manifest.launch_flags))] if manifest.launch_flags else []),
+        *_launch(manifest.settings.layout, manifest.launch_flags),
     ]
 
 
@@ -140,5 +145,5 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
             plan.left_out,
             description.attachments.random_weights,
         ),
-        *([("Launch with", " ".join(flags))] if flags else []),
+        *_launch(description.layout, flags),
     ]

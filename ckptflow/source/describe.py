@@ -54,7 +54,7 @@ def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
     # The rest may contradict the config, but not stand in for it.
     recorded = {n: value for n, value in recorded.items() if n in trusted or n in parsed.facts}
     description = _describe(located, parsed, Statements(recorded, {}, {}, ""))
-    return Checkpoint(description, parsed.stored)
+    return Checkpoint(description, parsed.stored, replicas=parsed.replicas)
 
 
 def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
@@ -107,7 +107,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
             notes=description.notes + trimmed.notes,
             warnings=description.warnings + trimmed.warnings,
         )
-    return Checkpoint(description, parsed.stored, tower, parsed.renamed)
+    return Checkpoint(description, parsed.stored, tower, parsed.renamed, parsed.replicas)
 
 
 def sidecar_of(located: SourceFiles) -> Sidecar:

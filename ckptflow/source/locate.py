@@ -175,7 +175,7 @@ def _lone(file: Place, layouts: list[Layout]) -> _Found:
         with suppress(CkptflowError):  # other weights in the folder may be broken
             if isinstance(layout, Zero) and is_zeros_own(file):
                 return _Found(layout, [file], [])
-            if not isinstance(layout, Sharded) and layout.find(file.parent) == [file]:
+            if not isinstance(layout, Sharded) and layout.owns(file):
                 return _Found(layout, [file], [])
     keys = unwrapped(read_state_dict(file, []), file, known_names=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}

@@ -52,7 +52,8 @@ def rename(checkpoint: Checkpoint) -> Model:
         dropped = f"Dropped {len(buffers)} buffers that hold no weights, such as {buffers[0]}."
         description = replace(description, notes=[*description.notes, dropped])
     ordered = {name: tensors[name] for name in shapes} | checkpoint.tower
-    return Model(description, ordered, LAYOUTS[description.layout].rotary, replicas, padding)
+    order = LAYOUTS[description.layout].rotary_order(description.arch)
+    return Model(description, ordered, order, replicas + checkpoint.replicas, padding)
 
 
 def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:

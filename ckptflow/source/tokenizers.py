@@ -8,18 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.base import damaged
+from ckptflow.containers import sentencepiece, tiktoken
 from ckptflow.layouts.checkpoint import SideFile
-from ckptflow.source import tiktoken
 from ckptflow.storage import Place
-from ckptflow.storage.files import json_bytes, read_json, read_text, reject_placeholder
+from ckptflow.storage.files import json_bytes, read_json, read_text
 
 T = TypeVar("T")
 MODEL, JSON, CONFIG = "tokenizer.model", "tokenizer.json", "tokenizer_config.json"
 _VERSIONED = re.compile(r"tokenizer\.model\.v\w+")  # Mistral's
-_BPE = 2  # SentencePiece's model type
 
 
 class _Added(Struct):
@@ -109,8 +106,8 @@ class Tokenizer:
             if isinstance(listed, list):
                 listed = {text: id_ for id_, (text, _) in enumerate(listed)}
             vocabulary = listed | {token.content: token.id for token in parsed.added_tokens}
-        elif self._model and not _is_tiktoken(self._model):
-            proto = _sentencepiece(self._model)
+        elif self._model and sentencepiece.is_one(self._model):
+            proto = sentencepiece.read(self._model)
             vocabulary = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
             ids = {
                 "bos_token_id": proto.trainer_spec.bos_id,
@@ -158,7 +155,7 @@ class Tokenizer:
             files[MODEL] = SideFile(str(self._model), renamed=True)
         if CONFIG in self._files:
             return files
-        if _is_tiktoken(self._model):
+        if not sentencepiece.is_one(self._model):
             declared = self._declare_tiktoken(self._model, vocab_size)
         else:
             declared = self._declare_sentencepiece(self._model)
@@ -173,12 +170,11 @@ class Tokenizer:
 
     def _declare_sentencepiece(self, path: Place) -> dict[str, SideFile]:
         try:
-            proto = _sentencepiece(path)
+            proto = sentencepiece.read(path)
         except CkptflowError:
             return self._undeclared(path, "is no tokenizer that ckptflow can read")
         trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-        plain = not normalizer.precompiled_charsmap and not normalizer.remove_extra_whitespaces
-        if trainer.model_type != _BPE or not plain or not trainer.byte_fallback:
+        if not sentencepiece.is_like_llamas(proto):
             return self._undeclared(
                 path, "is a SentencePiece model that splits text unlike Llama's"
             )
@@ -203,18 +199,3 @@ class Tokenizer:
 
 def _as_file(config: Mapping[str, Any]) -> SideFile:
     return SideFile(text=json_bytes(config).decode())
-
-
-def _is_tiktoken(path: Place) -> bool:
-    return not reject_placeholder(path).startswith(b"\x0a")  # SentencePiece's first byte
-
-
-def _sentencepiece(path: Place) -> Any:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-    from sentencepiece import sentencepiece_model_pb2
-
-    limits.enforce(f"The size of {path}", path.size(), limits.CONFIG_BYTES)
-    try:
-        return sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-    except DecodeError as error:
-        raise damaged(path, "tokenizer", str(error)) from None

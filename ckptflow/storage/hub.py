@@ -62,7 +62,7 @@ class HubFiles(RemoteStorage):
             return "folder"
         return "file" if name in self.listing(folder) else "missing"
 
-    def fetch_once(self, path: str, version: str, start: int, stop: int) -> bytes:
+    def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -84,7 +84,7 @@ class HubFiles(RemoteStorage):
                 self._signed[path] = str(reply.url)
             if (start, stop) != (0, self.stamp(path).size):
                 require_range(path, reply.headers.get("Content-Range"), start)
-            return reply.read()
+            yield from reply.iter_bytes()
 
     def put(self, path: str, pieces: Iterable[bytes]) -> None:
         self.destination(path)

@@ -1,5 +1,6 @@
 """What buckets and the Hub share: each read is a request, for a range of one version of a file."""
 
+import mmap
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,6 +13,7 @@ from ckptflow.storage.base import Destination, Kind, Stamp
 
 REQUESTS_AT_ONCE = 16
 PIECE_BYTES = 8 << 20
+CHUNK_BYTES = 256 << 10
 _HEADER_BYTES = 64 << 10
 _PIECES_AHEAD = 2
 _PAUSES = (0.2, 1, 4)  # seconds before each further try
@@ -22,6 +24,14 @@ Listing = dict[str, Stamp | None]  # what a folder holds, by name; None for a fo
 
 class BrokenReplyError(TransientError):
     """A reply that the client has not asked for again."""
+
+
+def buffer_of(size: int) -> mmap.mmap:
+    """It takes memory only where it is written, and gives all of it back.
+
+    malloc would keep what each of many threads has freed: 200 MB more at the peak.
+    """
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
 def by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict[str, Listing]:
@@ -63,7 +73,8 @@ class RemoteStorage(ABC):
     def forget(self) -> None: ...
 
     @abstractmethod
-    def fetch_once(self, path: str, version: str, start: int, stop: int) -> bytes: ...
+    def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
+        """The body of one reply, in chunks."""
 
     @abstractmethod
     def put(self, path: str, pieces: Iterable[bytes]) -> None: ...
@@ -71,14 +82,21 @@ class RemoteStorage(ABC):
     @abstractmethod
     def destination(self, path: str) -> Destination: ...
 
-    def fetch(self, path: str, version: str, start: int, stop: int) -> bytes:
+    def fetch(self, path: str, version: str, start: int, stop: int) -> memoryview:
         """Exactly these bytes, which must lie within the file."""
+        if start == stop:
+            return memoryview(b"")
         pauses = iter(_PAUSES)
         while True:
             try:
-                if len(data := self.fetch_once(path, version, start, stop)) != stop - start:
+                buffer, done = buffer_of(stop - start), 0
+                for chunk in self.fetch_once(path, version, start, stop):
+                    if (done := done + len(chunk)) > len(buffer):
+                        break
+                    buffer.write(chunk)
+                if done != len(buffer):
                     raise BrokenReplyError(f"The replies for {path} are cut short. Run again.")
-                return data
+                return memoryview(buffer)
             except BrokenReplyError:
                 if (pause := next(pauses, None)) is None:
                     raise
@@ -109,7 +127,9 @@ class RemoteStorage(ABC):
 
 
 @lru_cache(maxsize=256)
-def _header_piece(storage: RemoteStorage, path: str, version: str, start: int, stop: int) -> bytes:
+def _header_piece(
+    storage: RemoteStorage, path: str, version: str, start: int, stop: int
+) -> memoryview:
     """A file is opened several times to be told and parsed."""
     return storage.fetch(path, version, start, stop)
 
@@ -119,8 +139,8 @@ class RemoteFile:
 
     def __init__(self, storage: RemoteStorage, path: str, stamp: Stamp) -> None:
         self._storage, self._path, self._stamp = storage, path, stamp
-        self._start, self._data = 0, b""
-        self._ahead: deque[Future[bytes]] = deque()
+        self._start, self._data = 0, memoryview(b"")
+        self._ahead: deque[Future[memoryview]] = deque()
 
     def read_into(self, memory: memoryview, offset: int) -> int:
         if offset >= self._stamp.size:
@@ -130,7 +150,7 @@ class RemoteFile:
             self._go_on(end, len(memory))
         elif not self._start <= offset < end:
             self._jump(offset)
-        data = memoryview(self._data)[offset - self._start :][: len(memory)]
+        data = self._data[offset - self._start :][: len(memory)]
         memory[: len(data)] = data
         return len(data)
 

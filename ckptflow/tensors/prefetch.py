@@ -103,7 +103,7 @@ def _rounds(steps: Iterable[Step[T]]) -> Iterator[tuple[list[Step[T]], list[_Ran
 
 class _Round:
     def __init__(self, ranges: list[_Range]) -> None:
-        self._pieces: dict[str, list[tuple[int, int, Future[bytes]]]] = defaultdict(list)
+        self._pieces: dict[str, list[tuple[int, int, Future[memoryview]]]] = defaultdict(list)
         for path, version, first, end in ranges:
             count = -(-(end - first) // PIECE_BYTES)
             length = -(-(end - first) // count)
@@ -117,7 +117,7 @@ class _Round:
         if index := bisect.bisect_right(pieces, offset, key=lambda piece: piece[0]):
             start, stop, future = pieces[index - 1]
             if offset < stop:
-                return memoryview(future.result())[offset - start :]
+                return future.result()[offset - start :]
         return None
 
     def drop(self) -> None:

@@ -29,6 +29,7 @@ _SETTING_NAMES = {
     "max_shard_size": "max",
     "iteration": "iter",
     "tokenizer_model": "tokenizer",
+    "tokenizer_pre": "pre",
     **dict.fromkeys(("norms", "embedding_split", "mtp_name", "dtype"), ""),
 }
 _GENERIC_FILES = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")

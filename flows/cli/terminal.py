@@ -38,7 +38,7 @@ def show(lines: Lines) -> None:
     room = max(shutil.get_terminal_size().columns - width, 40)
     for label, text in lines:
         parts = [printable(text)]
-        if sys.stdout.isatty() and label != "Launch with":  # those are copied as one line
+        if sys.stdout.isatty() and not label.endswith(" with"):  # those are copied as one line
             parts = textwrap.wrap(parts[0], room, break_long_words=False, break_on_hyphens=False)
         print(_styled(label, width, sys.stdout) + ("\n" + " " * width).join(parts), flush=True)
 

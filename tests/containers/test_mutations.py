@@ -18,7 +18,7 @@ import yaml
 import ckptflow
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import zip_reading
+from ckptflow.containers import gguf, zip_reading
 from ckptflow.containers.state_dict import flatten
 from ckptflow.storage import Place
 from tests import models, support
@@ -61,9 +61,9 @@ def written(tmp_path, case):
     return support.write_sample(tmp_path / "in", facts, case.split()[0], **settings)
 
 
-def outcome(folder, case, change):
+def outcome(folder, case, change, target=None):
     """Whether the checkpoint still converts. Any error but ours fails the test."""
-    facts, target, _ = CASES[case]
+    facts, target = CASES[case][0], target or CASES[case][1]
     out = folder.parent / "out"
     try:
         ckptflow.open_checkpoint(folder)
@@ -85,6 +85,8 @@ def header_positions(path):
     if path.suffix in containers.WEIGHT_SUFFIXES:
         for tensor in flatten(containers.read_tree(Place(path)), path).values():
             positions -= set(range(tensor.offset, tensor.offset + tensor.nbytes))
+    elif path.suffix == ".gguf":
+        return range(min(tensor.offset for tensor in gguf.read(Place(path)).tensors.values()))
     elif path.suffix == ".distcp":
         return sorted(positions)[:600]
     return sorted(positions)
@@ -206,7 +208,9 @@ def test_odd_values_in_a_manifest(tmp_path):
     assert refused > ROUNDS / 5
 
 
-@pytest.mark.parametrize("target", [t for t in TARGETS if t not in ("mindspore", "megatron_dist")])
+@pytest.mark.parametrize(
+    "target", [t for t in TARGETS if t not in ("mindspore", "megatron_dist", "gguf")]
+)
 def test_odd_tensors(tmp_path, target):
     """Some layouts take their sizes from the tensors, before anything has checked those."""
     folder, chance = written(tmp_path, target), random.Random(target)

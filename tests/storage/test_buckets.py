@@ -17,8 +17,8 @@ from tests.flows.harness import sums
 from tests.layouts.megatron import judge
 from tests.layouts.megatron.judge import TOKENS, Split
 from tests.source import computed_files
-from tests.stores.common import copied
-from tests.stores.test_broken_ranks import EVEN, rank_file
+from tests.stores.common import copied, only
+from tests.stores.test_broken_ranks import EVEN
 
 pytestmark = pytest.mark.s3
 
@@ -173,8 +173,8 @@ def test_what_was_predicted_is_confirmed(bucket, tmp_path, kind, where):
 
 
 def test_one_ranks_file_in_anothers_place_is_seen_there_too(bucket, made, tmp_path):
-    source = copied(run := made("dcp", **EVEN), tmp_path)
-    shutil.copy(rank_file(source, "dcp", 1), rank_file(source, "dcp", 2))
+    source = copied(run := made("trainer", **EVEN), tmp_path)
+    shutil.copy(*(only(source, f"pytorch_model_fsdp_0/__{n}_0.distcp") for n in (1, 2)))
     assert "same weights" in support.refusal(bucket.upload(source, "in"), tmp_path, base=run.base)
 
 

@@ -6,6 +6,7 @@ mistake in a table cannot repeat itself here.
 
 from ckptflow.checks.consumers.base import Consumer
 from ckptflow.checks.consumers.hf import BY_MODEL_TYPE, Transformers
+from ckptflow.checks.consumers.llama_cpp import LlamaCpp, LlamaCppQwen
 from ckptflow.checks.consumers.megatron import MegatronCore
 from ckptflow.checks.consumers.meta import MetaCode, MindFormers
 
@@ -18,5 +19,6 @@ def consumer_for(source: str, model_type: str) -> type[Consumer]:
         "meta": MetaCode,
         "mindspore": MindFormers,
         "megatron": MegatronCore,
+        "gguf": LlamaCppQwen if model_type.startswith("qwen") else LlamaCpp,
     }
     return by_source[source]

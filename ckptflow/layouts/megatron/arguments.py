@@ -13,7 +13,6 @@ from ckptflow.layouts.megatron import block_args, rope_args
 from ckptflow.layouts.megatron.trained_with import DECODER, SIZES
 
 VOCAB_MULTIPLE = 128
-OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
 # In its args, or by its tensors.
 _STATED = """
 vocab_size tied_embeddings norm_type post_norms learned_positions scaled_embeddings num_labels

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptflow.families import Decoder
+from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import Attachments, Options
-from ckptflow.layouts.megatron.arguments import OUTPUT
 
 _SPLIT = {
     "tensor_model_parallel_size": "--tensor-model-parallel-size",

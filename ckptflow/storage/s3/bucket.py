@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ckptflow.storage.base import Destination, Kind, Stamp
 from ckptflow.storage.remote import (
+    CHUNK_BYTES,
     BrokenReplyError,
     Listing,
     RemoteStorage,
@@ -100,7 +101,7 @@ class Buckets(RemoteStorage):
             raise replaced(path)
         return stamp
 
-    def fetch_once(self, path: str, version: str, start: int, stop: int) -> bytes:
+    def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
         try:
             wanted = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{version}"'}
             reply = call("get_object", path, **wanted)
@@ -113,12 +114,11 @@ class Buckets(RemoteStorage):
             if stamp_of(0, reply["ETag"]).version != version:  # not every store heeds IfMatch
                 raise replaced(path)
             require_range(path, reply.get("ContentRange"), start)
-            data: bytes = reply["Body"].read()
+            yield from reply["Body"].iter_chunks(CHUNK_BYTES)
         except (BotoCoreError, HTTPError):
             raise BrokenReplyError(f"The replies for {path} are cut short. Run again.") from None
         finally:
             reply["Body"].close()
-        return data
 
     def put(self, path: str, pieces: Iterable[bytes]) -> None:
         try:

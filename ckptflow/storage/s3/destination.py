@@ -202,9 +202,7 @@ class BucketDestination:
             if stamp.size > uploads.SMALLEST_PART:
                 uploads.copy(staged, stamp.version, stamp.size, path, metadata)
             else:
-                data = (
-                    self._storage.fetch(staged, stamp.version, 0, stamp.size) if stamp.size else b""
-                )
+                data = bytes(self._storage.fetch(staged, stamp.version, 0, stamp.size))
                 call("put_object", path, Body=data, Metadata=metadata, IfNoneMatch="*")
         if not self._is_copied(name, journal):
             raise CkptflowError(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from mmap import mmap
 from typing import Any, NamedTuple
 
 from ckptflow.storage.remote import PIECE_BYTES, requests
@@ -21,7 +22,7 @@ class Upload(NamedTuple):
     path: str
     id: str
 
-    def send(self, part: int, data: bytes | bytearray) -> str:
+    def send(self, part: int, data: bytearray | mmap) -> str:
         """Parts count from 0 here, and from 1 in the store. Returns its ETag."""
         reply = call("upload_part", self.path, UploadId=self.id, PartNumber=part + 1, Body=data)
         return str(reply["ETag"])

@@ -1,0 +1,125 @@
+"""GGUF in floats, as llama.cpp loads it."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.containers import WEIGHT_SUFFIXES, gguf
+from ckptflow.families import Decoder
+from ckptflow.families.base import Facts
+from ckptflow.layouts.base import OUTPUT, Items, Layout, Package, ParsedFiles, main_dtype, one_file
+from ckptflow.layouts.checkpoint import Description, Options, Replica, RotaryOrder
+from ckptflow.layouts.configs import typed
+from ckptflow.layouts.gguf import metadata, tokenizer
+from ckptflow.layouts.table import Rule, Table, measure, table, with_biases
+from ckptflow.storage import Place
+from ckptflow.tensors.recipes import Tensor, cast
+
+FILE = "model.gguf"
+_MATRICES = ("gate", "up", "down")
+_LINEAR = {f"attn_{n}.weight": n for n in "qkv"} | {"attn_output.weight": "o"}
+_LINEAR |= {f"ffn_{n}.weight": n for n in _MATRICES}
+_OTHERS: dict[str, Rule | str] = {
+    "attn_norm.weight": "attention_norm",
+    "attn_q_norm.weight": "q_norm",
+    "attn_k_norm.weight": "k_norm",
+    "ffn_norm.weight": "mlp_norm",
+    "ffn_gate_inp.weight": "router",
+    **{f"ffn_{n}_exps.weight": Rule(f"expert_{n}", stacked=True) for n in _MATRICES},
+}
+_RULES = {
+    **table("", {"token_embd.weight": "embed", "output_norm.weight": "final_norm"}),
+    **table("", {"output.weight": "head"}),
+    **with_biases(table("blk.{layer}.", _LINEAR)),
+    **table("blk.{layer}.", _OTHERS),
+}
+# In 16 bits, llama.cpp aborts on a norm or a bias, and a router chooses other experts.
+TABLE = {
+    key: rule._replace(widened=rule.kinds.endswith(("norm", "bias", "router")))
+    for key, rule in _RULES.items()
+}
+_WIDENED = "ckptflow.widened_from."
+_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
+_QUANTISE = f"llama-quantize {OUTPUT}/{FILE} model-Q4_K_M.gguf Q4_K_M"
+
+
+class Gguf(Layout):
+    name = source = "gguf"
+    families = (Decoder,)
+    settings = ("tokenizer_pre",)
+    states = metadata.STATES
+    launch_label = "Quantise with"
+
+    def table(self, arch: Decoder, options: Options) -> Table:
+        return TABLE
+
+    def rotary_order(self, arch: Decoder) -> RotaryOrder:
+        is_llama = metadata.ARCHITECTURES.get(arch.facts().get("model_type", "")) == "llama"
+        return "pairs" if is_llama else "halves"
+
+    def stores_ties(self, options: Options) -> bool:
+        return False
+
+    def find(self, folder: Place) -> list[Place]:
+        files = folder.glob(f"*{gguf.SUFFIX}")
+        if not files or any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir()):
+            return []
+        if len(files) > 1:
+            names = some(file.name for file in files)
+            raise CkptflowError(f"{folder} holds {names}. Set source.path to one of them.")
+        return files
+
+    def owns(self, file: Place) -> bool:
+        return file.suffix == gguf.SUFFIX
+
+    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+        keys, stored = gguf.read(path := files[0])
+        tensors: dict[str, Tensor] = dict(stored)
+        divisors = tensors.pop(metadata.DIVISORS, None)
+        facts, unknown = metadata.read(keys, divisors, known, path)
+        facts["tied_embeddings"] = "output.weight" not in tensors
+        measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
+        return ParsedFiles(
+            family=Decoder,
+            replicas=_narrow_again(tensors, keys, path),
+            stored={"": tensors},
+            measured=measured | measure(TABLE, Decoder, tensors),
+            facts=facts,
+            config=path.name,
+            unknown_settings=unknown,
+            hf_config=tokenizer.token_ids(keys),
+        )
+
+    def obstacles(self, arch: Decoder) -> Iterator[str]:
+        return metadata.obstacles(arch)
+
+    def package(self, description: Description, options: Options, items: Items) -> Package:
+        arch = description.arch
+        assert isinstance(arch, Decoder)
+        if others := {item.dtype for _, item in items} - gguf.DTYPE_CODES.keys():
+            raise CkptflowError(f"target=gguf cannot hold {others.pop()}. Set target.dtype.")
+        keys = metadata.keys_of(arch) | {"general.file_type": _FILE_TYPES[main_dtype(items)]}
+        for dtype in ("float16", "bfloat16"):
+            if names := [e.key for e, item in items if e.rule.widened and item.dtype == dtype]:
+                keys[_WIDENED + dtype] = names
+        vocabulary = tokenizer.describe(description.attachments, arch.vocab_size, options)
+        stored = [(e, replace(i, dtype="float32") if e.rule.widened else i) for e, i in items]
+        extras, vectors = gguf.encoded(keys | vocabulary.keys), metadata.vectors_of(arch)
+        weights = one_file(FILE, "gguf", stored, extras=extras, vectors=vectors)
+        return Package([weights], warnings=vocabulary.warnings, launch_flags=[_QUANTISE])
+
+
+def _narrow_again(
+    tensors: dict[str, Tensor], keys: dict[str, object], path: Place
+) -> list[Replica]:
+    """Gives each tensor that we widened its first dtype. The replicas prove that no bit is lost."""
+    replicas = []
+    for dtype in ("float16", "bfloat16"):
+        for key in typed(keys, _WIDENED + dtype, list, path):
+            if (wide := tensors.get(key)) is None or wide.dtype != "float32":
+                continue
+            tensors[key] = cast(wide, dtype, key)
+            lost = f"{path} says that {key} was {dtype}, but it holds other values."
+            replicas.append(Replica(key, "", key, wide, cast(tensors[key], "float32", key), lost))
+    return replicas

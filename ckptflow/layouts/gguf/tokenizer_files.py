@@ -1,0 +1,78 @@
+"""The files that travel with a model, as far as its tokenizer needs them."""
+
+import json
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.containers import tiktoken
+from ckptflow.layouts.checkpoint import SideFile
+from ckptflow.storage import Place
+from ckptflow.storage.files import read_json, read_text
+
+T = TypeVar("T")
+MODEL, JSON, CONFIG = "tokenizer.model", "tokenizer.json", "tokenizer_config.json"
+
+
+class AddedToken(Struct):
+    content: str
+    id: int = -1
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+class Template(Struct):
+    name: str
+    template: str
+
+
+class Config(Struct):
+    bos_token: str | AddedToken | None = None
+    eos_token: str | AddedToken | None = None
+    unk_token: str | AddedToken | None = None
+    pad_token: str | AddedToken | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    added_tokens_decoder: dict[int, AddedToken] = {}
+    chat_template: str | list[Template] | None = None
+
+    def text_of(self, name: str) -> str | None:
+        token: str | AddedToken | None = getattr(self, f"{name}_token")
+        return token.content if isinstance(token, AddedToken) else token
+
+
+class TokenizerFiles:
+    def __init__(self, files: dict[str, SideFile]) -> None:
+        self._files = files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def place(self, name: str) -> Place:
+        return Place(self._files[name].path)
+
+    def text(self, name: str) -> str:
+        if (file := self._files[name]).from_tiktoken:
+            return tiktoken.as_json(self.place(name)).decode()
+        return (
+            file.text
+            if not file.path or not self.place(name).size()
+            else read_text(self.place(name))
+        )
+
+    def parsed(self, name: str, kind: type[T]) -> T | None:
+        if name not in self._files:
+            return None
+        try:
+            if name == JSON:  # it is large, so only the keys in ``kind`` are kept
+                return msgspec.json.decode(self.text(name), type=kind)
+            file = self._files[name]
+            content = read_json(self.place(name)) if file.path else json.loads(file.text)
+            return msgspec.convert(content, kind, str_keys=True)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise CkptflowError(f"{self.place(name)} is not as expected ({error}).") from None
