@@ -70,12 +70,12 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
         for number, its_steps in itertools.groupby(steps, key=lambda step: step[0]):
             copy, elements_before = slab[number], 0
             for _, (recipe, *other) in its_steps:
-                block = reader.borrow(recipe, "copy")
-                digests[number][0].update(block)
-                if copy.made_from:
-                    digests[number][1].update(
-                        reader.borrow_again(other[0], "other") if other else block
-                    )
+                if other:
+                    block, logical = reader.borrow_both(recipe, *other)
+                else:
+                    block = logical = reader.borrow(recipe, "copy")
+                for digest, its_block in zip(digests[number], (block, logical), strict=False):
+                    digest.update(its_block)
                 for index, data, offset in _stretches(copy, block, elements_before, reader):
                     crcs[number][index] = zlib_ng.crc32(data, crcs[number][index])
                     writer.write(copy.writes[index].file, data, offset)

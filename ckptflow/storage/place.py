@@ -32,8 +32,8 @@ def remote_storage(path: str) -> RemoteStorage:
 class Place(PurePosixPath):
     def __str__(self) -> str:
         text = super().__str__()
-        scheme, _, rest = text.partition(":/")  # pathlib keeps only one of the slashes
-        return f"{scheme}://{rest}" if scheme in STORAGES else text
+        scheme, is_url, rest = text.partition(":/")  # pathlib keeps only one of the slashes
+        return f"{scheme}://{rest}" if is_url and scheme in STORAGES else text
 
     @property
     def storage(self) -> Storage:

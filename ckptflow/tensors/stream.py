@@ -84,6 +84,13 @@ def _row_unit(tensor: Tensor) -> int:
     return _row_unit(tensor.base) if isinstance(tensor, Cast) else 1
 
 
+def _core(block: Tensor) -> Tensor:
+    match block:
+        case Cast(base=inner) | Rotary(base=inner) | Concat(parts=(inner, Zeros())):
+            return _core(inner)
+    return block
+
+
 class CrcLog:
     """The CRC of each unbroken run of reads, so that checking a zip's CRCs needs no second read."""
 
@@ -110,6 +117,7 @@ class Reader:
         self._log = log
         self._files, self._remote_files, self._computer = OpenFiles(), Prefetcher(), Computer()
         self._buffers: dict[object, Array] = {}
+        self._at_hand: tuple[Tensor, Array] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -151,16 +159,21 @@ class Reader:
             tick(0)
         return crc
 
-    def borrow_again(self, block: Tensor, slot: object) -> Array:
-        """A block of bytes that were just read, and so are neither logged nor counted twice."""
-        log, underflows, self._log = self._log, self.underflows, None
+    def borrow_both(self, first: Tensor, second: Tensor) -> tuple[Array, Array]:
+        """Two blocks that differ only by casts, rotary order or padding, from one read."""
+        core = _core(second)
+        self._at_hand = core, self.borrow(core, "core")
         try:
-            return self.borrow(block, slot)
+            one, underflows = self.borrow(first, "first"), self.underflows
+            other, self.underflows = self.borrow(second, "second"), underflows
         finally:
-            self._log, self.underflows = log, underflows
+            self._at_hand = None
+        return one, other
 
     def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
         """A block, valid until the slot is used again."""
+        if self._at_hand and block == self._at_hand[0]:
+            return self._at_hand[1]
         out = self.scratch(slot, block.dtype, block.shape)
         self._fill(block, out, depth)
         return out
@@ -173,6 +186,8 @@ class Reader:
 
     def _fill(self, tensor: Tensor, out: Array, depth: int) -> None:
         match tensor:
+            case _ if self._at_hand and tensor == self._at_hand[0]:
+                out[...] = self._at_hand[1]
             case Stored():
                 self._fill_stored(tensor, out)
             case Concat():

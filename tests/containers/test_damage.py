@@ -15,7 +15,7 @@ from ckptflow import CkptflowError, containers
 from ckptflow.containers import distributed, mindspore, safetensors, torch_file
 from ckptflow.containers.state_dict import flatten
 from ckptflow.layouts import meta
-from ckptflow.layouts.hf import decoder
+from ckptflow.layouts.hf import decoder_config
 from ckptflow.layouts.megatron import trained_with
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import stored_in
@@ -23,7 +23,7 @@ from tests import support
 from tests.support import TARGETS, WEIGHTS, fingerprint, refusal
 
 BIN = "pytorch_model.bin"
-ZIPPED = [t for t in TARGETS if t not in ("hf", "mistral", "mindspore")]
+ZIPPED = [t for t in TARGETS if t not in ("hf", "mistral", "mindspore", "gguf")]
 
 
 def flip(path, bit):
@@ -124,7 +124,7 @@ def test_the_placeholders_of_zero_3(llama, tmp_path):
     ("target", "module", "function"),
     [
         ("hf", safetensors, "dense_strides"),
-        ("hf", decoder, "stated"),
+        ("hf", decoder_config, "stated"),
         ("hf_bin", torch_file, "checked_shape"),
         ("meta", meta, "measure"),
         ("mindspore", mindspore, "dense_strides"),

@@ -40,7 +40,9 @@ def assert_converts_without_it(folder, target, expected, tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
-@pytest.mark.parametrize("target", [t for t in TARGETS if t not in ("hf", "mistral", "mindspore")])
+@pytest.mark.parametrize(
+    "target", [t for t in TARGETS if t not in ("hf", "mistral", "mindspore", "gguf")]
+)
 def test_in_torch_files(tmp_path, payload, target, zipped):
     facts, _, settings = TARGETS[target]
     folder = support.write_sample(tmp_path / "in", facts, target, **settings)

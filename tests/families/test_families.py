@@ -25,7 +25,11 @@ def splits_of(source):
 
 def assert_same_outputs(folder, expected):
     """To the last bit, unless a delta net's norm was rounded or transformers has another class."""
-    torch.testing.assert_close(models.logits(folder), models.logits(expected), atol=2e-5, rtol=0)
+    # A delta net magnifies float32's noise, to about 3e-5 on some processors.
+    most = (
+        1e-4 if "linear_attention" in support.config_of(expected).get("layer_types", ()) else 2e-5
+    )
+    torch.testing.assert_close(models.logits(folder), models.logits(expected), atol=most, rtol=0)
 
 
 @pytest.mark.parametrize("name", TEXT_ONLY)

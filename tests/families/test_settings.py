@@ -39,6 +39,8 @@ def test_the_manuals_table_of_families_is_true(hf_model, tmp_path):
             tmp_path / model_type, support.DECODER | {"model_type": model_type}
         )
         found[model_type].update(targets_of(support.read(folder)[1].description))
+    normalised = models.save("qwen3_moe", tmp_path / "normalised", norm_topk_prob=True)
+    found["qwen3_moe"].update(targets_of(support.read(normalised)[1].description))
     assert found.keys() == FAMILIES.keys()
     assert told == {model_type: sorted(targets) for model_type, targets in found.items()}
 

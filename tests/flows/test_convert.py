@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import ckptflow
 from ckptflow import api
+from ckptflow.source.settings import Source
 from tests import models, support
 from tests.flows.harness import ROOT, free_port, manifest, sums
 
@@ -234,7 +235,7 @@ def test_a_base_assumptions_and_the_checks_of_the_source_reach_the_command(shell
     assert "assuming" not in shell.run(*command).stdout
     assert "same model" in shell.run("diff", "run", "out", "source.base=model").stdout
     assert "there is no" in shell.error(*command, "source.checklist=true")
-    model = api.read_model(run, None, shell.folder / "model")
+    model = api.read_model(Source(path=str(run), base=str(shell.folder / "model")))
     support.flip_lowest_bit(model.tensors["final_norm"])
     assert "do not match their CRC" in shell.error(*command, "output.path=other")
 

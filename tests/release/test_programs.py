@@ -98,6 +98,7 @@ def test_commands_configs_and_history(shells, hf_model):
     then.run("batch", "batch=nightly", "--config-dir", "mine")
     output = "outputs/model/megatron_tp2_pp2"
     described = [json.loads(shell.run("inspect", output, "--json").stdout) for shell in shells]
+    assert set(described[0].pop("targets")) <= set(described[1]["targets"])
     assert_still_there(described[0] | {"notes": described[1]["notes"]}, described[1])
     with now.serving("ui") as history:
         stored = {run["id"] for run in history.flow_runs()}

@@ -98,3 +98,10 @@ def test_every_layout_is_written_and_read_in_memory(tmp_path, monkeypatch, targe
     on_disk = ckptflow.convert(source, tmp_path / "out", target, **settings).path
     assert memory.files["mem://bucket/out/SHA256SUMS"] == (on_disk / "SHA256SUMS").read_bytes()
     assert support.fingerprint("mem://bucket/out") == support.fingerprint(on_disk)
+
+
+@pytest.mark.parametrize("name", ["hf", "s3"])
+def test_a_folder_may_have_the_name_of_a_scheme(llama, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    assert ckptflow.convert(llama, name).path == tmp_path / name
+    assert ckptflow.diff(name, llama).same

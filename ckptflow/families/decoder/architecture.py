@@ -201,7 +201,8 @@ def _misfits(family: Family, facts: Facts) -> list[str]:
     if family.needs and not facts.get(family.needs):
         found.append(family.needs)
     for spelling in family.spellings:
-        if spelling.alike and len({facts.get(name, False) for name in spelling.facts}) > 1:
+        values = [facts.get(name, False) for name in spelling.facts]
+        if spelling.alike and any(value != values[0] for value in values):
             found += [name for name in spelling.facts if facts.get(name)]
     return found
 

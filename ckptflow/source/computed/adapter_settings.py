@@ -88,7 +88,7 @@ def file_near(root: Place, weights: Place) -> Place:
         if path.is_file():
             return path
     raise CkptflowError(
-        f"{weights.parent} holds a LoRA adapter, but nothing records its alpha. Put the run's "
+        f"{weights} holds a LoRA adapter, but nothing records its alpha. Put the run's "
         f'{ADAPTER_CONFIG} in {root}. For plain LoRA, {{"r": 8, "lora_alpha": 16}} with the '
         "run's own numbers will do."
     )
