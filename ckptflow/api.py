@@ -1,24 +1,30 @@
 """The Python API. See docs/python.md."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import msgspec
 from msgspec.structs import replace
 
 from ckptflow import conversion
-from ckptflow.base.errors import CkptflowError
-from ckptflow.base.runner import Runner
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.runner import Progress, Runner, Tick
+from ckptflow.base.units import count, show_size
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
+from ckptflow.checks.published import verify_folder
 from ckptflow.families.base import Facts
 from ckptflow.layouts.checkpoint import Model
+from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import REPLICA_TOLERANCE, Source
+from ckptflow.storage import Place, existing_place
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
@@ -39,6 +45,10 @@ class OpenCheckpoint:
         facts = model.description.arch.facts()
         self.architecture: Facts = facts | dict.fromkeys(model.description.unstated)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+
+    def __repr__(self) -> str:
+        description = self._model.description
+        return f"<OpenCheckpoint {description.path!r}: {self.layout}, {description.arch.summary()}>"
 
     def tensor(self, name: str) -> "torch.Tensor":
         """Read one tensor: whole, unpadded, and in Hugging Face's rotary order."""
@@ -67,6 +77,58 @@ class Converted(NamedTuple):
     path: Path | str  # text, for a bucket
     up_to_date: bool
     manifest: dict[str, Any]  # the content of conversion.json
+
+    def __repr__(self) -> str:
+        state = "up to date" if self.up_to_date else self.manifest["verification"]["verdict"]
+        return f"<Converted {str(self.path)!r}: {self.manifest['settings']['layout']}, {state}>"
+
+
+class Planned(NamedTuple):
+    path: Path | str
+    files: dict[str, int]  # the size of each
+    assumptions: list[str]
+    warnings: list[str]
+
+    def __repr__(self) -> str:
+        size = show_size(sum(self.files.values()))
+        return f"<Planned {str(self.path)!r}: {size} in {count(len(self.files), 'file')}>"
+
+
+class Verified(NamedTuple):
+    intact: bool
+    problems: list[str]
+    manifest: dict[str, Any]
+
+    def __bool__(self) -> bool:
+        return self.intact
+
+    def __repr__(self) -> str:
+        return f"<Verified: {'intact' if self.intact else some(self.problems)}>"
+
+
+def _plain(place: Place) -> Path | str:
+    return Path(place) if place.is_local else str(place)
+
+
+def _as_dict(manifest: Manifest) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(manifest), type=dict[str, Any])
+
+
+def _telling(callback: Callable[[str, int, int], object]) -> Progress:
+    @contextmanager
+    def progress(label: str, total: int) -> Iterator[Tick]:
+        done, one_at_a_time = 0, threading.Lock()
+
+        def tick(nbytes: int) -> None:
+            nonlocal done
+            with one_at_a_time:
+                done = min(done + nbytes, total)
+                callback(label, done, total)
+
+        yield tick
+        tick(total)
+
+    return progress
 
 
 def _text(path: PathLike | None) -> str | None:
@@ -111,12 +173,25 @@ def diff(
     skip: Sequence[str] = (),
     dequantize: bool = False,
     stream: bool = False,
+    tolerance: float | None = None,
 ) -> Diff:
     flags = {"dequantize": dequantize, "stream": stream}
     first, second = (read_model(_source(path, model, base, skip, **flags)) for path in (a, b))
-    return diff_models(first, second)
+    return diff_models(first, second, tolerance=tolerance)
 
 
+def verify(path: PathLike) -> Verified:
+    """Check an output folder against its checksums and its manifest."""
+    manifest, problems = verify_folder(existing_place(os.fspath(path), "the path"))
+    return Verified(not problems, problems, _as_dict(manifest))
+
+
+@overload
+def convert(
+    source: PathLike, output: PathLike, target: str = ..., *, dry_run: Literal[True], **more: Any
+) -> Planned: ...
+@overload
+def convert(source: PathLike, output: PathLike, target: str = ..., **more: Any) -> Converted: ...
 def convert(
     source: PathLike,
     output: PathLike,
@@ -132,9 +207,14 @@ def convert(
     checklist: bool = False,
     verify: Level = "exact",
     overwrite: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    progress: Callable[[str, int, int], object] | None = None,
     **settings: Any,
-) -> Converted:
-    """``settings`` are the ``target.*`` keys, such as ``tp=4`` or ``dtype="float16"``."""
+) -> Any:
+    """A ``Converted``, or of a dry run a ``Planned``. ``settings`` are the ``target.*`` keys."""
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise CkptflowError("workers must be a whole number, 1 or more.")
     origin = Source(
         path=os.fspath(source),
         tokenizer=_text(tokenizer),
@@ -157,6 +237,10 @@ def convert(
     )
     for internal in ("base_hub", "opaque", "resharding", "target_dtype", "unfetched"):
         del request.config["source"][internal]
-    path, manifest, up_to_date = conversion.convert(request, Runner())
-    where = Path(path) if path.is_local else str(path)
-    return Converted(where, up_to_date, msgspec.json.decode(msgspec.json.encode(manifest)))
+    if dry_run:
+        planned = conversion.dry_run(request)
+        sizes, described = planned.plan.sizes, planned.plan.output
+        return Planned(_plain(planned.folder), sizes, described.assumptions, described.warnings)
+    runner = Runner(workers, _telling(progress) if progress else None)
+    path, manifest, up_to_date = conversion.convert(request, runner)
+    return Converted(_plain(path), up_to_date, _as_dict(manifest))

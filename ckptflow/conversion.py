@@ -1,6 +1,5 @@
 """The order of a conversion. A runner carries out each step: on plain threads, or as a task."""
 
-import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Job, Runner
+from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import even_runs, far_apart
 from ckptflow.checks import earlier, logits, published
 from ckptflow.checks.fingerprint import digest_groups, matched
@@ -30,8 +30,10 @@ from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import require_unchanged, stamps, write_small
+from ckptflow.storage.place import require_utf8
 from ckptflow.tensors.digest import Digests
 
+ITERATION = "{iteration}"
 # Without these, no consumer takes a folder for a checkpoint.
 _MARKERS = (".metadata", "metadata.json", "params.json", "config.json", TRACKER, MANIFEST)
 
@@ -94,7 +96,8 @@ def output_folder(request: Request, source: Description) -> Place:
     if request.verify == "logits":
         known = load_as_its_family(request.source) if isinstance(source.arch, Opaque) else None
         logits.require_runnable(known.description if known else source)
-    folder, own = user_place(request.output).resolve(), Place(source.path)
+    folder = require_utf8(user_place(_with_iteration(request.output, source)).resolve())
+    own = Place(source.path)
     side_files = (file.path for file in source.attachments.side_files.values() if file.path)
     in_use = [own, *map(Place, source.files), *map(Place, side_files)]
     holds_source = any(
@@ -111,6 +114,20 @@ def output_folder(request: Request, source: Description) -> Place:
     return folder
 
 
+def _with_iteration(output: str, source: Description) -> str:
+    if ITERATION in output and source.iteration is None:
+        raise CkptflowError(
+            f"output.path has {ITERATION}, but {source.path} is no numbered step of a run."
+        )
+    return output.replace(ITERATION, str(source.iteration))
+
+
+def dry_run(request: Request) -> "Conversion":
+    """The plan alone. It writes nothing, and downloads no weights."""
+    source = hub.fetch(replace(for_its_target(request).source, stream=True))
+    return Conversion(replace(request, source=source), Runner(), read(source))
+
+
 class Conversion:
     """One model on its way to one folder. Making it plans, and moves no byte."""
 
@@ -122,7 +139,7 @@ class Conversion:
         self.folder = output_folder(request, model.description)
         self.destination = self.folder.storage.destination(str(self.folder))
         self.launch_flags = [
-            flag.replace(OUTPUT, shlex.quote(str(self.folder))) for flag in self.plan.launch_flags
+            flag.replace(OUTPUT, shell_word(str(self.folder))) for flag in self.plan.launch_flags
         ]
 
     def confirm(self) -> Manifest | None:
@@ -213,6 +230,8 @@ class Conversion:
         ]
         results = runner.map("verify" if comparison else "checksum", sums + digests)
         files = {name: file for some in results[: len(sums)] for name, file in some.items()}
+        if comparison is None:
+            return files, Verification("none", "unverified")
         known = known | matched(groups, results[len(sums) :])
         return files, runner.call(steps.verify, request, folder, comparison, known, runner.tick)
 
@@ -226,8 +245,14 @@ class Conversion:
             versions=manifests.versions(),
             config=self.request.config,
             source=SourceRecord(
-                source.path, source.layout, self.request.source.hub, source.files, drift
+                source.path,
+                source.layout,
+                self.request.source.hub,
+                source.files,
+                drift,
+                source.iteration,
             ),
+            working_folder=printable(str(Place().resolve())),
             settings=manifests.settings_of(self.plan),
             model=output.arch.summary(),
             random_weights=output.attachments.random_weights,

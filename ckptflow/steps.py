@@ -48,11 +48,9 @@ def checksum(folder: str, names: list[str], tick: Tick) -> dict[str, FileRecord]
 
 
 def verify(
-    request: Request, folder: str, comparison: Comparison | None, digests: Digests, tick: Tick
+    request: Request, folder: str, comparison: Comparison, digests: Digests, tick: Tick
 ) -> Verification:
     """Give the verdict, after a forward pass if one was asked for."""
-    if comparison is None:
-        return Verification("none", "unverified")
     verification = comparison.conclude(digests)
     if request.verify != "logits":
         return verification

@@ -75,11 +75,16 @@ class TargetConfig:
     iteration: int | None = None
     tokenizer_model: str | None = None
     tokenizer_pre: str | None = None
+    context_length: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: Any = None  # one, or a list
+    pad_token_id: int | None = None
 
 
 @dataclass
 class OutputConfig:
     path: str | None = None
+    root: str = "outputs"
     overwrite: bool = False
 
 

@@ -9,9 +9,12 @@ COMMANDS = {
     "verify": "check an output folder against its checksums and manifest",
     "diff": "say whether two checkpoints hold the same model",
     "sample": "write random weights of a model's real shapes",
+    "replay": "do again the conversion that made an output",
+    "clean": "list or delete unfinished work",
     "batch": "run many conversions",
     "schedule": "serve a batch on its schedule",
     "ui": "open the run history in the Prefect UI",
+    "complete": "print the line that sets up shell completion",
 }
 
 

@@ -7,32 +7,24 @@ A batch is batch/NAME.yaml, built in or under --config-dir. Other keys apply to 
 See docs/batches.md.
 """
 
-from ckptflow.base.errors import CkptflowError
-from flows.cli import batches, command, config, terminal
-from flows.cli.job import job_of
-from flows.convert import run_without_history, show_plan
+from flows.cli import batches, command, config, globs, results, running
+from flows.cli.results import Result
 from flows.history import recording
 
 
 def batch() -> int:
-    arguments = command.parse(command.parser("batch", __doc__ + config.choices_text("batch")))
+    choices = config.choices_text(command.config_dir(), "batch")
+    arguments = command.parse(command.parser("batch", __doc__ + choices))
     chosen = batches.read_batch(arguments.overrides, arguments.config_dir)
-    if all(job["dry_run"] for job in chosen.jobs):
-        failures = 0
-        for resolved, reason_to_wait in batches.expand(chosen.jobs):
-            try:
-                if not reason_to_wait:
-                    show_plan(job_of(resolved).request)
-            except (CkptflowError, OSError) as error:
-                terminal.fail(error)
-                failures += 1
-        return int(failures > 0)
-    if not chosen.jobs[0]["history"]:
-        return int(batches.run_all(chosen.jobs, run_without_history)[1] > 0)
-    with recording.recorded_runs(chosen.name, [job["source"]["path"] or "" for job in chosen.jobs]):
-        from flows.history.pipelines import convert_batch
+    done: list[Result] = []
+    if chosen.jobs[0]["dry_run"] or not chosen.jobs[0]["history"]:
+        running.run_batch(globs.expand(chosen.jobs), running.without_history, done)
+        return results.conclude(done)
+    with recording.recorded_runs(chosen.jobs, chosen.name):
+        from flows.history.pipelines import run_batch
 
-        return int(not convert_batch(chosen.name, chosen.jobs, return_state=True).is_completed())
+        run_batch(chosen, done)
+    return results.conclude(done)
 
 
 def main() -> None:

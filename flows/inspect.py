@@ -6,21 +6,24 @@
 Exit status: 0, or 2 for trouble.
 """
 
-import json
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from ckptflow import conversion
+from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.checkpoint import Model, lacking_facts
-from ckptflow.output.outline import targets_of, valid_tp_sizes
+from ckptflow.layouts.checkpoint import MANIFEST, Description, Model, lacking_facts
+from ckptflow.output.manifest import Manifest, read_manifest
+from ckptflow.output.outline import targets_of, valid_sizes, valid_tp_sizes
 from ckptflow.report import words
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
+from ckptflow.storage import Place
 from flows.cli import command, terminal
 
 
@@ -54,15 +57,41 @@ def describe(model: Model) -> dict[str, Any]:
         "files": len(description.files),
         "targets": targets_of(description),
         "valid_tp": {name: sizes for name, sizes in valid.items() if sizes},
+        "valid_pp": valid_sizes(description, "num_layers"),
+        "valid_ep": valid_sizes(description, "num_experts"),
+        "iteration": description.iteration,
         "random_weights": description.attachments.random_weights,
         "notes": description.notes,
         "warnings": description.warnings,
     }
 
 
+def _manifest_beside(description: Description) -> Manifest | None:
+    """Only if it lists the weights that were read."""
+    weights = Place(next(iter(description.files)))
+    for folder in weights.parents[:3]:
+        with suppress(CkptflowError):
+            if (folder / MANIFEST).is_file():
+                manifest = read_manifest(folder)
+                return manifest if str(weights.relative_to(folder)) in manifest.files else None
+    return None
+
+
+def _provenance(manifest: Manifest) -> dict[str, Any]:
+    source = manifest.source
+    return {
+        "source": source.hub or source.path,
+        "layout": source.layout,
+        "iteration": source.iteration,
+        "created": manifest.created,
+        "version": manifest.versions.get("ckptflow"),
+        "verdict": manifest.verification.verdict,
+        "fingerprint": manifest.verification.output_fingerprint,
+    }
+
+
 def inspect() -> int:
     parser = command.parser("inspect", __doc__, "path")
-    parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = command.parse(parser)
     source = command.source_of(arguments.path, arguments, "inspect")
@@ -71,9 +100,8 @@ def inspect() -> int:
     if arguments.fingerprint:
         with terminal.Progress("fingerprint", found["bytes"]) as tick:
             found["fingerprint"] = fingerprint(model, tick)
-    if arguments.json:
-        print(json.dumps(found, indent=2))
-        return 0
+    made = _manifest_beside(description)
+    terminal.answer(found | {"provenance": made and _provenance(made), "error": None})
     neutral = description.arch.neutral_facts()
     stated = [(k, v) for k, v in found["architecture"].items() if v != neutral.get(k)]
     lacking = [lacking_facts("It", description.unstated, {})] if description.unstated else []
@@ -92,6 +120,9 @@ def inspect() -> int:
             ("Valid TP", f"{name}: {', '.join(map(str, n))}")
             for name, n in found["valid_tp"].items()
         ),
+        *words.listed("Valid PP", list(map(str, found["valid_pp"]))),
+        *words.listed("Valid EP", list(map(str, found["valid_ep"]))),
+        *(words.provenance(made) if made else []),
         *([("Fingerprint", found["fingerprint"])] if arguments.fingerprint else []),
     ]
     notes, warnings = no_family + description.notes, description.warnings + lacking

@@ -17,12 +17,15 @@ from flows.cli.job import facts_in, preset_folder
 
 
 def sample() -> int:
-    arguments = command.parse(command.parser("sample", __doc__ + config.choices_text("model")))
+    choices = config.choices_text(command.config_dir(), "model")
+    arguments = command.parse(command.parser("sample", __doc__ + choices))
     config.require_only(arguments.overrides, "sample", "model", "output")
     resolved = config.compose(arguments.overrides, arguments.config_dir)
     model, output = resolved["model"], resolved["output"]
     if not model["name"]:
-        raise CkptflowError(f"Choose a preset with model=NAME.{config.choices_text('model')}")
+        raise CkptflowError(
+            f"Choose a preset with model=NAME, from {' '.join(choices.split()[1:])}."
+        )
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
     weights = random_model(facts_in(model), target)
     path = output["path"] or str(preset_folder(model["name"]))
@@ -35,6 +38,7 @@ def sample() -> int:
             ("Warning", words.RANDOM_WEIGHTS),
         ]
     )
+    terminal.answer({"output": str(folder), "error": None, "manifest": manifest})
     return 0
 
 

@@ -10,7 +10,7 @@ from ckptflow.base.units import count
 from ckptflow.checks.published import verify_folder
 from ckptflow.report import words
 from ckptflow.storage import existing_place
-from flows.cli import command, terminal
+from flows.cli import command, results, terminal
 
 
 def verify() -> int:
@@ -21,8 +21,13 @@ def verify() -> int:
     size = sum((folder / name).size() for name in folder.listing() if (folder / name).is_file())
     with terminal.Progress("verify", 2 * size) as tick:  # once as files, once as tensors
         manifest, problems = verify_folder(folder, tick)
+    error = VerificationError(f"{folder} is not as it was written.{bullets(problems)}")
+    terminal.answer(
+        {"path": str(folder), "intact": not problems, "problems": problems, "manifest": manifest}
+        | {"error": results.error_document(error) if problems else None}
+    )
     if problems:
-        terminal.fail(VerificationError(f"{folder} is not as it was written.{bullets(problems)}"))
+        terminal.fail(error)
         return 1
     fingerprint = manifest.verification.output_fingerprint
     terminal.show(

@@ -2,10 +2,15 @@
 
 import base64
 import re
+import socket
+import time
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
-from prefect.artifacts import create_image_artifact, create_markdown_artifact
+from prefect import artifacts
 
+from ckptflow.base.text import printable
 from ckptflow.base.units import show_size
 from ckptflow.families.base import kind_of
 from ckptflow.layouts import LAYOUTS
@@ -15,22 +20,63 @@ from ckptflow.output.plan import Plan
 from ckptflow.report import words
 from ckptflow.report.rank_picture import rank_picture
 from ckptflow.storage import Place
+from tasks import logs, meter
 
 _MOST_ROWS = 600
+_SECONDS_BETWEEN_UPDATES, _SECONDS_BETWEEN_LINES = 2, 10
+
+
+def _sent(call: Callable[..., Any], *arguments: object) -> Any:
+    with meter.if_recorded():
+        return None if meter.history_is_lost.is_set() else call(*arguments)
+    return None
+
+
+def _markdown(text: str, key: str, description: str) -> None:
+    _sent(artifacts.create_markdown_artifact, text, key, description)
+
+
+class ProgressRecord:
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total = label, total
+        self._id = _sent(
+            artifacts.create_progress_artifact, 0, f"{label}-progress", f"Progress of {label}"
+        )
+        self._started = self._updated = self._told = time.monotonic()
+
+    def update(self, done: int, reused: int) -> None:
+        now, percent = time.monotonic(), 100 * done // self._total
+        if self._id and now - self._updated > _SECONDS_BETWEEN_UPDATES:
+            _sent(artifacts.update_progress_artifact, self._id, percent)
+            self._updated = now
+        if now - self._told > _SECONDS_BETWEEN_LINES and reused < done < self._total:
+            left = (now - self._started) * (self._total - done) / (done - reused)
+            logs.tell(f"{self._label}: {percent}% of {show_size(self._total)}, {left:.0f} s left")
+            self._told = now
+
+    def end(self) -> None:
+        if self._id:
+            _sent(artifacts.update_progress_artifact, self._id, 100)
+        seconds = time.monotonic() - self._started
+        logs.tell(f"{self._label}: {show_size(self._total)} in {seconds:.1f} s")
 
 
 def code(text: str) -> str:
-    """Markdown that shows any text as it is, in a table too."""
-    text = words.printable(text).replace("|", "\\|")
+    """Markdown that shows any text as it is."""
+    text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    cells = [[code(cell) if cell else "" for cell in row] for row in rows[:_MOST_ROWS]]
-    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells)]
+def listing(rows: list[list[str]]) -> str:
+    """A head, and the rest under it. The UI lets a wide table run under its side panel."""
+    items = ["  \n  ".join(code(cell) for cell in row if cell) for row in rows[:_MOST_ROWS]]
     more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
-    return "\n".join(lines) + more
+    return "".join(f"- {item}\n" for item in items) + more
+
+
+def _labelled(lines: words.Lines) -> str:
+    return "".join(f"- **{label}** {code(text)}\n" for label, text in lines[:_MOST_ROWS])
 
 
 def _keys_by_kind(description: Description) -> dict[str, str]:
@@ -45,34 +91,38 @@ def describe_plan(plan: Plan) -> None:
     before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.output)
     shapes = plan.source.arch.shapes()
     example = {kind_of(name): shape for name, shape in shapes.items()}
-    # Two columns whose cells can wrap: the UI lets a wider table run under its side panel.
     rows = [
         [
             f"{kind} {list(example[kind])} x{count}",
-            f"{before[kind]} -> {after.get(kind, 'left out')}",
+            f"from {before[kind]}",
+            f"to {after[kind]}" if kind in after else "left out",
         ]
         for kind, count in Counter(map(kind_of, shapes)).items()
     ]
-    header = [
-        "Logical tensor, shape and count",
-        f"{plan.source.layout} to {plan.output.layout}",
-    ]
-    create_markdown_artifact(table(header, rows), "name-mapping", "One row for each kind of tensor")
-    picture = base64.b64encode(rank_picture(plan).encode()).decode()
-    url = f"data:image/svg+xml;base64,{picture}"
-    create_image_artifact(url, "ranks", "How the model lies over the files")
+    layouts = f"{plan.source.layout} to {plan.output.layout}"
+    _markdown(listing(rows), "name-mapping", f"Each kind of tensor, from {layouts}")
+    url = f"data:image/svg+xml;base64,{base64.b64encode(rank_picture(plan).encode()).decode()}"
+    _sent(artifacts.create_image_artifact, url, "ranks", "How the model lies over the files")
+
+
+def describe_lines(lines: words.Lines, description: str) -> None:
+    _markdown(_labelled([*lines, ("Host", socket.gethostname())]), "summary", description)
 
 
 def describe_result(folder: Place, manifest: Manifest, up_to_date: bool) -> None:
-    rows = [list(line) for line in words.summary(folder, manifest, up_to_date)]
-    create_markdown_artifact(table(["", "Conversion"], rows), "summary", "Summary and launch flags")
+    describe_lines(words.summary(folder, manifest, up_to_date, str), "Summary and launch flags")
     if up_to_date:
         return
-    files = [[name, show_size(f.stamp.size), f.sha256] for name, f in manifest.files.items()]
-    create_markdown_artifact(table(["File", "Size", "SHA-256"], files), "files", "Checksums")
-    checks = [list(line) for line in words.verification(manifest)]
-    create_markdown_artifact(table(["Check", "Result"], checks), "verification", "What was proven")
+    files = [[f"{n}, {show_size(f.stamp.size)}", f.sha256] for n, f in manifest.files.items()]
+    _markdown(listing(files), "files", "Sizes and SHA-256")
+    if manifest.verification.level != "none":
+        _markdown(_labelled(words.verification(manifest)), "verification", "What was proven")
 
 
-def describe_batch(header: list[str], rows: list[list[str]]) -> None:
-    create_markdown_artifact(table(header, rows), "batch", "The result of each job")
+def describe_batch(rows: list[list[str]]) -> None:
+    jobs = [
+        [f"{source} to {target}", f"{result} ({time})", to]
+        for source, target, result, time, to in rows
+    ]
+    host = _labelled([("Host", socket.gethostname())])
+    _markdown(f"{host}\n---\n\n{listing(jobs)}", "batch", "The result of each job")

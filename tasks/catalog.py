@@ -20,6 +20,7 @@ from ckptflow.base.errors import CkptflowError, can_pass
 from ckptflow.families import ARCHITECTURES
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.source.locate import locate
+from tasks import logs  # noqa: F401 (so that Dask's workers filter theirs too)
 
 # Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.
 CACHED = {

@@ -1,26 +1,23 @@
 """The runner that makes each step a Prefect task."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, TypeVarTuple, cast
-from uuid import UUID
 
 from prefect import Task
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.futures import as_completed, wait
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from ckptflow.base.runner import Job, Progress, Runner
 from ckptflow.base.threads import cores
 from conf.schema import RunnerConfig
-from tasks import meter
+from tasks import logs, meter
+from tasks.artifacts import ProgressRecord
 from tasks.catalog import Call, recorded, task_of
 
 A = TypeVarTuple("A")
 T = TypeVar("T")
-_SECONDS_BETWEEN_UPDATES = 2
 
 
 def task_runner(settings: dict[str, Any]) -> TaskRunner[Any]:
@@ -44,14 +41,17 @@ def task_runner(settings: dict[str, Any]) -> TaskRunner[Any]:
 
 class PrefectRunner(Runner):
     def __init__(
-        self, settings: RunnerConfig, progress: Progress, note: Callable[[str], None]
+        self,
+        settings: RunnerConfig,
+        progress: Progress,
+        note: Callable[[str], None],
+        started: Counter[str],
     ) -> None:
         super().__init__(settings.workers, progress)
         self.across_hosts, self.tick, self._note = settings.kind == "dask", meter.tick, note
-        self.started: Counter[str] = Counter()  # task runs, by name
+        self.started = started  # task runs, by name
         self._delays = [settings.retry_delay * 2**attempt for attempt in range(settings.retries)]
         self._latest: list[Any] = []  # the results that the next tasks follow, in the graph
-        meter.stop.clear()
 
     def _task(self, task: Task[Any, Any], run_name: str, **options: Any) -> Task[Any, Any]:
         self.started[options.get("name", task.name)] += 1
@@ -59,6 +59,7 @@ class PrefectRunner(Runner):
         return task.with_options(task_run_name=run_name, **options)
 
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
+        meter.tick(0)
         call = Call(step, arguments)
         self._latest = [self._task(task_of(step), step.__name__)(call, wait_for=self._latest)]
         return cast(T, call.result(self._latest[0]))
@@ -70,10 +71,7 @@ class PrefectRunner(Runner):
 
     def map(self, label: str, jobs: list[Job], waves: list[list[int]] | None = None) -> list[Any]:
         total, finished, reused = sum(job.nbytes for job in jobs) or 1, 0, 0
-        artifact = cast(
-            UUID, create_progress_artifact(0, f"{label}-progress", f"Progress of {label}")
-        )
-        results, returned, updated = {}, [], time.monotonic()
+        record, results, returned = ProgressRecord(label, total), {}, []
         with self.progress(label, total) as tick, meter.heard_by(tick):
             for wave in waves or [list(range(len(jobs)))]:
                 for number, result, text, cached in self._finished(jobs, wave):
@@ -84,12 +82,12 @@ class PrefectRunner(Runner):
                         reused += jobs[number].nbytes
                     if cached or self.across_hosts:  # so its bytes were not ticked here
                         tick(jobs[number].nbytes)
-                    if time.monotonic() - updated > _SECONDS_BETWEEN_UPDATES:
-                        update_progress_artifact(artifact, 100 * finished / total)
-                        updated = time.monotonic()
-        update_progress_artifact(artifact, 100)
+                    record.update(finished, reused)
+                    meter.tick(0)  # Dask's workers do not hear of a stop
+        record.end()
         if reused:
-            self._note(f"{label}: {reused / total:.0%} was done by an earlier run")
+            self._note(resumed := f"{label}: {reused / total:.0%} was done by an earlier run")
+            logs.tell(resumed)
         self._latest = returned or self._latest
         return [results[number] for number in range(len(jobs))]
 

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable
 
+BULLET = "\n  - "  # the only line break in a message; any other comes from a file
 _LASTING = {
     errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ELOOP,
     errno.ENAMETOOLONG, errno.ENOENT, errno.ENOSPC, errno.ENOTDIR, errno.EPERM, errno.EROFS,
@@ -29,6 +30,14 @@ class TransientError(CkptflowError):
     """A fault outside the input, such as a Hub time-out."""
 
 
+class BusyError(CkptflowError):
+    """Another run holds the output."""
+
+
+class StoppedError(CkptflowError):
+    """The run was cancelled or paused, or another of its tasks failed."""
+
+
 def can_pass(error: BaseException) -> bool:
     """Whether trying again may help."""
     if isinstance(error, OSError):
@@ -36,11 +45,16 @@ def can_pass(error: BaseException) -> bool:
     return isinstance(error, TransientError)
 
 
+def is_final(error: CkptflowError) -> bool:
+    """Whether running again would get no further, so that unfinished work is of no use."""
+    return not isinstance(error, TransientError | StoppedError)
+
+
 def bullets(lines: Iterable[str], most: int = 8) -> str:
     """An indented list, cut short so that 19,000 problems still make a readable message."""
     items = list(lines)
     shown = [*items[:most], f"... and {len(items) - most} more"] if len(items) > most else items
-    return "".join(f"\n  - {line}" for line in shown)
+    return "".join(BULLET + line.replace("\n", "\\n") for line in shown)
 
 
 def some(names: Iterable[str], most: int = 4) -> str:

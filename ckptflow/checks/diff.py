@@ -1,5 +1,8 @@
 """Whether two checkpoints, in any two layouts, hold the same model."""
 
+import math
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from msgspec import Struct
@@ -8,7 +11,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import on_threads
 from ckptflow.checks import causes, offsets
-from ckptflow.checks.distance import distance
+from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
 from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
 from ckptflow.layouts.checkpoint import Description, Model
@@ -33,6 +36,15 @@ class TensorDifference(Struct, frozen=True):
     name: str
     description: str
     max_difference: float | None = None
+    relative: float = math.inf  # the difference's Euclidean length, over that of A's tensor
+    squares: tuple[float, float] = (math.inf, 0.0)  # of those two lengths
+
+
+class LayerDifference(Struct, frozen=True):
+    name: str
+    tensors: int
+    changed: int
+    relative: float  # over the changed ones together
 
 
 class Diff(Struct, frozen=True):
@@ -42,9 +54,17 @@ class Diff(Struct, frozen=True):
     tensors: list[TensorDifference]
     causes: list[str]
     notes: list[str]
+    layers: list[LayerDifference] = []
+
+    def __repr__(self) -> str:
+        differences = f"{len(self.tensors)} tensors and {len(self.fields)} fields differ"
+        return f"<Diff: same={self.same}, {self.compared} compared, {differences}>"
 
 
-def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
+def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | None = None) -> Diff:
+    """With a ``tolerance``, tensors whose relative change is within it count as the same."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise CkptflowError("The tolerance must be a number, 0 or more.")
     families = a.description.arch.family, b.description.arch.family
     if families[0] != families[1]:
         why = [
@@ -72,7 +92,7 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
     differences += [TensorDifference(name, "only in B") for name in second if name not in first]
     with Reader() as reader:
         for side, replica in copies:
-            elements, largest = distance(reader, replica.original, replica.copy)
+            elements, largest, _ = distance(reader, replica.original, replica.copy)
             if elements and replica.must_equal:
                 raise CkptflowError(replica.must_equal)
             drift = f"{replica.where} differs from rank 0's by {largest:.3g}"
@@ -81,7 +101,32 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick) -> Diff:
             elif elements:
                 notes.append(f"In {side}, {drift}.")
     found = causes.diagnose(first, second, unequal, digests, a.description.arch)
-    return Diff(not fields and not differences, len(shared), fields, differences, found, notes)
+    beyond = [each for each in differences if tolerance is None or not each.relative <= tolerance]
+    layers = _by_layer(list(first | second), differences)
+    return Diff(not fields and not beyond, len(shared), fields, differences, found, notes, layers)
+
+
+def _relative(moved: float, size: float) -> float:
+    if not moved:
+        return 0.0
+    return math.sqrt(moved / size) if 0 < size < math.inf else math.inf
+
+
+def _layer_of(name: str) -> str:
+    """The name up to its first number."""
+    match = re.match(r"(.*?\.\d+)\.", name)
+    return match[1] if match else "outside the layers"
+
+
+def _by_layer(names: list[str], differences: list[TensorDifference]) -> list[LayerDifference]:
+    squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for each in differences:
+        squares[_layer_of(each.name)].append(each.squares)
+    return [
+        LayerDifference(layer, count, len(own), _relative(*map(sum, zip(*own, strict=True))))
+        for layer, count in Counter(map(_layer_of, names)).items()
+        if (own := squares[layer])
+    ]
 
 
 def _line_up_offsets(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
@@ -147,7 +192,8 @@ def _describe(name: str, first: Tensor, second: Tensor, tick: Tick) -> TensorDif
     if first.shape != second.shape:
         return TensorDifference(name, f"shape {list(first.shape)} against {list(second.shape)}")
     with Reader() as reader:
-        elements, largest = distance(reader, first, second, lambda _: tick(0))
+        elements, largest, moved = distance(reader, first, second, lambda _: tick(0))
+        squares = moved, sum_of_squares(reader, first, tick)
     dtypes = f"{first.dtype} against {second.dtype}, " if first.dtype != second.dtype else ""
     description = f"{dtypes}{elements:,} of {first.size:,} values differ, by up to {largest:.3g}"
-    return TensorDifference(name, description, largest)
+    return TensorDifference(name, description, largest, _relative(*squares), squares)

@@ -27,7 +27,7 @@ def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str
     drift: dict[str, float] = {}
     with Reader() as reader:
         for replica in model.replicas:
-            elements, largest = distance(reader, replica.original, replica.copy, tick)
+            elements, largest, _ = distance(reader, replica.original, replica.copy, tick)
             if not elements:
                 continue
             if replica.must_equal:

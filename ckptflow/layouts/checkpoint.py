@@ -38,6 +38,11 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     iteration: int | None = None  # Megatron's; None is a release
     tokenizer_model: str | None = None  # for Megatron's args
     tokenizer_pre: str | None = None  # llama.cpp's name for how text is split
+    # What the output is to say otherwise than the source. Every layout takes these.
+    context_length: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
     # The rest follow from the above and the architecture.
     padded_vocab: int | None = None
     stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
@@ -105,6 +110,7 @@ class Description(Struct, frozen=True, kw_only=True):
     options: Options = Options()
     attachments: Attachments = Attachments()
     files: dict[str, Stamp] = {}  # those that hold weights
+    iteration: int | None = None  # of training, where a folder's name says it
     origins: dict[str, str] = {}  # where each fact came from
     assumed: list[str] = []  # facts that nothing stated, and that have a fair default
     unstated: list[str] = []  # facts that nothing stated, and that hold a placeholder

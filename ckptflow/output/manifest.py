@@ -84,6 +84,7 @@ class SourceRecord(Struct, frozen=True):
     hub: str | None
     files: dict[str, Stamp]
     replica_drift: dict[str, float] = {}
+    iteration: int | None = None
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -92,6 +93,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     created: str
     versions: dict[str, str]
     config: dict[str, Any]
+    working_folder: str = ""  # that the config's relative paths are from
     source: SourceRecord
     settings: Settings
     model: str

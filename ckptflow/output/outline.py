@@ -8,6 +8,7 @@ from ckptflow.families import Decoder, Opaque
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.output import changes
 from ckptflow.output.settings import Target
 
 _SLIGHT_EPSILON = 1e-5  # GLM-4.7-Flash and Moonlight have it, and are trained in Megatron
@@ -25,7 +26,7 @@ def outline_of(source: Description, target: Target) -> Outline:
 
 def describe_output(source: Description, target: Target) -> Description:
     """The target's architecture and options, or the reason that this model cannot go there."""
-    layout = LAYOUTS[target.layout]
+    source, layout = changes.changed(source, target.options), LAYOUTS[target.layout]
     if problem := _refusal(source, layout):
         raise CkptflowError(
             f"target={layout.name} cannot hold {source.path}: {problem}. "
@@ -51,7 +52,7 @@ def describe_output(source: Description, target: Target) -> Description:
         source,
         layout=layout.name,
         arch=arch,
-        options=layout.complete_options(arch, options),
+        options=replace(layout.complete_options(arch, options), **changes.asked_in(options)),
         attachments=replace(
             source.attachments, side_files=layout.side_files(source.attachments.side_files)
         ),
@@ -91,6 +92,14 @@ def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
         return []
     sizes = range(1, min(description.arch.split_counts().values()) + 1)
     return [tp for tp in sizes if not layout.tp_problem(description.arch, Options(tp=tp))]
+
+
+def valid_sizes(description: Description, count: str) -> list[int]:
+    """Megatron's even PP sizes for ``num_layers``, and its EP sizes for ``num_experts``."""
+    if not isinstance(description.arch, Decoder) or _refusal(description, LAYOUTS["megatron"]):
+        return []
+    number = getattr(description.arch, count)
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _refusal(description: Description, layout: Layout) -> str | None:

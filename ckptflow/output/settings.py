@@ -5,16 +5,20 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import Options
+from ckptflow.output import changes
 from ckptflow.source.settings import Source
 
 Level = Literal["none", "exact", "logits"]
 LEVELS: tuple[Level, ...] = ("none", "exact", "logits")  # weakest first
 SLAB_BYTES = 512 << 20
-_CHOICES = {
+SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+CHOICES = {
     "dtype": ("keep", "float32", "float16", "bfloat16"),
     "norms": ("te", "local"),
     "embedding_split": ("vocab", "width"),
@@ -44,20 +48,28 @@ class Request(Struct, frozen=True, kw_only=True):
 def make_target(layout: str, **settings: Any) -> Target:
     """A checked target from ``target.*`` settings; None means the default."""
     one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].families))
-    accepted = LAYOUTS[layout].settings
+    accepted = (*LAYOUTS[layout].settings, *changes.KEYS)
     given = {key: value for key, value in settings.items() if value is not None}
+    if isinstance(given.get("dtype"), str):
+        given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])
     for key, value in given.items():
         if key not in (*accepted, "dtype") and not (
             key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
         ):
             have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
-        if key in _CHOICES:
-            one_of(f"target.{key}", value, _CHOICES[key])
+        if key in CHOICES:
+            one_of(f"target.{key}", value, CHOICES[key])
         elif key in ("tokenizer_model", "tokenizer_pre", "pipeline"):
             given[key] = str(value)
         elif key == "max_shard_size":
             given[key] = parse_size(value, "target.max_shard_size")
+        elif key in TOKEN_IDS:
+            ids = value if key == "eos_token_id" and isinstance(value, list) and value else [value]
+            if not all(type(id_) is int and id_ >= 0 for id_ in ids):
+                raise CkptflowError(f"target.{key}={value} must be a token's id.")
+        elif key == "context_length" and type(value) is int and value > 1 << 31:
+            limits.enforce("target.context_length", value, 1 << 31)
         elif type(value) is not int or value < 1:
             raise CkptflowError(f"target.{key}={value} must be a whole number, 1 or more.")
     if "etp" not in accepted:

@@ -4,11 +4,12 @@ import itertools
 import re
 from html import escape
 
+from ckptflow.base.text import printable
 from ckptflow.base.units import show_size
 from ckptflow.containers.base import FileSpec
 from ckptflow.layouts import LAYOUTS
 from ckptflow.output.plan import Plan
-from ckptflow.report.words import layout_text, printable
+from ckptflow.report.words import layout_text
 
 _COLOURS = {
     "embedding and head": "#d98c21",
@@ -24,7 +25,12 @@ _GROUPS = {
     "MLP": r"\.(gate|up|down)$",
 }
 _ITERATION = re.compile(r"^(release|iter_\d+)/")
-_MOST_FILES, _ROW, _LEFT, _BAR = 64, 30, 300, 380
+_MOST_FILES, _ROW, _WIDTH, _MARGIN = (
+    64,
+    48,
+    600,
+    12,
+)  # as wide as the UI shows it, so it is not shrunk
 
 
 def _span(label: str, pattern: str, names: set[str]) -> list[str]:
@@ -59,30 +65,32 @@ def rank_picture(plan: Plan) -> str:
         rank = _ITERATION.sub("", file.name)
         return logical.get((rank, joined)) or logical["", joined]
 
-    scale = _BAR / max(plan.sizes[file.name] for file in files)
+    scale = (_WIDTH - 2 * _MARGIN) / max(plan.sizes[file.name] for file in files)
     more = f"; the first {len(files)} of {len(plan.weights)} files" if files != plan.weights else ""
     layout = layout_text(description.layout, description.options)
-    shapes = [_text(12, 24, f"{description.arch.summary()}: {layout}{more}")]
+    shapes = [_text(_MARGIN, 24, description.arch.summary()), _text(_MARGIN, 44, layout + more)]
     for number, group in enumerate(_COLOURS):
-        x = 82 + number * 110 if number else 12  # the first label is the longest
-        shapes += [_box(x, 52, 14, group), _text(x + 20, 52, group)]
+        x = 92 + number * 104 if number else _MARGIN  # the first label is the longest
+        shapes += [_box(x, 72, 14, group), _text(x + 20, 72, group)]
     for row, file in enumerate(files):
-        y, left = 90 + row * _ROW, float(_LEFT)
+        y, left = 108 + row * _ROW, float(_MARGIN)
         sizes, names = dict.fromkeys(_COLOURS, 0), set()
         for item in file.items:
             names.add(name := name_in(file, item.key))
             group = next((g for g, pattern in _GROUPS.items() if re.search(pattern, name)), "other")
             sizes[group] += item.nbytes
         for group, size in sizes.items():
-            shapes.append(_box(left, y, size * scale, group))
+            shapes.append(_box(left, y + 20, size * scale, group))
             left += size * scale
         held = _span("layers", r"layers\.(\d{1,6})\.", names) + _span(
             "experts", r"experts\.(\d{1,6})\.", names
         )
         label = "; ".join([show_size(plan.sizes[file.name]), *held])
-        shapes += [_text(12, y, _ITERATION.sub("", file.name)), _text(left + 8, y, label)]
+        name = _ITERATION.sub("", file.name).removesuffix("/model_optim_rng.pt")
+        shapes.append(_text(_MARGIN, y, f"{name}: {label}"))
+    height = 96 + len(files) * _ROW
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="1000" height="{80 + len(files) * _ROW}" '
-        'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        'font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="white"/>'
         f"{''.join(shapes)}</svg>"
     )

@@ -1,7 +1,8 @@
 """Results in words, as labelled lines. The terminal and the UI only lay them out."""
 
-import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 from ckptflow.base.errors import some
 from ckptflow.base.units import count, show_size
@@ -14,16 +15,6 @@ from ckptflow.storage import Place, short_path
 
 Lines = list[tuple[str, str]]
 RANDOM_WEIGHTS = "The weights are random: this is a sample, not a trained model."
-_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Text from a checkpoint or an error, with no control characters and no credentials."""
-    shown = "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
-    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-        if len(secret := os.environ.get(name, "")) >= 8:
-            shown = shown.replace(secret, "***")
-    return _TOKEN.sub("***", shown)
 
 
 def layout_text(layout: str, options: Options) -> str:
@@ -96,12 +87,19 @@ def _launch(layout: str, flags: list[str]) -> Lines:
     return [(LAYOUTS[layout].launch_label, " ".join(flags))] if flags else []
 
 
-def summary(folder: Place, manifest: Manifest, up_to_date: bool) -> Lines:
+def _at(iteration: int | None) -> str:
+    return "" if iteration is None else f", iteration {iteration}"
+
+
+def summary(
+    folder: Place, manifest: Manifest, up_to_date: bool, shown: Callable[[Any], str] = short_path
+) -> Lines:
+    """``shown`` gives the text of a path."""
     source, state = manifest.source, ": up to date" if up_to_date else ""
     return [
         ("Model", manifest.model),
-        ("Source", f"{source.hub or short_path(source.path)} ({source.layout})"),
-        ("Output", f"{short_path(folder)} ({output_text(manifest)}){state}"),
+        ("Source", f"{source.hub or shown(source.path)} ({source.layout}{_at(source.iteration)})"),
+        ("Output", f"{shown(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
         *listed("Left behind", manifest.left_behind),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
@@ -109,10 +107,18 @@ def summary(folder: Place, manifest: Manifest, up_to_date: bool) -> Lines:
     ]
 
 
-def source_text(description: Description) -> str:
-    return (
-        f"{short_path(description.path)} ({layout_text(description.layout, description.options)})"
-    )
+def source_text(description: Description, shown: Callable[[Any], str] = short_path) -> str:
+    layout = layout_text(description.layout, description.options)
+    return f"{shown(description.path)} ({layout}{_at(description.iteration)})"
+
+
+def provenance(manifest: Manifest) -> Lines:
+    source, version = manifest.source, manifest.versions.get("ckptflow")
+    return [
+        ("Made from", f"{source.hub or source.path} ({source.layout}{_at(source.iteration)})"),
+        ("Written", f"{manifest.created}, by ckptflow {version}"),
+        ("When written", verdict(manifest)),
+    ]
 
 
 def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Lines:
@@ -136,7 +142,7 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
         ),
         *files,
         ("Disk", f"{show_size(plan.nbytes)} {room}"),
-        ("Memory", "under 512 MiB, whatever the model's size"),
+        ("Memory", "under 512 MiB on two cores, whatever the model's size"),
         *listed("Assuming", description.assumptions),
         *listed("Left behind", description.attachments.left_behind),
         *remarks(

@@ -22,6 +22,7 @@ from ckptflow.source.sidecar import Sidecar, read_sidecar
 from ckptflow.source.tokenizers import Tokenizer, Tokens
 from ckptflow.source.vocabulary import Size, Vocabulary
 from ckptflow.storage import Place
+from ckptflow.stores import runs
 
 _TOWER = "It has a vision tower. Targets other than Hugging Face's need source.skip=[vision]."
 _WRITTEN_OPAQUE = "it was converted as a model of no known family"
@@ -162,6 +163,7 @@ def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: 
 
 def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
     resolved = facts.resolve_facts(parsed, said, located.path)
+    step = runs.step_holding(Place(next(iter(located.weights))))
     description = Description(
         path=located.path,
         layout=located.layout,
@@ -169,6 +171,7 @@ def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> De
         options=parsed.options,
         attachments=Attachments(hf_config_text=json.dumps(parsed.hf_config)),
         files=located.weights,
+        iteration=runs.iteration_of(step) if step else None,
         origins=resolved.origins,
         assumed=resolved.assumed,
         unstated=resolved.unstated,

@@ -144,7 +144,11 @@ def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
             f"{ledger.path} is not the model that the preset or model.* describes. Choose another "
             f"preset, or model=auto.{bullets(conflicts)}"
         )
-    return [f"{text}; took the files' value." for text in disagreements.values()]
+    hints = {"context_length": " To change it, set target.context_length."}
+    return [
+        f"{text}; took the files' value.{hints.get(name, '')}"
+        for name, text in disagreements.items()
+    ]
 
 
 def _add_base(ledger: _Ledger, said: Statements) -> list[str]:

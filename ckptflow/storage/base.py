@@ -40,6 +40,12 @@ class Destination(Protocol):
     def is_half_published(self) -> bool:
         """Whether a run was killed as it published. Taking the lock mends that."""
 
+    def unfinished_bytes(self) -> int | None:
+        """The size of what earlier runs left. None while a run holds it."""
+
+    def discard(self) -> None:
+        """Remove that. A published output is never touched."""
+
     def locked(self) -> AbstractContextManager[None]:
         """One writer at a time. The methods below need it."""
 
@@ -80,3 +86,6 @@ class Storage(Protocol):
         """Write a whole file, durably."""
 
     def destination(self, path: str) -> Destination: ...
+
+    def unfinished_under(self, folder: str) -> list[str]:
+        """The outputs, at any depth, that have unfinished work."""

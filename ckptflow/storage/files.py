@@ -95,12 +95,13 @@ def optional_json(path: Place) -> dict[str, Any] | None:
         return None
 
 
-def read_yaml(path: Place) -> Any:
+def read_yaml(path: Place, loader: Any = None) -> Any:
+    """``loader`` is a subclass of ``yaml.SafeLoader``."""
     import yaml  # few sources have any
 
     try:
         text = read_text(path)
-        value = yaml.safe_load(text)
+        value = yaml.load(text, loader or yaml.SafeLoader)
         check_nesting(value, str(path))
         if _SURROGATE.search(text):
             json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()

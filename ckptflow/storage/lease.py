@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple, Protocol, Self
 
-from ckptflow.base.errors import CkptflowError, TransientError
+from ckptflow.base.errors import BusyError, CkptflowError, TransientError
 
 SECONDS_TO_EXPIRE = 30.0
 _RENEWALS = 10  # in that time
@@ -25,8 +25,8 @@ class Slot(Protocol):
     def clear(self, version: str) -> None: ...
 
 
-def another_writer(output: object) -> CkptflowError:
-    return CkptflowError(
+def another_writer(output: object) -> BusyError:
+    return BusyError(
         f"Another run is writing {output}. Wait for it, or choose another output.path."
     )
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, is_final
 from ckptflow.base.units import show_size
 from ckptflow.storage import locks
 from ckptflow.storage.base import Kind, Stamp
 
+_WORK = ".ckptflow"
 # What mounted buckets answer to a write in the middle of a file, or to the rename of a folder.
 _CANNOT = (
     errno.EBADF, errno.EINVAL, errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.ESPIPE,
@@ -80,6 +81,17 @@ class LocalDisk:
     def destination(self, path: str) -> "LocalDestination":
         return LocalDestination(Path(path))
 
+    def unfinished_under(self, folder: str) -> list[str]:
+        found = [folder] if _work_of(Path(folder)).is_dir() else []
+        for parent, folders, _ in os.walk(folder):
+            outputs = [Path(parent, n[1:].removesuffix(_WORK)) for n in folders if n[0] == "."]
+            found += [str(path) for path in outputs if _work_of(path).is_dir()]
+        return sorted(path for path in set(found) if not _work_of(Path(path)).is_symlink())
+
+
+def _work_of(output: Path) -> Path:
+    return output.parent / f".{output.name}{_WORK}"
+
 
 def _sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
@@ -104,13 +116,16 @@ class LocalDestination:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._work = self.path.parent / f".{self.path.name}.ckptflow"
+        self._work = _work_of(path)
         self._replaced = self._work / "replaced"
         self._staging: Path | None = None
         self._require_lock: Callable[[], None] = lambda: None
         self._probed = False
 
     def require_usable(self) -> None:
+        for path in (self.path, *self.path.parents):
+            if path.is_symlink():  # it was resolved, so this link leads to itself
+                raise CkptflowError(f"{path} is a loop of links. Choose another output.path.")
         nearest = self._nearest()
         if not nearest.is_dir():
             raise CkptflowError(f"{nearest} is a file. Set output.path to a folder.")
@@ -129,6 +144,16 @@ class LocalDestination:
     def is_half_published(self) -> bool:
         return self._replaced.exists() and not self.path.exists()
 
+    def unfinished_bytes(self) -> int | None:
+        if locks.is_held(self._work):
+            return None
+        return sum(path.lstat().st_blocks * 512 for path in self._work.glob("staging-*/**/*"))
+
+    def discard(self) -> None:
+        with self.locked():
+            for staging in self._work.glob("staging-*"):
+                shutil.rmtree(staging)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -142,7 +167,7 @@ class LocalDestination:
             try:
                 yield
             except CkptflowError as error:
-                if not can_pass(error) and self._staging:  # running again would not get further
+                if is_final(error) and self._staging:
                     self._require_lock()
                     shutil.rmtree(self._staging, ignore_errors=True)
                 raise

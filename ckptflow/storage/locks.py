@@ -3,10 +3,12 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptflow.storage import lease
 from ckptflow.storage.lease import Claim, Lease, another_writer
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
@@ -30,8 +32,8 @@ def held(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
     descriptor = _locked(lock, output)
     try:
         if descriptor is None:
-            with Lease(_NumberedFiles(folder), str(output)) as lease:
-                yield lease.renew
+            with Lease(_NumberedFiles(folder), str(output)) as claim:
+                yield claim.renew
         else:
             yield lambda: None  # a flock lasts as long as the process, however that ends
     finally:
@@ -40,6 +42,19 @@ def held(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
             folder.rmdir()
         if descriptor is not None:
             os.close(descriptor)
+
+
+def is_held(folder: Path) -> bool:
+    with suppress(FileNotFoundError):
+        leases = [path.stat().st_mtime for path in folder.glob("lease-*")]
+        if time.time() - max(leases, default=0) < lease.SECONDS_TO_EXPIRE:
+            return True
+        with (folder / "lock").open() as lock:
+            try:
+                lock_if_possible(lock.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
 
 
 def _locked(lock: Path, output: Path) -> int | None:

@@ -134,7 +134,15 @@ def user_place(text: str) -> Place:
             f"{url['scheme']}:// is not supported. For a store that speaks S3, write "
             "s3://BUCKET/PREFIX and set AWS_ENDPOINT_URL."
         )
-    return Place(os.path.expanduser(text))  # noqa: PTH111
+    return require_utf8(Place(os.path.expanduser(text)))  # noqa: PTH111
+
+
+def require_utf8(path: Place) -> Place:
+    """A manifest and the history hold text."""
+    if re.search("[\ud800-\udfff]", str(path)):
+        shown = os.fsencode(str(path)).decode(errors="backslashreplace")
+        raise CkptflowError(f"The name of {shown} is not UTF-8. Rename it.")
+    return path
 
 
 def existing_place(text: str, key: str) -> Place:
@@ -147,7 +155,7 @@ def existing_place(text: str, key: str) -> Place:
     if not path.is_local:
         return path
     # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    return require_utf8(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
 def short_path(path: str | os.PathLike[str]) -> str:

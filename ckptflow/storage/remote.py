@@ -82,6 +82,9 @@ class RemoteStorage(ABC):
     @abstractmethod
     def destination(self, path: str) -> Destination: ...
 
+    def unfinished_under(self, folder: str) -> list[str]:
+        return []
+
     def fetch(self, path: str, version: str, start: int, stop: int) -> memoryview:
         """Exactly these bytes, which must lie within the file."""
         if start == stop:

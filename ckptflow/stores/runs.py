@@ -9,6 +9,11 @@ from ckptflow.storage.files import read_text
 
 # Trainer, accelerate, verl and DeepSpeed, torchtitan, NeMo Automodel.
 _STEP = re.compile(r"(?:checkpoint[-_]|global_step_?|step[-_]|epoch_\d+_step_)(\d{1,18})")
+_ITERATION = re.compile(r"iter_(\d{1,18})")
+_INSIDE_A_STEP = re.compile(
+    r"mp_rank_[\d_]+|pytorch_model_fsdp_\d+|actor|critic|policy|model|weights|huggingface"
+    r"|dist_ckpt|consolidated|lora_adapter"
+)
 # Files that name the last step whose save is complete.
 _TRACKERS = ("latest_checkpointed_iteration.txt", "latest_ckpt_global_step.txt", "latest")
 _LINK = "LATEST"
@@ -65,3 +70,19 @@ def unfinished(path: Place) -> bool:
         return True
     latest = _latest(step.parent)
     return latest is not None and (step_of(step) or 0) > latest
+
+
+def step_holding(weights: Place) -> Place | None:
+    """The folder of the training step that a weight file is of."""
+    for folder in weights.parents:
+        if iteration_of(folder) is not None:
+            return folder
+        if not _INSIDE_A_STEP.fullmatch(folder.name):
+            break
+    return None
+
+
+def iteration_of(folder: Place) -> int | None:
+    """Megatron's steps too."""
+    match = _ITERATION.fullmatch(folder.name)
+    return int(match[1]) if match else step_of(folder)

@@ -9,38 +9,65 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.source.settings import Source
 from ckptflow.storage import user_place
-from flows.cli import terminal
+from flows.cli import results, terminal
+from tasks import meter
 
 _FOR_READING = ("base", "skip", "dequantize", "stream")
 
 
-def parser(name: str, description: str | None, *paths: str) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        terminal.answer({"error": results.error_document(CkptflowError(message))})
+        super().error(message)
+
+
+def _config_option() -> argparse.ArgumentParser:
+    option = _Parser(add_help=False, allow_abbrev=False)
+    option.add_argument(
+        "-cd",
+        "--config-dir",
+        type=lambda text: Path(user_place(text)),
+        default=os.environ.get("CKPTFLOW_CONFIG_DIR") or None,
+        metavar="DIR",
+        help="your own configs; by default $CKPTFLOW_CONFIG_DIR",
+    )
+    return option
+
+
+def config_dir() -> Path | None:
+    """Before the rest is parsed, so that --help can list what is there."""
+    folder: Path | None = _config_option().parse_known_args()[0].config_dir
+    return folder
+
+
+def parser(
+    name: str, description: str | None, *paths: str, reports: bool = True
+) -> argparse.ArgumentParser:
+    result = _Parser(
         prog=f"ckptflow {name}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+        parents=[_config_option()],
     )
     for path in paths:
         result.add_argument(
             path, metavar=path.upper(), help="a folder, a file, s3://... or hf://..."
         )
     result.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    result.add_argument(
-        "-cd",
-        "--config-dir",
-        type=lambda text: Path(user_place(text)),
-        metavar="DIR",
-        help="your own configs",
-    )
+    if reports:
+        result.add_argument("--json", action="store_true", help="print one JSON document")
+        result.add_argument("-q", "--quiet", action="store_true", help="print only errors")
     return result
 
 
 def parse(arguments: argparse.ArgumentParser) -> argparse.Namespace:
-    return arguments.parse_intermixed_args()
+    parsed = arguments.parse_intermixed_args()
+    terminal.mode.quiet = getattr(parsed, "quiet", False)
+    return parsed
 
 
 def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
@@ -57,30 +84,48 @@ def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
     return Source(path=path, facts=job.facts_in(resolved["model"]), **settings)
 
 
-def take_port(overrides: list[str]) -> tuple[int | None, list[str]]:
-    ports = [each.removeprefix("port=") for each in overrides if each.startswith("port=")]
-    if ports and not (ports[-1].isdecimal() and 0 < int(ports[-1]) < 65536):
-        raise CkptflowError(f"port={ports[-1]} is not a port number.")
-    return int(ports[-1]) if ports else None, [o for o in overrides if not o.startswith("port=")]
+def take_server_keys(overrides: list[str]) -> tuple[int | None, bool, list[str]]:
+    """``port``, ``auth``, and the other keys."""
+    ours = dict(each.split("=", 1) for each in overrides if each.startswith(("port=", "auth=")))
+    port, auth = ours.get("port"), ours.get("auth", "false").lower()
+    if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):
+        raise CkptflowError(f"port={port} is not a port number.")
+    one_of("auth", auth, ("true", "false"))
+    others = [each for each in overrides if not each.startswith(("port=", "auth="))]
+    return int(port) if port else None, auth == "true", others
+
+
+def _interrupt(*_: object) -> None:
+    meter.interrupted.set()
+    raise KeyboardInterrupt
 
 
 def run(command: Callable[[], int], trouble: int = 1) -> NoReturn:
     """Run a command and exit. A user's mistake gets a few lines and no traceback."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
-            signal.signal(number, signal.default_int_handler)
+    terminal.mode.json = "--json" in sys.argv
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
+            signal.signal(number, _interrupt)
     try:
         status = command()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
-    except (CkptflowError, OSError) as error:
-        terminal.fail(error)
-        status = trouble
-    except Exception as error:
-        traceback.print_exc()
-        terminal.fail(error)
-        status = trouble
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+    except (Exception, KeyboardInterrupt) as error:
+        status = _report(error, trouble)
+    if meter.history_is_lost.is_set():  # Prefect would wait at exit to send what it has queued
+        sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)
+
+
+def _report(error: BaseException, trouble: int) -> int:
+    # A library that is being imported may turn Ctrl-C into an error of its own.
+    if isinstance(error, KeyboardInterrupt) or meter.interrupted.is_set():
+        terminal.answer({"error": results.error_document(KeyboardInterrupt())})
+        return 128 + signal.SIGINT
+    if not isinstance(error, CkptflowError | OSError):
+        traceback.print_exc()
+    terminal.fail(error)
+    terminal.answer({"error": results.error_document(error)})
+    return trouble

@@ -1,11 +1,14 @@
 """Composes configs with Hydra, and words its errors for the person who typed the command."""
 
+import copy
 import difflib
 import itertools
+import re
 import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +22,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 import conf
 from ckptflow.base.errors import CkptflowError
+from ckptflow.output.settings import SHORT_DTYPES
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
-from conf.schema import Config
+from conf.schema import Config, OutputConfig
+from flows.cli import typed_paths
 
 Resolved = dict[str, Any]
 BUILT_IN = Path(conf.__file__).parent
+FOLDER = "CKPTFLOW_CONFIG_DIR"
 GROUPS = ("model", "source", "target", "runner")
 # Hydra's grammar trips over '=', ',', '~' and other scripts, so these never go through it.
 _LITERAL = (
@@ -33,8 +39,9 @@ _LITERAL = (
     "source.base",
     "target.tokenizer_model",
     "target.pipeline",
-    "output.path",
     "runner.address",
+    "output.root",
+    "output.path",
 )
 
 ConfigStore.instance().store("schema", Config)
@@ -44,8 +51,8 @@ def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
     return sorted(path.stem for path in folder.glob(f"{group}/*.yaml")) if folder else []
 
 
-def choices_text(*groups: str) -> str:
-    lists = (f"{group}: {', '.join(choices(group))}" for group in groups)
+def choices_text(own: Path | None, *groups: str) -> str:
+    lists = (f"{g}: {', '.join(sorted({*choices(g), *choices(g, own)}))}" for g in groups)
     return "".join("\n" + textwrap.fill(text, 96, subsequent_indent="  ") for text in lists)
 
 
@@ -102,14 +109,16 @@ def _search_path(own: Path | None) -> Iterator[list[str]]:
         yield []
         return
     if not own.is_dir():
-        raise CkptflowError(f"--config-dir {own} is not a folder.")
-    with tempfile.TemporaryDirectory() as copy:
+        raise CkptflowError(
+            f"The config folder {own} is not there. Check --config-dir and {FOLDER}."
+        )
+    with tempfile.TemporaryDirectory() as folder:
         for group in GROUPS:
-            Path(copy, group).mkdir()
+            Path(folder, group).mkdir()
             for path in own.glob(f"{group}/*.yaml"):
                 text = read_text(Place(path)) if path.stat().st_size else ""
-                Path(copy, group, path.name).write_text(text, encoding="utf-8")
-        yield [f"hydra.searchpath=['file://{copy}']"]
+                Path(folder, group, path.name).write_text(text, encoding="utf-8")
+        yield [f"hydra.searchpath=['file://{folder}']"]
 
 
 def all_keys() -> list[str]:
@@ -120,32 +129,49 @@ def all_keys() -> list[str]:
 
 
 def compose(overrides: list[str], own: Path | None = None) -> Resolved:
-    literal, rest, chosen, known = {}, [], {}, all_keys()
-    with _search_path(own) as search:
+    return Composer(own)(overrides)
+
+
+class Composer:
+    """Hydra takes a tenth of a second, and most jobs of a batch differ only in their paths."""
+
+    def __init__(self, own: Path | None) -> None:
+        self._own, self._known = own, all_keys()
+        self._by_hydra = cache(self._by_hydra_once)
+
+    def __call__(self, overrides: list[str]) -> Resolved:
+        typed, rest = {}, []
         for key, value in map(_split, overrides):
-            if key not in known and not key.startswith(("hydra.", "hydra/")):
-                raise CkptflowError(f"There is no key {key}.{_guess(key, known)} See --help.")
-            if key in GROUPS:
-                chosen[key] = find(key, value, own)
+            if key not in self._known and not key.startswith(("hydra.", "hydra/")):
+                raise CkptflowError(f"There is no key {key}.{_guess(key, self._known)} See --help.")
             if key in _LITERAL:
-                literal[key] = None if value == "null" else _unquoted(value)
+                typed[key] = None if value == "null" else _unquoted(value)
             else:
-                rest.append(f"{key}={value}")
-        try:
-            with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-                resolved: Any = OmegaConf.to_container(
-                    hydra.compose("config", search + rest), resolve=True
-                )
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise CkptflowError(
-                _explain(error, [p for p in chosen.values() if BUILT_IN not in p.parents])
-            ) from None
-    for key, text in literal.items():
-        group, name = key.split(".")
-        resolved[group][name] = text
-    if "model" in chosen and chosen["model"].stem != "auto":
-        resolved["model"]["name"] = resolved["model"]["name"] or chosen["model"].stem
-    return dict(resolved)
+                rest.append((key, value))
+        config = copy.deepcopy(self._by_hydra(tuple(rest)))
+        for key in filter(typed.__contains__, _LITERAL):  # in this order, each may use those before
+            group, name = key.split(".")
+            config[group][name] = (text := typed[key]) and typed_paths.resolved(key, text, config)
+        config["output"]["root"] = config["output"]["root"] or OutputConfig.root
+        for group, name in (key.split(".") for key in typed_paths.PATHS):
+            user_place(config[group][name] or "")  # so that no credentials reach the history
+        return config
+
+    def _by_hydra_once(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:
+        with _search_path(self._own) as search:
+            chosen = {key: find(key, value, self._own) for key, value in overrides if key in GROUPS}
+            try:
+                with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+                    composed = hydra.compose("config", search + [f"{k}={v}" for k, v in overrides])
+                    config: Any = OmegaConf.to_container(composed, resolve=True)
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+                own_files = [path for path in chosen.values() if BUILT_IN not in path.parents]
+                raise CkptflowError(_explain(error, own_files)) from None
+        if "model" in chosen and chosen["model"].stem != "auto":
+            config["model"]["name"] = config["model"]["name"] or chosen["model"].stem
+        for holder in (config["model"], config["target"]):
+            holder["dtype"] = SHORT_DTYPES.get(holder["dtype"], holder["dtype"])
+        return dict(config)
 
 
 def _explain(error: BaseException, own_files: list[Path]) -> str:
@@ -163,9 +189,8 @@ def sweep(overrides: list[str]) -> list[list[str]]:
         values = [value]
         if key in _LITERAL:
             whole = _unquoted(value) != value or user_place(value).exists()
-            values = (
-                values if whole or key in ("output.path", "target.pipeline") else value.split(",")
-            )
+            if not whole and not key.startswith(("output.", "target.pipeline")):
+                values = re.split(r",(?![^{]*})", value) if "${" in value else value.split(",")
         else:
             try:
                 parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]

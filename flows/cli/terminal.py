@@ -1,19 +1,24 @@
 """Results on standard output; progress and errors on standard error. No text is markup."""
 
 import errno
+import json
 import shutil
 import sys
 import textwrap
 import threading
 import time
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from ckptflow.base.errors import CkptflowError
+import msgspec
+
+from ckptflow.base.errors import BULLET, CkptflowError
 from ckptflow.base.runner import Tick
+from ckptflow.base.text import printable, printable_message
 from ckptflow.base.units import show_size
-from ckptflow.report.words import Lines, printable
+from ckptflow.report.words import Lines
 from ckptflow.storage import short_path
 
 _SECONDS_BETWEEN_LINES = 10
@@ -25,15 +30,45 @@ def _styled(label: str, width: int, stream: TextIO) -> str:
     return f"\x1b[{colour}m{label:{width}}\x1b[0m" if colour else f"{label:{width}}"
 
 
+@dataclass
+class _Mode:
+    json: bool = False
+    quiet: bool = False
+    answered: bool = False  # the one JSON document is out
+
+    @property
+    def in_words(self) -> bool:
+        return not (self.json or self.quiet)
+
+
+mode = _Mode()
+
+
+def answer(document: dict[str, Any]) -> None:
+    """Under ``--json``. msgspec turns inf and NaN into null, which every parser takes."""
+    if mode.json and not mode.answered:
+        mode.answered = True
+        print(json.dumps(msgspec.json.decode(msgspec.json.encode(document)), indent=2), flush=True)
+
+
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    if mode.in_words:
+        print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    if not mode.quiet:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    """Even under ``--quiet``."""
+    print(_styled("Warning", 8, sys.stderr) + printable(text), file=sys.stderr, flush=True)
 
 
 def show(lines: Lines) -> None:
+    if not mode.in_words:
+        return
     width = max(len(label) for label, _ in lines) + 2
     room = max(shutil.get_terminal_size().columns - width, 40)
     for label, text in lines:
@@ -50,7 +85,7 @@ def show_table(header: list[str], rows: list[list[str]]) -> None:
         say("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
 
 
-def fail(error: BaseException, log: Path | None = None) -> None:
+def message_of(error: BaseException, log: Path | None = None) -> str:
     text = str(error)
     if isinstance(error, OSError):
         text = f"{error.strerror or error}."
@@ -58,13 +93,17 @@ def fail(error: BaseException, log: Path | None = None) -> None:
             text = f"{error.filename}: {text}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             text += " Free some space and run the same command: what was finished is kept."
+    elif isinstance(error, KeyboardInterrupt):
+        text = "Stopped. The same command goes on from here."
     elif not isinstance(error, CkptflowError):
         text = "".join(traceback.format_exception_only(error)).strip()
-        text += "\nThis is a fault in ckptflow, not in your files."
+        text += f"{BULLET}This is a fault in ckptflow, not in your files."
         text += f" The traceback is in {short_path(log)}." if log else ""
-    print(
-        _styled("Error:", 7, sys.stderr) + printable(text, keep="\n"), file=sys.stderr, flush=True
-    )
+    return printable_message(text)
+
+
+def fail(error: BaseException, log: Path | None = None) -> None:
+    print(_styled("Error:", 7, sys.stderr) + message_of(error, log), file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -78,7 +117,7 @@ class Progress:
         self._closed = False
 
     def __enter__(self) -> Tick:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not mode.quiet:
             from rich import console, progress
 
             self._bar = progress.Progress(

@@ -11,76 +11,80 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any, NamedTuple
 
-from ckptflow.base.errors import CkptflowError
-from ckptflow.report.words import printable
+from ckptflow.base.text import printable
 from ckptflow.storage import user_place
-from flows.cli import terminal
-from flows.cli.job import OUTPUTS
-from flows.history import servers
+from flows.cli import labels, results, terminal
+from flows.history import access, servers
 from tasks import meter
 
 _SECONDS_TO_STOP = 1.8
+keeps_running = threading.Event()  # the server outlives this command, so a link to it is of use
 
 
-@contextmanager
-def using(url: str) -> Iterator[None]:
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+class Standing(NamedTuple):
+    """How to start a server that has the UI, if there is none."""
 
-    with temporary_settings({PREFECT_API_URL: url}):
-        yield
-
-
-def ui_url() -> str:
-    from prefect.settings import get_current_settings
-
-    return str(get_current_settings().api.url).removesuffix("/api") + "/v2/runs"
+    port: int | None
+    auth: bool
 
 
 @contextmanager
 def recorded_runs(
-    name: str,
-    sources: list[str],
-    standing_port: int | None = None,
+    configs: list[dict[str, Any]],
+    name: str = "",
+    standing: Standing | None = None,
     patience: float = _SECONDS_TO_STOP,
 ) -> Iterator[Path]:
-    """Record runs at PREFECT_API_URL, else at the running UI, else at a server of our own.
-
-    That one is temporary, or with ``standing_port`` (0 for the usual one) a standing one.
-    """
-    log = _log_path(name, sources)
+    """Record runs at PREFECT_API_URL, else at the running UI, else at a server of our own."""
+    log = _log_path(name or labels.model(configs[0]), configs)
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
     url = os.environ.get("PREFECT_API_URL") or servers.standing_url()
     _stop_on_signals(patience)
     with ExitStack() as stack:
-        temporary = standing_port is None
-        # Started before Prefect is imported, since each takes seconds.
-        server = stack.enter_context(servers.Server()) if temporary and not url else None
+        server = None
+        if not url and not standing:  # before Prefect is imported, since each takes seconds
+            server = stack.enter_context(servers.Server(None, servers.new_secret()))
         if in_profile := _import_prefect():
             stack.close()
             url, server = in_profile, None
-        elif not url:
-            server = server or stack.enter_context(servers.Server(standing_port or servers.UI_PORT))
+        elif standing and not url:
+            secret = servers.kept_secret(make=True) if standing.auth else None
+            server = stack.enter_context(servers.Server(standing.port or servers.UI_PORT, secret))
+        if server:
             server.wait_until_up()
             url = server.url
-        stack.enter_context(using(url))
+        if standing or not server:
+            keeps_running.set()
+        assert url
+        stack.enter_context(access.using(url, server.secret if server else _secret_for(url)))
         _log_to(log)
         from flows.history import runs
 
-        require_access(url)
+        access.require_access(url)
         runs.close_abandoned()
         try:
             yield log
         except BaseException as error:
             if isinstance(error, Exception):
                 raise
-            terminal.note("Stopped. The same command goes on from here.")
+            terminal.note(terminal.message_of(KeyboardInterrupt()))
             runs.close_abandoned()
             raise KeyboardInterrupt from None
-        if server and temporary:
-            runs.wait_until_recorded()
-        if server:
+        with meter.if_recorded():
+            if server and not standing and not meter.history_is_lost.is_set():
+                runs.wait_until_recorded()
+        if meter.history_is_lost.is_set():
+            terminal.warn(f"The Prefect server at {url} went silent, so the history lacks the end.")
+        elif server:
             _flush()
+
+
+def _secret_for(url: str) -> str | None:
+    """The kept one goes only to our own server, and never in place of the user's."""
+    is_ours = url == servers.standing_url() and "PREFECT_API_AUTH_STRING" not in os.environ
+    return servers.kept_secret() if is_ours else None
 
 
 def _import_prefect() -> str | None:
@@ -95,24 +99,6 @@ def _import_prefect() -> str | None:
     return get_current_settings().api.url
 
 
-def require_access(url: str) -> None:
-    from prefect import get_client
-    from prefect.exceptions import PrefectHTTPStatusError
-
-    with get_client(sync_client=True) as client:
-        if client.api_healthcheck():
-            raise CkptflowError(
-                f"The Prefect server at {url} does not answer. Start it, or unset PREFECT_API_URL."
-            )
-        try:
-            client.read_flows(limit=1)  # the health check needs no password
-        except PrefectHTTPStatusError as error:
-            raise CkptflowError(
-                f"The Prefect server at {url} refuses us (HTTP {error.response.status_code}). "
-                "Check PREFECT_API_AUTH_STRING and PREFECT_API_URL."
-            ) from None
-
-
 def _flush() -> None:
     """Logs and events are sent in the background, and the server is about to go."""
     from prefect.events.worker import EventsWorker
@@ -125,9 +111,14 @@ def _flush() -> None:
 def _stop_on_signals(patience: float) -> None:
     """Tasks stop at their next block. One stuck in a sync or a back-off is not waited for."""
 
+    def give_up(status: int) -> None:
+        terminal.answer({"error": results.error_document(KeyboardInterrupt())})
+        os._exit(status)
+
     def stop(number: int, _: FrameType | None) -> None:
+        meter.interrupted.set()
         meter.stop.set()
-        deadline = threading.Timer(patience, os._exit, [128 + number])
+        deadline = threading.Timer(patience, give_up, [128 + number])
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt
@@ -137,11 +128,14 @@ def _stop_on_signals(patience: float) -> None:
             signal.signal(number, stop)
 
 
-def _log_path(name: str, sources: list[str]) -> Path:
-    """Under outputs/, unless that would be inside a source or cannot be written."""
-    folder = (OUTPUTS / "logs").absolute()
-    inside = any(folder.resolve().is_relative_to(user_place(s).resolve()) for s in sources if s)
-    if inside or not os.access(OUTPUTS if OUTPUTS.exists() else ".", os.W_OK):
+def _log_path(name: str, configs: list[dict[str, Any]]) -> Path:
+    """Under output.root, unless that is in a source or a bucket, or cannot be written."""
+    root = user_place(configs[0]["output"]["root"]).resolve()
+    sources = {config["source"][key] for config in configs for key in ("path", "base")}
+    inside = any((root / "logs").is_relative_to(user_place(s).resolve()) for s in sources if s)
+    folder = Path(root, "logs")
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if inside or not root.is_local or not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         folder = servers.state_folder() / "logs"
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^\w.-]", "_", name)[:60]
@@ -151,13 +145,7 @@ def _log_path(name: str, sources: list[str]) -> Path:
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.origin = getattr(record, "task_run_name", None) or record.name
-        return printable(super().format(record), keep="\n")
-
-
-def _without_expected_tracebacks(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(record.exc_info[1], CkptflowError | meter.StoppedError):
-        record.exc_info = None
-    return True
+        return "\n    ".join(map(printable, super().format(record).split("\n")))
 
 
 def _log_to(path: Path) -> None:
@@ -167,5 +155,3 @@ def _log_to(path: Path) -> None:
     logging.captureWarnings(True)
     logging.getLogger().addHandler(handler)
     logging.getLogger("prefect._internal").handlers = [handler]
-    for name in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(name).addFilter(_without_expected_tracebacks)

@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
-from prefect import get_client
+from prefect import State, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import TaskRun
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import ObjectNotFound, Pause
 from prefect.runtime import flow_run
-from prefect.states import Crashed
+from prefect.states import Cancelled, Crashed
 
 from ckptflow.storage.locks import lock_if_possible
 from flows.history.servers import state_folder
@@ -22,6 +23,7 @@ from flows.history.servers import state_folder
 _PAGE = 200
 _SECONDS_WITHOUT_NEWS = 30
 _FORGET_AFTER_SECONDS = 30 * 86400
+_KILLED = "Its process ended before it did. The same command goes on from where it stopped."
 _started: dict[str, Counter[str]] = {}  # the task runs of each flow run
 
 
@@ -42,6 +44,11 @@ def tracked(started: Counter[str]) -> Iterator[None]:
         unseen.rename(path)
         try:
             yield
+        except Pause:
+            if flow_run.parent_flow_run_id:  # its batch was paused, and will start it anew
+                _close(path.name, Cancelled(message="Its batch was paused."))
+            path.unlink()
+            raise
         except Exception:
             path.unlink()
             raise
@@ -67,6 +74,7 @@ def wait_until_recorded() -> None:
     with get_client(sync_client=True) as client:
         for run_id, started in _started.items():
             best, deadline = -1, 0.0
+            client.read_flow_run(UUID(run_id))  # which raises if it was deleted
             while (ended := sum(map(_ended, _task_runs(client, run_id)))) < started.total():
                 if ended > best:
                     best, deadline = ended, time.monotonic() + _SECONDS_WITHOUT_NEWS
@@ -81,7 +89,7 @@ def close_abandoned() -> None:
             if not lock_if_possible(marker.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):
                 return  # nothing tells a dead run from a live one
             closed_before, age = marker.read(), time.time() - path.stat().st_mtime
-            if not _close(path.name):
+            if not _close(path.name, Crashed(message=_KILLED)):
                 if age > _FORGET_AFTER_SECONDS:
                     path.unlink()
             elif not closed_before:  # the server may not have stored all of its task runs yet
@@ -90,9 +98,8 @@ def close_abandoned() -> None:
                 path.unlink()
 
 
-def _close(run_id: str) -> bool:
+def _close(run_id: str, last: State[Any]) -> bool:
     """False if this server does not know the run; it may be another's."""
-    message = "Its process ended before it did. The same command goes on from where it stopped."
     with get_client(sync_client=True) as client:
         try:
             state = client.read_flow_run(UUID(run_id)).state
@@ -100,7 +107,9 @@ def _close(run_id: str) -> bool:
             return False
         for run in _task_runs(client, run_id):
             if not _ended(run):
-                client.set_task_run_state(run.id, Crashed(message=message), force=True)
+                client.set_task_run_state(run.id, last.fresh_copy(), force=True)
+        if state and state.is_cancelling():
+            last = Cancelled()
         if state is None or not state.is_final():
-            client.set_flow_run_state(UUID(run_id), Crashed(message=message), force=True)
+            client.set_flow_run_state(UUID(run_id), last.fresh_copy(), force=True)
     return True

@@ -3,6 +3,7 @@
 import fcntl
 import http.client
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -37,10 +38,34 @@ def standing_url() -> str | None:
     return None
 
 
+def secret_file() -> Path:
+    return state_folder() / "secret"
+
+
+def new_secret() -> str:
+    return f"ckptflow:{secrets.token_urlsafe(24)}"
+
+
+def kept_secret(make: bool = False) -> str | None:
+    """The password of ``auth=true``."""
+    path = secret_file()
+    if make:
+        with suppress(FileExistsError):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            with os.fdopen(descriptor, "w") as file:
+                file.write(new_secret())
+        if path.stat().st_mode & 0o077 or not path.read_text().strip():
+            raise CkptflowError(
+                f"{path} is empty, or others can read it. Delete it, and run again."
+            )
+    return path.read_text().strip() if path.is_file() else None
+
+
 class Server:
     """With a port, a standing server and its UI; without, a temporary one for this command."""
 
-    def __init__(self, port: int | None = None) -> None:
+    def __init__(self, port: int | None, secret: str | None) -> None:
+        self.secret = secret
         self._log = state_folder() / ("server.log" if port else "temporary-server.log")
         self._announcement: IO[str] | None = None
         try:
@@ -62,6 +87,10 @@ class Server:
             # By default the UI is unpacked into site-packages, which may be read-only.
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(state_folder() / "ui"),
         }
+        if secret:
+            settings |= dict.fromkeys(
+                ("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"), secret
+            )
         if self._standing:  # storing task runs one by one would double the server's work
             settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "100"
             settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"] = "1"

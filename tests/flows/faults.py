@@ -7,26 +7,25 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from ckptflow.containers import safetensors
 from ckptflow.storage import files, lease
-from flows import convert
 from tasks import meter
 
-FAULT, NUMBER = sys.argv.pop(1), int(sys.argv.pop(1))
-real_write, real_rename, calls = os.pwrite, Path.rename, itertools.count(1)
+real_write, real_read, real_rename, calls = os.pwrite, os.preadv, Path.rename, itertools.count(1)
 
 
-def write(descriptor, data, offset):
+def write(fault, number, descriptor, data, offset):
     call = next(calls)
-    if FAULT == "hiccup" and call == NUMBER:
+    if fault == "hiccup" and call == number:
         raise OSError(errno.EIO, os.strerror(errno.EIO))
-    if FAULT == "full" and call >= NUMBER:
+    if fault == "full" and call >= number:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if FAULT == "kill" and call == NUMBER:
+    if fault == "kill" and call == number:
         os.kill(os.getpid(), signal.SIGKILL)
-    if FAULT == "hold" and call == NUMBER:
+    if fault == "hold" and call == number:
         Path("holding").touch()
         while not Path("go").exists():
             meter.tick(0)
@@ -34,8 +33,8 @@ def write(descriptor, data, offset):
     return real_write(descriptor, data, offset)
 
 
-def rename(path, target):
-    if FAULT == "kill_publishing" and path.name.startswith("staging-"):
+def die_publishing(path, target):
+    if path.name.startswith("staging-"):
         os.kill(os.getpid(), signal.SIGKILL)
     return real_rename(path, target)
 
@@ -56,14 +55,27 @@ def read_headers_only(descriptor, buffers, offset):
     return real_read(descriptor, buffers, offset)
 
 
-os.pwrite, Path.rename = write, rename
-if FAULT == "unreadable":
-    real_read, os.preadv = os.preadv, read_headers_only
-    files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
-if FAULT == "short_lease":
-    lease.SECONDS_TO_EXPIRE = NUMBER
-if FAULT == "no_locks":
-    fcntl.flock = no_locks
-if FAULT == "bug":
-    safetensors.dense_strides = None
-convert.main()
+def arrange(fault, number):
+    os.pwrite = partial(write, fault, number)
+    if fault == "kill_publishing":
+        Path.rename = die_publishing
+    if fault == "unreadable":
+        os.preadv = read_headers_only
+        files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
+    if fault == "short_lease":
+        lease.SECONDS_TO_EXPIRE = number
+    if fault == "no_locks":
+        fcntl.flock = no_locks
+    if fault == "talkative":
+        from tasks import artifacts
+
+        artifacts._SECONDS_BETWEEN_LINES = 0
+    if fault == "bug":
+        safetensors.dense_strides = None
+
+
+if __name__ == "__main__":
+    from flows import convert
+
+    arrange(sys.argv.pop(1), int(sys.argv.pop(1)))
+    convert.main()

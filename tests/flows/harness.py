@@ -74,6 +74,9 @@ class Shell:
         assert "Traceback" not in out + err, out + err
         return subprocess.CompletedProcess(arguments, status, out, err)
 
+    def json(self, command, *arguments, **options):
+        return json.loads(self.run(command, *arguments, "--json", **options).stdout)
+
     def error(self, command, *arguments, status=1, **options):
         return self.run(command, *arguments, status=status, **options).stderr
 
@@ -85,7 +88,7 @@ class Shell:
             try:
                 assert f"127.0.0.1:{port}" in process.stdout.readline(), process.stderr.read()
                 children = psutil.Process(process.pid).children(recursive=True)
-                yield History(port)
+                yield History(port, process)
             finally:
                 process.terminate()
                 process.communicate(timeout=60)
@@ -93,8 +96,21 @@ class Shell:
 
 
 class History:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, port, process):
+        self.url, self.process = f"http://127.0.0.1:{port}", process
+
+    def send(self, method, path, **body):
+        url = f"{self.url}/api/{path}"
+        return httpx.request(method, url, json=body or None, timeout=60, trust_env=False)
+
+    def story(self, run, last="Finished"):
+        """The run's log, once the server has its last line."""
+
+        def whole():
+            logs = sorted(self.of("logs", run), key=lambda log: log["timestamp"])
+            return last in (text := "\n".join(log["message"] for log in logs)) and text
+
+        return eventually(whole)
 
     def ask(self, kind, **query):
         reply = httpx.post(f"{self.url}/api/{kind}/filter", json=query, timeout=60, trust_env=False)

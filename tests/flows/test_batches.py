@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 
+import distributed
 import pytest
 
 import ckptflow
@@ -43,7 +44,10 @@ def test_a_batch_goes_on_past_a_failure(shell, history):
     assert (shell.folder / "outputs/model/meta_tp2/consolidated.01.pth").is_file()
     *subflows, parent = history.flow_runs()[:4]
     assert (parent["name"], parent["state_name"]) == ("batch mine", "Failed")
-    assert [run["state_name"] for run in subflows] == ["Completed", "Completed", "Failed"]
+    assert [run["state_name"] for run in subflows] == ["Verified", "Verified", "Failed"]
+    assert parent["state"]["message"] == "1 failed, 2 converted"
+    told = [log["message"] for log in history.of("logs", parent)]
+    assert any(line.startswith("nowhere to hf: FAILED") and "not exist" in line for line in told)
     assert all(run["parent_task_run_id"] for run in subflows)
 
 
@@ -90,11 +94,19 @@ def test_a_schedule_fires_and_picks_up_a_new_checkpoint(alone):
         ("jobs: [{model: tiny}]\ninterval: soon", "interval is seconds"),
         ("jobs: [{model: tiny}]\ncorn: x", "has the key corn"),
         ("jobs: [{", "not valid YAML"),
+        ("jobs: [{model: tiny}]\njobs: [{model: gpt2}]", "the key jobs twice"),
+        ("jobs: [{model: tiny, model: gpt2}]", "the key model twice"),
     ],
 )
 def test_a_bad_batch_is_refused_before_any_job_runs(alone, text, expected):
     assert expected in alone.error("batch", *write_batch(alone, text))
     assert not alone.home.exists()
+
+
+def executed(address):
+    """How many tasks each worker has run."""
+    with distributed.Client(address) as client:
+        return client.run(lambda dask_worker: dask_worker.state.executed_count)
 
 
 def test_dask_gives_the_same_checksums_as_threads(shell, history):
@@ -120,7 +132,7 @@ def test_dask_gives_the_same_checksums_as_threads(shell, history):
                 )
         eventually(lambda: all("Registered to" in log.read_text() for log in logs[1:]))
         shell.run(*job, f"runner.address={address}", "output.path=remote")
-        assert all("Finished in state Completed" in log.read_text() for log in logs[1:])
+        assert all(executed(address).values())
     finally:
         for process in cluster:
             process.kill()

@@ -27,7 +27,7 @@ def test_the_main_job_on_a_sample(shell, history):
     for expected in ("verified: 39 tensors", "random", "--norm-epsilon 3e-05", f"--load {output}"):
         assert expected in done.stdout
     assert "Finished in state" not in done.stdout + done.stderr
-    assert "Finished in state" in next(shell.folder.glob("outputs/logs/*.log")).read_text()
+    assert "Verdict: verified" in next(shell.folder.glob("outputs/logs/*.log")).read_text()
     subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=output, check=True)
     assert [path.name for path in output.parent.iterdir()] == ["megatron_tp4"]
     record = manifest(output)
@@ -36,7 +36,8 @@ def test_the_main_job_on_a_sample(shell, history):
 
     run = history.latest()
     assert run["name"] == "tiny to megatron_tp4"
-    assert set(run["tags"]) == {"model:tiny", "target:megatron_tp4"}
+    assert set(run["tags"]) == {"model:tiny", "target:megatron_tp4", "run:tiny", "verdict:verified"}
+    assert f"{history.url}/v2/runs/flow-run/{run['id']}" in done.stdout
     states = history.states(run)
     assert {name.partition("-")[0] for name in states} >= SEVEN
     assert set(states.values()) == {"Completed"}
@@ -88,7 +89,10 @@ def test_a_cache_hit_is_never_trusted_over_the_disk(shell):
 
 def test_multirun_goes_on_past_a_failure(shell):
     sweep = ("--multirun", "source.path=model", "target=megatron_tp2,megatron_tp8,megatron_tp4")
-    assert "Valid sizes" in shell.error("convert", *sweep)
+    done = shell.run("convert", *sweep, status=1)
+    tally, _, *rows = done.stdout.splitlines()[-5:]
+    assert "Valid sizes" in done.stderr and tally == "1 failed, 2 converted"
+    assert [row.split()[2] for row in rows] == ["verified", "FAILED:", "verified"]
     made = {path.name for path in (shell.folder / "outputs/model").iterdir()}
     assert made == {"megatron_tp2", "megatron_tp4"}
 
@@ -109,7 +113,7 @@ def test_names_stay_text_and_no_token_is_recorded(shell, history):
     shell.run(*command, HF_TOKEN=token)
     run = history.latest()
     artifacts = {each["key"]: each["data"] for each in history.of("artifacts", run)}
-    assert "`` [red]<b>\\|`x`\\x1b[2J__w__ [1] x1 ``" in artifacts["name-mapping"]
+    assert "`` [red]<b>|`x`\\x1b[2J__w__ [1] x1 ``" in artifacts["name-mapping"]
     stored = [*shell.folder.glob("outputs/**/*.*"), *shell.home.rglob("prefect.db*")]
     assert len(stored) > 4
     assert not any(token.encode() in path.read_bytes() for path in stored if path.is_file())
@@ -155,10 +159,11 @@ def test_a_terminal_gets_a_bar(alone):
         ("model", ["source.path=model"]),
     ],
 )
-def test_mistakes_are_answered_before_any_server_starts(alone, arguments, expected):
-    error = alone.error("convert", *arguments.split())
+def test_mistakes_are_named_and_write_only_a_log(shell, arguments, expected):
+    error = shell.error("convert", *arguments.split())
     assert all(text in error for text in expected), error
-    assert [path.name for path in alone.folder.iterdir()] == ["model"]
+    assert {path.name for path in shell.folder.iterdir()} <= {"model", "outputs"}
+    assert {path.name for path in shell.folder.glob("outputs/*")} <= {"logs"}
 
 
 def test_a_dry_run_writes_nothing_and_imports_neither_torch_nor_prefect(alone):

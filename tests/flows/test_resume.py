@@ -139,7 +139,7 @@ def test_history_is_whole_without_a_standing_server_and_none_is_left_behind(alon
     with alone.serving("ui") as history:
         whole, *stopped = history.flow_runs()
         assert [run["state_name"] for run in (whole, *stopped)] == [
-            "Completed",
+            "Verified",
             "Crashed",
             "Crashed",
         ]
@@ -149,8 +149,9 @@ def test_history_is_whole_without_a_standing_server_and_none_is_left_behind(alon
                 "RUNNING",
             }
         tasks = history.of("task_runs", whole)
-        logged = max(alone.folder.glob("outputs/logs/*")).read_text().count("Finished in state")
-        assert len(tasks) == logged - 1 > 15  # the flow has a line too
+        names = sorted(task["name"] for task in tasks if task["name"].startswith("save-"))
+        assert names == sorted(f"save-{number + 1}" for number in range(len(names)))
+        assert len(tasks) > 15 and "verify" in {task["name"] for task in tasks}
         assert {task["state_type"] for task in tasks} == {"COMPLETED"}
         assert [task["name"] for task in tasks if not any(task["task_inputs"].values())] == ["load"]
-        assert {log["task_run_id"] for log in history.of("logs", whole)} >= {t["id"] for t in tasks}
+        assert any(log["message"].startswith("Verdict") for log in history.of("logs", whole))

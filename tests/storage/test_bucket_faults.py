@@ -14,6 +14,7 @@ from ckptflow.output import parts
 from ckptflow.storage import lease, remote
 from tests import support
 from tests.flows.harness import ROOT, Shell, sums
+from tests.flows.test_history import assert_retried_and_failed
 from tests.storage.servers import KEY_ID, SECRET
 
 pytestmark = pytest.mark.s3
@@ -225,6 +226,10 @@ def test_wrong_settings_are_named_and_no_secret_shows(bucket, relay, shell, hist
     }
     relay.meddle = lambda request: 503 if request.sends_a_part else None
     errors["busy or failing"] = shell.error(*job, "runner.retry_delay=0", AWS_MAX_ATTEMPTS="1")
+    assert_retried_and_failed(history, "save-1", "busy or failing", tries=2)
+    assert list(shell.json("clean", bucket / "")["unfinished"]) == [bucket / "out"]
+    shell.run("clean", bucket / "out", "--delete")
+    assert bucket.keys("out") == bucket.open_uploads() == []
     assert [named for named, text in errors.items() if named not in text] == []
     relay.meddle = lambda _: None
     shown = [*errors.values(), shell.run(*job).stdout, bucket.get("out/conversion.json").decode()]

@@ -61,7 +61,7 @@ STATES = frozenset({
 
 def obstacles(arch: Decoder) -> Iterator[str]:
     if arch.sliding_window and arch.sliding_window < arch.context_length:  # llama.cpp ignores it
-        yield f"sliding_window={arch.sliding_window} in a context of {arch.context_length}"
+        yield f"sliding_window={arch.sliding_window} in a longer context (target.context_length)"
     if arch.model_type.startswith("qwen") and (arch.out_bias or arch.rope_type == "llama3"):
         yield f"{'out_bias' if arch.out_bias else 'llama3 RoPE scaling'} in a {arch.model_type}"
     if arch.model_type == "qwen2" and arch.q_size != arch.hidden_size:

@@ -128,3 +128,10 @@ class Buckets(RemoteStorage):
 
     def destination(self, path: str) -> Destination:
         return BucketDestination(self, path)
+
+    def unfinished_under(self, folder: str) -> list[str]:
+        listed = pages("list_objects_v2", folder, Prefix=(prefix := prefix_of(folder)))
+        keys = (name for page in listed for name, _ in _entries(page, prefix))
+        paths = [f"{folder}/{key}" for key in keys if not key.endswith("/")]
+        paths += [upload.path for upload in uploads.open_under(folder)]
+        return sorted({p.partition(f"/{WORK}/")[0] for p in paths if f"/{WORK}/" in p})

@@ -10,8 +10,9 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, is_final
 from ckptflow.base.threads import on_threads
+from ckptflow.storage import lease
 from ckptflow.storage.base import Stamp
 from ckptflow.storage.lease import Claim, Lease
 from ckptflow.storage.remote import REQUESTS_AT_ONCE, RemoteStorage
@@ -87,6 +88,17 @@ class BucketDestination:
     def is_half_published(self) -> bool:
         return _JOURNAL in self._storage.listing(self._work)
 
+    def unfinished_bytes(self) -> int | None:
+        if (claim := self._slot.read()) and claim.age < lease.SECONDS_TO_EXPIRE:
+            return None
+        objects = self._stamps(self._work, self._storage.walk(self._work)).values()
+        sent = (upload.nbytes() for upload in uploads.open_under(self._work))
+        return sum(stamp.size for stamp in objects) + sum(sent)
+
+    def discard(self) -> None:
+        with self.locked():  # which clears up as it ends
+            pass
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         with self._lease:
@@ -102,7 +114,7 @@ class BucketDestination:
             try:
                 yield
             except CkptflowError as error:
-                if self._staged and not can_pass(error):  # running again would not get further
+                if self._staged and is_final(error):
                     with suppress(CkptflowError):
                         self._clear()
                 raise

@@ -6,7 +6,7 @@ from mmap import mmap
 from typing import Any, NamedTuple
 
 from ckptflow.storage.remote import PIECE_BYTES, requests
-from ckptflow.storage.s3.client import call, pages, prefix_of, split
+from ckptflow.storage.s3.client import Reply, call, pages, prefix_of, split
 
 SMALLEST_PART = 5 << 20
 _MOST_PARTS = 10_000
@@ -27,9 +27,15 @@ class Upload(NamedTuple):
         reply = call("upload_part", self.path, UploadId=self.id, PartNumber=part + 1, Body=data)
         return str(reply["ETag"])
 
-    def parts(self) -> set[tuple[int, str]]:
+    def _listed(self) -> Iterator[Reply]:
         listed = pages("list_parts", self.path, Key=split(self.path)[1], UploadId=self.id)
-        return {(p["PartNumber"] - 1, p["ETag"]) for page in listed for p in page.get("Parts", [])}
+        return (part for page in listed for part in page.get("Parts", []))
+
+    def parts(self) -> set[tuple[int, str]]:
+        return {(part["PartNumber"] - 1, part["ETag"]) for part in self._listed()}
+
+    def nbytes(self) -> int:
+        return sum(part["Size"] for part in self._listed())
 
     def complete(self, etags: Iterable[str], **conditions: Any) -> None:
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]

@@ -1,0 +1,65 @@
+"""The settings that a user may give the output in place of the source's."""
+
+import json
+from dataclasses import replace as replace_fact
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.families import Decoder
+from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.layouts.checkpoint import Attachments, Description, Options, SideFile
+from ckptflow.source.side_files import GENERATION
+from ckptflow.storage import Place
+from ckptflow.storage.files import json_bytes, read_json
+
+KEYS = ("context_length", *TOKEN_IDS)
+_CONTEXT = "max_position_embeddings"
+
+
+def asked_in(options: Options) -> dict[str, Any]:
+    return {key: getattr(options, key) for key in KEYS if getattr(options, key) is not None}
+
+
+def changed(source: Description, options: Options) -> Description:
+    if not (asked := asked_in(options)):
+        return source
+    notes = [f"The output states {key}={value}, as asked." for key, value in asked.items()]
+    source = replace(source, notes=source.notes + notes)
+    if length := asked.pop("context_length", None):
+        source = _with_context(source, length)
+    return replace(source, attachments=_with_ids(source, asked)) if asked else source
+
+
+def _with_context(source: Description, length: int) -> Description:
+    arch, config = source.arch, source.attachments.hf_config
+    if isinstance(arch, Decoder) and not arch.learned_positions:
+        return replace(source, arch=replace_fact(arch, context_length=length))
+    text = _text_part(config)
+    if isinstance(arch, Decoder) or not (text.get("rope_parameters") or text.get("rope_theta")):
+        raise CkptflowError(
+            f"target.context_length needs a model with RoPE, and {source.path} shows none."
+        )
+    text[_CONTEXT] = length
+    return replace(
+        source, attachments=replace(source.attachments, hf_config_text=json.dumps(config))
+    )
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config
+
+
+def _with_ids(source: Description, ids: dict[str, Any]) -> Attachments:
+    config, files = source.attachments.hf_config, dict(source.attachments.side_files)
+    size = getattr(source.arch, "vocab_size", _text_part(config).get("vocab_size"))
+    for key, value in ids.items():
+        if type(size) is not int or max(value if isinstance(value, list) else [value]) >= size:
+            raise CkptflowError(f"target.{key}={value} is not in the vocabulary of {source.path}.")
+    _text_part(config).update(ids)
+    if file := files.get(GENERATION):  # which is what stops generation
+        generation = read_json(Place(file.path)) if file.path else json.loads(file.text)
+        files[GENERATION] = SideFile(text=json_bytes(generation | ids).decode())
+    return replace(source.attachments, side_files=files, hf_config_text=json.dumps(config | ids))

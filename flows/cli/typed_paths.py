@@ -1,0 +1,37 @@
+"""``${...}`` in paths that a user types. What it brings in, such as a file's name, stays text."""
+
+import re
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.storage import user_place
+
+PATHS = ("source.path", "source.base", "source.tokenizer", "output.root", "output.path")
+
+
+def escaped(value: Any) -> Any:
+    """So that resolving gives the same again."""
+    if isinstance(value, dict):
+        return {key: escaped(each) for key, each in value.items()}
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def resolved(key: str, text: str, config: dict[str, Any]) -> str:
+    """A source that exists under the very name is meant as it is."""
+    if "${" not in text:
+        return text
+    exists = key in PATHS and user_place(text).is_local and user_place(text).exists()
+    if exists and key.startswith("source."):
+        return text
+    try:
+        return str(OmegaConf.create(escaped(config) | {"_typed": text})["_typed"])
+    except (OmegaConfBaseException, RecursionError) as error:
+        if exists:
+            return text
+        why = str(error).partition("\n")[0]
+        raise CkptflowError(
+            f"{key}={text} cannot be resolved: {why}. For a plain ${{, write \\${{."
+        ) from None

@@ -1,0 +1,56 @@
+"""Shell completion of commands, keys and presets. In ~/.bashrc:
+
+  eval "$(ckptflow complete)"
+
+In zsh, run `autoload -U bashcompinit && bashcompinit` before it.
+"""
+
+import os
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+from flows.__main__ import COMMANDS
+
+_SET_UP = "complete -o default -o nospace -C 'ckptflow complete' ckptflow"
+_BOOLEAN = ("dry_run", "history", "overwrite", "dequantize", "stream", "checklist")
+
+
+def _candidates(before: list[str], word: str) -> list[str]:
+    """A whole one ends in a space. With none, the shell completes a file's name."""
+    if len(before) < 2:
+        return [f"{name} " for name in COMMANDS]
+    if word.startswith("-"):
+        return ["--help ", "--json ", "--quiet ", "--config-dir "]
+    from ckptflow.output.settings import CHOICES, LEVELS, SHORT_DTYPES
+    from flows.cli import config
+
+    key, has_value, _ = word.partition("=")
+    if not has_value:
+        takes_keys = before[1] in ("convert", "sample", "batch", "schedule") or len(before) > 2
+        keys = [*config.all_keys(), *(["batch"] if before[1] in ("batch", "schedule") else [])]
+        return [f"{each}=" for each in keys] if takes_keys else []
+    named = [path for flag, path in pairwise(before) if flag in ("-cd", "--config-dir")]
+    folders = [Path(each).expanduser() for each in (*named, os.environ.get(config.FOLDER)) if each]
+    values = [name for own in (config.BUILT_IN, *folders) for name in config.choices(key, own)]
+    values += LEVELS if key == "verify" else CHOICES.get(key.removeprefix("target."), ())
+    values += SHORT_DTYPES if key == "target.dtype" else ()
+    values += ("true", "false") if key.endswith(_BOOLEAN) else ()
+    return [f"{key}={value} " for value in values]
+
+
+def main() -> None:
+    if "COMP_LINE" not in os.environ:
+        print(__doc__ if len(sys.argv) > 1 else _SET_UP)
+        return
+    line = os.environ["COMP_LINE"][: int(os.environ.get("COMP_POINT", sys.maxsize))]
+    *before, word = line.split(" ")
+    # bash completes only what follows an equals sign, and passes that as its second argument.
+    done = len(word) - len(sys.argv[2].lstrip("=")) if len(sys.argv) > 2 else 0
+    for candidate in _candidates(list(filter(None, before)), word):
+        if candidate.startswith(word) and candidate.isprintable():
+            print(candidate[done:])
+
+
+if __name__ == "__main__":
+    main()
