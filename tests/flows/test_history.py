@@ -170,6 +170,7 @@ def test_a_temporary_server_has_a_secret(alone):
             assert "ckptflow:" not in " ".join(server.cmdline())
         finally:
             (alone.folder / "go").touch()
+        process.communicate(timeout=120)
     assert process.returncode == 0
 
 

@@ -125,6 +125,7 @@ def test_clean_leaves_what_a_run_holds_and_what_is_finished(shell):
             assert "Deleted" in shell.run("clean", ".", "--delete").stdout
         finally:
             (shell.folder / "go").touch()
+        process.communicate(timeout=120)
     assert process.returncode == 0 and listed["in_use"] == [str(shell.folder / "out")]
     assert len(listed["unfinished"]) == 2 and all(listed["unfinished"].values())
     assert not list(shell.folder.rglob("*.ckptflow"))
