@@ -22,7 +22,7 @@ from ckptflow.report.rank_picture import rank_picture
 from ckptflow.storage import Place
 from tasks import logs, meter
 
-_MOST_ROWS = 600
+_MOST_ROWS, _LONGEST_WORD = 600, 60
 _SECONDS_BETWEEN_UPDATES, _SECONDS_BETWEEN_LINES = 2, 10
 
 
@@ -76,7 +76,15 @@ def listing(rows: list[list[str]]) -> str:
 
 
 def _labelled(lines: words.Lines) -> str:
-    return "".join(f"- **{label}** {code(text)}\n" for label, text in lines[:_MOST_ROWS])
+    return "".join(f"- **{label}** {_fitted(text)}\n" for label, text in lines[:_MOST_ROWS])
+
+
+def _fitted(text: str) -> str:
+    """A long path cannot wrap, so it gets a block, which scrolls."""
+    if max(map(len, text.split()), default=0) <= _LONGEST_WORD:
+        return code(text)
+    fence = "```" + "`" * text.count("`")
+    return f"\n  {fence}\n  {printable(text)}\n  {fence}"
 
 
 def _keys_by_kind(description: Description) -> dict[str, str]:

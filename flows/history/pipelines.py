@@ -36,6 +36,11 @@ _job: ContextVar[Result] = ContextVar("job")
 _batch: ContextVar[tuple[batches.Batch, list[Result]] | None] = ContextVar("batch", default=None)
 
 
+def _callers_result(config: dict[str, Any]) -> Result:
+    """Dask pickles the flow's function with all that it names, and no ContextVar can be."""
+    return _job.get(Result(config))
+
+
 def _safe(label: str) -> str:
     """Prefect formats a run's name as a template, and bans some characters in names and tags."""
     return re.sub(r"[^\w.=+: -]", "_", label.replace("/", ":"))[-100:]
@@ -70,7 +75,7 @@ def _describe_plan(plan: Plan) -> None:
 @flow(name="convert", persist_result=False)
 def convert(config: dict[str, Any]) -> State[Any]:
     """Convert one checkpoint, verify it, and publish it."""
-    result, started = _job.get(Result(config)), Counter[str]()
+    result, started = _callers_result(config), Counter[str]()
     if recording.keeps_running.is_set():
         result.link = f"{access.ui_url()}/runs/flow-run/{flow_run.id}"
     with runs.tracked(started), watched() as watch:

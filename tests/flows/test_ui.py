@@ -20,7 +20,7 @@ def browsing(history):
     assert browser_path, "this test needs Chromium on the PATH"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=browser_path, args=QUIET)
-        page = browser.new_page(viewport={"width": 1280, "height": 1000})
+        page = browser.new_page(viewport={"width": 1280, "height": 1100})
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         requested = []
@@ -57,9 +57,12 @@ def test_a_run_page_shows_the_graph_and_the_artifacts(shell, history):
             page.goto(f"{history.url}/v2/artifacts/artifact/{ids[key]}")
             expect(page.locator("li code").first).to_be_visible()
             photograph(page, key)
-            assert not any(each.evaluate(STICKS_OUT) for each in page.locator("li code").all())
+            assert not any(
+                each.evaluate(STICKS_OUT)
+                for each in page.locator("li pre, li :not(pre) > code, li > code").all()
+            )
         expect(
-            page.get_by_text("to decoder.layers.N.self_attention.linear_qkv.weight")
+            page.locator("li code", has_text="decoder.layers.N.self_attention.linear_qkv.weight")
         ).to_have_count(3)
         page.goto(f"{history.url}/v2/artifacts/artifact/{ids['ranks']}")
         expect(picture := page.locator("img[src^='data:image/svg']")).to_be_visible()
