@@ -160,6 +160,8 @@ class Prefetcher:
                 done = min(len(data), len(memory))
                 memory[:done] = data[:done]
                 return done
+        if Place(path).stamp().version != version:  # a worker's listing may be of an earlier run
+            remote_storage(path).forget()
         if (stamp := Place(path).stamp()).version != version:
             raise replaced(path)
         if not self._unannounced or self._unannounced[0] != (path, stamp):

@@ -6,13 +6,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from prefect import State, flow, get_client
-from prefect.exceptions import Pause
+from prefect.exceptions import Abort, Pause
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
@@ -144,6 +145,8 @@ def run_job(result: Result) -> None:
     finally:
         _job.reset(token)
     if result.status == "waiting":  # the flow did not begin
+        if not meter.history_is_lost.is_set():
+            terminal.warn("The Prefect server did not take this run, so it is not in the history.")
         running.without_history(result)
 
 
@@ -151,7 +154,7 @@ def _call_the_flow(result: Result) -> None:
     options: dict[str, Any] = {"flow_run_name": _name(result)}
     if not result.error:
         options["task_runner"] = task_runner(result.config["runner"])
-    with meter.if_recorded():
+    with meter.if_recorded(), suppress(Abort):  # a run that was cancelled too late to stop
         convert.with_options(**options)(result.config, return_state=True)
 
 

@@ -51,3 +51,10 @@ def test_a_layout_string_an_expert_tp_and_skipped_parts(shell, hf_model):
     assert "source.skip=[vision]" in shell.error(*job)
     assert "the vision tower" in shell.run(*job, "source.skip=[vision]").stdout
     assert (shell.folder / "outputs/qwen3_5_vision/megatron_dist_novision").is_dir()
+
+
+def test_gguf_from_a_cached_plan(shell, hf_model):
+    job = ("convert", f"source.path={hf_model('llama3_tied')}", "target=gguf")
+    assert "Quantise with" in shell.run(*job, "output.path=a").stdout
+    shell.run(*job, "output.path=b")
+    assert sums(shell.folder / "a") == sums(shell.folder / "b")

@@ -252,3 +252,11 @@ def test_no_other_bucket_is_asked_unbidden(bucket, relay, llama, tmp_path):
         bucket.client.put_object(Bucket=f"own-{bucket.name}", Key=name, Body=data)
     assert ckptflow.open_checkpoint(f"s3://own-{bucket.name}").layout == "meta"
     assert {each.key.split("/")[1] for each, _ in relay.seen} == {f"own-{bucket.name}"}
+
+
+def test_odd_names_and_an_output_that_is_a_whole_bucket(bucket, llama, tmp_path):
+    odd, own = "a b+c%41/模型=1&x?", f"s3://whole-{bucket.name}"
+    there = ckptflow.convert(bucket.upload(llama, odd), bucket / f"{odd}-out/", "meta").path
+    bucket.client.create_bucket(Bucket=own.removeprefix("s3://"))
+    assert ckptflow.verify(ckptflow.convert(there, own).path).intact
+    assert ckptflow.diff(own, llama).same
