@@ -55,9 +55,11 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 		.judges/seaweedfs/bin/weed
 	$(BIN)/python -m benchmarks.run --baseline-python .venv-baseline/bin/python $(ARGS)
 
+# pip compiles no editable install, and under PYTHONDONTWRITEBYTECODE each command would do it anew.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q ckptflow conf flows tasks tests
 	touch $@
 
 .venv/installed-dev: .venv/installed
