@@ -4,7 +4,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-te test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel benchmark
+.PHONY: demo test lint test-te test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel \
+	environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -50,6 +51,10 @@ test-oldest: .venv/installed-dev .venv-oldest/installed
 # Install the wheel, and the last commit, each into a fresh environment, and run them there.
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -m install
+
+# All that the checks above install.
+environments: .venv/installed-dev .venv-mindspore/installed .venv-oldest/installed .judges/installed \
+		.judges/trainers/installed .judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
 
 benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed \
 		.judges/seaweedfs/bin/weed
