@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptflow
-from flows.cli import batches, config, job
+from flows.cli import config, globs, labels
 from tests import models, support
 from tests.stores.common import assert_converts_to, notes_of
 
@@ -129,7 +129,7 @@ def test_default_outputs_name_the_run_and_the_step(made, hf_model, tmp_path):
         whole: "checkpoint-5",
     }
     for path, name in names.items():
-        assert job.source_label(config.compose([f"source.path={path}"], None)) == name
+        assert labels.model(config.compose([f"source.path={path}"], None)) == name
 
 
 def test_a_glob_waits_for_steps_that_are_being_saved(made, tmp_path):
@@ -139,7 +139,7 @@ def test_a_glob_waits_for_steps_that_are_being_saved(made, tmp_path):
     (shutil.copytree(model, tmp_path / "runs/sft/checkpoint-9" / model.name) / ".metadata").unlink()
     patterns = ("grpo/global_step_*/actor", "sft/checkpoint-*")
     jobs = [config.compose([f"source.path='{tmp_path}/runs/{p}'"], None) for p in patterns]
-    assert {each["output"]["path"]: waits for each, waits in batches.expand(jobs)} == {
+    assert {each.config["output"]["path"]: each.waiting for each in globs.expand(jobs)} == {
         "outputs/grpo/global_step_10/actor/hf": "still being written",
         "outputs/grpo/global_step_9/actor/hf": "",
         "outputs/sft/checkpoint-10/hf": "",
