@@ -67,7 +67,9 @@ def test_a_run_page_shows_the_graph_and_the_artifacts(shell, history):
         page.goto(f"{history.url}/v2/artifacts/artifact/{ids['ranks']}")
         expect(picture := page.locator("img[src^='data:image/svg']")).to_be_visible()
         photograph(page, "ranks")
-        assert picture.evaluate("e => e.clientWidth / e.naturalWidth") > 0.9
+        # The page draws the picture anew as it loads, and the one that it drops has no width.
+        scale = eventually(lambda: picture.evaluate("e => e.clientWidth / e.naturalWidth"), 60)
+        assert scale > 0.9
 
 
 @pytest.mark.browser

@@ -256,7 +256,7 @@ def test_the_commands_a_glob_and_dask(bucket, shell, large, large_at_tp2, llama,
     assert "no bucket" in done.stderr
     export = bucket / "exports/checkpoint-2"
     assert "intact" in shell.run("verify", export).stdout
-    assert f"{export} (meta)" in shell.run("inspect", export).stdout
+    assert f"{export} (meta, iteration 2)" in shell.run("inspect", export).stdout
     assert "same model" in shell.run("diff", export, llama).stdout
     job = ("convert", f"source.path={bucket.upload(large, 'in')}", *TP2)
     planned = shell.run(*job, f"output.path={bucket / 'out'}", "dry_run=true").stdout
