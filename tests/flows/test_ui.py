@@ -98,7 +98,11 @@ def test_the_run_form_takes_a_job_as_the_manual_writes_it(alone):
         expect(editor).to_be_visible()
         photograph(page, "form")
         assert len(editor.inner_text().splitlines()) <= 4
-        editor.fill(json.dumps({"source.path": "model", "target.tp": 2, "target": "meta"}))
+        # The editor's own select-all: `fill` can lose its selection, and then keeps the old text.
+        editor.press("ControlOrMeta+a")
+        page.keyboard.insert_text(
+            json.dumps({"source.path": "model", "target.tp": 2, "target": "meta"})
+        )
         page.get_by_role("button", name="Submit").click()
         eventually((alone.folder / "outputs/model/meta_tp2/consolidated.01.pth").exists, 60)
 
