@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from statistics import NormalDist
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,8 +13,10 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick
 from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
+from ckptflow.tensors.casting import cast_into
 from ckptflow.tensors.computing import Computer
-from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
+from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, values
+from ckptflow.tensors.noise import noise
 from ckptflow.tensors.prefetch import Prefetcher, Step, to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
@@ -215,11 +216,13 @@ class Reader:
                 moved = base.reshape(-1, *old, *tensor.shape[1:]).swapaxes(1, 2)
                 out.reshape(moved.shape)[...] = moved  # splitting an axis always gives a view
             case Cast():
-                self._fill_cast(tensor, self.borrow(tensor.base, depth, depth + 1), out)
+                self.underflows += cast_into(
+                    out, self.borrow(tensor.base, depth, depth + 1), tensor
+                )
             case Zeros():
                 out[...] = 0
             case Noise():
-                out[...] = _noise(tensor)
+                out[...] = noise(tensor)
 
     def _operand(self, depth: int, tensor: Tensor) -> Array:
         out = np.empty(tensor.shape, BITS[tensor.dtype])
@@ -287,56 +290,3 @@ class Reader:
         member, crc_at = tensor.checksummed, tensor.remote.crc_at if tensor.remote else 0
         if self._log and member and crc_at and stop == member.offset + member.length:
             self._log.add(tensor.path, member.offset + crc_at, fetched(member.offset + crc_at, 4))
-
-    def _fill_cast(self, tensor: Cast, bits: Array, out: Array) -> None:
-        old = values(bits, tensor.base.dtype)
-        if bits.itemsize == 2:  # a look-up is several times faster than numpy's float16
-            _every_cast(tensor.base.dtype, tensor.dtype).take(bits, out=out, mode="wrap")
-        else:
-            out[...] = _rounded(old, tensor.dtype)
-        if tensor.dtype == "float32" and tensor.base.dtype != "float64":
-            return
-        # Comparing bits is many times faster than numpy's 16-bit floating point.
-        magnitude = out & _all_but_sign(tensor.dtype)
-        infinity = _rounded(np.array(np.inf), tensor.dtype)
-        if magnitude.max() >= infinity:
-            overflowed = old[(magnitude == infinity) & np.isfinite(old)]
-            if overflowed.size:
-                raise CkptflowError(
-                    f"{tensor.name} holds {float(overflowed[0]):g}, which becomes inf in "
-                    f"{tensor.dtype}. Use target.dtype=keep, or a dtype with a wider range."
-                )
-        before = np.count_nonzero(bits & _all_but_sign(tensor.base.dtype))
-        self.underflows += int(before - np.count_nonzero(magnitude))
-
-
-def _rounded(numbers: Array, dtype: str) -> Array:
-    """Through float32, which holds every 16-bit value exactly, and as torch rounds float64."""
-    with np.errstate(all="ignore"):
-        return numbers.astype(np.float32, copy=False).astype(numpy_dtype(dtype)).view(BITS[dtype])
-
-
-@cache
-def _every_cast(old: str, new: str) -> Array:
-    return _rounded(values(np.arange(1 << 16, dtype=np.uint16), old), new)
-
-
-def _all_but_sign(dtype: str) -> int:
-    return (1 << (8 * ITEM_SIZE[dtype] - 1)) - 1
-
-
-def _noise(tensor: Noise) -> Array:
-    """Sixteen random bits choose each value, so any stretch can be made without those before."""
-    first, skipped = divmod(tensor.start, 4)
-    generator = np.random.PCG64(tensor.seed)
-    generator.advance(first)
-    draws = generator.random_raw((skipped + tensor.size + 3) // 4).view(np.uint16)
-    table = _quantiles(tensor.dtype, tensor.mean, tensor.deviation)
-    return table.take(draws[skipped : skipped + tensor.size]).reshape(tensor.shape)
-
-
-@cache
-def _quantiles(dtype: str, mean: float, deviation: float) -> Array:
-    normal = NormalDist(mean, deviation)
-    points = np.array([normal.inv_cdf((i + 0.5) / 65536) for i in range(65536)], np.float32)
-    return _rounded(points, dtype)
