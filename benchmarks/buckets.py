@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.commands import Command, convert, flows
+from benchmarks.commands import Command, convert, flows, standing_server
 from benchmarks.measure import Measurement, measure
+from benchmarks.options import Options
+from benchmarks.tables import Runs, print_table
 
 SOURCE, OUTPUT, TP8 = "s3://models/in", "s3://models/out", "target=megatron_tp8"
 
@@ -29,14 +31,19 @@ def _by_way_of_a_disk(work: Path) -> Measurement:
     return Measurement(sum(seconds), max(peaks), sum(written))
 
 
-def compare(work: Path, repeats: int) -> dict[str, list[Measurement]]:
+def buckets(work: Path, options: Options) -> None:
+    with standing_server():
+        print_table("Bucket to bucket, TP 8", _compare(work, options.repeats))
+
+
+def _compare(work: Path, repeats: int) -> Runs:
     """The requests are counted in a run of their own, since counting them takes time."""
     (work / "store").mkdir(parents=True)
     shape = ("model=llama3_8b", "model.num_layers=4", "model.vocab_size=32000", "model.layout=hf")
     measure(flows("sample", *shape, f"output.path={work / 'in'}"))
     size = sum(path.stat().st_size for path in (work / "in").iterdir())
     command = [sys.executable, "-m", "tests.storage.servers", work / "store"]
-    runs: dict[str, list[Measurement]] = {"ckptflow": [], "download, convert, upload": []}
+    runs: Runs = {"ckptflow": [], "download, convert, upload": []}
     with subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:

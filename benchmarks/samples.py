@@ -1,0 +1,163 @@
+"""The sections that convert random models. Each is given an empty folder on the disk."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from benchmarks.commands import Command, convert, flows, standing_server
+from benchmarks.measure import bytes_read, measure
+from benchmarks.options import Options
+from benchmarks.tables import COPY, Contenders, Runs, print_table, print_warm, side_by_side
+
+TP4, NO_HISTORY = "target=megatron_tp4", "history=false"
+
+
+def _llama(folder: Path, layers: int = 6) -> Path:
+    keys = ("model=llama13b", f"model.num_layers={layers}", f"output.path={folder}")
+    measure(flows("sample", *keys))
+    return folder
+
+
+def _mixtral(folder: Path, facts: str) -> Path:
+    keys = [f"model.{fact}" for fact in f"model_type=mixtral experts_per_token=8 {facts}".split()]
+    measure(flows("sample", "model=tiny", *keys, f"output.path={folder}"))
+    return folder
+
+
+def _add_tokenizer(folder: Path) -> None:
+    """transformers' script wants one with a piece for each embedding row."""
+    script = """
+import sys
+from sentencepiece import sentencepiece_model_pb2 as pb
+model = pb.ModelProto(trainer_spec={"model_type": "BPE"}, normalizer_spec={"name": "identity"})
+for piece, kind in [("<unk>", 2), ("<s>", 3), ("</s>", 3)]:
+    model.pieces.add(piece=piece, type=kind)
+for number in range(31997):
+    model.pieces.add(piece=chr(0x20000 + number))
+open(sys.argv[1], "wb").write(model.SerializeToString())
+"""
+    measure([sys.executable, "-c", script, folder / "tokenizer.model"])
+
+
+def _copies(source: Path, output: Path) -> Contenders:
+    copy_and_compare = 'cp -r "$0" "$1" && for f in "$0"/*; do cmp "$f" "$1/${f##*/}"; done'
+    on_all_cores = [sys.executable, "-m", "benchmarks.verified_copy", source, output]
+    return {
+        COPY: (source, ["sh", "-ec", copy_and_compare, source, output]),
+        "a verified copy on all cores": (source, on_all_cores),
+    }
+
+
+def _both_ways(name: str, source: Path, output: Path, *keys: str) -> Contenders:
+    return {
+        name: (source, convert(source, output, *keys)),
+        f"{name}, `{NO_HISTORY}`": (source, convert(source, output, *keys, NO_HISTORY)),
+    }
+
+
+def warm(work: Path, options: Options) -> None:
+    meta, hf, megatron, output = _llama(work / "meta"), work / "hf", work / "tp4", options.in_memory
+    measure(convert(meta, hf, "target=hf", NO_HISTORY))
+    measure(convert(meta, megatron, TP4, NO_HISTORY))
+    commands = {
+        **_copies(meta, output),
+        **_both_ways("Meta to megatron_tp4", meta, output, TP4),
+        **_both_ways("Meta to hf", meta, output, "target=hf"),
+        **_both_ways("Meta to hf, cast to bf16", meta, output, "target=hf", "target.dtype=bf16"),
+        **_both_ways("hf to megatron_tp4", hf, output, TP4),
+        **_both_ways("hf to megatron_tp8", hf, output, "target=megatron_tp8"),
+        **_both_ways("hf to 1 GB shards", hf, output, "target.max_shard_size=1GB"),
+        **_both_ways("Megatron to hf", megatron, output, "target=hf"),
+    }
+    print_warm("Warm", commands, options)
+
+
+def scripts(work: Path, options: Options) -> None:
+    meta, hf, output = _llama(work / "meta"), work / "hf", options.in_memory
+    _add_tokenizer(meta)
+    measure(convert(meta, hf, "target=hf", NO_HISTORY))
+    script = [options.baseline, "-m", "transformers.models.llama.convert_llama_weights_to_hf"]
+    script += ["--input_dir", str(meta), "--num_shards", "2", "--llama_version", "2"]
+    usual = [sys.executable, "-m", "benchmarks.baselines"]
+    commands: Contenders = {
+        "transformers' script: Meta to hf": (meta, [*script, "--output_dir", output]),
+        "load everything: hf to TP 4": (hf, [*usual, "megatron", hf, output]),
+        "transformers' load and save: 1 GB shards": (hf, [*usual, "reshard", hf, output]),
+    }
+    print_table("The usual scripts", side_by_side(commands, output, options.repeats))
+
+
+def cold(work: Path, options: Options) -> None:
+    meta, output = _llama(work / "meta", layers=20), work / "out"
+    commands = _copies(meta, output) | {
+        "Meta to megatron_tp4": (meta, convert(meta, output, TP4)),
+        "Meta to hf": (meta, convert(meta, output, "target=hf")),
+    }
+    with standing_server():
+        print_table("Cold", side_by_side(commands, output, options.repeats, cold=True))
+
+
+def moe(work: Path, options: Options) -> None:
+    """6,144 experts' matrices of 0.7 MB each."""
+    sizes = "num_layers=16 num_experts=128 hidden_size=1024 ffn_size=352 num_heads=8 dtype=float16"
+    source, output = _mixtral(work / "moe", sizes), options.in_memory
+    commands = {
+        **_copies(source, output),
+        **_both_ways("to EP 8", source, output, "target=megatron", "target.ep=8"),
+        **_both_ways("to 1 GB shards", source, output, "target.max_shard_size=1GB"),
+    }
+    print_warm("16 layers of 128 experts", commands, options)
+
+
+def experts(work: Path, options: Options) -> None:
+    """DeepSeek-V3's numbers of layers and experts, with tiny tensors: the plan is all the cost."""
+    sizes = "num_layers=61 num_experts=256 hidden_size=16 ffn_size=8 num_heads=8"
+    source, output = _mixtral(work / "experts", sizes), options.in_memory
+    split = ("target=megatron", "target.tp=8", "target.ep=32")
+    commands = _both_ways("to TP 8 and EP 32", source, output, *split)
+    print_warm("61 layers of 256 tiny experts", commands, options)
+
+
+def reads(work: Path, options: Options) -> None:
+    from ckptflow import conversion, steps
+    from ckptflow.base.runner import Runner
+    from ckptflow.output.settings import Request, make_target
+    from ckptflow.source.settings import Source
+
+    model = conversion.read(origin := Source(path=str(_llama(work / "meta"))))
+    size = sum(stamp.size for stamp in model.description.files.values())
+    print("\n| TP | Bytes that `save` reads, over the source's |\n|--:|--:|")
+    for tp in (1, 2, 4, 8):
+        target = make_target("megatron", tp=tp)
+        request = Request(source=origin, target=target, output=str(options.in_memory))
+        planned = conversion.Conversion(request, Runner(), model)
+        with planned.destination.locked():
+            staging, before = steps.stage(planned.destination, planned.plan), bytes_read()
+            for slab in planned.plan.slabs:
+                steps.save(slab, staging)
+            print(f"| {tp} | {(bytes_read() - before) / size:.3f} |", flush=True)
+            shutil.rmtree(staging)
+
+
+def quick(work: Path, options: Options) -> None:
+    meta, done, tiny, output = _llama(work / "meta"), work / "done", work / "tiny", work / "out"
+    measure(flows("sample", "model=tiny", f"output.path={tiny}"))
+    small = convert(tiny, output, TP4)
+    answers: dict[str, tuple[Command, int]] = {
+        "`--help`": (flows("convert", "--help"), 0),
+        "a mistyped key": (flows("convert", "target.pt=4"), 1),
+        "`inspect`": (flows("inspect", meta), 0),
+        "`dry_run`": (convert(meta, output, TP4, "dry_run=true"), 0),
+        "importing Prefect": ([sys.executable, "-c", "from prefect import flow, task"], 0),
+        "an up-to-date rerun": (convert(meta, done), 0),
+    }
+    with standing_server():
+        measure(convert(meta, done))
+        runs: Runs = {
+            name: [measure(*each) for _ in range(options.repeats)] for name, each in answers.items()
+        }
+        both = _both_ways("a tiny conversion", tiny, output, TP4)
+        runs |= side_by_side(both, output, options.repeats)
+    new_home = ["sh", "-c", 'PREFECT_HOME=$(mktemp -d -p "$0") exec "$@"', work, *small]
+    alone: Contenders = {"with no server": (tiny, small), "the first ever": (tiny, new_home)}
+    print_table("Fixed costs", runs | side_by_side(alone, output, options.repeats))
