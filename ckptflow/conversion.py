@@ -10,8 +10,8 @@ from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Job, Runner
 from ckptflow.base.text import printable, shell_word
-from ckptflow.base.threads import even_runs, far_apart
-from ckptflow.checks import earlier, logits, published
+from ckptflow.base.threads import far_apart
+from ckptflow.checks import earlier, logits, published, read_back
 from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
 from ckptflow.families import Opaque
@@ -212,27 +212,25 @@ class Conversion:
     ) -> tuple[dict[str, FileRecord], Verification]:
         """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
         request, runner, plan = self.request, self.runner, self.plan
-        comparison, groups = None, []
+        comparison, unknown = None, []
         if request.verify != "none":
             comparison = runner.call(steps.reopen, folder, self.model, plan.output, plan.dtype)
-            unknown = (tensor for tensor in comparison.tensors() if tensor not in known)
-            groups = digest_groups(unknown, 2 * request.slab_bytes)
+            unknown = [t for t in dict.fromkeys(comparison.tensors()) if t not in known]
         Place(folder).kind()  # one listing for all the stamps
-        stamped = stamps(Place(folder, name) for name in plan.sizes)
-        largest_first = sorted(to_sum, key=lambda name: -plan.sizes[name])
-        sums = [
-            Job(steps.checksum, (folder, names), sum(map(plan.sizes.__getitem__, names)), stamped)
-            for names in even_runs(largest_first, plan.sizes.__getitem__, request.slab_bytes // 4)
-        ]
-        digests = [
-            Job(steps.digest, (group,), sum(t.nbytes for t in group), stamped | plan.source.files)
-            for group in groups
-        ]
-        results = runner.map("verify" if comparison else "checksum", sums + digests)
-        files = {name: file for some in results[: len(sums)] for name, file in some.items()}
+        read = stamps(Place(folder, name) for name in plan.sizes) | plan.source.files
+        sizes = {name: plan.sizes[name] for name in to_sum}
+        lanes = None if runner.across_hosts else runner.workers
+        shares, others = read_back.shares(folder, sizes, unknown, lanes, request.slab_bytes // 4)
+        groups = digest_groups(others, 2 * request.slab_bytes)
+        jobs = [Job(steps.checksum, (folder, share), share.nbytes, read) for share in shares]
+        jobs += [Job(steps.digest, (g,), sum(t.nbytes for t in g), read) for g in groups]
+        results = runner.map("verify" if comparison else "checksum", jobs)
+        sums, digests = results[: len(shares)], results[len(shares) :]
+        files = {name: file for each in sums for name, file in each.files.items()}
         if comparison is None:
             return files, Verification("none", "unverified")
-        known = known | matched(groups, results[len(sums) :])
+        known = known | matched(groups, digests)
+        known |= matched([share.tensors for share in shares], [each.digests for each in sums])
         return files, runner.call(steps.verify, request, folder, comparison, known, runner.tick)
 
     def _manifest(

@@ -8,11 +8,11 @@ from ckptflow.checks import exact, logits
 from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
+from ckptflow.checks.read_back import checksum
 from ckptflow.checks.source import check_source
 from ckptflow.families import Opaque
 from ckptflow.layouts.checkpoint import Model
-from ckptflow.output import manifest
-from ckptflow.output.manifest import FileRecord, Verification
+from ckptflow.output.manifest import Verification
 from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
 from ckptflow.output.slabs import Receipt, save, write_the_rest
@@ -38,13 +38,6 @@ def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: 
     """Check the source's CRCs, and write the headers, zip directories and small files."""
     check_crcs(model, receipts, tick)
     write_the_rest(plan, receipts, Place(staging), tick)
-
-
-def checksum(folder: str, names: list[str], tick: Tick) -> dict[str, FileRecord]:
-    """SHA-256 of some files."""
-    Place(folder).storage.forget()  # a worker may have listed it before it was sealed
-    Place(folder).kind()
-    return {name: manifest.checksum(Place(folder, name), tick) for name in names}
 
 
 def verify(

@@ -29,6 +29,17 @@ def even_runs(things: list[T], size_of: Callable[[T], int], batch_bytes: int) ->
     return list(runs.values())
 
 
+def dealt(things: list[T], size_of: Callable[[T], int], lanes: int) -> list[list[T]]:
+    """At most ``lanes`` heaps of about one size: the largest thing left goes to the lowest."""
+    heaps: list[list[T]] = [[] for _ in range(lanes)]
+    heights = [0] * lanes
+    for thing in sorted(things, key=size_of, reverse=True):
+        lowest = heights.index(min(heights))
+        heaps[lowest].append(thing)
+        heights[lowest] += size_of(thing)
+    return [heap for heap in heaps if heap]
+
+
 def far_apart(things: list[T], lanes: int) -> list[T]:
     """An order in which those that run together come from distant parts of the list.
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptflow.base import limits
@@ -139,12 +139,21 @@ def pieces_of(path: Place) -> Iterator[bytes]:
 
 def hash_of(path: Place, algorithm: str = "sha256", tick: Tick = no_tick) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
+    feed(digest.update, path, 0, path.size(), tick)
+    return digest.hexdigest()
+
+
+def feed(
+    update: Callable[[memoryview], None], path: Place, start: int, stop: int, tick: Tick
+) -> None:
+    """Give a stretch of a file to a hash."""
     memory = memoryview(bytearray(BLOCK_BYTES))
     with path.open() as file:
-        while length := file.readinto(memory):
-            digest.update(memory[:length])
+        file.seek(start)
+        while length := file.readinto(memory[: stop - start]):
+            update(memory[:length])
             tick(length)
-    return digest.hexdigest()
+            start += length
 
 
 def write_small(path: Place, data: bytes) -> None:

@@ -10,11 +10,12 @@ import time
 from functools import partial
 from pathlib import Path
 
+from ckptflow.checks import read_back
 from ckptflow.containers import safetensors
 from ckptflow.storage import files, lease
 from tasks import meter
 
-real_write, real_read, real_rename, calls = os.pwrite, os.preadv, Path.rename, itertools.count(1)
+real_write, real_feed, real_rename, calls = os.pwrite, files.feed, Path.rename, itertools.count(1)
 
 
 def write(fault, number, descriptor, data, offset):
@@ -47,12 +48,10 @@ def forbidden_read(*_):
     raise AssertionError("weights were read")
 
 
-def read_headers_only(descriptor, buffers, offset):
-    """Hashing a file reads it in whole blocks."""
-    name = Path(f"/proc/self/fd/{descriptor}").readlink()
-    if name.suffix in (".pt", ".safetensors") and len(buffers[0]) >= files.BLOCK_BYTES:
+def hash_no_weights(update, path, *stretch):
+    if path.name.endswith((".pt", ".safetensors")):
         forbidden_read()
-    return real_read(descriptor, buffers, offset)
+    real_feed(update, path, *stretch)
 
 
 def arrange(fault, number):
@@ -60,7 +59,7 @@ def arrange(fault, number):
     if fault == "kill_publishing":
         Path.rename = die_publishing
     if fault == "unreadable":
-        os.preadv = read_headers_only
+        files.feed = read_back.feed = hash_no_weights
         files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
     if fault == "short_lease":
         lease.SECONDS_TO_EXPIRE = number
