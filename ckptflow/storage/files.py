@@ -12,7 +12,7 @@ from ckptflow.base.runner import Tick, no_tick
 from ckptflow.storage.base import File, Stamp
 from ckptflow.storage.place import Place, storage_of
 
-BLOCK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the hash and the write
+BLOCK_BYTES = 2 << 20  # fits a CPU's cache, yet the Python work for each block is small beside it
 _OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -147,7 +147,7 @@ def feed(
     update: Callable[[memoryview], None], path: Place, start: int, stop: int, tick: Tick
 ) -> None:
     """Give a stretch of a file to a hash."""
-    memory = memoryview(bytearray(BLOCK_BYTES))
+    memory = memoryview(bytearray(min(BLOCK_BYTES, stop - start)))
     with path.open() as file:
         file.seek(start)
         while length := file.readinto(memory[: stop - start]):
