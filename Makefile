@@ -4,8 +4,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-te test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel \
-	environments benchmark
+.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-trainers test-s3 test-gguf \
+	test-browser test-mindspore test-oldest test-wheel environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -19,6 +19,18 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# History, resuming, batches and schedules, as commands against real Prefect servers.
+test-flows: .venv/installed-dev
+	$(BIN)/python -m pytest -m flows --numprocesses 2 --dist loadfile
+
+# Each family and split in megatron-core.
+test-megatron: .venv/installed-dev
+	$(BIN)/python -m pytest -m megatron --numprocesses 2 --dist loadfile
+
+# Seeded damage to headers, configs and shards.
+test-mutations: .venv/installed-dev
+	$(BIN)/python -m pytest -m mutations --numprocesses 2
 
 # Megatron built from Transformer Engine's classes, in two releases of megatron-core.
 test-te: .venv/installed-dev .judges/installed

@@ -31,6 +31,7 @@ def flip(path, bit):
     support.overwrite(path, at, bytes([path.read_bytes()[at] ^ 1 << bit % 8]))
 
 
+@pytest.mark.mutations
 @pytest.mark.parametrize("crcs", [True, False])
 def test_no_bit_of_a_zips_directory_can_swap_its_members(tmp_path, crcs):
     tensors = {f"t{number}": torch.full((48,), float(number)) for number in range(4)}

@@ -25,6 +25,8 @@ from tests.containers.test_mutations import ODD_VALUES, ROUNDS, mutated
 from tests.stores.common import case, copied
 from tests.stores.conftest import made  # noqa: F401
 
+pytestmark = pytest.mark.mutations
+
 # ruff: noqa: F811
 
 SMALL = {"world": 2, "layers": 1, "hidden": 8, "ffn": 6, "heads": 2, "kv_heads": 1, "vocab": 19}

@@ -25,6 +25,8 @@ from tests import models, support
 from tests.layouts.megatron import test_stacks as stacks
 from tests.support import TARGETS, verify_folder
 
+pytestmark = pytest.mark.mutations
+
 ROUNDS = 120
 ODD_VALUES = [
     None, True, False, 0, 1, 2, 3, -1, 4096, 1 << 31, 1 << 64, 10**400, 0.5, 6.0, 1e308,

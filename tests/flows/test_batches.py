@@ -10,6 +10,8 @@ from ckptflow.layouts.megatron.folders import still_being_written
 from ckptflow.storage import Place
 from tests.flows.harness import SMALL_SLABS, eventually, free_port, sums
 
+pytestmark = pytest.mark.flows
+
 NIGHTLY = """
 interval: 5s
 jobs:

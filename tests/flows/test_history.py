@@ -19,6 +19,8 @@ from tests.flows.test_batches import save_iteration, write_batch
 from tests.flows.test_resume import JOB, MIDWAY, held, saves
 from tests.source.test_hub import serving
 
+pytestmark = pytest.mark.flows
+
 
 def artifacts_of(history, run):
     return {each["key"]: each["data"] for each in history.of("artifacts", run)}

@@ -7,6 +7,8 @@ import pytest
 import ckptflow
 from tests.flows.harness import SMALL_SLABS, eventually, is_gone, sums
 
+pytestmark = pytest.mark.flows
+
 JOB = ("convert", "source.path=model", "target=megatron_tp2", "output.path=out", SMALL_SLABS)
 ONE_AT_A_TIME = "runner.workers=1"
 MIDWAY = 70  # of some 150 writes

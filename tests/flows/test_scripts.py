@@ -17,6 +17,8 @@ from tests.flows.harness import manifest, sums
 from tests.flows.test_batches import save_iteration, write_batch
 from tests.flows.test_resume import JOB, held
 
+pytestmark = pytest.mark.flows
+
 PLAIN = ("convert", "source.path=model", "history=false")
 
 

@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 import ckptflow
 from tests import support
 from tests.flows.harness import SMALL_SLABS, manifest, sums
 from tests.source import computed_files
+
+pytestmark = pytest.mark.flows
 
 
 def test_a_merge_is_the_same_with_every_runner_and_follows_its_base(shell):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.flows.harness import ROOT, manifest
 
+pytestmark = pytest.mark.flows
+
 # Uses every name of docs/python.md, and prints what a caller could see.
 PROGRAM = """
 import json, sys

@@ -8,6 +8,8 @@ import torch
 import ckptflow
 from tests import models
 
+pytestmark = pytest.mark.megatron
+
 
 def divisors(number):
     return [n for n in range(1, number + 1) if number % n == 0]

@@ -15,6 +15,8 @@ from tests.layouts.megatron import judge
 from tests.layouts.megatron.cases import AT_ANY_ETP, TOLERANCE, WITH_EXPERTS, WITH_MTP, Case, each
 from tests.layouts.megatron.judge import Split
 
+pytestmark = pytest.mark.megatron
+
 # Between them, these have every tensor whose name or split depends on the norm naming.
 NAMINGS = ["deepseek_v3_mtp", "moonlight", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"]
 NAMINGS += ["qwen2_moe_sparse", "gpt2", "gemma3", "qwen2_value"]

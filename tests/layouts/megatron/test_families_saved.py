@@ -10,6 +10,8 @@ from tests.layouts.megatron import judge
 from tests.layouts.megatron.cases import Case, assert_same_logits, assert_same_weights, each
 from tests.layouts.megatron.judge import Split
 
+pytestmark = pytest.mark.megatron
+
 # "dist" is here the format that Megatron saves, and "grouped" is its GroupedMLP.
 SAVED = {
     Split(tp=2): [

@@ -17,6 +17,8 @@ from tests import models
 from tests.layouts.megatron import judge
 from tests.layouts.megatron.judge import TOKENS, Split
 
+pytestmark = pytest.mark.megatron
+
 # Each is a model, a format, then "local" for those norm names, "grouped" for GroupedMLP, and
 # "singleton" for the torch_dist variant with a key for each layer, expert and half of fc1.
 SAVED = {
