@@ -13,11 +13,10 @@ from msgspec import Struct
 
 from ckptflow.base.runner import Tick
 from ckptflow.base.threads import dealt, even_runs
-from ckptflow.checks.fingerprint import digest
+from ckptflow.checks.fingerprint import digest, digest_groups, matched
 from ckptflow.output.manifest import FileRecord
 from ckptflow.storage import Place
 from ckptflow.storage.files import feed
-from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
 _STRIDE = 32 << 20  # of a file, before the next file has its turn
@@ -79,16 +78,16 @@ def checksum(folder: str, share: Share, tick: Tick) -> Sums:
     due = defaultdict(list)
     for tensor, depth in zip(share.tensors, share.depths, strict=True):
         due[min(int(depth * turns), turns - 1)].append(tensor)
-    follower, following = ThreadPoolExecutor(1), []
-    digests: Digests = {}
+    follower, groups, following = ThreadPoolExecutor(1), [], []
     try:
         for turn in range(turns):
             for name, stamp in stamps.items():
                 start, stop = stamp.size * turn // turns, stamp.size * (turn + 1) // turns
                 feed(hashes[name].update, Place(folder, name), start, stop, tick)
-            following.append(follower.submit(digest, due[turn], tick))
-        for turn, future in enumerate(following):
-            digests.update(zip(due[turn], future.result(), strict=True))
+            for group in digest_groups(due[turn], 2 * _STRIDE):
+                groups.append(group)
+                following.append(follower.submit(digest, group, tick))
+        digests = matched(groups, [future.result() for future in following])
     finally:
         follower.shutdown(cancel_futures=True)
     files = {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}

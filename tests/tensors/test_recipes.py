@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ckptflow import CkptflowError
 from ckptflow.tensors import recipes, stream
-from ckptflow.tensors.dtypes import values
+from ckptflow.tensors.dtypes import numpy_dtype, values
 from ckptflow.tensors.recipes import Noise, Stored
 from ckptflow.tensors.stream import Reader
 
@@ -125,6 +125,34 @@ def test_a_shift_rounds_as_torch_does(tmp_path, dtype, by):
     with Reader() as reader:
         bits = reader.read(recipes.shift(stored(numbers, tmp_path / "t"), by))
     assert torch.equal(torch.from_numpy(bits).view(dtype), numbers + by)
+
+
+@pytest.mark.parametrize("old", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("new", ["float16", "bfloat16", "float32"])
+def test_a_cast_gives_each_nan_the_bits_that_ml_dtypes_does(tmp_path, old, new):
+    """Earlier releases cast with it, and their outputs must still verify."""
+    patterns = np.arange(1 << 16, dtype=np.uint32)
+    patterns = patterns << 16 | 1 if old == "float32" else patterns.astype(np.uint16)
+    with np.errstate(invalid="ignore"):
+        nans = values(patterns[np.isnan(values(patterns, old))], old)
+        expected = nans if old == new else nans.astype(np.float32).astype(numpy_dtype(new))
+    nans.tofile(tmp_path / "t")
+    recipe = recipes.cast(Stored(old, nans.shape, str(tmp_path / "t"), 0, (1,)), new, "t")
+    with Reader() as reader:
+        assert reader.read(recipe).tobytes() == expected.tobytes()
+
+
+def test_a_cast_fills_a_scalar_and_a_band_of_columns(tmp_path):
+    numbers = torch.tensor([1.3, 0, -6e-8, -2.7, float("inf"), 3e-5], dtype=torch.float16)
+    matrix = Stored("float16", (3, 2), stored(numbers, tmp_path / "t").path, 0, (2, 1))
+    band = recipes.cast(matrix, "bfloat16", "t")
+    scalar = Stored("float16", (), matrix.path, 4, ())
+    with Reader() as reader:
+        both = reader.read(recipes.Concat("bfloat16", (3, 4), (band, band), 1))
+        one = reader.read(recipes.cast(scalar, "bfloat16", "t"))
+    expected = numbers.bfloat16().reshape(3, 2)
+    assert torch.equal(torch.from_numpy(both).view(torch.bfloat16), expected.repeat(1, 2))
+    assert torch.from_numpy(one).view(torch.bfloat16) == expected[1, 0]
 
 
 def test_a_cast_that_overflows_names_the_tensor(tmp_path):
