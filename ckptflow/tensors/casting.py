@@ -41,7 +41,7 @@ def _half_to_bfloat(out: Array, bits: Array) -> None:
     """Moving the fields of a normal number takes half the time of a look-up."""
     np.add(bits, 0x0400, out=out)
     out &= 0x7800
-    unusual = out == 0  # the exponent is all zeros or all ones
+    unusual = np.flatnonzero(out == 0)  # the exponent is all zeros or all ones
     np.right_shift(bits, 3, out=out)
     out &= 1  # a tie rounds to the even neighbour
     out += 3
@@ -50,7 +50,7 @@ def _half_to_bfloat(out: Array, bits: Array) -> None:
     signed >>= 3  # three bits of the fraction go
     out &= 0x8FFF  # and so do the copies of the sign
     out += (127 - 15) << 7  # the exponent's bias
-    out[unusual] = _every_cast("float16", "bfloat16")[bits[unusual]]
+    out.flat[unusual] = _every_cast("float16", "bfloat16")[bits.flat[unusual]]
 
 
 def rounded(numbers: Array, dtype: str) -> Array:
