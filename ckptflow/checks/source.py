@@ -5,6 +5,7 @@ import re
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
+from ckptflow.base.units import count
 from ckptflow.checks.distance import distance
 from ckptflow.containers import mindspore
 from ckptflow.layouts.checkpoint import Model
@@ -47,7 +48,7 @@ def drift_warnings(drift: dict[str, float]) -> list[str]:
         return []
     worst = max(drift, key=drift.__getitem__)
     return [
-        f"Replicas of {len(drift)} tensors differ between the source's ranks, by up to "
+        f"Replicas of {count(len(drift), 'tensor')} differ between the source's ranks, by up to "
         f"{drift[worst]:.3g} ({worst}). Rank 0's were taken."
     ]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.units import count
 from ckptflow.layouts.base import PaddedVocabulary
 from ckptflow.layouts.checkpoint import SIDECAR
 from ckptflow.tensors.recipes import Tensor, narrow
@@ -51,8 +52,8 @@ def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> V
     notes, warnings = [], []
     if kept < padded.rows:
         notes.append(
-            f"Trimmed {padded.rows - kept:,} rows of padding, to the vocabulary of {kept:,} "
-            f"(from {origin})."
+            f"Trimmed {count(padded.rows - kept, 'row')} of padding, to the vocabulary of "
+            f"{kept:,} (from {origin})."
         )
     if not proven:
         why = "they differ from the padding after them"

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.units import count
 from ckptflow.containers.base import KeyPath
 from ckptflow.containers.distributed import INDEX, Index
 from ckptflow.containers.state_dict import NESTS
@@ -50,7 +51,7 @@ class Dcp(Store):
             )
         tensors = index.tensors(names.__contains__)
         refuse_copied_files(tensors.values())
-        notes.append(f"Joined a distributed checkpoint of {len(files) - 1} files.")
+        notes.append(f"Joined a distributed checkpoint of {count(len(files) - 1, 'file')}.")
         if optimizers or any(folder.parent.glob(f"optim*/{INDEX}")):
             notes.append(OPTIMIZER_NOTE)
         if others := [key for key in index.shapes if key not in names and key not in optimizers]:

@@ -7,6 +7,7 @@ import msgspec
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, bullets
+from ckptflow.base.units import count
 from ckptflow.containers import safetensors
 from ckptflow.containers.base import MalformedError, damage_reported, damaged, whole_numbers
 from ckptflow.containers.chunks import Chunks, tile
@@ -42,7 +43,7 @@ class ShardedSafetensors(Store):
         ways = {len(held) for key, held in chunks.items() if key.endswith("weight")}
         if len(ways) != 1 or not _has_every_rank_and_part(files):
             require_every_file(files)
-        notes.append(f"Joined the sharded safetensors of {rank_count(files)} ranks.")
+        notes.append(f"Joined the sharded safetensors of {count(rank_count(files), 'rank')}.")
         if (files[0].parent.parent / "optim").is_dir():
             notes.append(OPTIMIZER_NOTE)
         return {key: _whole(key, held) for key, held in chunks.items()}

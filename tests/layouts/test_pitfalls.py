@@ -123,6 +123,7 @@ def test_llama_3_is_merged_by_llama_2s_rules(llama, tmp_path, axis):
     out = ckptflow.convert(theirs, tmp_path / "out")
     models.assert_same_tensors(models.saved_tensors(out.path), models.saved_tensors(llama))
     assert out.manifest["source"]["replica_drift"] == {"final_norm": pytest.approx(1e-3, rel=1e-3)}
+    assert "Replicas of 1 tensor differ" in str(out.manifest["warnings"])
     assert "by up to 0.001 (final_norm)" in str(out.manifest["warnings"])
     message = refusal(theirs, tmp_path, replica_tolerance=1e-4)
     assert "consolidated.01.pth: norm.weight" in message

@@ -103,6 +103,7 @@ def test_the_model_is_found_in_any_nest_and_needs_no_config_if_unknown(tmp_path,
     dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
     out = ckptflow.convert(tmp_path / "in", tmp_path / "out")
     models.assert_same_tensors(models.saved_tensors(out.path), WEIGHTS)
+    assert "Joined a distributed checkpoint of 1 file." in out.manifest["notes"]
 
 
 def test_tensors_outside_the_model_are_named(tmp_path):

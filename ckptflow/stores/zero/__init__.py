@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO, stages 1 to 3: fp32 masters in flat groups, cut over the ranks."""
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.base.units import count
 from ckptflow.storage import Place
 from ckptflow.stores.base import OPTIMIZER_NOTE, Store
 from ckptflow.stores.zero import folders, masters
@@ -40,8 +41,8 @@ class Zero(Store):
             trained = masters.at_stage_3(model, partitions)
             frozen = masters.frozen_at_stage_3(model, model_files)
         notes.append(
-            f"Joined the master weights of {len(partitions)} ranks of ZeRO stage {stage}, not the "
-            "16-bit working weights. A cast by target.dtype gives those."
+            f"Joined the master weights of {count(len(partitions), 'rank')} of ZeRO stage {stage}, "
+            "not the 16-bit working weights. A cast by target.dtype gives those."
         )
         notes.append(OPTIMIZER_NOTE)
         return _with_aliases(model, trained | _widened(frozen, trained, notes))
