@@ -118,6 +118,20 @@ def experts(work: Path, options: Options) -> None:
     print_warm("61 layers of 256 tiny experts", commands, options)
 
 
+def deepseek(work: Path, options: Options) -> None:
+    """The real widths, with one dense layer, one layer of 32 experts and the MTP layer."""
+    source, output = work / "deepseek", work / "out"
+    facts = ("model.num_layers=2", "model.dense_layers=1", "model.num_experts=32")
+    measure(flows("sample", "model=deepseek_v3", *facts, f"output.path={source}"))
+    split = ("target=megatron", "target.tp=2", "target.ep=8", "target.etp=1")
+    commands = _copies(source, output) | {
+        "to megatron_dist": (source, convert(source, output, "target=megatron_dist")),
+        "to TP 2, EP 8 and ETP 1": (source, convert(source, output, *split)),
+    }
+    with standing_server():
+        print_table("DeepSeek-V3", side_by_side(commands, output, options.repeats, cold=True))
+
+
 def reads(work: Path, options: Options) -> None:
     from ckptflow import conversion, steps
     from ckptflow.base.runner import Runner
