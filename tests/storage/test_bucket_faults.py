@@ -104,6 +104,25 @@ def test_another_conversion_clears_what_a_failed_one_left(
     assert_whole_and_tidy(bucket, support.convert(llama, tmp_path, "hf"), tmp_path)
 
 
+@pytest.mark.parametrize("moment", ["beginning uploads", "completing"])
+def test_an_upload_whose_reply_is_lost_is_not_left_open(
+    bucket, relay, large, large_at_tp2, tmp_path, monkeypatch, moment
+):
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=lambda _: None))
+    lost = set()
+
+    def lose_the_first_for_each_key(request):
+        if KILLS[moment][1](request) and request.key not in lost:
+            lost.add(request.key)
+            return "lost"
+        return None
+
+    relay.meddle = lose_the_first_for_each_key
+    ckptflow.convert(large, bucket / "out", "megatron", tp=2)
+    assert {"/staging-" in key for key in lost} == {True, False}  # staged, and published
+    assert_whole_and_tidy(bucket, large_at_tp2, tmp_path)
+
+
 @pytest.mark.parametrize("fault", [503, 429, "cut", "lost"])
 def test_every_fifth_reply_fails(bucket, relay, large, large_at_tp2, tmp_path, monkeypatch, fault):
     monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=lambda _: None))

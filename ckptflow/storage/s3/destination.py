@@ -191,6 +191,7 @@ class BucketDestination:
                 with suppress(CkptflowError):
                     self._abort_copies(journal)
                 raise
+        self._abort_copies(journal)  # a request whose reply was lost has begun an upload twice
         self._delete([f"{self._work}/{_JOURNAL}"])
         return self._stamps(self.path, journal.new.keys() & self._storage.walk(self.path))
 
