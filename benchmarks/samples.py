@@ -7,7 +7,15 @@ from pathlib import Path
 from benchmarks.commands import Command, convert, flows, standing_server
 from benchmarks.measure import bytes_read, measure
 from benchmarks.options import Options
-from benchmarks.tables import COPY, Contenders, Runs, print_table, print_warm, side_by_side
+from benchmarks.tables import (
+    COPY,
+    Contenders,
+    Runs,
+    print_cold,
+    print_table,
+    print_warm,
+    side_by_side,
+)
 
 TP4, NO_HISTORY = "target=megatron_tp4", "history=false"
 
@@ -93,8 +101,7 @@ def cold(work: Path, options: Options) -> None:
         "Meta to megatron_tp4": (meta, convert(meta, output, TP4)),
         "Meta to hf": (meta, convert(meta, output, "target=hf")),
     }
-    with standing_server():
-        print_table("Cold", side_by_side(commands, output, options.repeats, cold=True))
+    print_cold("Cold", commands, output, options)
 
 
 def moe(work: Path, options: Options) -> None:
@@ -128,8 +135,7 @@ def deepseek(work: Path, options: Options) -> None:
         "to megatron_dist": (source, convert(source, output, "target=megatron_dist")),
         "to TP 2, EP 8 and ETP 1": (source, convert(source, output, *split)),
     }
-    with standing_server():
-        print_table("DeepSeek-V3", side_by_side(commands, output, options.repeats, cold=True))
+    print_cold("DeepSeek-V3", commands, output, options)
 
 
 def reads(work: Path, options: Options) -> None:

@@ -34,6 +34,11 @@ def print_warm(title: str, commands: Contenders, options: Options) -> None:
         print_table(title, side_by_side(commands, options.in_memory, options.repeats))
 
 
+def print_cold(title: str, commands: Contenders, output: Path, options: Options) -> None:
+    with standing_server():
+        print_table(title, side_by_side(commands, output, options.repeats, cold=True))
+
+
 def print_table(title: str, runs: Runs) -> None:
     medians = {name: statistics.median(run.seconds for run in runs[name]) for name in runs}
     header = [title, "Seconds", "Peak MiB", *([f"Over {COPY}"] if COPY in runs else [])]
