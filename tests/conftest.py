@@ -1,9 +1,5 @@
-import io
 import os
 import shutil
-import subprocess
-import sys
-import tarfile
 from pathlib import Path
 
 # Before Prefect or transformers is imported by any test.
@@ -13,9 +9,7 @@ import pytest
 
 from ckptflow import steps
 from tests import models
-from tests.flows.harness import ROOT
-
-RELEASE = "7b656e331d40107fa71e059f4f23bacb05c4911b"  # 0.1.0
+from tests.release.releases import COMMITS, check_out
 
 
 @pytest.fixture(scope="session")
@@ -33,31 +27,15 @@ def hf_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def release_code(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"These tests need the whole git history: {archive.stderr}"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
+def releases(tmp_path_factory):
+    """Each release by its version."""
+    return {version: check_out(version, tmp_path_factory.mktemp("release")) for version in COMMITS}
 
 
-@pytest.fixture(scope="session")
-def in_release(release_code):
-    """``in_release(calls)`` has the release run ``convert(**call)`` for each."""
-    program = """
-import ast, sys, ckptflow
-assert ckptflow.__version__ == "0.1.0" and ckptflow.__file__.startswith(sys.argv[1])
-for call in ast.literal_eval(sys.argv[2]):
-    ckptflow.convert(**call)
-"""
-
-    def convert(*calls):
-        plain = [{k: str(v) if hasattr(v, "parent") else v for k, v in c.items()} for c in calls]
-        command = [sys.executable, "-c", program, release_code, repr(plain)]
-        subprocess.run(command, cwd=release_code, check=True)
-
-    return convert
+@pytest.fixture(scope="session", params=COMMITS)
+def release(request, releases):
+    """Runs the test once for each release."""
+    return releases[request.param]
 
 
 @pytest.fixture

@@ -285,10 +285,11 @@ def test_a_served_batch_does_what_its_form_and_its_buttons_say(alone):
         assert state(run)["name"] == "1 converted"
 
 
-def test_a_deployment_that_the_release_stored_still_reads(release_code):
-    program = "import json; from flows.support.config import compose\n"
+def test_a_deployment_that_the_release_stored_still_reads(release):
+    package = "support" if release.version == "0.1.0" else "cli"
+    program = f"import json; from flows.{package}.config import compose\n"
     program += "print(json.dumps(compose(['model=tiny', 'target=megatron_tp2'])))"
-    stored = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=release_code))
+    stored = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=release.code))
     (job,) = batches.resolve([stored], [], None, "the form")
     assert (job["model"]["name"], job["model"]["num_heads"]) == (
         "tiny",

@@ -95,14 +95,14 @@ def test_the_iteration_is_named_and_replayed(alone):
     assert "other bytes" in other.stdout
 
 
-def test_replay_of_the_api_and_of_the_release(alone, in_release):
+def test_replay_of_the_api_and_of_the_release(alone, release):
     settings = {
         "source": alone.folder / "model",
         "target": "megatron",
         "tp": 2,
         "model": {"num_heads": 12},
     }
-    in_release(settings | {"output": alone.folder / "old", "target": "meta"})
+    release.convert(settings | {"output": alone.folder / "old", "target": "meta"})
     ckptflow.convert(output=alone.folder / "new", eos_token_id=[3, 4], **settings)
     for name in ("old", "new"):
         alone.run("replay", name, f"output.path={name}2", "history=false")

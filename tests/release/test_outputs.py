@@ -1,6 +1,7 @@
-"""What the release wrote still verifies, is up to date, and converts back."""
+"""What each release wrote still verifies, is up to date, and converts back."""
 
 import shutil
+from typing import NamedTuple
 
 import pytest
 import transformers
@@ -35,64 +36,100 @@ CASES = [
     ("gpt2", "hf", {"shards": 2}),
     ("gpt2", "hf_bin", {"shards": 2}),
 ]
+# What 0.1.0 could not write.
+SINCE_0_2 = [
+    ("llama", "gguf", {}),
+    ("deepseek_v3_mtp", "megatron", {"tp": 2, "pp": 2, "ep": 2}),
+    ("deepseek_v3_mtp", "hf", {}),
+    ("glm4_moe", "megatron_dist", {}),
+    ("gpt_oss", "megatron", {"ep": 2}),
+    ("gpt_oss", "megatron_dist", {}),
+    ("gemma3", "megatron", {"tp": 2}),
+    ("gemma3_vision", "hf", {}),
+    ("qwen3_next", "hf", {}),
+    ("ministral", "hf", {}),
+    ("llama_yarn", "megatron_dist", {}),
+    ("llama_reward", "megatron", {"tp": 2}),
+    ("gpt2", "megatron", {"tp": 2}),
+]
+CASES_OF = {"0.1.0": CASES, "0.2.0": CASES + SINCE_0_2}
 OPAQUE = ("phi3", "gpt2")
-EACH_CASE = pytest.mark.parametrize("case", range(len(CASES)), ids=lambda n: "-".join(CASES[n][:2]))
+EACH_CASE = pytest.mark.parametrize(
+    "case",
+    [(version, number) for version, cases in CASES_OF.items() for number in range(len(cases))],
+    ids=lambda case: "-".join([case[0], *CASES_OF[case[0]][case[1]][:2]]),
+    indirect=True,
+)
+
+
+class Case(NamedTuple):
+    version: str
+    name: str
+    target: str
+    settings: dict
+    call: dict  # the arguments of ``convert`` that the release was called with
 
 
 @pytest.fixture(scope="module")
-def stored(in_release, hf_model, tmp_path_factory):
-    """For each case, the arguments of ``convert`` that the release was called with."""
+def stored(releases, hf_model, tmp_path_factory):
+    """Each release's cases, which it has converted."""
     root = tmp_path_factory.mktemp("stored")
-    sources = {name: hf_model(name) for name in models.DECODERS}
-    sources["clip"] = support.as_foreign(support.write_sample(root / "clip", support.CLIP))
-    sources["codegeex"] = support.write_sample(root / "codegeex", support.CODEGEEX, "codegeex")
-    gpt2 = transformers.GPT2Config(vocab_size=101, n_embd=24, n_layer=2, n_head=3)
+    sources = {
+        "clip": support.as_foreign(support.write_sample(root / "clip", support.CLIP)),
+        "codegeex": support.write_sample(root / "codegeex", support.CODEGEEX, "codegeex"),
+    }
+    gpt2 = transformers.GPT2Config(vocab_size=101, n_embd=24, n_layer=2, n_head=4)
     for name, model in (("phi3", models.phi3()), ("gpt2", transformers.GPT2LMHeadModel(gpt2))):
         sources[name] = root / name
         model.save_pretrained(sources[name])
-    calls = [
-        {"source": sources[name], "output": root / str(number), "target": target} | settings
-        for number, (name, target, settings) in enumerate(CASES)
-    ]
-    in_release(*calls)
-    return calls
+    cases = {version: [] for version in releases}
+    for version, release in releases.items():
+        for number, (name, target, settings) in enumerate(CASES_OF[version]):
+            source, output = sources.get(name) or hf_model(name), root / version / str(number)
+            call = {"source": source, "output": output, "target": target} | settings
+            cases[version].append(Case(version, name, target, settings, call))
+        release.convert(*(case.call for case in cases[version]))
+    return cases
 
 
-def test_the_cases_cover_every_layout_of_the_release():
-    assert {target for _, target, _ in CASES} | {"gguf"} == {
-        name for name in LAYOUTS if LAYOUTS[name].families
-    }
+@pytest.fixture
+def case(stored, request):
+    version, number = request.param
+    return stored[version][number]
+
+
+def test_the_cases_cover_every_layout_of_the_releases():
+    written = {target for _, target, _ in CASES_OF["0.2.0"]}
+    assert written == {name for name in LAYOUTS if LAYOUTS[name].families}
 
 
 @EACH_CASE
-def test_it_verifies(stored, case):
-    manifest, problems = verify_folder(stored[case]["output"])
-    assert (manifest.versions["ckptflow"], problems) == ("0.1.0", [])
+def test_it_verifies(case):
+    manifest, problems = verify_folder(case.call["output"])
+    assert (manifest.versions["ckptflow"], problems) == (case.version, [])
 
 
 @EACH_CASE
-def test_it_is_up_to_date_and_left_as_it_is(stored, case):
-    files = [path for path in stored[case]["output"].rglob("*") if path.is_file()]
+def test_it_is_up_to_date_and_left_as_it_is(case):
+    files = [path for path in case.call["output"].rglob("*") if path.is_file()]
     before = [path.read_bytes() for path in files]
-    assert ckptflow.convert(**stored[case]).up_to_date
+    assert ckptflow.convert(**case.call).up_to_date
     assert [path.read_bytes() for path in files] == before
 
 
 @EACH_CASE
-def test_copies_of_it_and_its_source_are_up_to_date(stored, case, tmp_path):
-    copies = {
-        key: shutil.copytree(stored[case][key], tmp_path / key) for key in ("source", "output")
-    }
-    level = "logits" if CASES[case][0] in models.DECODERS else "exact"
-    done = ckptflow.convert(**stored[case] | copies, verify=level)
+def test_copies_of_it_and_its_source_are_up_to_date(case, tmp_path):
+    copies = {key: shutil.copytree(case.call[key], tmp_path / key) for key in ("source", "output")}
+    level = "logits" if case.name in models.DECODERS else "exact"
+    done = ckptflow.convert(**case.call | copies, verify=level)
     assert (done.up_to_date, done.manifest["verification"]["level"]) == (True, level)
     assert verify_folder(done.path)[1] == []
 
 
 @EACH_CASE
-def test_it_converts_back(stored, case, tmp_path):
-    name, target, settings = CASES[case]
-    source, output = stored[case]["source"], stored[case]["output"]
+def test_it_converts_back(case, tmp_path):
+    name, target, settings = case.name, case.target, case.settings
+    source, output = case.call["source"], case.call["output"]
     back = ckptflow.convert(output, tmp_path / "back", name if name == "codegeex" else "hf").path
     if name == "codegeex":
         assert ckptflow.diff(back, source).same
@@ -109,30 +146,34 @@ def test_it_converts_back(stored, case, tmp_path):
     models.assert_same_tensors(models.saved_tensors(back), expected)
 
 
-@pytest.mark.parametrize("case", [n for n, (name, *_) in enumerate(CASES) if name in OPAQUE])
-def test_an_opaque_output_outlives_the_arrival_of_its_family(stored, case, tmp_path):
-    assert ckptflow.open_checkpoint(stored[case]["source"]).family == "decoder"
-    assert verify_folder(stored[case]["output"])[1] == []
-    assert ckptflow.convert(**stored[case]).up_to_date
-    ckptflow.convert(stored[case]["output"], tmp_path / "out", "megatron")
+@pytest.mark.parametrize(
+    "case", [("0.1.0", n) for n, (name, *_) in enumerate(CASES) if name in OPAQUE], indirect=True
+)
+def test_an_opaque_output_outlives_the_arrival_of_its_family(case, tmp_path):
+    assert ckptflow.open_checkpoint(case.call["source"]).family == "decoder"
+    assert verify_folder(case.call["output"])[1] == []
+    assert ckptflow.convert(**case.call).up_to_date
+    ckptflow.convert(case.call["output"], tmp_path / "out", "megatron")
 
 
 @EACH_CASE
-def test_converting_again_says_what_is_better_now_and_how_to_get_it(stored, case, tmp_path):
-    _, target, settings = CASES[case]
+def test_converting_again_says_what_is_better_now_and_how_to_get_it(case, tmp_path):
+    target, settings = case.target, case.settings
     better = {"mistral": "max_position_embeddings"}.get(target)
     if target == "megatron_dist" or (
         target.startswith("mega") and settings.get("norms") != "local"
     ):
         better = "Transformer Engine"
-    call = stored[case] | {"output": shutil.copytree(stored[case]["output"], tmp_path / "out")}
+    if case.version != "0.1.0":
+        better = None
+    call = case.call | {"output": shutil.copytree(case.call["output"], tmp_path / "out")}
     advice = [w for w in ckptflow.convert(**call).manifest["warnings"] if "output.overwrite" in w]
     assert [better in each for each in advice] == ([True] if better else [])
     assert ckptflow.convert(**call, overwrite=True).up_to_date == (not better)
     assert "output.overwrite" not in str(ckptflow.convert(**call).manifest["warnings"])
 
 
-def test_side_files_and_token_ids_that_the_release_passed_over(in_release, hf_model, tmp_path):
+def test_side_files_and_token_ids_that_the_release_passed_over(releases, hf_model, tmp_path):
     coded = shutil.copytree(hf_model(), tmp_path / "coded")
     (coded / "helper.py").write_text("")
     run = support.as_trained(hf_model(), tmp_path / "run")
@@ -141,7 +182,7 @@ def test_side_files_and_token_ids_that_the_release_passed_over(in_release, hf_mo
         "eos_token_id": {"source": run, "tokenizer": models.save_tokenizer(tmp_path / "tokenizer")},
     }
     calls = {lack: call | {"output": tmp_path / lack} for lack, call in calls.items()}
-    in_release(*calls.values())
+    releases["0.1.0"].convert(*calls.values())
     for lack, call in calls.items():
         done = ckptflow.convert(**call)
         assert done.up_to_date
@@ -151,10 +192,10 @@ def test_side_files_and_token_ids_that_the_release_passed_over(in_release, hf_mo
         ckptflow.convert(**calls["helper.py"])
 
 
-def test_a_wrong_model_of_the_release_is_not_called_up_to_date(in_release, hf_model, tmp_path):
+def test_a_wrong_model_of_the_release_is_not_called_up_to_date(releases, hf_model, tmp_path):
     args = {"vocab_size": 116, "use_rope_scaling": False, "rope_scaling": models.LLAMA3_ROPE}
     run = support.as_trained(hf_model("llama3_tied"), tmp_path / "run", **args)
-    in_release({"source": run, "output": tmp_path / "out"})
+    releases["0.1.0"].convert({"source": run, "output": tmp_path / "out"})
     assert verify_folder(tmp_path / "out")[1] == []
     with pytest.raises(
         ckptflow.CkptflowError, match=r"'default' there and 'llama3' here.*overwrite"
@@ -162,9 +203,7 @@ def test_a_wrong_model_of_the_release_is_not_called_up_to_date(in_release, hf_mo
         ckptflow.convert(run, tmp_path / "out")
 
 
-def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(
-    in_release, hf_model, tmp_path
-):
+def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(release, hf_model, tmp_path):
     sources = {name: hf_model(name) for name in models.NEWER}
     sources["broken"] = shutil.copytree(hf_model("deepseek_v3"), tmp_path / "broken source")
     support.edit_weights(sources["broken"] / support.WEIGHTS, lambda t: t.pop("model.norm.weight"))
@@ -176,7 +215,7 @@ def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(
         sources[name] = shutil.copytree(hf_model(change[0]), tmp_path / f"{name} source")
         support.edit_json(sources[name] / "config.json", **change[1])
     calls = {name: {"source": path, "output": tmp_path / name} for name, path in sources.items()}
-    in_release(*calls.values())
+    release.convert(*calls.values())
     for name, call in calls.items():
         assert ckptflow.convert(**call).up_to_date, name
         assert verify_folder(call["output"])[1] == [], name

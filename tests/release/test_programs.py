@@ -1,4 +1,4 @@
-"""Programs, configs and histories from the time of the release."""
+"""Programs, configs and histories from the time of each release."""
 
 import json
 import shutil
@@ -79,16 +79,16 @@ def assert_still_there(then, now, place="the result"):
         assert now == (pytest.approx(then) if isinstance(then, float) else then), place
 
 
-def test_a_program_written_for_the_python_api(release_code, hf_model, tmp_path):
-    then = printed(release_code, PROGRAM, hf_model(), tmp_path / "then")
+def test_a_program_written_for_the_python_api(release, hf_model, tmp_path):
+    then = printed(release.code, PROGRAM, hf_model(), tmp_path / "then")
     assert_still_there(then, printed(ROOT, PROGRAM, hf_model(), tmp_path / "now"))
 
 
-def test_every_key_default_preset_and_default_path(release_code):
-    assert_still_there(printed(release_code, RESOLVED_CONFIGS), printed(ROOT, RESOLVED_CONFIGS))
+def test_every_key_default_preset_and_default_path(release):
+    assert_still_there(printed(release.code, RESOLVED_CONFIGS), printed(ROOT, RESOLVED_CONFIGS))
 
 
-def test_commands_configs_and_history(shells, hf_model):
+def test_commands_configs_and_history(release, shells, hf_model):
     then, now = shells
     shutil.copytree(hf_model(), now.folder / "model")
     (now.folder / "mine/target").mkdir(parents=True)
@@ -108,7 +108,7 @@ def test_commands_configs_and_history(shells, hf_model):
         assert table.partition("Result")[2].count("up to date") == 2
         assert len(stored) == 3
         assert stored < {run["id"] for run in history.flow_runs()}
-    assert manifest(now.folder / output)["versions"]["ckptflow"] == "0.1.0"
+    assert manifest(now.folder / output)["versions"]["ckptflow"] == release.version
     assert "intact" in now.run("verify", output).stdout
     assert "same model" in now.run("diff", "model", output).stdout
     now.run("diff", "model", "checkpoints/tiny", status=1)

@@ -236,8 +236,8 @@ def test_the_marker_goes_first_and_comes_last(bucket, relay, llama, target, mark
     assert changes[-1][0] == "PUT" and changes[-1][1].startswith(marker)
 
 
-def test_an_output_of_the_release_is_up_to_date_in_a_bucket(bucket, llama, tmp_path, in_release):
-    in_release({"source": llama, "output": tmp_path / "old", "target": "meta", "tp": 2})
+def test_an_output_of_the_release_is_up_to_date_in_a_bucket(bucket, llama, tmp_path, release):
+    release.convert({"source": llama, "output": tmp_path / "old", "target": "meta", "tp": 2})
     remote = bucket.upload(tmp_path / "old", "out")
     assert support.verify_folder(remote)[1] == []
     assert ckptflow.convert(llama, remote, "meta", tp=2).up_to_date

@@ -123,8 +123,8 @@ def test_latent_attention_with_no_query_rank(release, run, hf_model, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
-def test_an_output_of_the_first_release_fails_here(target, run, in_release, hf_model, tmp_path):
-    in_release({"source": hf_model(), "output": tmp_path / "old", "target": target})
+def test_an_output_of_the_first_release_fails_here(target, run, releases, hf_model, tmp_path):
+    releases["0.1.0"].convert({"source": hf_model(), "output": tmp_path / "old", "target": target})
     with pytest.raises(RuntimeError, match=r"final_layernorm\._extra_state"):
         run(Split(), [job(hf_model(), tmp_path / "old", {})])
     ckptflow.convert(hf_model(), tmp_path / "old", target, overwrite=True)
