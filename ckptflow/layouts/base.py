@@ -61,6 +61,8 @@ class ParsedFiles(Struct, kw_only=True):
     defaults: Facts = {}  # fair guesses at facts that the files do not state
     placeholders: Facts = {}  # as ``Architecture.PLACEHOLDERS``
     granted: dict[str, str] = {}  # as ``Architecture.taken_for_granted``
+    # A warning for each setting that the files may record wrongly. source.override silences it.
+    doubtful_settings: dict[str, str] = {}
     unknown_settings: list[UnknownSetting] = []
     vocabulary: PaddedVocabulary | None = None
     options: Options = field(default_factory=Options)

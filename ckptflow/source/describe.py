@@ -179,7 +179,7 @@ def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> De
         padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
         no_family=parsed.no_family,
         notes=list(dict.fromkeys(located.notes + parsed.notes)),
-        warnings=resolved.warnings,
+        warnings=resolved.warnings + list(parsed.doubtful_settings.values()),
     )
     _require_possible_split(description, LAYOUTS[located.layout])
     return description
