@@ -240,7 +240,7 @@ def edit_ranks(folder, change):
         edit_weights(path, change)
 
 
-def as_trained(source, folder, padding="zeros", tp=2, drop=(), **args):
+def as_trained(source, folder, padding="mean", tp=2, drop=(), **args):
     """Rank files as a run leaves them. With ``drop=["args"]``, it records no settings."""
     model = ckptflow.convert(source, folder, "megatron", tp=tp)
     tokens = config_of(source)["vocab_size"]
@@ -255,6 +255,8 @@ def as_trained(source, folder, padding="zeros", tp=2, drop=(), **args):
             unused = matrix[max(tokens - number * len(matrix), 0) :]
             if padding == "trained":  # it was initialised like the rest
                 unused.normal_(generator=noise)
+            elif padding == "zeros":  # as other converters pad
+                unused.zero_()
         vars(state["args"]).update({"vocab_size": None} | args)
         for key in drop:
             del (state if key == "args" else vars(state["args"]))[key]

@@ -1,4 +1,4 @@
-"""Outputs of release 0.1.0: which differences from today's are only improvements since."""
+"""Outputs of earlier releases: which differences from today's are only improvements since."""
 
 import json
 from typing import Any
@@ -25,6 +25,21 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     now, then = settings_of(outline), manifest.settings
     if manifest.revision >= REVISION:
         return now.unlike(then), []
+    lacks = []
+    if (rows := outline.output.options.padded_vocab) and "padded_vocab" not in then.options:
+        then = replace(then, options=then.options | {"padded_vocab": rows})  # torch_dist had none
+    if rows and rows > outline.output.arch.facts()["vocab_size"]:
+        lacks.append("padding rows that stay out of Megatron's loss, as rows of zeros may not")
+    if manifest.revision == 1:
+        then, more = _since_first_release(folder, then, now, outline)
+        lacks += more
+    return now.unlike(then), lacks
+
+
+def _since_first_release(
+    folder: Place, then: Settings, now: Settings, outline: Outline
+) -> tuple[Settings, list[str]]:
+    """Return the settings of a 0.1.0 output with its known gaps filled, and name those gaps."""
     lacks = _in_the_layout(outline)
     architecture = then.architecture
     if isinstance(outline.source.arch, Decoder):
@@ -42,7 +57,7 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     if keys := _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config):
         lacks.append(f"the right {some(keys)} in its config")
         then = replace(then, carried=now.carried)
-    return now.unlike(then), lacks
+    return then, lacks
 
 
 def advice(lacks: list[str]) -> str:

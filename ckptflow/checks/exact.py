@@ -10,14 +10,15 @@ from safetensors import SafetensorError, safe_open
 from ckptflow.base.errors import CkptflowError, VerificationError, bullets
 from ckptflow.checks import offsets
 from ckptflow.checks.fingerprint import canonical, combine
-from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint, Description, Model, in_rank
-from ckptflow.output.manifest import REVISION, Verification, read_manifest
+from ckptflow.layouts.checkpoint import Checkpoint, Description, Model, in_rank
+from ckptflow.output.manifest import Verification, revision_of
 from ckptflow.source.describe import load_output
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.tensors.digest import Digests
+from ckptflow.tensors.padding import padding_rows
 from ckptflow.tensors.recipes import Tensor, Zeros, shared
 
 
@@ -65,7 +66,7 @@ class Comparison(NamedTuple):
 def read_output(folder: Place) -> tuple[Checkpoint, Model]:
     """Nothing of the plan is passed on: the layout and the architecture come from the files."""
     # 0.1.0 left more to ckptflow.json, such as the context length in Mistral's layout.
-    earlier = (folder / MANIFEST).is_file() and read_manifest(folder).revision < REVISION
+    earlier = revision_of(folder) == 1
     try:
         checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_sidecar=earlier)
         for name in checkpoint.description.files:
@@ -77,16 +78,21 @@ def read_output(folder: Place) -> tuple[Checkpoint, Model]:
         raise VerificationError(f"Verification failed. {error}") from None
 
 
-def replica_claims(model: Model) -> list[Claim]:
+def replica_claims(model: Model, folder: Place) -> list[Claim]:
     """What holds for any output of ours, whatever it was made from."""
     claims = [
         Claim(each.original, each.copy, shared(f"{each.key} differs from its replica"), each.rank)
         for each in model.replicas
     ]
-    return claims + [
-        Claim(Zeros(rows.dtype, rows.shape), rows, f"the padding of {name} is not zero")
-        for name, rows in model.padding.items()
-    ]
+    padded_with_zeros = revision_of(folder) < 3
+    expected: Tensor
+    for name, rows in model.padding.items():
+        if padded_with_zeros:
+            expected, what = Zeros(rows.dtype, rows.shape), "zero"
+        else:
+            expected, what = padding_rows(model.tensors[name], rows.shape[0]), "the mean row"
+        claims.append(Claim(expected, rows, f"the padding of {name} is not {what}"))
+    return claims
 
 
 def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comparison:
@@ -118,7 +124,7 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
             offset.append((expected, tensor))
         if expected.dtype == "float32" and dtype not in ("keep", "float32"):
             exempt += 1
-    return Comparison(before, after, claims + replica_claims(output), offset, exempt)
+    return Comparison(before, after, claims + replica_claims(output, Place(folder)), offset, exempt)
 
 
 def _require_none(problems: list[str]) -> None:

@@ -65,7 +65,7 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     if problems:
         return manifest, problems
     model = exact.read_output(folder)[1]
-    tensors, claims = canonical(model), exact.replica_claims(model)
+    tensors, claims = canonical(model), exact.replica_claims(model, folder)
     digests = digest_all([*tensors.values(), *exact.compared_in(claims)], tick)
     problems += exact.broken(claims, digests)
     recorded = manifest.verification.output_fingerprint

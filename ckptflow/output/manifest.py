@@ -19,7 +19,7 @@ from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import hash_of, json_bytes
 
-REVISION = 2  # of what a conversion writes; checks/earlier.py has what each one lacked
+REVISION = 3  # of what a conversion writes; checks/earlier.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
 
 
@@ -112,6 +112,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 def read_manifest(folder: Place) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest)
+
+
+def revision_of(folder: Place) -> int:
+    """Return the revision that wrote an output. One that is still staged has no manifest yet."""
+    return read_manifest(folder).revision if (folder / MANIFEST).is_file() else REVISION
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:

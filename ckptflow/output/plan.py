@@ -24,7 +24,8 @@ from ckptflow.source import side_files
 from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
-from ckptflow.tensors.recipes import Extent, Tensor, pad, shared
+from ckptflow.tensors.padding import pad
+from ckptflow.tensors.recipes import Extent, Tensor, shared
 
 _COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays small in memory too
 

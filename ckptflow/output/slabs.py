@@ -21,7 +21,8 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import OpenFiles, hash_of, pieces_of, write_small
 from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.dtypes import Array, as_bytes
-from ckptflow.tensors.recipes import Extent, Tensor, pad, rows
+from ckptflow.tensors.padding import pad
+from ckptflow.tensors.recipes import Extent, Tensor, rows
 from ckptflow.tensors.stream import CrcLog, Reader
 
 _PAGE = 64 << 10  # the largest that a Linux host uses

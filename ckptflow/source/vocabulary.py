@@ -8,6 +8,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count
 from ckptflow.layouts.base import PaddedVocabulary
 from ckptflow.layouts.checkpoint import SIDECAR
+from ckptflow.tensors.padding import padding_rows
 from ckptflow.tensors.recipes import Tensor, narrow
 from ckptflow.tensors.stream import Reader
 
@@ -91,12 +92,12 @@ def rows_in_use(matrices: list[Tensor], rows: int, at_least: int) -> int:
         runs = [_final_run(reader, matrix, at_least) for matrix in matrices]
     used = max(start for start, _ in runs)
     if at_least < used < rows and not runs[0][1]:
-        used += 1  # a run that is not zeros may repeat the last real row
+        used += 1  # any other run may repeat the last real row
     return used
 
 
 def _final_run(reader: Reader, matrix: Tensor, at_least: int) -> tuple[int, bool]:
-    """Where the equal rows at the end begin, and whether they are zeros."""
+    """Return where the equal rows at the end begin, and whether they are zeros or the mean row."""
     start = rows = matrix.shape[0]
     last = reader.read(narrow(matrix, 0, rows - 1, rows))
     while start > at_least:
@@ -106,5 +107,8 @@ def _final_run(reader: Reader, matrix: Tensor, at_least: int) -> tuple[int, bool
             start = first + int(unlike[-1]) + 1
             break
         start = first
-    zeros = not last.any()
-    return (rows if start == rows - 1 and not zeros else start), zeros
+    is_filler = not last.any() or (
+        start > 0
+        and np.array_equal(last, reader.read(padding_rows(narrow(matrix, 0, 0, start), 1)))
+    )
+    return (rows if start == rows - 1 and not is_filler else start), is_filler

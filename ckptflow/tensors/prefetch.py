@@ -17,6 +17,7 @@ from ckptflow.tensors.recipes import (
     Computed,
     Concat,
     Extent,
+    MeanRows,
     Rotary,
     Shifted,
     Stack,
@@ -66,7 +67,7 @@ def _ranges(block: Tensor) -> Iterator[_Range]:
         case Computed():
             for operand in operands(block):
                 yield from _ranges(operand)
-        case Rotary() | Cast() | Shifted():
+        case Rotary() | Cast() | Shifted() | MeanRows():
             yield from _ranges(block.base)
 
 

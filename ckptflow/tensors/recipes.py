@@ -176,6 +176,12 @@ class Zeros(Recipe, frozen=True):
     pass
 
 
+class MeanRows(Recipe, frozen=True):
+    """A matrix in which every row is the mean of the rows of ``base``."""
+
+    base: Tensor
+
+
 class Noise(Recipe, frozen=True):
     """Seeded normal values: the stretch of an endless sequence that begins at ``start``."""
 
@@ -185,7 +191,19 @@ class Noise(Recipe, frozen=True):
     start: int = 0
 
 
-Tensor = Stored | Concat | Alternate | Stack | Rotary | Cast | Shifted | Computed | Zeros | Noise
+Tensor = (
+    Stored
+    | Concat
+    | Alternate
+    | Stack
+    | Rotary
+    | Cast
+    | Shifted
+    | Computed
+    | Zeros
+    | Noise
+    | MeanRows
+)
 
 
 def remote_of(path: Place) -> Remote | None:
@@ -204,7 +222,7 @@ def stored_in(tensor: Tensor) -> Iterator[Stored]:
             for operand in astuple(tensor.matrix):
                 if isinstance(operand, Tensor):
                     yield from stored_in(operand)
-        case Rotary() | Cast() | Shifted():
+        case Rotary() | Cast() | Shifted() | MeanRows():
             yield from stored_in(tensor.base)
 
 
@@ -301,7 +319,9 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
             return alternate([narrow(p, axis, start, stop) for p in tensor.parts], tensor.axis)
         case Rotary() if axis == 0 and (start % tensor.head_dim or stop % tensor.head_dim):
             raise ValueError("a rotary tensor cannot be cut through a head")
-        case Rotary() | Cast() | Shifted():
+        case MeanRows() if axis == 0:
+            return replace(tensor, shape=shape)
+        case Rotary() | Cast() | Shifted() | MeanRows():
             return replace(tensor, shape=shape, base=narrow(tensor.base, axis, start, stop))
         case Noise() if axis:
             raise ValueError("noise can be cut only by rows")
@@ -331,6 +351,8 @@ def select(tensor: Tensor, index: int) -> Tensor:
             return replace(one, shape=one.shape[1:])
         case Rotary():
             raise ValueError("a rotary tensor cannot be cut through a head")
+        case MeanRows():
+            raise ValueError("padding rows stay a matrix")
 
 
 def transpose(tensor: Tensor) -> Tensor:
@@ -351,21 +373,14 @@ def transpose(tensor: Tensor) -> Tensor:
             return replace(tensor, shape=shape, base=transpose(tensor.base))
         case Zeros() | Noise():
             return replace(tensor, shape=shape)
-        case Rotary():
-            raise ValueError("a rotary tensor cannot be transposed")
+        case Rotary() | MeanRows():
+            raise ValueError(f"a {type(tensor).__name__} cannot be transposed")
 
 
 def reshape(tensor: Stored, shape: Shape) -> Stored:
     if not tensor.contiguous or math.prod(shape) != tensor.size:
         raise CkptflowError(f"{tensor.path}: a shape of {tensor.shape} cannot be read as {shape}.")
     return replace(tensor, shape=shape, strides=dense_strides(shape))
-
-
-def pad(tensor: Tensor, total_rows: int) -> Tensor:
-    missing = total_rows - rows(tensor.shape)
-    if missing <= 0:
-        return tensor
-    return concat([tensor, Zeros(tensor.dtype, resized(tensor.shape, 0, missing))])
 
 
 def rotary(tensor: Tensor, head_dim: int, to_halves: bool) -> Tensor:

@@ -15,7 +15,7 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.casting import cast_into
 from ckptflow.tensors.computing import Computer
-from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, values
+from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.noise import noise
 from ckptflow.tensors.prefetch import Prefetcher, Step, to_confirm
 from ckptflow.tensors.recipes import (
@@ -24,6 +24,7 @@ from ckptflow.tensors.recipes import (
     Computed,
     Concat,
     Extent,
+    MeanRows,
     Noise,
     Rotary,
     Shifted,
@@ -87,7 +88,7 @@ def _row_unit(tensor: Tensor) -> int:
 
 def _core(block: Tensor) -> Tensor:
     match block:
-        case Cast(base=inner) | Rotary(base=inner) | Concat(parts=(inner, Zeros())):
+        case Cast(base=inner) | Rotary(base=inner) | Concat(parts=(inner, MeanRows())):
             return _core(inner)
     return block
 
@@ -119,6 +120,7 @@ class Reader:
         self._files, self._remote_files, self._computer = OpenFiles(), Prefetcher(), Computer()
         self._buffers: dict[object, Array] = {}
         self._at_hand: tuple[Tensor, Array] | None = None
+        self._mean_rows: dict[Tensor, Array] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -223,6 +225,24 @@ class Reader:
                 out[...] = 0
             case Noise():
                 out[...] = noise(tensor)
+            case MeanRows():
+                out[...] = self._mean_row(tensor.base, depth)
+
+    def _mean_row(self, matrix: Tensor, depth: int) -> Array:
+        """Return the mean of a matrix's rows. They are added in order, so any machine agrees."""
+        if matrix not in self._mean_rows:
+            # These rows are also read as weights, and that read is the one to log and count.
+            log, underflows, self._log = self._log, self.underflows, None
+            total = np.zeros(matrix.shape[1:])
+            with np.errstate(all="ignore"):
+                for (block,) in blocks(matrix):
+                    for row in values(self._operand(depth, block), matrix.dtype):
+                        total += row.astype(np.float64)
+                mean = (total / matrix.shape[0]).astype(numpy_dtype(matrix.dtype))
+            mean[np.isnan(mean)] = np.nan  # processors differ in the bits of a computed NaN
+            self._log, self.underflows = log, underflows
+            self._mean_rows[matrix] = mean.view(BITS[matrix.dtype])
+        return self._mean_rows[matrix]
 
     def _operand(self, depth: int, tensor: Tensor) -> Array:
         out = np.empty(tensor.shape, BITS[tensor.dtype])

@@ -71,7 +71,7 @@ def test_a_failed_verification_keeps_the_earlier_output(llama, tmp_path, after_w
         (
             "megatron",
             lambda f: support.flip_lowest_bit(narrow(read(f)[1].padding["head"], 0, 0, 1)),
-            "the padding of head is not zero",
+            "the padding of head is not the mean row",
         ),
         ("hf", lambda f: support.edit_json(f / "config.json", rms_norm_eps=1e-6), "norm_eps"),
         ("hf", lambda f: support.edit_json(f / "config.json", drop=["rope_theta"]), "rope_theta"),

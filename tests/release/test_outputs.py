@@ -159,16 +159,18 @@ def test_an_opaque_output_outlives_the_arrival_of_its_family(case, tmp_path):
 @EACH_CASE
 def test_converting_again_says_what_is_better_now_and_how_to_get_it(case, tmp_path):
     target, settings = case.target, case.settings
-    better = {"mistral": "max_position_embeddings"}.get(target)
-    if target == "megatron_dist" or (
-        target.startswith("mega") and settings.get("norms") != "local"
-    ):
-        better = "Transformer Engine"
-    if case.version != "0.1.0":
-        better = None
+    better = []
+    if target == "megatron" and case.name != "clip":
+        better.append("padding rows")
+    if case.version == "0.1.0" and target == "mistral":
+        better.append("max_position_embeddings")
+    with_te = target.startswith("mega") and settings.get("norms") != "local"
+    if case.version == "0.1.0" and (with_te or target == "megatron_dist"):
+        better.append("Transformer Engine")
     call = case.call | {"output": shutil.copytree(case.call["output"], tmp_path / "out")}
     advice = [w for w in ckptflow.convert(**call).manifest["warnings"] if "output.overwrite" in w]
-    assert [better in each for each in advice] == ([True] if better else [])
+    assert len(advice) == bool(better)
+    assert all(lack in advice[0] for lack in better)
     assert ckptflow.convert(**call, overwrite=True).up_to_date == (not better)
     assert "output.overwrite" not in str(ckptflow.convert(**call).manifest["warnings"])
 

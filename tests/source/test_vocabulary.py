@@ -8,7 +8,7 @@ from tests import models, support
 from tests.support import as_trained, assert_same_model, config_of, edit_json, refusal
 
 TOKENS = 1000  # 1,024 rows at TP 2
-BOTH_PADDINGS = pytest.mark.parametrize("padding", ["zeros", "trained"])
+BOTH_PADDINGS = pytest.mark.parametrize("padding", ["mean", "zeros", "trained"])
 STALE = {"vocab_size": TOKENS - 4, "tokenizer_type": "HuggingFaceTokenizer"}
 
 

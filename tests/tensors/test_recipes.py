@@ -61,7 +61,7 @@ def test_recipes_equal_numpy(numbers_file, data):
             step = data.draw(st.integers(start + 1, start + 3))
             recipe, expected = recipes.every(recipe, step, start), expected[start::step]
         elif operation == "p":
-            recipe = recipes.pad(recipe, len(expected) + 2)
+            recipe = recipes.concat([recipe, recipes.Zeros("int32", (2, *recipe.shape[1:]))])
             expected = np.concatenate([expected, np.zeros((2, *expected.shape[1:]), np.int32)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))

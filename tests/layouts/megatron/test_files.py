@@ -49,7 +49,8 @@ def test_rank_files_are_sound_zips_that_torch_loads_safely_and_maps(hf_model, tm
         torch.load(file)["model"]["embedding.word_embeddings.weight"] for file in files[::2]
     )
     original = models.saved_tensors(hf_model("qwen2"))["model.embed_tokens.weight"]
-    assert torch.equal(torch.cat([first, second]), torch.cat([original, torch.zeros(155, 96)]))
+    padding = original.double().mean(0).float().expand(155, -1)
+    assert torch.equal(torch.cat([first, second]), torch.cat([original, padding]))
 
 
 def test_288_rank_files_under_a_limit_of_256_open_files(tmp_path):
