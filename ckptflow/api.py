@@ -23,7 +23,7 @@ from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub
-from ckptflow.source.settings import REPLICA_TOLERANCE, Source
+from ckptflow.source.settings import RAW, REPLICA_TOLERANCE, Source
 from ckptflow.storage import Place, existing_place
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
@@ -67,7 +67,8 @@ class OpenCheckpoint:
         """A Hugging Face model's own keys, which go on working once its family is known."""
         if not self.layout.startswith("hf"):
             return {}
-        return conversion.read(replace(self._source, opaque=True, facts={}, skip=())).tensors
+        raw = replace(self._source, treat_as=RAW, facts={}, override={}, skip=())
+        return conversion.read(raw).tensors
 
     def fingerprint(self) -> str:
         return fingerprint(self._model)
@@ -135,15 +136,27 @@ def _text(path: PathLike | None) -> str | None:
     return os.fspath(path) if path else None
 
 
-def _parts(skip: Sequence[str]) -> tuple[str, ...]:
-    return (skip,) if isinstance(skip, str) else tuple(skip)
+def _listed(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _source(
-    path: PathLike, facts: Facts | None, base: PathLike | None, skip: Sequence[str], **flags: Any
+    path: PathLike,
+    facts: Facts | None,
+    base: PathLike | None,
+    skip: Sequence[str],
+    ignore: Sequence[str],
+    override: Facts | None,
+    **others: Any,
 ) -> Source:
     return Source(
-        path=os.fspath(path), facts=facts or {}, base=_text(base), skip=_parts(skip), **flags
+        path=os.fspath(path),
+        facts=facts or {},
+        base=_text(base),
+        skip=_listed(skip),
+        ignore=_listed(ignore),
+        override=override or {},
+        **others,
     )
 
 
@@ -157,10 +170,14 @@ def open_checkpoint(
     model: Facts | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    treat_as: str | None = None,
+    override: Facts | None = None,
     dequantize: bool = False,
     stream: bool = False,
 ) -> OpenCheckpoint:
-    source = _source(path, model, base, skip, dequantize=dequantize, stream=stream)
+    others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
+    source = _source(path, model, base, skip, ignore, override, **others)
     return OpenCheckpoint(hub.fetch(source))
 
 
@@ -171,12 +188,16 @@ def diff(
     model: Facts | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    treat_as: str | None = None,
+    override: Facts | None = None,
     dequantize: bool = False,
     stream: bool = False,
     tolerance: float | None = None,
 ) -> Diff:
-    flags = {"dequantize": dequantize, "stream": stream}
-    first, second = (read_model(_source(path, model, base, skip, **flags)) for path in (a, b))
+    others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
+    sources = (_source(path, model, base, skip, ignore, override, **others) for path in (a, b))
+    first, second = map(read_model, sources)
     return diff_models(first, second, tolerance=tolerance)
 
 
@@ -201,6 +222,9 @@ def convert(
     base: PathLike | None = None,
     tokenizer: PathLike | None = None,
     skip: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    treat_as: str | None = None,
+    override: Facts | None = None,
     dequantize: bool = False,
     stream: bool = False,
     replica_tolerance: float = REPLICA_TOLERANCE,
@@ -215,12 +239,15 @@ def convert(
     """A ``Converted``, or of a dry run a ``Planned``. ``settings`` are the ``target.*`` keys."""
     if workers is not None and (type(workers) is not int or workers < 1):
         raise CkptflowError("workers must be a whole number, 1 or more.")
-    origin = Source(
-        path=os.fspath(source),
+    origin = _source(
+        source,
+        model,
+        base,
+        skip,
+        ignore,
+        override,
         tokenizer=_text(tokenizer),
-        base=_text(base),
-        facts=model or {},
-        skip=_parts(skip),
+        treat_as=treat_as,
         dequantize=dequantize,
         stream=stream,
         replica_tolerance=replica_tolerance,

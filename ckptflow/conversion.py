@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Job, Runner
 from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import far_apart
-from ckptflow.checks import earlier, logits, published, read_back
+from ckptflow.checks import earlier, loading, logits, published, read_back
 from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
 from ckptflow.families import Opaque
@@ -23,7 +23,7 @@ from ckptflow.output import manifest as manifests
 from ckptflow.output import slabs
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
 from ckptflow.output.plan import Plan
-from ckptflow.output.settings import LEVELS, Request
+from ckptflow.output.settings import Request
 from ckptflow.source import hub
 from ckptflow.source.load import load_as_its_family
 from ckptflow.source.settings import Source
@@ -78,7 +78,7 @@ def _was_written_opaque(request: Request) -> bool:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
     output, source = user_place(request.output), request.source
     output.storage.forget()
-    if source.facts or source.skip or not (output / MANIFEST).is_file():
+    if source.facts or source.override or source.skip or not (output / MANIFEST).is_file():
         return False
     if request.overwrite:  # then it may hold any other model
         try:
@@ -93,6 +93,8 @@ def _was_written_opaque(request: Request) -> bool:
 
 def output_folder(request: Request, source: Description) -> Place:
     """Where the output goes, once nothing that headers show speaks against it."""
+    if request.verify == "load":
+        loading.require_loadable(request.target.layout)
     if request.verify == "logits":
         known = load_as_its_family(request.source) if isinstance(source.arch, Opaque) else None
         logits.require_runnable(known.description if known else source)
@@ -153,20 +155,15 @@ class Conversion:
         drift = max(manifest.source.replica_drift.values(), default=0)
         if request.source.checklist or drift > request.source.replica_tolerance:
             runner.call(steps.check_source, self.model, request.source, runner.tick)
-        if LEVELS.index(request.verify) > LEVELS.index(manifest.verification.level):
+        if not (before := manifest.verification).covers(request.verify):
             self._forget_the_bytes()
-            manifest = replace(manifest, verification=self._check(str(self.folder), [], {})[1])
+            after = self._check(str(self.folder), [], {})[1]
+            manifest = replace(manifest, verification=after.including(before))
         return self._refresh(replace(manifest, launch_flags=self.launch_flags))
 
     def _refresh(self, manifest: Manifest) -> Manifest:
         """Record new stamps, a new verdict, or the new place of a folder that was moved."""
-        origins, assumptions = self.plan.source.origins, self.plan.output.assumptions
-        told = replace(
-            manifest,
-            assumptions=assumptions,
-            fact_origins=origins,
-            computed=self.plan.source.computed,
-        )
+        told = replace(manifest, **self._scope_of_verdict())
         # What we know today of an earlier release's output is told, and not written into it.
         kept = told if manifest.revision >= manifests.REVISION else manifest
         if kept != manifests.read_manifest(self.folder):
@@ -255,16 +252,28 @@ class Conversion:
             model=output.arch.summary(),
             random_weights=output.attachments.random_weights,
             verification=verification,
-            computed=source.computed,
-            assumptions=output.assumptions,
-            fact_origins=source.origins,
+            config_changes=self.plan.config_changes,
             launch_flags=self.launch_flags,
             left_out=self.plan.left_out,
             left_behind=source.attachments.left_behind,
             notes=output.notes,
             warnings=output.warnings + drift_warnings(drift) + warnings,
             files={},
+            **self._scope_of_verdict(),
         )
+
+    def _scope_of_verdict(self) -> dict[str, Any]:
+        """Return the manifest's fields that say what was read, assumed and left unchecked."""
+        source = self.plan.source
+        return {
+            "computed": source.computed,
+            "assumptions": self.plan.output.assumptions,
+            "overrides": self.request.source.override,
+            "completeness_unchecked": source.completeness_unchecked,
+            "not_read": source.not_read,
+            "file_roles": source.file_roles,
+            "fact_origins": source.origins,
+        }
 
     def _publish(
         self, staging: Place, manifest: Manifest, files: dict[str, FileRecord]

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ckptflow.base.encoding import digest_of
 from ckptflow.base.runner import Tick
-from ckptflow.checks import exact, logits
+from ckptflow.checks import exact, loading, logits
 from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
@@ -43,11 +43,13 @@ def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: 
 def verify(
     request: Request, folder: str, comparison: Comparison, digests: Digests, tick: Tick
 ) -> Verification:
-    """Give the verdict, after a forward pass if one was asked for."""
+    """Give the verdict, after the load or the forward pass that was asked for."""
     verification = comparison.conclude(digests)
-    if request.verify != "logits":
+    if request.verify == "exact":
         return verification
     output = exact.read_output(Place(folder))[0]
+    if request.verify == "load":
+        return replace(verification, level="load", loaded_as=loading.check_load(output))
     if isinstance(output.description.arch, Opaque):
         output = load_as_its_family(Source(path=folder))
     source = load_as_its_family(request.source)

@@ -49,6 +49,9 @@ class SourceConfig:
     tokenizer: str | None = None
     base: str | None = None
     skip: list[str] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    treat_as: str | None = None
+    override: dict[str, Any] = field(default_factory=dict)
     dequantize: bool = False
     stream: bool = False
     replica_tolerance: float = REPLICA_TOLERANCE

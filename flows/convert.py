@@ -13,6 +13,9 @@ What to read
   source=NAME            the layout to take, where a folder holds more than one
   source.base=PATH       the model that it was trained from: gives the config and tokenizer it lacks
   source.tokenizer=PATH  where to take the tokenizer from
+  source.ignore=[GLOB]   files of the source to leave out on purpose
+  source.override.KEY=VALUE   replace a setting that the files record wrongly, such as rope_type
+  source.treat_as=raw    copy the tensors with no architecture check
 
 What to write
   target=NAME            the layout (default: hf)
@@ -28,7 +31,8 @@ What to write
   output.overwrite=true  replace a different conversion, once the new one is verified
 
 How
-  verify=exact|logits|none   bit for bit (default); plus a forward pass; checksums only
+  verify=exact|none          bit for bit (default); checksums only
+  verify=load|logits         exact, plus a load in transformers or a forward pass
   dry_run=true               print the plan and the disk needed, and write nothing
   runner=threads|dask
   history=false              run with no Prefect: no history, retries or resuming

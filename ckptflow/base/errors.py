@@ -18,6 +18,10 @@ class UnsupportedError(CkptflowError):
     """A sound model with a feature that no family describes."""
 
 
+class ImpossibleSettingsError(CkptflowError):
+    """Settings that contradict each other, or are above the limits."""
+
+
 class OtherBaseError(CkptflowError):
     """A base model that the source was not trained from."""
 

@@ -1,5 +1,6 @@
 """From the tree in a file to a flat ``name -> tensor`` mapping, as training code leaves it."""
 
+import re
 from typing import Any
 
 from ckptflow.base import limits
@@ -12,6 +13,8 @@ from ckptflow.tensors.recipes import Stored, Tensor
 NESTS = ("state_dict", "model", "module", "model_state_dict")
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module"}
 _WRAPPERS |= {"_modules", "_parameters", "_buffers"}  # torch.save(model), without state_dict()
+SKIPPED_TENSORS = "Skipped the tensors of "  # the verdict repeats the notes that begin so
+_TRAINING_STATE = re.compile(r"optim|sched|rng|random|scaler|loops|callbacks|rerun|^args$")
 _TENSOR_MAKERS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
 
 
@@ -74,10 +77,33 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
             break
         if others := [key for key in entries if key != nest and isinstance(key, str)]:
             notes.append(f"Took the weights under '{nest}', and passed over {some(others)}.")
+            notes += skipped_tensors_note({key: entries[key] for key in others})
         tree = entries[nest]
     if not (tensors := flatten(tree, path)):
         raise CkptflowError(f"{path} holds no named tensors. Set source.path to a state dict.")
     return tensors
+
+
+def skipped_tensors_note(entries: dict[Any, Any]) -> list[str]:
+    """Name the entries beside a model's own that hold tensors and are no training state."""
+    names = [
+        key
+        for key, value in entries.items()
+        if isinstance(key, str) and not _TRAINING_STATE.search(key) and _holds_tensors(value)
+    ]
+    return [f"{SKIPPED_TENSORS}{some(names)} in the checkpoint."] if names else []
+
+
+def _holds_tensors(tree: Any) -> bool:
+    waiting, seen = [tree], set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Stored) and node.size > 1:  # a lone number is a step or a loss
+            return True
+        if id(node) not in seen:
+            seen.add(id(node))
+            waiting += node if isinstance(node, list | tuple) else (children(node) or {}).values()
+    return False
 
 
 def unwrapped(

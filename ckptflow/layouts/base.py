@@ -67,6 +67,7 @@ class ParsedFiles(Struct, kw_only=True):
     vocabulary: PaddedVocabulary | None = None
     options: Options = field(default_factory=Options)
     hf_config: dict[str, Any] = {}
+    whole_config: dict[str, Any] = {}  # config.json with every key, for a supported architecture
     parts: dict[str, list[tuple[str, str]]] = {}  # the ranks and keys of what source.skip can name
     renamed: bool = False  # these two are as in ``Checkpoint``
     replicas: list[Replica] = []
@@ -83,6 +84,7 @@ class Package(Struct):
     warnings: list[str] = []
     notes: list[str] = []
     launch_flags: list[str] = []
+    config_changes: list[str] = []
 
 
 class Layout:

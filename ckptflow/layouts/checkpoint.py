@@ -72,6 +72,7 @@ class Attachments(Struct, frozen=True, kw_only=True):
     side_files: dict[str, SideFile] = {}
     left_behind: list[str] = []  # files and folders of the source that do not travel
     hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
+    whole_config_text: str = "{}"  # the config.json that a Hugging Face output's is a patch of
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
     random_weights: bool = False
 
@@ -79,6 +80,11 @@ class Attachments(Struct, frozen=True, kw_only=True):
     def hf_config(self) -> dict[str, Any]:
         """Keys of config.json that are no facts, such as token ids."""
         config: dict[str, Any] = json.loads(self.hf_config_text)
+        return config
+
+    @property
+    def whole_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = json.loads(self.whole_config_text)
         return config
 
 
@@ -122,6 +128,11 @@ class Description(Struct, frozen=True, kw_only=True):
     has_tower: bool = False  # a vision tower, beside the architecture's own tensors
     skipped: list[str] = []  # the parts that source.skip left out, in words
     no_family: str = ""  # why, for a model of no known family
+    completeness_unchecked: str = ""  # why nothing shows that the tensors are a whole model
+    original_config_text: str = "{}"  # the source's config.json, before any repair or merge
+    file_roles: dict[str, str] = {}
+    not_read: list[str] = []  # files and entries that hold other tensors, for the verdict
+    unaccounted: list[str] = []  # unread files that may be a part of the model, each described
     notes: list[str] = []
     warnings: list[str] = []
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
 from ckptflow.families.base import Facts
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.output.outline import Outline
-from ckptflow.output.settings import Level
+from ckptflow.output.settings import LEVELS, Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import hash_of, json_bytes
@@ -55,6 +56,21 @@ class Verification(Struct, frozen=True):
     logits: Logits | None = None
     offsets: Offsets | None = None
     kept_float32: int = 0  # tensors that were exempt from the cast
+    loaded_as: str = ""  # the class that verify=load built, with its transformers release
+
+    def covers(self, level: Level) -> bool:
+        """Whether the checks of that level have been made."""
+        made = {"exact": self.level != "none", "load": self.loaded_as, "logits": self.logits}
+        return bool(made.get(level, True))
+
+    def including(self, earlier: "Verification") -> "Verification":
+        """Return this result together with the checks that were made of the same files before."""
+        return replace(
+            self,
+            level=max(self.level, earlier.level, key=LEVELS.index),
+            logits=self.logits or earlier.logits,
+            loaded_as=self.loaded_as or earlier.loaded_as,
+        )
 
 
 class Settings(Struct, frozen=True):
@@ -101,6 +117,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     verification: Verification
     computed: Computations = Computations()
     assumptions: list[str] = []
+    overrides: Facts = {}  # source.override
+    completeness_unchecked: str = ""  # why nothing shows that the source is a whole model
+    not_read: list[str] = []  # files and entries of the source that hold other tensors
+    file_roles: dict[str, str] = {}
+    config_changes: list[str] = []  # from the source's config.json to the output's
     fact_origins: dict[str, str] = {}
     launch_flags: list[str]
     left_out: list[str]

@@ -3,13 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, bullets, some
 from ckptflow.families import Decoder, Opaque
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.output import changes
 from ckptflow.output.settings import Target
+from ckptflow.storage import Place
 
 _SLIGHT_EPSILON = 1e-5  # GLM-4.7-Flash and Moonlight have it, and are trained in Megatron
 
@@ -27,6 +28,13 @@ def outline_of(source: Description, target: Target) -> Outline:
 def describe_output(source: Description, target: Target) -> Description:
     """The target's architecture and options, or the reason that this model cannot go there."""
     source, layout = changes.changed(source, target.options), LAYOUTS[target.layout]
+    if source.unaccounted:
+        read = some((Place(path).name for path in source.files), 2)
+        raise CkptflowError(
+            f"Besides {read}, {source.path} has tensors that may be a part of the trained model. "
+            "Name the files to leave out in source.ignore=[...]."
+            f"{bullets(source.unaccounted)}"
+        )
     if problem := _refusal(source, layout):
         raise CkptflowError(
             f"target={layout.name} cannot hold {source.path}: {problem}. "

@@ -65,6 +65,7 @@ class Plan(Outline, frozen=True):
     slabs: list[Slab]
     left_out: list[str]
     launch_flags: list[str]
+    config_changes: list[str]
 
     @property
     def nbytes(self) -> int:
@@ -106,6 +107,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
             *output.skipped,
         ],
         launch_flags=package.launch_flags,
+        config_changes=package.config_changes,
     )
 
 

@@ -14,8 +14,8 @@ from ckptflow.layouts.checkpoint import Options
 from ckptflow.output import changes
 from ckptflow.source.settings import Source
 
-Level = Literal["none", "exact", "logits"]
-LEVELS: tuple[Level, ...] = ("none", "exact", "logits")  # weakest first
+Level = Literal["none", "exact", "load", "logits"]
+LEVELS: tuple[Level, ...] = ("none", "exact", "load", "logits")  # the last two each add to exact
 SLAB_BYTES = 512 << 20
 SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 CHOICES = {

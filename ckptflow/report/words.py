@@ -30,15 +30,25 @@ def layout_text(layout: str, options: Options) -> str:
 def verdict(manifest: Manifest) -> str:
     result, dtype = manifest.verification, manifest.settings.dtype
     assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
+    limits = assuming + "".join(f"; {text}" for text in _limits_of_verdict(manifest))
     if result.level == "none":
-        return f"not verified (checksums only){assuming}"
+        return f"not verified (checksums only){limits}"
     cast = "" if dtype == "keep" else f" cast to {dtype}"
     if result.kept_float32:
         cast += f" ({result.kept_float32:,} stay float32)"
     shifted = f", and {offsets.in_words(result.offsets)}" if result.offsets else ""
     identical = count(result.tensors - (result.offsets.tensors if result.offsets else 0), "tensor")
     source = _what_was_read(manifest.computed)
-    return f"verified: {identical} bit-identical to {source}{cast}{shifted}{assuming}"
+    return f"verified: {identical} bit-identical to {source}{cast}{shifted}{limits}"
+
+
+def _limits_of_verdict(manifest: Manifest) -> list[str]:
+    limits = [f"source.override.{name}={value}" for name, value in manifest.overrides.items()]
+    if manifest.completeness_unchecked and not manifest.verification.loaded_as:
+        limits.append(f"completeness not checked ({manifest.completeness_unchecked})")
+    if manifest.not_read:
+        limits.append(f"not read: {some(manifest.not_read)}")
+    return limits
 
 
 def _what_was_read(done: Computations) -> str:
@@ -53,6 +63,8 @@ def _what_was_read(done: Computations) -> str:
 def verification(manifest: Manifest) -> Lines:
     result = manifest.verification
     lines = [("Verdict", verdict(manifest))]
+    if result.loaded_as:
+        lines.append(("Load", f"{result.loaded_as} finds every key and shape"))
     if result.logits:
         figures = (
             f"same forward pass; logits up to {result.logits.largest:.3g} differ by at most "
@@ -78,6 +90,10 @@ def listed(label: str, names: list[str]) -> Lines:
     return [(label, some(names, 12))] if names else []
 
 
+def _config_lines(changes: list[str]) -> Lines:
+    return [("Config", "; ".join(changes))] if changes else []
+
+
 def output_text(manifest: Manifest) -> str:
     layout = layout_text(manifest.settings.layout, Options(**manifest.settings.options))
     return f"{layout}; {show_size(sum(file.stamp.size for file in manifest.files.values()))}"
@@ -101,6 +117,7 @@ def summary(
         ("Source", f"{source.hub or shown(source.path)} ({source.layout}{_at(source.iteration)})"),
         ("Output", f"{shown(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
+        *_config_lines(manifest.config_changes),
         *listed("Left behind", manifest.left_behind),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
         *_launch(manifest.settings.layout, manifest.launch_flags),
@@ -144,6 +161,8 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
         ("Disk", f"{show_size(plan.nbytes)} {room}"),
         ("Memory", "under 512 MiB on two cores, whatever the model's size"),
         *listed("Assuming", description.assumptions),
+        *listed("Not read", description.not_read),
+        *_config_lines(plan.config_changes),
         *listed("Left behind", description.attachments.left_behind),
         *remarks(
             description.notes,

@@ -19,6 +19,7 @@ class Base(NamedTuple):
     whole_config: dict[str, Any]
     unknown_settings: list[UnknownSetting]
     no_family: str = ""
+    text_config: dict[str, Any] = {}  # noqa: RUF012 (the whole config of the model that ckptflow reads)
 
 
 NO_BASE = Base("", "", {}, {}, {}, [])
@@ -32,7 +33,8 @@ def base_from_config(path: Place, name: str) -> Base:
     except UnsupportedError as reason:
         return Base(name, "opaque", {}, config, config, [], str(reason))
     facts = found.implied | found.facts
-    return Base(name, found.family.family, facts, found.hf_config, config, found.unknown_settings)
+    family, unknown = found.family.family, found.unknown_settings
+    return Base(name, family, facts, found.hf_config, config, unknown, "", found.whole_config)
 
 
 def base_from_checkpoint(description: Description, name: str) -> Base:

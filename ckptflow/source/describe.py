@@ -1,6 +1,7 @@
 """Reads a source's headers and configs, and resolves them into a description."""
 
 import json
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,15 +12,18 @@ from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles, existing
 from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
 from ckptflow.layouts.hf import adapter
+from ckptflow.layouts.hf.decoder_names import Tensors
+from ckptflow.layouts.hf.repairs import repair
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
 from ckptflow.source import attachments, facts, parts, side_files, vocabulary
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.computed import Rewriter
 from ckptflow.source.facts import Statements
 from ckptflow.source.locate import SourceFiles, locate
-from ckptflow.source.settings import Source
+from ckptflow.source.settings import RAW, Source
 from ckptflow.source.sidecar import Sidecar, read_sidecar
 from ckptflow.source.tokenizers import Tokenizer, Tokens
+from ckptflow.source.trained_ids import prefer_trained_ids
 from ckptflow.source.vocabulary import Size, Vocabulary
 from ckptflow.storage import Place
 from ckptflow.stores import runs
@@ -61,14 +65,23 @@ def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
 def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     sidecar, around, path = sidecar_of(located), located.surroundings, located.path
     known, rewriter = base.facts | source.facts | sidecar.architecture, Rewriter(located, source)
-    parsed = _read(located, known, base, source.opaque, rewriter)
+    original_config: dict[str, Any] = {}
+
+    def prepare(saved: Tensors, config: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
+        original_config.update(config or (base.whole_config if source.base else {}))
+        saved, config = rewriter(saved, config)
+        return (saved, config) if source.treat_as == RAW else repair(saved, config, rewriter.notes)
+
+    parsed = _read(located, known | source.override, base, source.opaque, prepare)
     parsed.notes += rewriter.notes
     refuse_special_tensors(parsed.stored, path)
     from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
     refuse_placeholders(parsed.stored, path, from_deepspeed)
     _require_same_family(parsed, base, source, path)
     recorded = sidecar.architecture if sidecar.family == parsed.family.family else {}
-    said = Statements(recorded, source.facts, base.facts, base.name, sidecar.random_weights)
+    said = Statements(
+        recorded, source.facts, base.facts, base.name, sidecar.random_weights, source.override
+    )
     if rewriter.done.base:  # an adapter may untie the head
         said = _without(said, "tied_embeddings")
     tower, skipped = parts.take_apart(parsed, source.skip, path)
@@ -76,6 +89,11 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         said = _without(said, "mtp_layers", "mtp_repeats_vocabulary")
     tokenizer = Tokenizer(around.side_files)
     trimmed = None
+    if parsed.vocabulary and "vocab_size" in source.override:
+        raise CkptflowError(
+            f"{path} has a padded vocabulary, so source.override.vocab_size could cut off trained "
+            "rows. Set model.vocab_size, which is checked against them."
+        )
     if parsed.vocabulary:
         trimmed = _vocabulary(parsed.vocabulary, said, located, tokenizer)
         said = _without(said, "vocab_size")
@@ -85,6 +103,14 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     is_hf = LAYOUTS[located.layout].source == "hf"
     own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
     carried, warnings = attachments.gather(description.arch, own_config, base, around, tokenizer)
+    config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
+    if base.name and config_is_the_bases:
+        carried, id_warnings = prefer_trained_ids(carried, description.arch, around, tokenizer)
+        warnings += id_warnings
+    whole_config = parsed.whole_config if is_hf else sidecar.whole_config
+    if not own_config and not whole_config and base.family == description.arch.family:
+        whole_config = base.text_config
+    carried = replace(carried, whole_config_text=json.dumps(whole_config))
     has_tokenizer = side_files.has_vocabulary(carried.side_files)
     if isinstance(description.arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
@@ -95,6 +121,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
         files=located.weights | rewriter.files,
         computed=rewriter.done,
+        original_config_text=json.dumps(original_config),
         has_tower=bool(tower),
         skipped=skipped,
         notes=description.notes + _borrowings(located, source, base) + ([_TOWER] if tower else []),
@@ -164,6 +191,11 @@ def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: 
 def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
     resolved = facts.resolve_facts(parsed, said, located.path)
     step = runs.step_holding(Place(next(iter(located.weights))))
+    doubts = (
+        parsed.doubtful_settings
+        if said.override.keys().isdisjoint(parsed.doubtful_settings)
+        else {}
+    )
     description = Description(
         path=located.path,
         layout=located.layout,
@@ -179,7 +211,7 @@ def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> De
         padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
         no_family=parsed.no_family,
         notes=list(dict.fromkeys(located.notes + parsed.notes)),
-        warnings=resolved.warnings + list(parsed.doubtful_settings.values()),
+        warnings=resolved.warnings + list(doubts.values()),
     )
     _require_possible_split(description, LAYOUTS[located.layout])
     return description

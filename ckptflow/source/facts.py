@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ckptflow.base.errors import CkptflowError, OtherBaseError, bullets
+from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, OtherBaseError, bullets
 from ckptflow.families import Opaque
 from ckptflow.families.base import Architecture, Facts
 from ckptflow.families.clip import TOWER_ONLY, Clip
@@ -12,7 +12,7 @@ from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.checkpoint import SIDECAR, lacking_facts
 
-GIVEN = "model.*"
+GIVEN, OVERRIDE = "model.*", "source.override"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
 _FREE = ("context_length",)
 _BY_DEPTH = ("num_layers", "dense_layers", "dense_ffn_size", "attention_pattern", "mlp_pattern")
@@ -27,6 +27,7 @@ class Statements(NamedTuple):
     base: Facts
     base_name: str
     sample: bool = False
+    override: Facts = {}  # noqa: RUF012 (by source.override, which outranks the files)
 
 
 class ResolvedFacts(NamedTuple):
@@ -56,7 +57,7 @@ class _Ledger:
         for name, value in facts.items():
             if name not in self.facts:
                 self.facts[name], self.origins[name] = value, origin
-            elif self.facts[name] != value:
+            elif self.facts[name] != value and self.origins[name] != OVERRIDE:
                 disagreements[name] = (
                     f"{name} is {self.facts[name]!r} in {self._place(name)} and {value!r} in "
                     + (f"model.{name}" if origin == GIVEN else origin)
@@ -76,10 +77,10 @@ class _Ledger:
 def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedFacts:
     family = parsed.family
     if family is Opaque:
-        if said.given:
+        if said.given or said.override:
             raise CkptflowError(
-                f"{path} is of no known family ({parsed.no_family}), so model= and model.* do not "
-                "apply. Leave them out."
+                f"{path} is of no known family ({parsed.no_family}), so model=, model.* and "
+                "source.override do not apply. Leave them out."
             )
         return ResolvedFacts(build(family, parsed.facts, path), {}, [], [], {}, [])
     ledger = _Ledger(family, path)
@@ -97,6 +98,7 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
     placeholders = family.unknown_without_a_config(ledger.facts) | parsed.placeholders
     unstated = list(ledger.still_open(placeholders))
     arch = build(family, placeholders | ledger.facts, path, unstated, granted)
+    _require_overrides_applied(arch, said.override, path)
     origins = dict.fromkeys(family.fact_types(), "implied") | dict.fromkeys(granted, "assumed")
     origins |= dict.fromkeys(unstated, "unknown") | ledger.origins
     assumed = [*guesses, *ledger.still_open({"model_type": None})]
@@ -106,6 +108,7 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
 
 def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> list[str]:
     """All that is stated or implied, the most trusted first. Returns the warnings."""
+    _add_overrides(ledger, said.override)
     ledger.add(parsed.facts, parsed.config)
     ledger.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
     _add_recorded(ledger, said.recorded)
@@ -116,6 +119,26 @@ def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> l
     ledger.add(parsed.implied, "implied")
     _require_rope_type(ledger)
     return warnings
+
+
+def _add_overrides(ledger: _Ledger, override: Facts) -> None:
+    if unknown := [name for name in override if name not in ledger.family.fact_types()]:
+        raise CkptflowError(
+            f"{ledger.path} holds a {ledger.family.TITLE}, which has no setting {unknown[0]:.80}. "
+            "Check source.override."
+        )
+    ledger.add(override, OVERRIDE)
+
+
+def _require_overrides_applied(arch: Architecture, override: Facts, path: str) -> None:
+    """An override must not vanish, as a RoPE factor would in a model with no RoPE scaling."""
+    settings = arch.facts()
+    for name, value in override.items():
+        if settings[name] != value and name not in arch.simplified(settings | {name: value}):
+            raise CkptflowError(
+                f"source.override.{name}={value} has no effect on {path}, whose other settings "
+                "do not use it. Override those too, or leave it out."
+            )
 
 
 def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
@@ -199,7 +222,7 @@ def typed(family: type[Architecture], facts: Facts, path: str) -> Facts:
 
 
 def _impossible(path: str, problem: str) -> CkptflowError:
-    return CkptflowError(
+    return ImpossibleSettingsError(
         f"The architecture of {path} is impossible or above the limits: {problem}. "
         "Check its config and model.*."
     )

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.source import side_files
 from ckptflow.source.computed import lacks_its_base
 from ckptflow.source.locate import with_default_base
+from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
@@ -60,7 +61,7 @@ def parse(address: str) -> tuple[str, str | None]:
 def fetch(source: Source) -> Source:
     """The source with paths in the cache or, under ``source.stream``, with pinned ones."""
     if source.path.startswith(SCHEME):
-        folder, pinned, unfetched = _fetch(source.path, source.layout, source.stream)
+        folder, pinned, unfetched = _fetch(source.path, source.layout, source.stream, source.ignore)
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
     source = with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
@@ -72,7 +73,9 @@ def fetch(source: Source) -> Source:
     return source
 
 
-def _fetch(address: str, layout: str | None, stream: bool) -> tuple[Place, str, list[str]]:
+def _fetch(
+    address: str, layout: str | None, stream: bool, ignore: Sequence[str] = ()
+) -> tuple[Place, str, list[str]]:
     """The folder, the pinned address, and what was not fetched. No layout, no weights."""
     import huggingface_hub as hub
 
@@ -83,22 +86,23 @@ def _fetch(address: str, layout: str | None, stream: bool) -> tuple[Place, str, 
             return cached, f"{SCHEME}{repo}@{cached.name}", []
         info = hub.model_info(repo, revision=revision, timeout=60)
         listed = [file.rfilename for file in info.siblings or ()]
+        wanted = [name for name in listed if not is_ignored(name, ignore)]
         pinned = f"{SCHEME}{repo}@{info.sha}"
         if stream and layout:
-            first = _one_set(listed, layout)[:1]
+            first = _one_set(wanted, layout)[:1]
             return Place(pinned, _prefix_of(first)), pinned, []
 
         def download(name: str) -> Place:
             return Place(hub.hf_hub_download(repo, name, revision=info.sha))
 
-        weights = _weights(listed, layout, download) if layout else []
+        weights = _weights(wanted, layout, download) if layout else []
         if layout and not weights:
             raise CkptflowError(
                 f"{address} holds no weights in a layout that source={layout} downloads. For a "
                 "trainer's shards, set source.stream=true."
             )
         prefix = _prefix_of(weights)
-        small = _small_files(listed, prefix, download)
+        small = _small_files(wanted, prefix, download)
         if layout:  # a part of the model in a subfolder
             weights += [name for name in small if side_files.is_weight_file(name)]
         names = [name for name in small if not side_files.is_weight_file(name)] + weights
@@ -169,14 +173,8 @@ def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place
 
 
 def _unfetched(listed: list[str], fetched: list[str]) -> list[str]:
-    """A folder of which nothing is fetched is named whole."""
-    used_folders = {name.partition("/")[0] for name in fetched if "/" in name}
-    names = []
-    for name in sorted(set(listed) - set(fetched)):
-        top, nested, _ = name.partition("/")
-        if not name.startswith(".") and not side_files.is_config(name):
-            names.append(f"{top}/" if nested and top not in used_folders else name)
-    return list(dict.fromkeys(names))
+    names = sorted(set(listed) - set(fetched))
+    return [name for name in names if not name.startswith(".") and not side_files.is_config(name)]
 
 
 def _one_set(names: list[str], layout: str) -> list[str]:

@@ -1,15 +1,17 @@
-"""Loads a source: as its family, or where that would lose something, under its own names."""
+"""Loads a source as its family or, where that would lose something, with its own keys."""
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, can_pass, some
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS, hf
-from ckptflow.layouts.checkpoint import Checkpoint, Model
+from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.source.completeness import check_completeness
+from ckptflow.source.coverage import account_for_files
 from ckptflow.source.describe import sidecar_of, with_its_base
 from ckptflow.source.locate import SourceFiles, locate, with_default_base
-from ckptflow.source.rename import rename
-from ckptflow.source.settings import Source
+from ckptflow.source.rename import extra_keys, rename
+from ckptflow.source.settings import RAW, Source
 from ckptflow.storage import Place
 
 _OTHER_KEYS = "its family would write other keys"
@@ -19,31 +21,16 @@ def load(source: Source) -> Checkpoint:
     """Read headers and configs, and resolve the architecture."""
     source = with_default_base(source)
     located = locate(source)
-    if _was_opaque_at_first(located, source):
-        return _whatever_its_family_says(located, source)
-    checkpoint = with_its_base(located, source)
-    if source.resharding and checkpoint.tower and LAYOUTS[located.layout].source == "hf":
-        return _resharded(located, source, checkpoint)
-    return checkpoint
+    return account_for_files(_load_located(located, source), located, source)
 
 
-def _whatever_its_family_says(located: SourceFiles, source: Source) -> Checkpoint:
-    """What 0.1.0 read as opaque is still read, and still re-sharded whole."""
-    try:
-        checkpoint = with_its_base(located, source)
-        model = rename(checkpoint)
-    except CkptflowError as error:
-        if source.facts or source.base:  # then it is those that are meant to fit
-            raise
-        why = str(error).rstrip(".")
-        warning = f"Read under its own names, and not as its family. {why}."
-        return _under_its_own_names(located, source, why, [warning], [])
-    if isinstance(checkpoint.description.arch, Opaque):
-        return checkpoint
-    was_opaque = sidecar_of(located).family == Opaque.family
-    if source.resharding and (was_opaque or not _is_written_as_it_is(checkpoint, model)):
-        return _resharded(located, source, checkpoint)
-    return checkpoint
+def _load_located(located: SourceFiles, source: Source) -> Checkpoint:
+    if source.treat_as == RAW:
+        return _load_raw(located, source, "source.treat_as=raw")
+    is_plain_copy = sidecar_of(located).family == Opaque.family
+    if is_plain_copy and not (source.resharding or source.facts or source.base or source.override):
+        return _open_plain_copy(located, source)
+    return _load_checked(located, source)
 
 
 def load_as_its_family(source: Source) -> Checkpoint:
@@ -51,7 +38,62 @@ def load_as_its_family(source: Source) -> Checkpoint:
     return load(replace(source, opaque=False, resharding=False))
 
 
-def _was_opaque_at_first(located: SourceFiles, source: Source) -> bool:
+def _load_raw(located: SourceFiles, source: Source, why: str) -> Checkpoint:
+    if LAYOUTS[located.layout].source != "hf":
+        raise CkptflowError(
+            f"source.treat_as=raw copies tensors under Hugging Face's names, and {located.path} "
+            f"is in the {located.layout} layout. Leave it out."
+        )
+    checkpoint = with_its_base(located, replace(source, opaque=True))
+    described = replace(checkpoint.description, no_family=why, completeness_unchecked=why)
+    return replace(checkpoint, description=described)
+
+
+def _open_plain_copy(located: SourceFiles, source: Source) -> Checkpoint:
+    """An output that was written with no architecture check opens as it was written.
+
+    Only for looking at it: converting it again is refused, as for any incomplete model.
+    """
+    try:
+        checkpoint = _load_checked(located, source)
+        rename(checkpoint)
+    except CkptflowError as error:
+        if can_pass(error):
+            raise
+        checkpoint = _load_raw(located, source, "it does not match its config")
+        warnings = [*checkpoint.description.warnings, str(error)]
+        return replace(checkpoint, description=replace(checkpoint.description, warnings=warnings))
+    return checkpoint
+
+
+def _load_checked(located: SourceFiles, source: Source) -> Checkpoint:
+    """Whatever this returns is complete, or says that its completeness was not checked."""
+    keeps_keys = _always_kept_its_keys(located, source)
+    as_saved = not (source.facts or source.base or source.override)
+    try:
+        checkpoint = with_its_base(located, source)
+    except ImpossibleSettingsError as error:
+        if not (keeps_keys and as_saved):
+            raise
+        # The settings that decide the tensors are then checked on their own.
+        why = str(error).rstrip(".")
+        return _load_with_source_keys(located, source, why, [f"Its config is copied. {why}."])
+    if isinstance(checkpoint.description.arch, Opaque):
+        return check_completeness(checkpoint)
+    if keeps_keys and as_saved and (extra := extra_keys(checkpoint)):
+        why = f"its config has no place for {some(extra)}"
+        return _load_with_source_keys(located, source, why, [])
+    if not source.resharding or LAYOUTS[located.layout].source != "hf":
+        return checkpoint
+    kept_before = sidecar_of(located).family == Opaque.family
+    may_keep_keys = keeps_keys and not source.override  # an override needs the family's config
+    if checkpoint.tower or (may_keep_keys and (kept_before or _has_other_keys(checkpoint))):
+        return _reshard_with_source_keys(located, source, checkpoint)
+    return checkpoint
+
+
+def _always_kept_its_keys(located: SourceFiles, source: Source) -> bool:
+    """Whether every release has re-sharded this kind of model with the source's own keys."""
     if source.opaque or source.dequantize or "vision" in source.skip:
         return False
     if located.layout not in (hf.HuggingFace.name, hf.HuggingFaceBin.name):
@@ -59,29 +101,34 @@ def _was_opaque_at_first(located: SourceFiles, source: Source) -> bool:
     return hf.decoder.was_opaque(hf.read_config(Place(located.root)))
 
 
-def _is_written_as_it_is(checkpoint: Checkpoint, model: Model) -> bool:
+def _has_other_keys(checkpoint: Checkpoint) -> bool:
+    """Whether the family's writer would rename, drop or compare any of the source's tensors."""
     description = checkpoint.description
-    if checkpoint.tower or checkpoint.renamed or model.replicas:
-        return False
     arch = description.arch
     entries = LAYOUTS[description.layout].entries(arch, description.options)
-    return checkpoint.stored[""].keys() == {e.key for e in entries if e.name not in arch.ties()}
+    written = {entry.key for entry in entries if entry.name not in arch.ties()}
+    replicas = rename(checkpoint).replicas
+    return bool(replicas) or checkpoint.renamed or checkpoint.stored[""].keys() != written
 
 
-def _resharded(located: SourceFiles, source: Source, as_its_family: Checkpoint) -> Checkpoint:
-    note = "Its keys and config stay as they are, so it counts as a model of no known family."
-    warnings = as_its_family.description.warnings if source.facts else []
-    return _under_its_own_names(located, source, _OTHER_KEYS, warnings, [note])
+def _reshard_with_source_keys(
+    located: SourceFiles, source: Source, as_family: Checkpoint
+) -> Checkpoint:
+    if source.override:
+        raise CkptflowError(
+            f"{located.path} has a vision encoder, so its config.json is copied as it is, and "
+            "source.override cannot apply. Edit that file, or set source.skip=[vision]."
+        )
+    warnings = as_family.description.warnings if source.facts else []
+    checkpoint = _load_with_source_keys(located, source, _OTHER_KEYS, warnings)
+    notes = [*checkpoint.description.notes, "Its keys and config stay as they are."]
+    return replace(checkpoint, description=replace(checkpoint.description, notes=notes))
 
 
-def _under_its_own_names(
-    located: SourceFiles, source: Source, why: str, warnings: list[str], notes: list[str]
+def _load_with_source_keys(
+    located: SourceFiles, source: Source, why: str, warnings: list[str]
 ) -> Checkpoint:
     checkpoint = with_its_base(located, replace(source, opaque=True, facts={}))
-    description = replace(
-        checkpoint.description,
-        no_family=why,
-        warnings=list(dict.fromkeys(warnings + checkpoint.description.warnings)),
-        notes=checkpoint.description.notes + notes,
-    )
-    return replace(checkpoint, description=description)
+    warnings = list(dict.fromkeys(warnings + checkpoint.description.warnings))
+    description = replace(checkpoint.description, no_family=why, warnings=warnings)
+    return check_completeness(replace(checkpoint, description=description))

@@ -1,5 +1,6 @@
 """Finds a source's files and tells its layout."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,16 +18,17 @@ from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.layouts.hf.adapter import LoraAdapter, named_base, places_of_settings
 from ckptflow.layouts.hf.sharded import Sharded, Zero
 from ckptflow.layouts.megatron.folders import places_of_weights
+from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, surroundings_of
+from ckptflow.source.tensor_files import is_training_state
 from ckptflow.storage import Place, Stamp, existing_place
 from ckptflow.storage.files import reject_placeholder, stamps
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
 from ckptflow.stores.zero.folders import is_zeros_own
 
-_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
-_VERLS_STATE = ("optim_world_size_", "extra_state_world_size_")
+Globs = Sequence[str]
 _FOLDER_MARKS = ("config.json", distributed.INDEX)
 
 
@@ -53,11 +55,15 @@ def locate(source: Source) -> SourceFiles:
     located = locate_weights(source)
     weights = list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
-    outer = root
+    outer = scope = root
     if path in root.parents:  # of a run, only the step that is read counts
-        outer = places_of_weights(_step_above(root, path))[0]
-    around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, source)
+        scope = _step_above(root, path)
+        outer = places_of_weights(scope)[0]
+    elif root in path.parents and runs.iteration_of(path) is not None:
+        scope = path
+    around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, scope, source)
     others = list(map(Place, [*around.configs, *around.side_files.values()]))
+    others += (p for p in map(Place, around.listing.unread.values()) if p.is_local and p.is_file())
     if LAYOUTS[located.layout].source == "hf":  # which may hold an adapter
         others += (path for path in places_of_settings(root, weights[0]) if path.is_file())
         with suppress(CkptflowError):
@@ -97,7 +103,10 @@ def locate_weights(source: Source) -> SourceFiles:
         path = path.parent
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
     layouts = named or [LAYOUTS[source.layout]]
-    place, found = _below(path, layouts) if path.is_dir() else (path, _lone(path, layouts))
+    if path.is_dir():
+        place, found = _below(path, layouts, source.ignore)
+    else:
+        place, found = path, _lone(path, layouts)
     on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
     root = found.layout.root(place)
     return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
@@ -109,37 +118,52 @@ def _require_weights(file: Place) -> None:
         refuse_wrapping(file, reject_placeholder(file))
 
 
-def _below(folder: Place, layouts: list[Layout]) -> tuple[Place, _Found]:
+def _below(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
     """The weights in a folder, where a trainer nests them, or in the last step of a run."""
     places = places_of_weights(folder)
     # Where a trainer saved whole weights beside its shards, those are taken.
     whole = [layout for layout in layouts if not isinstance(layout, Sharded)]
     holding = (place for place in places if any(layout.find(place) for layout in whole))
     place = next(holding, places[0]) if len(places) > 1 else places[0]
-    if found := _in_folder(place, layouts):
+    if found := _in_folder(place, layouts, ignore):
         return place, found
-    if not _loose_files(places[0]) and (step := runs.last_step(places[0])):
-        place, found = _below(step, layouts)
+    if not _loose_files(places[0], ignore) and (step := runs.last_step(places[0])):
+        place, found = _below(step, layouts, ignore)
         return place, found._replace(
             notes=[f"Took the run's latest step, {step.name}.", *found.notes]
         )
     raise _nothing_in(places[0], layouts)
 
 
-def _loose_files(folder: Place) -> list[Place]:
+def _loose_files(folder: Place, ignore: Globs) -> list[Place]:
     return [
         path
         for path in folder.iterdir()
         if path.suffix in WEIGHT_SUFFIXES
         and not path.is_dir()
-        and not path.name.startswith((".", *_NOT_WEIGHTS, *_VERLS_STATE))
+        and not path.name.startswith(".")
+        and not is_training_state(path.name)
+        and not is_ignored(path.name, ignore)
     ]
 
 
-def _in_folder(folder: Place, layouts: list[Layout]) -> _Found | None:
-    loose = _loose_files(folder)
+def _find(layout: Layout, folder: Place, ignore: Globs) -> list[Place]:
+    """Return a layout's weight files, unless source.ignore leaves them all out."""
+    files = layout.find(folder)
+    names = [path.relative_to(folder).as_posix() for path in files if folder in path.parents]
+    ignored = [name for name in names if is_ignored(name, ignore)]
+    if ignored and len(ignored) < len(files):
+        raise CkptflowError(
+            f"source.ignore matches {some(ignored)}, which is a part of the weights in {folder}. "
+            "Make the pattern narrower."
+        )
+    return [] if ignored else files
+
+
+def _in_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | None:
+    loose = _loose_files(folder, ignore)
     for layout in layouts:
-        if files := layout.find(folder):
+        if files := _find(layout, folder, ignore):
             others = [p for p in loose if p not in files]
             shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
             if shards_not_asked_for and others == loose and _is_a_whole_model(loose):

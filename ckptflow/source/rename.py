@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
 from ckptflow.layouts.entries import pieces
 from ckptflow.layouts.table import COLUMNS, Entry, Part
@@ -89,9 +90,24 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
     if problems:
         raise CkptflowError(
             f"The tensors in {description.path} do not match its architecture ({arch.summary()}). "
-            f"Check its config and model.*, or download it again.{bullets(problems)}"
+            f"{_remedy(layout)}{bullets(problems)}"
         )
     return _Sorted(boxes, offsets, replicas, [key for _, key in left])
+
+
+def extra_keys(checkpoint: Checkpoint) -> list[str]:
+    """Return the keys of a checkpoint without ranks that its architecture has no use for."""
+    description = checkpoint.description
+    entries = LAYOUTS[description.layout].entries(description.arch, description.options)
+    unused = checkpoint.stored[""].keys() - {entry.key for entry in entries}
+    return sorted(key for key in unused if not _STRAY.fullmatch(key))
+
+
+def _remedy(layout: Layout) -> str:
+    remedy = "Check its config and model.*, and how it was saved."
+    if layout.source == "hf":
+        remedy += " To copy the tensors as they are, set source.treat_as=raw."
+    return remedy
 
 
 def _replica(entry: Entry, part: Part, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:

@@ -8,6 +8,7 @@ from ckptflow.layouts import LAYOUTS
 
 SOURCES = ("auto", *dict.fromkeys(layout.source for layout in LAYOUTS.values()))
 PARTS = ("vision", "mtp")
+RAW = "raw"  # source.treat_as: copy the tensors with no architecture check
 REPLICA_TOLERANCE = 0.02  # Llama 3 70B's norms are reported to differ by up to 0.01 between shards
 
 
@@ -20,6 +21,9 @@ class Source(Struct, frozen=True, kw_only=True):
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
     skip: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    treat_as: str | None = None
+    override: Facts = {}
     dequantize: bool = False
     stream: bool = False
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
@@ -35,6 +39,16 @@ class Source(Struct, frozen=True, kw_only=True):
             raise CkptflowError("source.skip must be a list, such as [vision,mtp].")
         for part in self.skip:
             one_of("source.skip", part, PARTS)
+        if not isinstance(self.ignore, list | tuple) or not all(
+            isinstance(pattern, str) for pattern in self.ignore
+        ):
+            raise CkptflowError("source.ignore must be a list of globs, such as [value_head.bin].")
+        if self.treat_as is not None:
+            one_of("source.treat_as", self.treat_as, (RAW,))
+        if not isinstance(self.override, dict) or not all(type(n) is str for n in self.override):
+            raise CkptflowError(
+                "source.override takes settings by name, as in source.override.rope_type=default."
+            )
         if not isinstance(self.facts, dict) or not all(isinstance(key, str) for key in self.facts):
             raise CkptflowError(
                 f"model must be a dict of facts, such as {{'num_heads': 40}}, "

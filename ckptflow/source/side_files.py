@@ -23,9 +23,10 @@ _TOKENIZER = (
     "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja", GENERATION,
 )  # fmt: skip
 _USUAL = (
-    "preprocessor_config.json", "processor_config.json", "normalizer.json", "LICENSE*", "NOTICE*",
-    "USE_POLICY*", MODULES, "sentence_bert_config.json", "config_sentence_transformers.json",
-    "1_Pooling/config.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
+    "*processor_config.json", "audio_tokenizer_config.json", "normalizer.json", "LICENSE*",
+    "NOTICE*", "USE_POLICY*", MODULES, "sentence_bert_config.json",
+    "config_sentence_transformers.json", "1_Pooling/config.json", "modeling_*.py",
+    "configuration_*.py", "tokenization_*.py",
 )  # fmt: skip
 # Each layout reads and writes its own.
 CONFIGS = (
@@ -39,7 +40,7 @@ _NO_PART = (
     "checkpoints", "global_step*", "iter_[0-9]*", "release", "runs", "logs", "outputs", "wandb",
     "tensorboard", "rollout", "zero_to_fp32.py", "trainer_state.json", "args.json", "latest",
     "*.log", "*.tfevents.*", "zero_to_torch.py", "pytorch_model_fsdp*", "optimizer_[0-9]*",
-    "step-[0-9]*", "epoch_*_step_*", "LATEST",
+    "step-[0-9]*", "epoch_*_step_*", "LATEST", "lora_adapter",
 )  # fmt: skip
 
 

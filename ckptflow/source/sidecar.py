@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Facts
+from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import SIDECAR, Description
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
@@ -21,6 +22,7 @@ class Sidecar(Struct, frozen=True, kw_only=True):
     family: str = ""
     architecture: Facts = {}
     hf_config: dict[str, Any] = {}
+    whole_config: dict[str, Any] = {}  # the config.json that it came with, to be written again
     random_weights: bool = False
 
 
@@ -44,11 +46,13 @@ def sidecar_bytes(description: Description) -> bytes:
     facts = {
         name: v for name, v in description.arch.facts().items() if name not in description.unstated
     }
+    has_own_config = LAYOUTS[description.layout].source == "hf"
     sidecar = Sidecar(
         layout=description.layout,
         family=description.arch.family,
         architecture=facts,
         hf_config=description.attachments.hf_config,
+        whole_config={} if has_own_config else description.attachments.whole_config,
         random_weights=description.attachments.random_weights,
     )
     return json_bytes(msgspec.to_builtins(sidecar))

@@ -1,5 +1,6 @@
 """Finds what goes with a source's weights: its base model, its tokenizer and its other files."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -7,12 +8,14 @@ from msgspec import Struct
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.base import Companions, Layout
 from ckptflow.layouts.checkpoint import SIDECAR
+from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG
 from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.layouts.hf.sharded import Sharded
-from ckptflow.source import side_files
+from ckptflow.source import roles, side_files
+from ckptflow.source.roles import Listing
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
-from ckptflow.storage import Place, existing_place
+from ckptflow.storage import Place, existing_place, user_place
 from ckptflow.storage.files import optional_json
 
 
@@ -23,14 +26,19 @@ class Surroundings(Struct, frozen=True):
     side_files: dict[str, str] = {}
     left_behind: list[str] = []
     configs: list[str] = []
+    base_tokenizer: dict[str, str] = {}  # the base's tokenizer files
+    listing: Listing = Listing()
 
 
 def surroundings_of(
-    layout: Layout, weights: list[Place], root: Place, outer: Place, source: Source
+    layout: Layout, weights: list[Place], root: Place, outer: Place, scope: Place, source: Source
 ) -> Surroundings:
-    """``outer`` is the folder whose other contents are left behind: the root, or one above it."""
+    """``outer`` is the folder whose other contents are left behind: the root, or one above it.
+
+    ``scope`` is the folder in which every file gets a role.
+    """
     companions = layout.companions(weights, root)
-    files = _files_in(root)
+    files = {n: p for n, p in _files_in(root).items() if not roles.is_ignored(n, source.ignore)}
     if isinstance(layout, Sharded) and root in weights[0].parent.parents:  # under any name
         files = {n: p for n, p in files.items() if not p.is_relative_to(weights[0].parent)}
     base = next((folder for folder in companions.bases if optional_json(folder / CONFIG)), None)
@@ -42,16 +50,23 @@ def surroundings_of(
     own = {name: path for name, path in files.items() if side_files.is_tokenizer_file(name)}
     if tokenizer:
         borrowed = side_files.tokenizer_in(tokenizer)
-        own = borrowed if source.tokenizer else borrowed | own
+        own = borrowed if source.tokenizer else _without_outranked(borrowed, own) | own
     # Files of two tokenizers must not mix.
     carried = {n: p for n, p in (lent | files).items() if not side_files.has_tokenizer([n])} | own
     configs = [path for path in companions.configs if path.is_file()]
     for folder in dict.fromkeys(filter(None, (root, weights[0].parent, base, tokenizer))):
         configs += (path for path in sorted(folder.glob("*.json")) if path.is_file())
-    used = [*weights, *layout.markers(weights), *carried.values(), *companions.configs]
-    left = {*source.unfetched, *(f"{name} of the base" for name in in_base if name not in lent)}
+    read = {*weights, *layout.markers(weights), *companions.configs}
+    read.update([base / CONFIG] if base else [])
+    left = {f"{name} of the base" for name in in_base if name not in lent}
+    left.update(_unfetched_by_folder(source.unfetched, root))
     if _is_own_folder(outer, weights):
-        left.update(side_files.left_behind(outer, [*used, *([base / CONFIG] if base else [])]))
+        left.update(side_files.left_behind(outer, [*read, *carried.values()]))
+    listing = Listing()
+    if user_place(source.path).is_dir() or _is_own_folder(scope, weights):
+        on_the_hub = {name: Place(source.hub or "", name) for name in source.unfetched}
+        listing = roles.list_folder(scope, read, set(carried.values()), source.ignore, on_the_hub)
+    of_base = {n: str(p) for n, p in in_base.items() if side_files.is_tokenizer_file(n)}
     return Surroundings(
         base=str(base) if base else None,
         tokenizer=str(tokenizer) if tokenizer else None,
@@ -59,7 +74,27 @@ def surroundings_of(
         side_files={name: str(path) for name, path in sorted(carried.items())},
         left_behind=sorted(left),
         configs=list(map(str, configs)),
+        base_tokenizer=of_base,
+        listing=listing,
     )
+
+
+def _unfetched_by_folder(names: list[str], root: Place) -> Iterator[str]:
+    """A folder of which nothing was fetched is named whole."""
+    for name in names:
+        top, slash, _ = name.partition("/")
+        yield top + slash if slash and not (root / top).is_dir() and top != root.name else name
+
+
+def _without_outranked(borrowed: dict[str, Place], own: dict[str, Place]) -> dict[str, Place]:
+    """Drop the borrowed files that transformers would prefer to the source's own settings."""
+    config = optional_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else None
+    outranking: list[str] = []
+    if (config or {}).get("chat_template") or any(n.startswith("chat_template.") for n in own):
+        outranking += ("chat_template.", "additional_chat_templates/")
+    if (config or {}).get("eos_token"):
+        outranking.append("special_tokens_map.json")
+    return {name: path for name, path in borrowed.items() if not name.startswith(tuple(outranking))}
 
 
 def _model_config(folder: Place) -> dict[str, Any] | None:
@@ -113,5 +148,5 @@ def _holds_vocabulary(path: Place) -> bool:
 
 def _is_own_folder(folder: Place, weights: list[Place]) -> bool:
     """A lone file's neighbours may have nothing to do with it."""
-    configs = (folder / name for name in (CONFIG, SIDECAR, "params.json"))
+    configs = (folder / name for name in (CONFIG, SIDECAR, "params.json", ADAPTER_CONFIG))
     return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)

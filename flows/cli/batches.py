@@ -1,5 +1,6 @@
 """Batch files: their jobs as users write them, and their schedule."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -82,12 +83,17 @@ def resolve(jobs: Written, shared: list[str], own: Path | None, where: str) -> l
     return resolved
 
 
+def _list_item(value: object) -> str:
+    """Quote text, since a glob may hold brackets, commas and spaces."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
+
+
 def overrides_of(job: dict[Any, Any], prefix: str = "") -> Iterator[str]:
     for key, value in job.items():
         if isinstance(value, dict):
             yield from overrides_of(value, f"{prefix}{key}.")
         elif isinstance(value, list):
-            yield f"{prefix}{key}=[{','.join(map(str, value))}]"
+            yield f"{prefix}{key}=[{','.join(map(_list_item, value))}]"
         else:
             yield f"{prefix}{key}={'null' if value is None else value}"
 

@@ -15,7 +15,7 @@ from ckptflow.storage import user_place
 from flows.cli import results, terminal
 from tasks import meter
 
-_FOR_READING = ("base", "skip", "dequantize", "stream")
+_FOR_READING = ("base", "skip", "ignore", "treat_as", "override", "dequantize", "stream")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,7 +76,7 @@ def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
         return Source(path=path)
     from flows.cli import config, job
 
-    taken = tuple(f"source.{name}=" for name in _FOR_READING)
+    taken = (*(f"source.{name}=" for name in _FOR_READING), "source.override.")
     others = [each for each in arguments.overrides if not each.startswith(taken)]
     config.require_only(others, command, "model")
     resolved = config.compose(arguments.overrides, arguments.config_dir)

@@ -25,7 +25,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.output.settings import SHORT_DTYPES
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
-from conf.schema import Config, OutputConfig
+from conf.schema import FACTS, Config, OutputConfig
 from flows.cli import typed_paths
 
 Resolved = dict[str, Any]
@@ -43,6 +43,7 @@ _LITERAL = (
     "output.root",
     "output.path",
 )
+_OVERRIDES = tuple(f"source.override.{name}" for name in FACTS)
 
 ConfigStore.instance().store("schema", Config)
 
@@ -125,7 +126,7 @@ def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
     nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
-    return [*GROUPS, "verify", "dry_run", "history", *nested]
+    return [*GROUPS, "verify", "dry_run", "history", *nested, *_OVERRIDES]
 
 
 def compose(overrides: list[str], own: Path | None = None) -> Resolved:
@@ -146,8 +147,8 @@ class Composer:
                 raise CkptflowError(f"There is no key {key}.{_guess(key, self._known)} See --help.")
             if key in _LITERAL:
                 typed[key] = None if value == "null" else _unquoted(value)
-            else:
-                rest.append((key, value))
+            else:  # Hydra needs ++ to add a key to a mapping
+                rest.append((f"++{key}" if key in _OVERRIDES else key, value))
         config = copy.deepcopy(self._by_hydra(tuple(rest)))
         for key in filter(typed.__contains__, _LITERAL):  # in this order, each may use those before
             group, name = key.split(".")

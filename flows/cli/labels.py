@@ -81,8 +81,12 @@ def target(config: dict[str, Any]) -> str:
         for key, value in settings.items()
         if value not in (None, usual.get(key))
     ]
-    skipped = [f"no{part}" for part in sorted(config["source"].get("skip", []))]
-    return "_".join([layout, *parts, *skipped])
+    source = config["source"]
+    parts += (f"no{part}" for part in sorted(source.get("skip", [])))
+    parts += (k + _in_a_name(k, value) for k, value in sorted(source.get("override", {}).items()))
+    if source.get("treat_as"):
+        parts.append(_in_a_name("treat_as", source["treat_as"]))
+    return "_".join([layout, *parts])
 
 
 def _absolute(text: str) -> Place:

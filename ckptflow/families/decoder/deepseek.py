@@ -50,7 +50,7 @@ DENSE_FIRST = Spelling(
         "dense_ffn_size": size(config, "intermediate_size"),
     },
     lambda arch: {
-        "first_k_dense_replace": arch.dense_layers,
+        "first_k_dense_replace": arch.dense_layers if arch.num_experts else arch.num_layers,
         "intermediate_size": arch.dense_ffn_size or arch.ffn_size,
     },
 )
@@ -73,6 +73,7 @@ V3 = Family(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
     layer=lambda arch, number: (LatentAttention, arch.mlp_at(number)),
+    default_context_length=4096,
     implied={"router_score": "sigmoid"},
     needs="kv_rank",
     keys=EXPERT_KEYS
@@ -100,6 +101,7 @@ V3 = Family(
 _V2 = V3._replace(
     model_type="deepseek_v2",
     hf_class="DeepseekV2ForCausalLM",
+    default_context_length=2048,
     implied={"normalize_router": False},  # transformers passes over norm_topk_prob
     keys={name: key for name, key in V3.keys.items() if name != "normalize_router"},
     defaults={"q_lora_rank": 1536, "n_shared_experts": 2, "routed_scaling_factor": 1.0}

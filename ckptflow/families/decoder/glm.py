@@ -44,6 +44,7 @@ register(
         "glm4_moe",
         "Glm4MoeForCausalLM",
         layer=lambda arch, number: (Attention, arch.mlp_at(number)),
+        default_context_length=131072,
         implied={"router_score": "sigmoid"},
         keys=deepseek.EXPERT_KEYS
         | {"qk_norm": "use_qk_norm", "rotary_fraction": "partial_rotary_factor"},
@@ -62,6 +63,7 @@ register(
     deepseek.V3._replace(
         model_type="glm4_moe_lite",
         hf_class="Glm4MoeLiteForCausalLM",
+        default_context_length=202752,
         spellings=(deepseek.Q_RANK, deepseek.GROUPS, deepseek.SHARED, _MLP_TYPES),
         defaults=_DEFAULTS | {"q_lora_rank": 768, "routed_scaling_factor": 1.8},
         scorers=(),

@@ -10,6 +10,7 @@ register(
         "gpt_oss",
         "GptOssForCausalLM",
         layer=lambda *_: (Attention, Experts),
+        default_context_length=131072,
         implied={"attention_sinks": True, "mlp_bias": True, "mlp_activation": "clamped_swiglu"},
         keys={
             "num_experts": "num_local_experts",

@@ -7,6 +7,7 @@ register(
         "mistral",
         "MistralForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
+        default_context_length=131072,
         keys={"sliding_window": "sliding_window"},
         defaults={"sliding_window": 4096, "num_key_value_heads": 8},
         usual=True,
@@ -15,6 +16,7 @@ register(
         "ministral",
         "MinistralForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
+        default_context_length=131072,
         spellings=(windows(lambda *_: True),),
         defaults={"sliding_window": 4096, "num_key_value_heads": 8},
         usual=True,
@@ -23,6 +25,7 @@ register(
         "mixtral",
         "MixtralForCausalLM",
         layer=lambda *_: (Attention, Experts),
+        default_context_length=131072,
         keys={
             "sliding_window": "sliding_window",
             "num_experts": "num_local_experts",

@@ -6,6 +6,7 @@ register(
         "phi3",
         "Phi3ForCausalLM",
         layer=lambda *_: (Attention, GatedMlp),
+        default_context_length=4096,
         keys={"sliding_window": "sliding_window", "rotary_fraction": "partial_rotary_factor"},
         defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
         scales_rope=False,  # it takes "yarn" to mean LongRoPE

@@ -32,6 +32,7 @@ _DENSE = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     layer=lambda arch, number: (arch.mixer_at(number), arch.mlp_at(number)),
+    default_context_length=32768,
     implied={"norm_type": "zero_centred", "qk_norm": True, "attention_gate": True},
     keys=_KEYS,
     spellings=(LINEAR_LAYERS,),

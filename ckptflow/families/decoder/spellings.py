@@ -116,11 +116,21 @@ def repeats(config: Config, key: str, usual: int = 0) -> int:
     return int(setting(config, key, RepeatsOrZero, usual))
 
 
+def _write_linear_layers(arch: Any) -> dict[str, Any]:
+    """SGLang reads only the interval, so that is written wherever the layers have one."""
+    layer_types = _layer_types(arch)
+    full = [n + 1 for n, kind in enumerate(layer_types) if kind == _LAYER_TYPES[FULL]]
+    is_regular = full and full == list(range(full[0], arch.num_layers + 1, full[0]))
+    return {"layer_types": layer_types} | (
+        {"full_attention_interval": full[0]} if is_regular else {}
+    )
+
+
 LINEAR_LAYERS = Spelling(
     ("attention_pattern",),
     ("layer_types", "full_attention_interval"),
     lambda config: {
         "attention_pattern": _pattern(config, LINEAR, all_but_every("full_attention_interval", 4))
     },
-    lambda arch: {"layer_types": _layer_types(arch)},
+    _write_linear_layers,
 )

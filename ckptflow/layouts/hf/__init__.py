@@ -1,5 +1,6 @@
 """Hugging Face folders, of safetensors or of .bin files, and bare state dicts."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -19,7 +20,7 @@ from ckptflow.layouts.base import (
 )
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
 from ckptflow.layouts.configs import typed
-from ckptflow.layouts.hf import clip, decoder, decoder_config, decoder_names, shards
+from ckptflow.layouts.hf import clip, config_patch, decoder, decoder_config, decoder_names, shards
 from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import lacking_parts
 from ckptflow.layouts.table import Entry, Part, Rule, Table, expand
@@ -113,12 +114,9 @@ class HuggingFace(HfFiles):
         return Options(max_shard_size=2 * 10**9)  # one core at a time can write or hash a file
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
-        arch, config, warnings = description.arch, dict(description.attachments.hf_config), []
-        if isinstance(arch, Decoder):
-            config = decoder_config.config_of(arch, config)
-        elif isinstance(arch, Clip):
-            config = clip.config_of(arch, config)
-            warnings = [] if arch.post_norm else lacking_parts(clip.TABLE, arch)
+        arch, config, warnings = description.arch, output_config(description), []
+        if isinstance(arch, Clip) and not arch.post_norm:
+            warnings = lacking_parts(clip.TABLE, arch)
         dtype = main_dtype(items)
         if config and "float" in dtype:
             _set_dtype(config, dtype)
@@ -139,12 +137,26 @@ class HuggingFace(HfFiles):
         if shared and not aliases and (omitted := self.omitted(description)):
             pairs = some(f"{alias} as {shared[alias]}" for alias in omitted)
             notes.append(f"Tensors that share a storage are stored once: {pairs}.")
-        return Package(weights, small_files, warnings, notes)
+        original = json.loads(description.original_config_text)
+        changes = list(config_patch.list_changes(original, config)) if original else []
+        return Package(weights, small_files, warnings, notes, config_changes=changes)
 
 
 class HuggingFaceBin(HuggingFace):
     name = "hf_bin"
     stem, suffix, container = "pytorch_model", ".bin", "torch"
+
+
+def output_config(description: Description) -> dict[str, Any]:
+    """Return the config.json of an output, but for its dtype."""
+    arch, attachments = description.arch, description.attachments
+    if isinstance(arch, Decoder):
+        written = decoder_config.config_of(arch, attachments.hf_config)
+        return config_patch.patch_decoder(attachments.whole_config, written, arch)
+    if isinstance(arch, Clip):
+        written = clip.config_of(arch, attachments.hf_config)
+        return config_patch.patch_clip(attachments.whole_config, written)
+    return attachments.hf_config
 
 
 def read_config(folder: Place) -> dict[str, Any]:

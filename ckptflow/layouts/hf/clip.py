@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families.base import Facts
 from ckptflow.families.clip import Clip
@@ -85,14 +87,16 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> Pa
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
     elif "post_norm" not in known:  # only our own record may say that there is none
         facts["post_norm"] = True
+    unknown = unknown_settings(config | vision | text, _KNOWN, CONFIG)
     return ParsedFiles(
         family=Clip,
         stored={"": tensors},
         measured=measured,
         facts=facts,
         config=CONFIG,
-        unknown_settings=unknown_settings(config | vision | text, _KNOWN, CONFIG),
+        unknown_settings=[replace(each, kept_in_hf=True) for each in unknown],
         hf_config=token_ids,
+        whole_config=config,
     )
 
 

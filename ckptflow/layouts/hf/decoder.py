@@ -41,8 +41,7 @@ def read(family: Family, config: Config, saved: Tensors, known: Facts) -> Parsed
     tied = known.get("tied_embeddings")
     if config:
         tied = config.get("tie_word_embeddings", family.defaults.get("tie_word_embeddings", tied))
-    headless = head not in saved and "score.weight" not in saved
-    if config and not tied and headless and embedding.partition(".")[2] in saved:
+    if config and not tied and decoder_names.is_headless(saved, family):
         raise UnsupportedError("it was saved without its head")
     tensors = decoder_names.usual_names(saved, family)
     if tied and head in tensors:
@@ -51,7 +50,8 @@ def read(family: Family, config: Config, saved: Tensors, known: Facts) -> Parsed
     parsed.renamed = not saved.keys() <= tensors.keys()
     if config:
         parsed.facts, parsed.unknown_settings, parsed.hf_config = decoder_config.read(config)
-        parsed.config, parsed.implied = CONFIG, {"sliding_window": None}
+        parsed.config, parsed.whole_config = CONFIG, config
+        parsed.implied = {"sliding_window": None, "context_length": family.default_context_length}
         if known.get("tied_embeddings") is False and head in tensors:
             parsed.facts.pop("tied_embeddings", None)  # the user says that the head is its own
     else:

@@ -120,7 +120,8 @@ def read(config: Config) -> Stated:
     if for_images := {key: scaling[key] for key in rope.FOR_IMAGES if key in scaling}:
         carried["rope_parameters"] = for_images
     facts |= rope_facts | _head_facts(config, family)
-    return Stated(facts, unknown + _unknown(config, family, read_keys), carried)
+    unknown += _unknown(config, family, read_keys)
+    return Stated(facts, [replace(each, kept_in_hf=True) for each in unknown], carried)
 
 
 def _list(config: Config, key: str) -> list[Any]:
@@ -139,12 +140,12 @@ def _require_supported(config: Config, family: Family, read_keys: set[str]) -> N
         raise UnsupportedError("use_sliding_window=True is not supported")
     if any(kind != "full_attention" for kind in _list(unread, "layer_types")):
         raise UnsupportedError("layer_types other than full_attention are not supported")
-    for code in _own_code(config):
+    for code in remote_classes(config):
         if not family.own_code or code.rpartition(".")[2] not in _classes(family).values():
             raise UnsupportedError("it runs its own code (auto_map)")
 
 
-def _own_code(config: Config) -> list[str]:
+def remote_classes(config: Config) -> list[str]:
     classes = typed(config, "auto_map", dict, CONFIG)
     return [str(code) for name, code in classes.items() if name.startswith("AutoModelFor")]
 
@@ -155,16 +156,21 @@ def _unknown(config: Config, family: Family, read_keys: set[str]) -> list[Unknow
     if "use_sliding_window" in config:  # which is off, or was read
         known.add("sliding_window")
     unknown = unknown_settings(config, known, CONFIG)
-    unknown += [UnknownSetting(shown("auto_map", c), CONFIG, True) for c in _own_code(config)[:1]]
-    return [replace(each, kept_in_hf=True) for each in unknown]
+    unknown += [
+        UnknownSetting(shown("auto_map", c), CONFIG, True) for c in remote_classes(config)[:1]
+    ]
+    return unknown
+
+
+def class_stem(family: Family) -> str:
+    """Return what the names of the family's classes begin with, such as ``Llama``."""
+    stem = family.hf_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    return stem + "Text" if family.with_vision else stem
 
 
 def _classes(family: Family) -> dict[str, str]:
     """By the kind of head."""
-    stem = family.hf_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    if family.with_vision:
-        stem += "Text"
-    scorers = {head: f"{stem}For{head}Classification" for head in family.scorers}
+    scorers = {head: f"{class_stem(family)}For{head}Classification" for head in family.scorers}
     return {"": family.hf_class} | scorers
 
 
@@ -180,13 +186,13 @@ def _head_facts(config: Config, family: Family) -> Facts:
     if not head:
         return {}
     return {
-        "num_labels": _labels(config),
+        "num_labels": label_count(config),
         "scores_tokens": head == "Token",
         "score_bias": head == "Token" and bool(config.get("token_classification_bias", True)),
     }
 
 
-def _labels(config: Config) -> int:
+def label_count(config: Config) -> int:
     return size(config, "num_labels") or len(typed(config, "id2label", dict, CONFIG)) or 2
 
 
@@ -222,7 +228,7 @@ def _head_config(arch: Decoder, family: Family, carried: Config) -> Config:
     config: Config = {"architectures": [_classes(family).get(head, family.hf_class)]}
     if arch.scores_tokens:
         config["token_classification_bias"] = arch.score_bias
-    if _labels(carried) != arch.num_labels:
+    if label_count(carried) != arch.num_labels:
         labels = {str(number): f"LABEL_{number}" for number in range(arch.num_labels)}
         config |= {"id2label": labels, "label2id": {v: int(k) for k, v in labels.items()}}
         config["num_labels"] = arch.num_labels

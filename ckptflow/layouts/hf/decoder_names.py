@@ -1,6 +1,7 @@
 """A decoder's tensors in transformers: their usual keys, and the others that it also loads."""
 
 import re
+from collections.abc import Collection
 
 from ckptflow.base import limits
 from ckptflow.families import Decoder
@@ -85,6 +86,15 @@ def placer(arch: Decoder) -> Placer:
 
 def key_of(kind: str, rules: Table) -> str:
     return next(key for key, rule in rules.items() if rule.kinds == kind)
+
+
+def is_headless(keys: Collection[str], family: Family) -> bool:
+    """Whether the model was saved from its base class, such as ``LlamaModel``."""
+    rules = family_table(family)
+    bare_embedding = key_of("embed", rules).partition(".")[2]
+    return (
+        bare_embedding in keys and key_of("head", rules) not in keys and "score.weight" not in keys
+    )
 
 
 def tower_keys(tensors: Tensors) -> list[str]:

@@ -1,0 +1,70 @@
+"""``verify=load``: the installed transformers builds the output's class, and misses no tensor."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from ckptflow.base.errors import CkptflowError, VerificationError, bullets
+from ckptflow.layouts import LAYOUTS, hf
+from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.storage import Place
+
+_PROGRAM = Place(__file__).parent / "load_on_meta.py"
+_SECONDS = 600
+# transformers' loader threads would not be on the meta device.
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
+
+
+def require_loadable(target_layout: str) -> None:
+    """Refuse, before anything is written, a conversion that ``verify=load`` cannot check."""
+    if LAYOUTS[target_layout].source != "hf":
+        raise CkptflowError(
+            f"verify=load checks a Hugging Face output, and this is target={target_layout}. "
+            "Use verify=exact, which checks that such an output is complete."
+        )
+    if not find_spec("transformers") or not find_spec("torch"):
+        raise CkptflowError("verify=load needs transformers and torch. Install them.")
+
+
+def check_load(output: Checkpoint) -> str:
+    """Return the class and the transformers release that found every key and shape."""
+    description = output.description
+    config = hf.read_config(Place(description.path))
+    if not isinstance(config.get("architectures"), list) or not config["architectures"]:
+        raise _cannot_check("the model's config.json names no class under architectures")
+    layout = LAYOUTS[description.layout]
+    assert isinstance(layout, hf.HuggingFace)
+    saved = layout.saved_tensors(list(map(Place, description.files)), Place(description.path), [])
+    request = {"config": config, "tensors": {k: (t.dtype, t.shape) for k, t in saved.items()}}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", str(_PROGRAM)],  # -P: import nothing from the working folder
+            input=json.dumps(request),
+            env=os.environ | _ENVIRONMENT,
+            capture_output=True,
+            text=True,
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise _cannot_check(f"transformers did not build it in {_SECONDS} s") from None
+    if done.returncode:
+        last_lines = done.stderr.strip().splitlines()[-3:]
+        raise VerificationError(
+            "Verification failed: transformers cannot load the output."
+            + bullets(line.strip()[:300] for line in last_lines)
+        )
+    answer = json.loads(done.stdout)
+    if "refusal" in answer:
+        raise _cannot_check(answer["refusal"])
+    if answer["problems"]:
+        raise VerificationError(
+            f"Verification failed: the model is incomplete for {answer['loader']}."
+            f"{bullets(answer['problems'])}"
+        )
+    return str(answer["loader"])
+
+
+def _cannot_check(reason: str) -> CkptflowError:
+    return CkptflowError(f"verify=load cannot check this model: {reason}. Use verify=exact.")

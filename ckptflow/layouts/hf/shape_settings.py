@@ -1,0 +1,53 @@
+"""Reduces a config.json to the settings that decide which tensors a model has, and their shapes."""
+
+from collections.abc import Collection
+
+from ckptflow.families.decoder.family import known_family
+from ckptflow.layouts.hf import clip, decoder_config, decoder_names
+from ckptflow.layouts.hf.rope import Config
+
+# These change what is computed from the tensors, and never the tensors.
+_FORWARD_ONLY = (
+    "attn_logit_softcapping", "final_logit_softcapping", "is_causal", "norm_topk_prob",
+    "partial_rotary_factor", "rope_interleave", "rope_interleaved", "rope_parameters",
+    "rope_scaling", "rotary_pct", "routed_scaling_factor", "scale_attn_by_inverse_layer_idx",
+    "scale_attn_weights", "scoring_func", "sliding_window", "swiglu_alpha", "topk_method",
+    "use_bidirectional_attention", "use_sliding_window",
+)  # fmt: skip
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
+_ACTIVATIONS_WITH_WEIGHTS = ("prelu", "xielu")
+_PLAIN_ROUTING = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 1}
+_PLAIN_ROPE = {"partial_rotary_factor": 1.0, "rotary_pct": 1.0}
+
+
+def shape_settings(config: Config, keys: Collection[str]) -> Config:
+    """Return a config that ckptflow can read, and that calls for the same tensors as this one."""
+    if config.get("model_type") in clip.TYPES:
+        return _without_activations(config)
+    family = known_family(config.get("model_type"))
+    if family is None:
+        return config
+    config = _without_activations(decoder_config.text_config(config))
+    plain = {key: value for key, value in config.items() if key not in _FORWARD_ONLY}
+    plain |= _PLAIN_ROUTING | _PLAIN_ROPE
+    if family.needs == "kv_rank":  # latent attention has no separate KV heads
+        plain["num_key_value_heads"] = plain.get("num_attention_heads")
+    if "linear_attention" not in str(plain.get("layer_types")):
+        plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
+    if decoder_names.is_headless(keys, family):  # as embedding models are saved
+        base_class = decoder_config.class_stem(family) + "Model"
+        if plain.get("architectures") in (None, [base_class]):
+            plain |= {"architectures": None, "tie_word_embeddings": True}
+    return plain
+
+
+def _all_full_attention(layer_types: object) -> object:
+    return ["full_attention"] * len(layer_types) if isinstance(layer_types, list) else layer_types
+
+
+def _without_activations(config: Config) -> Config:
+    return {
+        key: _without_activations(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _ACTIVATIONS or value in _ACTIVATIONS_WITH_WEIGHTS
+    }

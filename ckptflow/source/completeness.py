@@ -1,0 +1,62 @@
+"""Checks that a model which keeps its own keys and config has every tensor that it needs.
+
+Such a model is copied as an unsupported architecture is. But where its ``model_type`` is supported,
+the config still says which tensors there must be, whatever else it says.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptflow.base.errors import UnsupportedError, some
+from ckptflow.containers.state_dict import unwrapped
+from ckptflow.layouts import hf
+from ckptflow.layouts.checkpoint import Checkpoint, Description
+from ckptflow.layouts.hf.shape_settings import shape_settings
+from ckptflow.source import parts
+from ckptflow.source.facts import Statements, resolve_facts
+from ckptflow.source.rename import extra_keys, rename
+from ckptflow.storage import Place
+
+
+def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
+    """Raise if a tensor is missing or misshapen, and else record what could not be checked."""
+    description = checkpoint.description
+    try:
+        as_family = _read_by_shapes(checkpoint)
+    except UnsupportedError:
+        return _described(checkpoint, completeness_unchecked="unsupported architecture")
+    extra = extra_keys(as_family)
+    unused = set(extra)
+    needed = {key: tensor for key, tensor in as_family.stored[""].items() if key not in unused}
+    rename(replace(as_family, stored={"": needed}))
+    if as_family.tower:
+        checkpoint = _described(checkpoint, completeness_unchecked="it has a vision encoder")
+    if not extra:
+        return checkpoint
+    assumption = {"extra_tensors": f"that the model does not use {some(extra, 2)}"}
+    warning = f"Its config has no place for {some(extra)}. They are copied as they are."
+    return _described(
+        checkpoint,
+        granted=description.granted | assumption,
+        warnings=[*description.warnings, warning],
+    )
+
+
+def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
+    """Read the tensors as their family's, with only the settings that decide keys and shapes."""
+    path = checkpoint.description.path
+    config = shape_settings(checkpoint.description.attachments.hf_config, checkpoint.stored[""])
+    reader = hf.reader_for(config, {})
+    stored = checkpoint.stored[""]
+    # An output of ours stores a shared tensor once, and records its other names.
+    ties = checkpoint.description.arch.ties()
+    shared = {alias: stored[name] for alias, name in ties.items() if name in stored}
+    parsed = reader(config, unwrapped(shared | stored, Place(path)), {})
+    vision_encoder = parts.take_apart(parsed, (), path).tower
+    arch = resolve_facts(parsed, Statements({}, {}, {}, ""), path).arch
+    return Checkpoint(Description(path=path, layout="hf", arch=arch), parsed.stored, vision_encoder)
+
+
+def _described(checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
+    return replace(checkpoint, description=replace(checkpoint.description, **changes))

@@ -1,0 +1,49 @@
+"""Records which of a source's files were read, and which tensors were not."""
+
+from msgspec.structs import replace
+
+from ckptflow.containers.state_dict import SKIPPED_TENSORS
+from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.source.computed import lacks_its_base
+from ckptflow.source.locate import SourceFiles, locate
+from ckptflow.source.roles import Roles, WhatWasRead, assign_roles
+from ckptflow.source.settings import Source
+
+
+def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Source) -> Checkpoint:
+    """Return the checkpoint with a role for each file, and with what its verdict must name."""
+    description = checkpoint.description
+    stored = (tensor for tensors in checkpoint.stored.values() for tensor in tensors.values())
+    is_bare_state_dict = description.no_family and not description.attachments.hf_config
+    model = WhatWasRead(
+        sizes=[tensor.size for tensor in (*stored, *checkpoint.tower.values())],
+        is_adapter=bool(description.computed.base),
+        has_config=not is_bare_state_dict,
+    )
+    roles = assign_roles(located.surroundings.listing, model)
+    if source.base and model.is_adapter and lacks_its_base(source):
+        roles = _with_files_of_base(roles, model, source)
+    skipped_entries = [
+        note.removeprefix(SKIPPED_TENSORS).rstrip(".")
+        for note in description.notes
+        if note.startswith(SKIPPED_TENSORS)
+    ]
+    description = replace(
+        description,
+        file_roles=roles.by_file,
+        not_read=skipped_entries + roles.not_read,
+        unaccounted=roles.unaccounted,
+        warnings=description.warnings + [f"Not read: {text}." for text in roles.unaccounted],
+    )
+    return replace(checkpoint, description=description)
+
+
+def _with_files_of_base(roles: Roles, model: WhatWasRead, source: Source) -> Roles:
+    """The base that an adapter is merged into is half of the model, so its files count too."""
+    base = locate(Source(path=source.base or "", ignore=source.ignore))
+    of_base = assign_roles(base.surroundings.listing, model._replace(is_adapter=False))
+    return Roles(
+        roles.by_file,
+        roles.not_read + [f"the base's {name}" for name in of_base.not_read],
+        roles.unaccounted + [f"the base's {text}" for text in of_base.unaccounted],
+    )

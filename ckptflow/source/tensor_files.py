@@ -1,0 +1,67 @@
+"""Tells from a file's header whether it holds tensors, and from its name what it usually is."""
+
+import re
+from typing import NamedTuple
+
+from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.containers import WEIGHT_SUFFIXES, read_tree
+from ckptflow.containers.base import SAFETENSORS_MARK
+from ckptflow.containers.state_dict import flatten
+from ckptflow.storage import Place
+
+# What Trainer, accelerate, DeepSpeed, verl, Megatron-LM, Bridge and NeMo save to resume from.
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|optim|scheduler|rng_state|random_states|scaler|sampler|data"
+    r"|dl_state_dict|distrib_optim|(latest_)?train_state|train_dataloader\w*|\w*optim_states"
+    r"|(optim|extra_state)_world_size_\d+_rank_\d+)([-_](rank)?\d+)*\.(pt|pth|bin|pkl)"
+)
+_STATE_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
+_TORCH_PICKLE_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_OTHER_SIGNATURES = (b"GGUF", b"\x89HDF", b"\x93NUMPY")
+# These formats have no signature, or are zips like torch's.
+_OTHER_SUFFIXES = (".onnx", ".onnx_data", ".msgpack", ".ot", ".tflite", ".npz", ".distcp", ".nemo")
+
+
+class Contents(NamedTuple):
+    """The tensors in a file. ``sizes`` is None where they cannot be listed."""
+
+    sizes: dict[str, int] | None  # the number of elements, by key
+    other_format: bool = False  # an export for another runtime, or one rank's shard
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file, or a folder that it is in, has a name of optimizer, RNG or data state."""
+    *folders, file = name.split("/")
+    return bool(_TRAINING_STATE.fullmatch(file)) or any(map(_STATE_FOLDER.fullmatch, folders))
+
+
+def contents_of(path: Place) -> Contents | None:
+    """Return None if the file holds no tensors."""
+    if not path.is_file() or not path.size():
+        return None
+    try:
+        with path.open() as file:
+            head = file.read(256)
+    except PermissionError:
+        return Contents(None) if path.suffix in WEIGHT_SUFFIXES else None
+    if head.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
+        return Contents(None, other_format=True)
+    is_torch = _TORCH_PICKLE_MAGIC in head[:32] or (
+        head.startswith(b"PK") and _is_torch_zip(path, head)
+    )
+    is_mindspore = path.suffix == ".ckpt" and head.startswith(b"\x0a")
+    if not (is_torch or is_mindspore or head[4:9] == SAFETENSORS_MARK):
+        return None
+    try:
+        tensors = flatten({"": read_tree(path)}, path)
+    except CkptflowError as error:
+        if can_pass(error):
+            raise
+        return Contents(None)  # damaged or sharded; it is then known by its name, or unaccounted
+    sizes = {key.removeprefix("."): tensor.size for key, tensor in tensors.items()}
+    return Contents(sizes) if sizes else None
+
+
+def _is_torch_zip(path: Place, head: bytes) -> bool:
+    """The first member's name is in the header. A TorchScript archive begins with its data."""
+    return path.suffix in WEIGHT_SUFFIXES or b"/data" in head
