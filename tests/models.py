@@ -233,7 +233,7 @@ def randomise(model, seed=0):
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim > 1:
-                parameter.copy_(noise * 1.5 * parameter.shape[-1] ** -0.5)
+                parameter.copy_(noise * 1.5 * max(parameter.shape[-1], 1) ** -0.5)
             else:
                 parameter.copy_(noise * 0.3 + name.endswith("weight"))
     return model.eval()

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from ckptflow.base.errors import some
 from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
-from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.layouts.hf import rope
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
 from ckptflow.output.outline import Outline
 from ckptflow.source import side_files
@@ -18,6 +19,9 @@ from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place
 
 ADVICE = "An earlier ckptflow wrote this output"
+_REBUILT_KEYS = ("architectures", "model_type", "first_k_dense_replace", "full_attention_interval")
+# These are copied from any folder since revision 3.
+_NEWLY_USUAL = ("video_preprocessor_config.json", "audio_tokenizer_config.json")
 
 
 def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[str], list[str]]:
@@ -31,13 +35,27 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     if rows and rows > outline.output.arch.facts()["vocab_size"]:
         lacks.append("padding rows that stay out of Megatron's loss, as rows of zeros may not")
     if manifest.revision == 1:
-        then, more = _since_first_release(folder, then, now, outline)
+        then, more = _since_first_release(then, now, outline)
         lacks += more
-    return now.unlike(then), lacks
+    if _has_default_context_length(then, outline):
+        length = now.architecture["context_length"]
+        lacks.append(f"the context length of {length:,} that transformers gives the source")
+        then = replace(then, architecture=then.architecture | {"context_length": length})
+    if added := _added_files(now, then, outline, manifest.revision):
+        lacks.append(some(added))
+        then = replace(then, side_files=now.side_files)
+    keys = _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config)
+    if keys:
+        then = replace(then, carried=now.carried)
+    lost = _keys_lost_from_config(folder, outline)
+    if keys or lost:
+        lacks.append(f"the right {some(keys + lost)} in its config")
+    # With that key wrong, transformers builds another model.
+    return now.unlike(then) + [key for key in lost if key == "first_k_dense_replace"], lacks
 
 
 def _since_first_release(
-    folder: Place, then: Settings, now: Settings, outline: Outline
+    then: Settings, now: Settings, outline: Outline
 ) -> tuple[Settings, list[str]]:
     """Return the settings of a 0.1.0 output with its known gaps filled, and name those gaps."""
     lacks = _in_the_layout(outline)
@@ -50,14 +68,27 @@ def _since_first_release(
     for name in _labels_found_since(architecture, outline):
         lacks.append(f"{name}={now.architecture[name]}")
         architecture = architecture | {name: now.architecture[name]}
-    then = replace(then, architecture=architecture)
-    if added := _added_files(now, then, outline):
-        lacks.append(some(added))
-        then = replace(then, side_files=now.side_files)
-    if keys := _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config):
-        lacks.append(f"the right {some(keys)} in its config")
-        then = replace(then, carried=now.carried)
-    return then, lacks
+    return replace(then, architecture=architecture), lacks
+
+
+def _has_default_context_length(then: Settings, outline: Outline) -> bool:
+    """Earlier releases wrote Llama's default for every family whose config gives none."""
+    now = outline.source.arch.facts().get("context_length")
+    is_implied = outline.source.origins.get("context_length") == "implied"
+    return is_implied and then.architecture.get("context_length") == 2048 != now
+
+
+def _keys_lost_from_config(folder: Place, outline: Outline) -> list[str]:
+    """Earlier releases rebuilt config.json, and so dropped or changed keys that servers read."""
+    if LAYOUTS[outline.output.layout].source != "hf":
+        return []
+    then, now = hf.read_config(folder), hf.output_config(outline.output)
+    lost = [key for key in _REBUILT_KEYS if key in now and then.get(key) != now[key]]
+    if isinstance(outline.output.arch, Decoder):
+        then_rope = {*(then.get("rope_parameters") or ()), *(then.get("rope_scaling") or ())}
+        unknown = (now.get("rope_scaling") or {}).keys() - then_rope - rope.KNOWN_KEYS
+        lost += [f"rope_scaling.{key}" for key in sorted(unknown)]
+    return lost
 
 
 def advice(lacks: list[str]) -> str:
@@ -94,8 +125,8 @@ def _labels_found_since(then: Facts, outline: Outline) -> list[str]:
     return [n for n in labels if then.get(n) != now.get(n) and origins.get(n) != GIVEN]
 
 
-def _added_files(now: Settings, then: Settings, outline: Outline) -> list[str]:
-    """Side files that were there for 0.1.0 to take, and that it passed over or wrote wrongly."""
+def _added_files(now: Settings, then: Settings, outline: Outline, revision: int) -> list[str]:
+    """Return the files that were there for that release, and that it skipped or wrote wrongly."""
     files = outline.output.attachments.side_files
     if any(
         now.side_files.get(name) != sha256 and not (name in files and files[name].text)
@@ -103,12 +134,16 @@ def _added_files(now: Settings, then: Settings, outline: Outline) -> list[str]:
     ):
         return []
     added = [name for name in files if now.side_files.get(name) != then.side_files.get(name)]
+    if revision > 1:
+        is_known_gap = all(name in _NEWLY_USUAL or files[name].text for name in added)
+        return added if is_known_gap else []
     # Had one of the usual files lain there, or been named, 0.1.0 would have taken it.
     looked_in = LAYOUTS[outline.source.layout].root(Place(outline.source.path))
     for name in added:
         file = files[name]
         lay_there = Place(file.path) == looked_in / name or file.named
-        if side_files.is_usual(name) and lay_there and not file.renamed:
+        was_usual = side_files.is_usual(name) and name not in _NEWLY_USUAL
+        if was_usual and lay_there and not file.renamed:
             return []
     return added
 

@@ -19,6 +19,7 @@ def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Sour
         sizes=[tensor.size for tensor in (*stored, *checkpoint.tower.values())],
         is_adapter=bool(description.computed.base),
         has_config=not is_bare_state_dict,
+        is_supported=not description.completeness_unchecked,
     )
     roles = assign_roles(located.surroundings.listing, model)
     if source.base and model.is_adapter and lacks_its_base(source):

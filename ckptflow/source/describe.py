@@ -100,32 +100,16 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     if trimmed:
         parsed.facts["vocab_size"] = trimmed.size
     description = _describe(located, parsed, said)
-    is_hf = LAYOUTS[located.layout].source == "hf"
-    own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
-    carried, warnings = attachments.gather(description.arch, own_config, base, around, tokenizer)
-    config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
-    if base.name and config_is_the_bases:
-        carried, id_warnings = prefer_trained_ids(carried, description.arch, around, tokenizer)
-        warnings += id_warnings
-    whole_config = parsed.whole_config if is_hf else sidecar.whole_config
-    if not own_config and not whole_config and base.family == description.arch.family:
-        whole_config = base.text_config
-    carried = replace(carried, whole_config_text=json.dumps(whole_config))
-    has_tokenizer = side_files.has_vocabulary(carried.side_files)
-    if isinstance(description.arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
-        warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
-    warnings += _adapter_passed_over(located, rewriter)
+    description = _with_attachments(description, located, parsed, base, tokenizer)
     description = replace(
         description,
-        attachments=replace(carried, extras=parsed.extras, random_weights=sidecar.random_weights),
-        unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
         files=located.weights | rewriter.files,
         computed=rewriter.done,
         original_config_text=json.dumps(original_config),
         has_tower=bool(tower),
         skipped=skipped,
         notes=description.notes + _borrowings(located, source, base) + ([_TOWER] if tower else []),
-        warnings=description.warnings + warnings,
+        warnings=description.warnings + _adapter_passed_over(located, rewriter),
     )
     if trimmed:
         description = replace(
@@ -136,6 +120,41 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
             warnings=description.warnings + trimmed.warnings,
         )
     return Checkpoint(description, parsed.stored, tower, parsed.renamed, parsed.replicas)
+
+
+def _with_attachments(
+    description: Description,
+    located: SourceFiles,
+    parsed: ParsedFiles,
+    base: Base,
+    tokenizer: Tokenizer,
+) -> Description:
+    """Add the tokenizer files and config keys that go with the weights, the base's included."""
+    arch, around, sidecar = description.arch, located.surroundings, sidecar_of(located)
+    is_hf = LAYOUTS[located.layout].source == "hf"
+    own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
+    carried, warnings = attachments.gather(arch, own_config, base, around, tokenizer)
+    config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
+    if base.name and config_is_the_bases:
+        carried, id_warnings = prefer_trained_ids(carried, arch, around, tokenizer)
+        warnings += id_warnings
+    whole_config = parsed.whole_config if is_hf else sidecar.whole_config
+    if not own_config and not whole_config and base.family == arch.family:
+        whole_config = base.text_config
+    has_tokenizer = side_files.has_vocabulary(carried.side_files)
+    if isinstance(arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
+        warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
+    return replace(
+        description,
+        attachments=replace(
+            carried,
+            whole_config_text=json.dumps(whole_config),
+            extras=parsed.extras,
+            random_weights=sidecar.random_weights,
+        ),
+        unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
+        warnings=description.warnings + warnings,
+    )
 
 
 def sidecar_of(located: SourceFiles) -> Sidecar:

@@ -29,6 +29,7 @@ from ckptflow.stores import runs
 from ckptflow.stores.zero.folders import is_zeros_own
 
 Globs = Sequence[str]
+_SHARDS_OVER_WEIGHTS = 16  # with fp32 masters and Adam's state, they are 7 times the 16-bit model
 _FOLDER_MARKS = ("config.json", distributed.INDEX)
 
 
@@ -166,7 +167,7 @@ def _in_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | 
         if files := _find(layout, folder, ignore):
             others = [p for p in loose if p not in files]
             shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
-            if shards_not_asked_for and others == loose and _is_a_whole_model(loose):
+            if shards_not_asked_for and others == loose and _is_a_whole_model(loose, files):
                 note = f"Took {loose[0].name}, and not the shards beside it."
                 return _lone(loose[0], layouts)._replace(notes=[note])
             taken = some((str(p.relative_to(folder)) for p in files), 2)
@@ -176,10 +177,12 @@ def _in_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | 
     return _lone(loose[0], layouts) if len(loose) == 1 else None
 
 
-def _is_a_whole_model(loose: list[Place]) -> bool:
+def _is_a_whole_model(loose: list[Place], shards: list[Place]) -> bool:
     """Whether the only file beside some shards is what they were joined into."""
     if len(loose) != 1 or loose[0].name.startswith("adapter_"):
         return False
+    if loose[0].size() * _SHARDS_OVER_WEIGHTS < sum(shard.size() for shard in shards):
+        return False  # a projector or a head
     with suppress(CkptflowError):
         return any(key.endswith("weight") for key in read_state_dict(loose[0], []))
     return False

@@ -41,13 +41,14 @@ class Listing(Struct, frozen=True):
     """A source's files, by their paths from its folder. Listing them opens none."""
 
     roles: dict[str, str] = {}  # those that their names or their use decide
-    unread: dict[str, str] = {}  # the full path of each other file
+    unread: dict[str, str] = {}  # the full path of each file whose header must be looked at
 
 
 class WhatWasRead(NamedTuple):
     sizes: list[int]  # the number of elements in each tensor
     is_adapter: bool
     has_config: bool
+    is_supported: bool  # then it is known which tensors the model has
 
 
 class Roles(NamedTuple):
@@ -72,12 +73,16 @@ def list_folder(
 ) -> Listing:
     """``unfetched`` are the files that the Hub has in this folder and the cache has not."""
     holders = {parent for path in (*read, *copied) for parent in path.parents}
+    modules = side_files.module_folders(folder / side_files.MODULES)
     listing = Listing({}, {})
     for name, path in (dict(_walk(folder, folder, holders)) | unfetched).items():
         if is_training_state(name) and not (path in read and "optim_states" in name):
             listing.roles[name] = IRRELEVANT
         elif path in copied:
             listing.roles[name] = COPIED
+            is_declared = side_files.is_usual(path.name) or path.parent.name in modules
+            if not is_declared and _may_hold_tensors(name, path):
+                listing.unread[name] = str(path)
         elif path in read or side_files.is_config(name):
             listing.roles[name] = READ
         elif is_ignored(name, ignore):
@@ -144,11 +149,15 @@ def assign_roles(listing: Listing, model: WhatWasRead) -> Roles:
     sets: dict[str, dict[str, Contents]] = defaultdict(dict)
     for name, each in contents.items():
         sets[_SHARD_NUMBER.sub("N", name)][name] = each
-    roles = listing.roles | dict.fromkeys(listing.unread, IRRELEVANT)
+    roles = dict.fromkeys(listing.unread, IRRELEVANT) | listing.roles
     for files in sets.values():
-        roles |= dict.fromkeys(files, _role_of(files, model))
+        role = _role_of(files, model)
+        # Remote code may load any file that lies beside it.
+        may_stay_copied = role != UNKNOWN or not model.is_supported
+        roles |= {name: role for name in files if roles[name] != COPIED or not may_stay_copied}
     unknown = [name for name, role in roles.items() if role == UNKNOWN]
     named = [name for name, role in roles.items() if role in (OTHER_WEIGHTS, IGNORED, UNKNOWN)]
+    named += [f"{name} (copied)" for name in contents if roles[name] == COPIED]
     return Roles(
         _with_folders_joined(roles),
         sorted(named),

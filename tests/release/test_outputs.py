@@ -207,8 +207,6 @@ def test_a_wrong_model_of_the_release_is_not_called_up_to_date(releases, hf_mode
 
 def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(release, hf_model, tmp_path):
     sources = {name: hf_model(name) for name in models.NEWER}
-    sources["broken"] = shutil.copytree(hf_model("deepseek_v3"), tmp_path / "broken source")
-    support.edit_weights(sources["broken"] / support.WEIGHTS, lambda t: t.pop("model.norm.weight"))
     for name, change in {
         "parallel": ("gpt_neox", {"use_parallel_residual": True}),
         "halves": ("deepseek_v3", {"rope_interleave": False}),
@@ -224,6 +222,37 @@ def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(release, h
         anew = ckptflow.convert(call["source"], tmp_path / f"{name} anew").path
         models.assert_same_tensors(models.saved_tensors(anew), models.saved_tensors(call["output"]))
         assert ckptflow.diff(anew, call["output"]).same, name
+
+
+def test_an_incomplete_model_that_it_stored_still_opens_and_verifies(release, hf_model, tmp_path):
+    source, output = shutil.copytree(hf_model("deepseek_v3"), tmp_path / "in"), tmp_path / "out"
+    support.edit_weights(source / support.WEIGHTS, lambda tensors: tensors.pop("model.norm.weight"))
+    release.convert({"source": source, "output": output})
+    assert verify_folder(output)[1] == []
+    stored = ckptflow.open_checkpoint(output)
+    assert stored.tensor("lm_head.weight").equal(models.saved_tensors(source)["lm_head.weight"])
+    assert ckptflow.diff(output, source, treat_as="raw").same
+    for incomplete in (source, output):
+        assert "model.norm.weight" in support.refusal(incomplete, tmp_path)
+    with pytest.raises(ckptflow.CkptflowError, match=r"model\.norm\.weight"):
+        ckptflow.convert(source, output)
+    assert ckptflow.convert(source, output, treat_as="raw").up_to_date
+
+
+def test_what_it_lost_from_a_config_or_a_folder_is_named(release, hf_model, tmp_path):
+    lacks = ("rope_scaling.attn_factor", "context length of 32,768", "video_preprocessor_config")
+    sources = [shutil.copytree(hf_model("qwen3"), tmp_path / f"in {n}") for n in range(len(lacks))]
+    scaling = {"rope_type": "linear", "factor": 2.0, "attn_factor": 0.875}
+    support.edit_json(sources[0] / "config.json", rope_scaling=scaling, rope_theta=50000.0)
+    support.edit_json(sources[1] / "config.json", drop=["max_position_embeddings"])
+    (sources[2] / "video_preprocessor_config.json").write_text('{"fps": 2}')
+    calls = [{"source": path, "output": tmp_path / f"out {n}"} for n, path in enumerate(sources)]
+    release.convert(*calls)
+    for lack, call in zip(lacks, calls, strict=True):
+        done = ckptflow.convert(**call)
+        assert done.up_to_date, lack
+        assert lack in done.manifest["warnings"][-1]
+        assert not ckptflow.convert(**call, overwrite=True).up_to_date
 
 
 def test_a_tensor_is_still_found_under_its_own_key(hf_model):

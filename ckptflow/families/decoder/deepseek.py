@@ -15,6 +15,8 @@ def _read_groups(config: Config) -> Facts:
         raise UnsupportedError(f"topk_method={method!s:.40} is not supported")
     if method == "greedy":
         return {"expert_groups": 1, "chosen_groups": 1}
+    if config.get("topk_group") == 0:  # transformers then masks every expert's score
+        raise UnsupportedError("topk_group=0 is not supported")
     return {
         "expert_groups": repeats(config, "n_group") or 1,
         "chosen_groups": repeats(config, "topk_group") or 1,
@@ -82,6 +84,7 @@ V3 = Family(
     spellings=(Q_RANK, GROUPS, SHARED, DENSE_FIRST),
     defaults={"q_lora_rank": 1536, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 3}
     | {"n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True},
+    aliases={"num_local_experts": "num_experts", "head_dim": "rope_head_dim"},
     fixed=SIGMOID | {"rope_interleave": True},
     harmless="aux_loss_alpha ep_size head_dim qk_head_dim seq_aux",
     own_code=True,
@@ -106,6 +109,7 @@ _V2 = V3._replace(
     keys={name: key for name, key in V3.keys.items() if name != "normalize_router"},
     defaults={"q_lora_rank": 1536, "n_shared_experts": 2, "routed_scaling_factor": 1.0}
     | {"topk_method": "greedy"},
+    aliases={"num_experts": "num_experts"},
     fixed={"scoring_func": "softmax", "norm_topk_prob": False, "moe_layer_freq": 1},
     scorers=("Sequence",),
     mtp="",

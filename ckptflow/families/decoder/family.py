@@ -20,6 +20,7 @@ class Family(NamedTuple):
     spellings: tuple[Spelling, ...] = ()  # facts that are not simply one key each
     defaults: Mapping[str, Any] = {}  # what transformers takes for a key that is absent
     default_context_length: int = 2048  # the same, where nothing else gives one
+    aliases: Mapping[str, str] = {}  # a key that transformers takes for another -> that setting
     fixed: Mapping[str, Any] = {}  # keys that change outputs, with the only value that is covered
     harmless: str = ""  # keys that change none
     scales_rope: bool = True

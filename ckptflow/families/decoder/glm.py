@@ -55,6 +55,7 @@ register(
         defaults=_DEFAULTS
         | {"partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "use_qk_norm": False}
         | {"routed_scaling_factor": 1.0, "num_key_value_heads": 8},
+        aliases={"num_local_experts": "num_experts"},
         fixed=deepseek.SIGMOID,
         scorers=(),
         mtp="numbered on",

@@ -42,6 +42,8 @@ register(
         spellings=(_WIDTH, activation("activation_function", **GELUS)),
         defaults={"layer_norm_epsilon": 1e-5, "activation_function": "gelu_new"}
         | {"tie_word_embeddings": True, "n_positions": 1024},
+        aliases={"hidden_size": "hidden_size", "num_hidden_layers": "num_layers"}
+        | {"num_attention_heads": "num_heads", "max_position_embeddings": "context_length"},
         fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
         | {"add_cross_attention": False},
         harmless="""_num_labels attn_pdrop embd_pdrop n_ctx n_special output_past
@@ -78,6 +80,7 @@ register(
         spellings=(ATTENTION_BIAS, activation("hidden_act", **GELUS)),
         defaults={"layer_norm_eps": 1e-5, "use_parallel_residual": True, "attention_bias": True}
         | {"rotary_emb_base": 10000, "rotary_pct": 0.25, "hidden_act": "gelu"},
+        aliases={"head_dim": "head_dim"},
         harmless="""attention_probs_dropout_prob hidden_dropout hidden_dropout_prob is_decoder
             partial_rotary_factor rope_theta""",
         scorers=("Sequence",),

@@ -21,6 +21,7 @@ register(
         defaults={"attention_bias": True, "sliding_window": 128, "head_dim": 64}
         | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "swiglu_limit": 7.0}
         | {"rope_theta": 150000.0, "rope_parameters": _YARN | {"truncate": False}},
+        aliases={"num_experts": "num_experts"},
         fixed={"swiglu_alpha": 1.702},
         harmless="experts_per_token initial_context_length",
         names={

@@ -26,6 +26,7 @@ register(
         "MixtralForCausalLM",
         layer=lambda *_: (Attention, Experts),
         default_context_length=131072,
+        aliases={"num_experts": "num_experts"},
         keys={
             "sliding_window": "sliding_window",
             "num_experts": "num_local_experts",

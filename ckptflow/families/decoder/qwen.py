@@ -94,6 +94,7 @@ register(
         implied={"qk_norm": True},
         keys=EXPERT_KEYS | ROUTER_KEY,
         spellings=(DENSE_LAYERS, _ONE_WINDOW, ATTENTION_BIAS),
+        aliases={"num_experts": "num_experts"},
         defaults={"num_key_value_heads": 4, "norm_topk_prob": False, "sliding_window": 4096},
         usual=True,
     ),

@@ -99,6 +99,7 @@ def family_in(config: Config) -> Family:
 
 def read(config: Config) -> Stated:
     family = family_in(config)
+    config = _with_null_switches_off(config, family)
     keys = keys_of(family)
     read_keys = {*keys.values(), *(key for each in family.spellings for key in each.keys)}
     _require_supported(config, family, read_keys)
@@ -120,8 +121,25 @@ def read(config: Config) -> Stated:
     if for_images := {key: scaling[key] for key in rope.FOR_IMAGES if key in scaling}:
         carried["rope_parameters"] = for_images
     facts |= rope_facts | _head_facts(config, family)
+    _require_aliases_agree(config, family, facts)
     unknown += _unknown(config, family, read_keys)
     return Stated(facts, [replace(each, kept_in_hf=True) for each in unknown], carried)
+
+
+def _with_null_switches_off(config: Config, family: Family) -> Config:
+    """transformers gives an absent switch its default, but takes a null one as false."""
+    on_by_default = (key for key, on in {**family.defaults, **family.fixed}.items() if on is True)
+    return config | {key: False for key in on_by_default if config.get(key, True) is None}
+
+
+def _require_aliases_agree(config: Config, family: Family, facts: Facts) -> None:
+    """transformers lets an alias win over the key that it stands for."""
+    for alias, name in family.aliases.items():
+        value = (Decoder.derive(facts) | facts).get(name)
+        if None not in (value, config.get(alias)) and config[alias] != value:
+            raise UnsupportedError(
+                f"{shown(alias, config[alias])} contradicts its other keys, which give {value!s:.40}"
+            )
 
 
 def _list(config: Config, key: str) -> list[Any]:
@@ -152,7 +170,7 @@ def remote_classes(config: Config) -> list[str]:
 
 def _unknown(config: Config, family: Family, read_keys: set[str]) -> list[UnknownSetting]:
     known = {*_REWRITTEN, *read_keys, *_FIXED, *family.fixed, *family.harmless.split()}
-    known |= _HARMLESS | generic_keys.HARMLESS
+    known |= family.aliases.keys() | _HARMLESS | generic_keys.HARMLESS
     if "use_sliding_window" in config:  # which is off, or was read
         known.add("sliding_window")
     unknown = unknown_settings(config, known, CONFIG)

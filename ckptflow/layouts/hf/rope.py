@@ -33,7 +33,7 @@ _YARN_KEYS = {
 _ANY_TYPE = {"rope_theta": "rope_theta", "rotary_fraction": "partial_rotary_factor"}
 # How images are given positions. For text, all three of their axes are the same.
 FOR_IMAGES = ("mrope_section", "mrope_interleaved")
-_KNOWN = {
+KNOWN_KEYS = {
     "rope_type", "type", "attention_factor", "mscale", "mscale_all_dim", "truncate", *FOR_IMAGES,
     *_ANY_TYPE.values(), *_YARN_KEYS.values(), *LLAMA3_KEYS.values(),
 }  # fmt: skip
@@ -79,7 +79,7 @@ def rope_facts(rope: Config, where: str) -> tuple[Facts, list[UnknownSetting]]:
     facts = {"rope_type": rope_type} | stated(rope, _ANY_TYPE | _SCALING_KEYS[rope_type])
     if rope_type == "yarn":
         facts |= _yarn_facts(rope, where)
-    return facts, unknown_settings(rope, _KNOWN, where, "rope_scaling.")
+    return facts, unknown_settings(rope, KNOWN_KEYS, where, "rope_scaling.")
 
 
 def _yarn_facts(rope: Config, where: str) -> Facts:

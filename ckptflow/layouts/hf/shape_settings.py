@@ -32,6 +32,8 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
     plain |= _PLAIN_ROUTING | _PLAIN_ROPE
     if family.needs == "kv_rank":  # latent attention has no separate KV heads
         plain["num_key_value_heads"] = plain.get("num_attention_heads")
+    if "head_dim" in family.aliases:  # there it only sizes RoPE
+        plain["head_dim"] = None
     if "linear_attention" not in str(plain.get("layer_types")):
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
     if decoder_names.is_headless(keys, family):  # as embedding models are saved

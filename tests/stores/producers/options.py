@@ -26,6 +26,7 @@ class Options:
     steps: int = 2  # for zero1 to zero3
     frozen: bool = False  # leave a matrix and a norm untrained
     buffer: bool = False  # add the buffer model.marker
+    final_norm: bool = True  # False trains a model that lacks a tensor
     zero: dict = field(default_factory=dict)  # keys of zero_optimization
     deepspeed: dict = field(default_factory=dict)  # other keys of DeepSpeed's config
 

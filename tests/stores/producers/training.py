@@ -67,6 +67,8 @@ def trainee(out, options, dtype=None):
         model.model.register_buffer("marker", torch.linspace(0, 1, 5))
     if out:
         save_plain(out / "base", model.config, model.state_dict())
+    if not options.final_norm:
+        model.model.norm = torch.nn.Identity()
     return model
 
 
