@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptflow.base.errors import some
 from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
-from ckptflow.layouts import LAYOUTS, hf
+from ckptflow.layouts import LAYOUTS, gguf, hf
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf import rope
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
@@ -50,6 +50,8 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     lost = _keys_lost_from_config(folder, outline)
     if keys or lost:
         lacks.append(f"the right {some(keys + lost)} in its config")
+    if then.layout == gguf.Gguf.name and not now.unlike(then):
+        lacks += gguf.list_outdated_keys(folder, outline.output)
     # With that key wrong, transformers builds another model.
     return now.unlike(then) + [key for key in lost if key == "first_k_dense_replace"], lacks
 

@@ -1,17 +1,18 @@
 """GGUF in floats, as llama.cpp loads it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, can_pass, some
 from ckptflow.containers import WEIGHT_SUFFIXES, gguf
 from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
 from ckptflow.layouts.base import OUTPUT, Items, Layout, Package, ParsedFiles, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options, Replica, RotaryOrder
 from ckptflow.layouts.configs import typed
-from ckptflow.layouts.gguf import metadata, tokenizer
+from ckptflow.layouts.gguf import metadata, model_keys, pooling, tokenizer
 from ckptflow.layouts.table import Rule, Table, measure, table, with_biases
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, cast
@@ -30,7 +31,7 @@ _OTHERS: dict[str, Rule | str] = {
 }
 _RULES = {
     **table("", {"token_embd.weight": "embed", "output_norm.weight": "final_norm"}),
-    **table("", {"output.weight": "head"}),
+    **table("", {metadata.HEAD: "head"}),
     **with_biases(table("blk.{layer}.", _LINEAR)),
     **table("blk.{layer}.", _OTHERS),
 }
@@ -76,9 +77,14 @@ class Gguf(Layout):
     def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
         keys, stored = gguf.read(path := files[0])
         tensors: dict[str, Tensor] = dict(stored)
-        divisors = tensors.pop(metadata.DIVISORS, None)
-        facts, unknown = metadata.read(keys, divisors, known, path)
-        facts["tied_embeddings"] = "output.weight" not in tensors
+        architecture = metadata.read_architecture(keys, path)
+        own_keys, unknown = model_keys.select_keys(keys, architecture, path)
+        unknown += pooling.check_stored_pooling(own_keys.get(model_keys.POOLING), path, root)
+        metadata.require_loadable(architecture, tensors, path)
+        metadata.require_recorded_tensors(keys, tensors, path)
+        _require_whole_first_layer(tensors, path)
+        facts = metadata.read(keys, own_keys, tensors.pop(metadata.DIVISORS, None), known, path)
+        facts["tied_embeddings"] = metadata.HEAD not in tensors
         measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
         return ParsedFiles(
             family=Decoder,
@@ -103,11 +109,49 @@ class Gguf(Layout):
         for dtype in ("float16", "bfloat16"):
             if names := [e.key for e, item in items if e.rule.widened and item.dtype == dtype]:
                 keys[_WIDENED + dtype] = names
-        vocabulary = tokenizer.describe(description.attachments, arch.vocab_size, options)
+        attached, warnings = _describe_attachments(description, options)
         stored = [(e, replace(i, dtype="float32") if e.rule.widened else i) for e, i in items]
-        extras, vectors = gguf.encoded(keys | vocabulary.keys), metadata.vectors_of(arch)
+        extras, vectors = gguf.encoded(keys | attached), metadata.vectors_of(arch)
         weights = one_file(FILE, "gguf", stored, extras=extras, vectors=vectors)
-        return Package([weights], warnings=vocabulary.warnings, launch_flags=[_QUANTISE])
+        return Package([weights], warnings=warnings, launch_flags=[_QUANTISE])
+
+
+def _require_whole_first_layer(tensors: Collection[str], path: Place) -> None:
+    """The first layer shows which biases and norms the model has, so none may be missing there."""
+    for name in tensors:
+        template = re.sub(r"^blk\.\d+\.", "blk.{layer}.", name)
+        if template in TABLE and (first := template.format(layer=0)) not in tensors:
+            raise CkptflowError(f"{path} has {name:.80} but lacks {first}.")
+
+
+def _describe_attachments(description: Description, options: Options) -> tokenizer.Described:
+    """Return the keys and warnings that come from the tokenizer and config files."""
+    arch, attachments = description.arch, description.attachments
+    assert isinstance(arch, Decoder)
+    keys, warnings = tokenizer.describe(attachments, arch.vocab_size, options)
+    code, more_warnings = pooling.describe_pooling(attachments.side_files)
+    if code:
+        keys[f"{metadata.ARCHITECTURES[arch.model_type]}.{model_keys.POOLING}"] = code
+    return tokenizer.Described(keys, warnings + more_warnings)
+
+
+def list_outdated_keys(folder: Place, output: Description) -> list[str]:
+    """Return ``key=value`` for each tokenizer or pooling key that a published file lacks.
+
+    ``output`` describes the conversion as it would be done today.
+    """
+    try:
+        stored = gguf.read(folder / FILE).keys
+    except (CkptflowError, FileNotFoundError) as error:
+        if can_pass(error):
+            raise
+        return []  # the checksums report a missing or damaged file, and it must stay replaceable
+    wanted = _describe_attachments(output, output.options).keys
+    return [
+        f"{key}={str(value).lower()}"
+        for key, value in wanted.items()
+        if isinstance(value, int) and stored.get(key) != value
+    ]
 
 
 def _narrow_again(

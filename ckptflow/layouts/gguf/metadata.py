@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -13,19 +12,18 @@ from ckptflow.containers.gguf import Value
 from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder.blocks.rope import LLAMA3_BANDS
-from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import as_config, shown, stated, typed, unknown_settings
+from ckptflow.layouts.configs import as_config, shown, stated, typed
+from ckptflow.layouts.gguf.model_keys import EXPERT_WIDTH, Keys
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import Array, values
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
-Keys = dict[str, Any]
 ARCHITECTURES = {
     "llama": "llama", "mistral": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
 }  # fmt: skip
-DIVISORS = "rope_freqs.weight"
+DIVISORS, HEAD = "rope_freqs.weight", "output.weight"
 _RECORD = "ckptflow.facts"  # those that GGUF has no key for, or rounds to float32
 _KEYS = {
     "num_layers": "block_count",
@@ -41,14 +39,13 @@ _KEYS = {
 }
 _ALSO_HEAD_DIM = ("attention.value_length", "rope.dimension_count")
 _EXPERTS = {"num_experts": "expert_count", "experts_per_token": "expert_used_count"}
-_EXPERT_WIDTH = {"ffn_size": "expert_feed_forward_length"}
+_EXPERT_WIDTH = {"ffn_size": EXPERT_WIDTH}
 _TYPE, _FACTOR = "rope.scaling.type", {"rope_factor": "rope.scaling.factor"}
 _SCALINGS = {
     "linear": _FACTOR,
     "yarn": _FACTOR | {"rope_original_context": "rope.scaling.original_context_length"},
 }
-_KNOWN = {*_KEYS.values(), *_EXPERTS.values(), *_EXPERT_WIDTH.values(), *_ALSO_HEAD_DIM}
-_KNOWN |= {_TYPE, *_SCALINGS["yarn"].values(), "rope.scaling.finetuned"}
+_OLDER_FACTOR, _GAIN = "rope.scale_linear", "rope.scaling.attn_factor"
 _FLOATS = ("norm_eps", "rope_theta", "rope_factor")
 _LLAMA3 = ("rope_factor", *LLAMA3_BANDS)
 _PUBLISHED = ((8.0, 1.0, 4.0, 8192), (32.0, 1.0, 4.0, 8192))  # Llama 3.1's, and 3.2's
@@ -68,6 +65,21 @@ def obstacles(arch: Decoder) -> Iterator[str]:
         yield f"head_dim={arch.head_dim} in a qwen2"
     if not all(getattr(arch, name) > 1e-37 for name in _FLOATS):
         yield "a number too small for float32"
+    if problem := _find_yarn_problem(arch.facts()):
+        yield problem
+
+
+def _find_yarn_problem(facts: Facts) -> str | None:
+    """llama.cpp and transformers differ where YaRN's ramp would end before it begins."""
+    theta, context = facts.get("rope_theta"), facts.get("rope_original_context")
+    if facts.get("rope_type") != "yarn" or theta is None or not context:
+        return None
+    if 1 < theta < math.inf:
+        size = facts["head_dim"]
+        first, last = (size / 2 * math.log(context / (n * math.tau), theta) for n in (32, 1))
+        if max(math.floor(first), 0) <= min(math.ceil(last), size - 1):
+            return None
+    return f"YaRN with a RoPE base of {theta:g} and an original context of {context}"
 
 
 def keys_of(arch: Decoder) -> dict[str, Value]:
@@ -79,7 +91,8 @@ def keys_of(arch: Decoder) -> dict[str, Value]:
         keys |= {_TYPE: arch.rope_type} | as_config(arch, _SCALINGS[arch.rope_type])
     for key in keys.keys() & {(_KEYS | _FACTOR)[fact] for fact in _FLOATS}:
         keys[key] = float(keys[key])
-    recorded = ("model_type", "sliding_window", *_FLOATS, *LLAMA3_BANDS)
+    optional = ("tied_embeddings", "rope_type")  # these say which optional tensors were written
+    recorded = ("model_type", "sliding_window", *_FLOATS, *LLAMA3_BANDS, *optional)
     return {
         "general.architecture": name,
         **{f"{name}.{key}": value for key, value in keys.items()},
@@ -104,9 +117,8 @@ def _divisors(size: int, theta: float, *scaling: float) -> Array:
     return divisors
 
 
-def read(
-    all_keys: Keys, divisors: Tensor | None, known: Facts, path: Place
-) -> tuple[Facts, list[UnknownSetting]]:
+def read_architecture(all_keys: Keys, path: Place) -> str:
+    """Return the file's architecture, or refuse a file that cannot be read."""
     name = typed(all_keys, "general.architecture", str, path)
     if typed(all_keys, "split.count", int, path) > 1:
         raise CkptflowError(f"{path} is one of several parts. Join them with llama-gguf-split.")
@@ -115,20 +127,49 @@ def read(
             f"{path} has {shown('general.architecture', name)}. Only llama, qwen2, qwen3 and "
             "qwen3moe are read."
         )
-    keys = {k.removeprefix(f"{name}."): v for k, v in all_keys.items() if k.startswith(f"{name}.")}
+    return name
+
+
+def require_loadable(name: str, tensors: Collection[str], path: Place) -> None:
+    """Refuse tensors that another architecture has, and that llama.cpp rejects in this one."""
+    for tensor in (DIVISORS, "blk.0.attn_output.bias"):
+        if name != "llama" and tensor in tensors:
+            raise CkptflowError(f"{path} has {tensor}, which llama.cpp does not load in a {name}.")
+
+
+def require_recorded_tensors(all_keys: Keys, tensors: Collection[str], path: Place) -> None:
+    """Refuse a file of ours that has lost a tensor which llama.cpp silently does without."""
+    record = _record(all_keys)
+    written = {
+        HEAD: record.get("tied_embeddings") is False,
+        DIVISORS: record.get("rope_type") == "llama3",
+    }
+    for tensor, was_written in written.items():
+        if was_written and tensor not in tensors:
+            raise CkptflowError(
+                f"{path} lacks {tensor}, although its key {_RECORD} says that it was written with "
+                "one. If you removed the tensor on purpose, remove that key too."
+            )
+
+
+def read(all_keys: Keys, keys: Keys, divisors: Tensor | None, known: Facts, path: Place) -> Facts:
+    """Return the model's settings. ``keys`` are the checked ones under its prefix."""
+    name = all_keys["general.architecture"]
     facts = stated(keys, _KEYS | _EXPERTS) | stated(keys, _EXPERT_WIDTH) | _scaling(keys, path)
     record = _record(all_keys)
     for fact in facts.keys() & _FLOATS:
         facts[fact] = _before_rounding(facts[fact], record.get(fact))
     width, heads = (typed(keys, _KEYS[fact], int, path) for fact in ("hidden_size", "num_heads"))
     head_dim = facts.get("head_dim") or (heads and width // heads)
+    if problem := _find_yarn_problem(facts | {"head_dim": head_dim}):
+        raise CkptflowError(f"{path} has {problem}, on which llama.cpp and transformers differ.")
     for key in (key for key in _ALSO_HEAD_DIM if keys.get(key, head_dim) != head_dim):
         raise CkptflowError(f"{path} has {shown(key, keys[key])}, which is not its head size.")
     if divisors is not None:
         facts |= _llama3_scaling(divisors, facts, (record, known), path)
     facts |= {"model_type": _model_type(name, facts, record), "normalize_router": True}
     facts["sliding_window"] = _idle_window(record, facts)
-    return facts, unknown_settings(keys, _KNOWN, path.name)
+    return facts
 
 
 def _record(keys: Keys) -> Facts:
@@ -139,13 +180,32 @@ def _record(keys: Keys) -> Facts:
 
 
 def _scaling(keys: Keys, path: Place) -> Facts:
-    kind = typed(keys, _TYPE, str, path) or "linear"  # as llama.cpp takes it
-    if kind == "none" or (kind in _SCALINGS and not stated(keys, _FACTOR).get("rope_factor")):
-        return {"rope_type": "default"}
-    if kind not in _SCALINGS:
+    """Read RoPE scaling with llama.cpp's defaults. For it, a factor or a context of 0 is unset."""
+    kind = keys.get(_TYPE, "linear")
+    if kind not in ("none", *_SCALINGS):
         raise CkptflowError(f"{path} has {shown(_TYPE, kind)}, which is not supported.")
-    usual = stated(keys, {"rope_original_context": "context_length"}) if kind == "yarn" else {}
-    return {"rope_type": kind} | usual | stated(keys, _SCALINGS[kind])
+    factor = keys.get(_FACTOR["rope_factor"], keys.get(_OLDER_FACTOR))
+    facts: Facts = {"rope_type": kind, "rope_factor": factor}
+    if kind == "none" or factor in (None, 0, 1):
+        facts = {"rope_type": "default"}
+    elif kind == "yarn":
+        original = keys.get(_SCALINGS[kind]["rope_original_context"]) or keys.get("context_length")
+        facts |= {"rope_original_context": original} if original else {}
+    return facts | _yarn_mscale(keys.get(_GAIN, 1.0), facts, path)
+
+
+def _yarn_mscale(multiplier: float, scaling: Facts, path: Place) -> Facts:
+    """llama.cpp multiplies q and k by ``attn_factor``. Only YaRN has such a gain elsewhere."""
+    if multiplier == 1:
+        return {}
+    if scaling["rope_type"] == "yarn" and scaling["rope_factor"] > 1:
+        step = 0.1 * math.log(scaling["rope_factor"])
+        if 1 <= (gain := multiplier * (1 + step)) < math.inf:
+            return {"yarn_mscale": (gain - 1) / step}
+    raise CkptflowError(
+        f"{path} has {_GAIN}={multiplier:g}, which scales its attention. That is supported only "
+        "with YaRN, and where the whole scale is at least 1."
+    )
 
 
 def _before_rounding(number: object, recorded: object) -> object:

@@ -7,6 +7,7 @@ from ckptflow.containers.gguf import Value
 from ckptflow.layouts.checkpoint import Attachments, Options
 from ckptflow.layouts.gguf import vocabulary
 from ckptflow.layouts.gguf.tokenizer_files import CONFIG, AddedToken, Config, TokenizerFiles
+from ckptflow.layouts.gguf.tokenizer_settings import apply_settings
 from ckptflow.layouts.gguf.vocabulary import CONTROL, NO_TOKENIZER, UNUSED, USER_DEFINED, Vocabulary
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -33,18 +34,24 @@ def describe(attachments: Attachments, vocab_size: int, options: Options) -> Des
         warning = "The file has no tokenizer, so llama.cpp can run it only on token ids."
         return Described({_PREFIX + "model": "none"}, [warning])
     config = files.parsed(CONFIG, Config) or Config()
+    older = files.parsed("special_tokens_map.json", Config) or Config()
     warnings = found.warnings + _add_tokens(found, files, config)
+    warnings += apply_settings(found, config, older)
     tokens, types = _by_id(found, vocab_size)
     keys: dict[str, Value] = {"tokens": tokens, "token_type": types, **found.keys}
     if found.scores:
         keys["scores"] = [found.scores.get(id_, -1e9) for id_ in range(vocab_size)]
-    special, more_warnings = _special_ids(found, files, config, attachments.hf_config, tokens)
+    configs = (config, older)
+    special, more_warnings = _special_ids(found, files, configs, attachments.hf_config, tokens)
     keys |= special
-    if not found.adds_are_known:
-        keys["add_bos_token"] = config.add_bos_token is not False and "bos_token_id" in keys
-        keys["add_eos_token"] = bool(config.add_eos_token)
+    for end in ("bos", "eos"):
+        if keys[f"add_{end}_token"] and f"{end}_token_id" not in keys:
+            keys[f"add_{end}_token"] = False
+            if getattr(config, f"add_{end}_token"):
+                warnings.append(f"No {end}_token is known, so the file has add_{end}_token=false.")
     prefixed = {_PREFIX + key: value for key, value in keys.items()}
-    return Described(prefixed | _templates(files, config), warnings + more_warnings)
+    warnings = list(dict.fromkeys(warnings + more_warnings))
+    return Described(prefixed | _templates(files, config), warnings)
 
 
 def _add_tokens(found: Vocabulary, files: TokenizerFiles, config: Config) -> list[str]:
@@ -82,7 +89,7 @@ def _by_id(found: Vocabulary, vocab_size: int) -> tuple[list[str], list[int]]:
 def _special_ids(
     found: Vocabulary,
     files: TokenizerFiles,
-    config: Config,
+    configs: tuple[Config, Config],
     hf_config: dict[str, Any],
     tokens: list[str],
 ) -> tuple[dict[str, Value], list[str]]:
@@ -90,7 +97,7 @@ def _special_ids(
         listed = holder[key] if isinstance(holder.get(key), list) else [holder.get(key)]
         return [id_ for id_ in listed if type(id_) is int and 0 <= id_ < len(tokens)]
 
-    older = files.parsed("special_tokens_map.json", Config) or Config()
+    config, older = configs
     ids: dict[str, int] = {}
     for name, its_name in _SPECIAL.items():
         text = config.text_of(name) or older.text_of(name)

@@ -1,4 +1,4 @@
-"""The files that travel with a model, as far as its tokenizer needs them."""
+"""A model's tokenizer and config files, parsed as far as GGUF needs them."""
 
 import json
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from ckptflow.storage.files import read_json, read_text
 
 T = TypeVar("T")
 MODEL, JSON, CONFIG = "tokenizer.model", "tokenizer.json", "tokenizer_config.json"
+MODULES = "modules.json"
 
 
 class AddedToken(Struct):
@@ -38,6 +39,11 @@ class Config(Struct):
     pad_token: str | AddedToken | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
+    tokenizer_class: str | None = None
+    additional_special_tokens: list[str | AddedToken] | None = None
+    extra_special_tokens: list[str | AddedToken] | dict[str, str | AddedToken] | None = None
     added_tokens_decoder: dict[int, AddedToken] = {}
     chat_template: str | list[Template] | None = None
 
@@ -69,7 +75,8 @@ class TokenizerFiles:
         if name not in self._files:
             return None
         try:
-            if name == JSON:  # it is large, so only the keys in ``kind`` are kept
+            # The first is large, so only the keys in ``kind`` are kept. The second is a list.
+            if name in (JSON, MODULES):
                 return msgspec.json.decode(self.text(name), type=kind)
             file = self._files[name]
             content = read_json(self.place(name)) if file.path else json.loads(file.text)

@@ -29,7 +29,7 @@ _NO_NFC = (
     "llama.cpp does not compose accents as this tokenizer does (NFC). Text with combining accents "
     "gets other ids there."
 )
-_SPACE_AGAIN = (
+SPACE_AGAIN = (
     "llama.cpp puts a space before all text that follows a special token, and before text that "
     "begins with one. This tokenizer does not, so such text gets other ids there."
 )
@@ -172,7 +172,7 @@ def _as_sentencepiece(
                 marks_spaces = True
                 if step.get("prepend_scheme") != "never":
                     space_first = True
-                    found.warnings.append(_SPACE_AGAIN)
+                    found.warnings.append(SPACE_AGAIN)
             case _:
                 raise _refusal(f"llama.cpp lacks its step {json.dumps(step):.200}")
     bytes_ = {id_: BYTE for text, id_ in ids.items() if _BYTE.fullmatch(text)}

@@ -1,0 +1,119 @@
+"""An embedding model's pooling: sentence-transformers' modules, and GGUF's ``pooling_type``."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.containers import WEIGHT_SUFFIXES
+from ckptflow.layouts.checkpoint import SideFile, UnknownSetting
+from ckptflow.layouts.configs import shown
+from ckptflow.layouts.gguf.model_keys import POOLING
+from ckptflow.layouts.gguf.tokenizer_files import MODULES, TokenizerFiles
+from ckptflow.storage import Place
+
+_SETTINGS = "config_sentence_transformers.json"
+_USUAL_FOLDER = "1_Pooling"
+_CODES = {"mean": 1, "cls": 2, "lasttoken": 3}  # 0 is none, and 4 is a reranker's
+# Older versions of sentence-transformers have a flag for each mode.
+_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_UNPOOLED = f"The file has no {POOLING}, so llama.cpp gives a vector for each token."
+
+
+class _Module(Struct):
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+class Pooling(NamedTuple):
+    code: int | None  # for ``pooling_type``
+    warnings: list[str]
+
+
+def describe_pooling(side_files: dict[str, SideFile]) -> Pooling:
+    """Return what GGUF can store of a model's sentence-transformers files, and warn of the rest."""
+    files = TokenizerFiles(side_files)
+    modules = _list_modules(files)
+    warnings = []
+    # llama.cpp's programs normalise an embedding unless they are told not to.
+    for module in (m for m in modules if m.kind not in ("Transformer", "Pooling", "Normalize")):
+        inside = (name for name in files if name.startswith(f"{module.path}/"))
+        if weights := [name for name in inside if name.endswith(WEIGHT_SUFFIXES)]:
+            raise CkptflowError(
+                f"target=gguf cannot store the {module.kind:.40} module of {MODULES} "
+                f"({some(weights)}), so llama.cpp would give other embeddings. To write the model "
+                f"without it, set source.ignore=[{module.path:.80}]."
+            )
+        warnings.append(f"llama.cpp does not apply the {module.kind:.40} module of {MODULES}.")
+    settings = files.parsed(_SETTINGS, dict[str, Any]) or {}
+    if prompt := settings.get("default_prompt_name"):
+        warnings.append(
+            f"GGUF has no key for {shown('default_prompt_name', prompt)} of {_SETTINGS}. Put that "
+            "prompt before each text yourself."
+        )
+    code, more_warnings = _read_pooling(files, modules)
+    return Pooling(code, more_warnings + warnings)
+
+
+def _list_modules(files: TokenizerFiles) -> list[_Module]:
+    if MODULES in files:
+        return files.parsed(MODULES, list[_Module]) or []
+    return [_Module("Pooling", _USUAL_FOLDER)] if f"{_USUAL_FOLDER}/config.json" in files else []
+
+
+def _read_pooling(files: TokenizerFiles, modules: list[_Module]) -> Pooling:
+    names = [f"{module.path}/config.json" for module in modules if module.kind == "Pooling"]
+    if not names:
+        return Pooling(None, [])
+    if len(names) > 1:
+        return Pooling(None, [f"{MODULES} lists several Pooling modules. {_UNPOOLED}"])
+    config = files.parsed(name := names[0], dict[str, Any])
+    if config is None:
+        return Pooling(None, [f"{MODULES} needs {name:.80}, which is missing. {_UNPOOLED}"])
+    flagged = [mode for mode, flag in _FLAGS.items() if config.get(flag)]
+    modes = config.get("pooling_mode") or flagged or "mean"
+    mode = " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
+    if mode not in _CODES:
+        flags = f" ({some(_FLAGS[each] for each in flagged)})" if modes is flagged else ""
+        return Pooling(
+            None, [f"GGUF cannot store pooling by {mode:.80}{flags} of {name}. {_UNPOOLED}"]
+        )
+    if config.get("include_prompt") is False and mode != "lasttoken":
+        warning = (
+            f"llama.cpp pools the prompt's tokens too, despite include_prompt=false in {name}."
+        )
+        return Pooling(_CODES[mode], [warning])
+    return Pooling(_CODES[mode], [])
+
+
+def check_stored_pooling(code: int | None, path: Place, root: Place) -> list[UnknownSetting]:
+    """Compare a file's ``pooling_type`` with the sentence-transformers files in its folder.
+
+    Those files reach the output. Without them the key does not, so it is returned as unknown.
+    """
+    if not code:
+        return []
+    paths = [root / MODULES, *root.glob("*/config.json")]
+    files = TokenizerFiles(
+        {p.relative_to(root).as_posix(): SideFile(str(p)) for p in paths if p.is_file()}
+    )
+    beside = _read_pooling(files, _list_modules(files)).code
+    if beside is None:
+        return [UnknownSetting(shown(POOLING, code), path.name, may_change_outputs=True)]
+    if beside != code:
+        raise CkptflowError(
+            f"{path} has {POOLING}={code}, but the sentence-transformers files beside it mean "
+            f"{POOLING}={beside}. Correct them, or move the file to a folder of its own."
+        )
+    return []
