@@ -36,10 +36,31 @@ def build(folder):
     return folder / "logits"
 
 
+def run_each(program, files, tokens, scratch):
+    """Return each file's logits, or None if llama.cpp cannot run it, and the errors it logged."""
+    outputs = [scratch / f"logits-{number}.bin" for number in range(len(files))]
+    pairs = (path for pair in zip(files, outputs, strict=True) for path in pair)
+    errors = run(program, ",".join(map(str, tokens.tolist())), *pairs, cwd=HOME / "bin")
+    return [_take_logits(path, len(tokens)) if path.exists() else None for path in outputs], errors
+
+
+def _take_logits(path, positions):
+    found = torch.from_numpy(np.fromfile(path, np.float32)).view(positions, -1)
+    path.unlink()
+    return found
+
+
 def logits(program, folder, tokens):
-    output = folder.with_name("logits.bin")
-    run(program, folder / "model.gguf", output, *tokens.tolist(), cwd=HOME / "bin")
-    return torch.from_numpy(np.fromfile(output, np.float32)).reshape(len(tokens), -1)
+    (found,), errors = run_each(program, [folder / "model.gguf"], tokens, folder.parent)
+    assert found is not None, errors
+    return found
+
+
+def embedding(program, folder, tokens):
+    """Return the embedding of these tokens, pooled as the file says."""
+    output, listed = folder.with_name("embedding.bin"), ",".join(map(str, tokens.tolist()))
+    run("env", "POOLED=1", program, listed, folder / "model.gguf", output, cwd=HOME / "bin")
+    return torch.from_numpy(np.fromfile(output, np.float32))
 
 
 def ids(folder, text):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import torch
+import transformers
 from llama_models.llama3 import tokenizer as llama3
 from tokenizers import Tokenizer
 
@@ -15,6 +16,7 @@ from ckptflow.layouts.gguf import Gguf
 from tests import models, support
 from tests.layouts.gguf import judge
 from tests.layouts.gguf.small_tokenizers import KINDS, SMOL, model_with
+from tests.layouts.gguf.test_attached_settings import add_modules, configure
 from tests.source.test_tokenizers import TEXTS
 
 pytestmark = pytest.mark.gguf
@@ -33,11 +35,6 @@ MODELS = [
     *((name, changes) for name in ("qwen2", "qwen3") for changes in ({}, TIED, YARN, LINEAR)),
     *(("qwen3_moe", NORMALISED | changes) for changes in ({}, TIED, YARN)),
 ]
-
-
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    return judge.build(tmp_path_factory.mktemp("judge"))
 
 
 def distance(program, folder, source):
@@ -90,6 +87,27 @@ def test_token_ids(tmp_path, kind):
         texts += ["  a</s>b </s> c"]
     for text in texts:
         assert judge.ids(out, text) == reference(kind, source)(text)
+
+
+@pytest.mark.parametrize("add_prefix_space", [False, True])
+def test_ids_follow_the_tokenizers_config(tmp_path, add_prefix_space):
+    source = model_with("sentencepiece as json", tmp_path / "in")
+    configure(source, legacy=True, add_prefix_space=add_prefix_space, add_eos_token=True)
+    # transformers 5 ignores add_eos_token in a config, and applies it when it is set.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.add_bos_token = tokenizer.add_eos_token = True
+    text = "import json</s>def loads"
+    assert judge.ids(support.convert(source, tmp_path, "gguf"), text) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("mode", ["mean", "cls", "lasttoken"])
+def test_embeddings(program, tmp_path, mode):
+    source = models.save("qwen3", tmp_path / "in", num_hidden_layers=1)
+    out = support.convert(add_modules(source, {"pooling_mode": mode}), tmp_path, "gguf")
+    with torch.no_grad():
+        states = models.load_strictly(source).model(TOKENS[None]).last_hidden_state[0]
+    pooled = {"mean": states.mean(0), "cls": states[0], "lasttoken": states[-1]}[mode]
+    torch.testing.assert_close(judge.embedding(program, out, TOKENS), pooled, atol=1e-4, rtol=0)
 
 
 def test_smollm2_from_megatron_is_quantised_answers_and_stops(tmp_path):
