@@ -64,7 +64,11 @@ class Gguf(Layout):
 
     def find(self, folder: Place) -> list[Place]:
         files = folder.glob(f"*{gguf.SUFFIX}")
-        if not files or any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir()):
+        if not files:
+            return []
+        # The weights that it was made from are preferred, but a head or a projector is no model.
+        others = (path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
+        if sum(path.size() for path in others if path.is_file()) * 8 > files[0].size():
             return []
         if len(files) > 1:
             names = some(file.name for file in files)

@@ -135,10 +135,15 @@ def _with_null_switches_off(config: Config, family: Family) -> Config:
 def _require_aliases_agree(config: Config, family: Family, facts: Facts) -> None:
     """transformers lets an alias win over the key that it stands for."""
     for alias, name in family.aliases.items():
-        value = (Decoder.derive(facts) | facts).get(name)
-        if None not in (value, config.get(alias)) and config[alias] != value:
+        if config.get(alias) is None:
+            continue
+        value = facts.get(name)
+        if value is None and name == "head_dim":
+            value = size(config, "hidden_size") // (size(config, "num_attention_heads") or 1)
+        if value is not None and config[alias] != value:
+            contradiction = shown(alias, config[alias])
             raise UnsupportedError(
-                f"{shown(alias, config[alias])} contradicts its other keys, which give {value!s:.40}"
+                f"{contradiction} contradicts other keys, which give {value!s:.40}"
             )
 
 
