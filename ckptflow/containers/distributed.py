@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.threads import on_threads
-from ckptflow.containers import alike_chunks, pickling, torch_file
+from ckptflow.containers import alike_chunks, pickling, safetensors_chunks, torch_file
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -28,6 +28,7 @@ from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, shared
 
 INDEX = ".metadata"
+_ONE_PLACE = "it puts two chunks in one place"
 _METADATA = "torch.distributed.checkpoint.metadata."
 
 
@@ -53,8 +54,8 @@ class Chunk(NamedTuple):
 class Index:
     """The entries of a distributed checkpoint. Only chunks that are asked for are opened."""
 
-    def __init__(self, folder: Place) -> None:
-        self._folder, self._path = folder, folder / INDEX
+    def __init__(self, folder: Place, index_name: str = INDEX) -> None:
+        self._folder, self._path = folder, folder / index_name
         self.shapes: dict[str, Shape] = {}
         self.paths: dict[
             str, KeyPath
@@ -78,10 +79,20 @@ class Index:
                 self.paths = {
                     key: path for key, each in paths.items() if (path := _path(key, each))
                 }
-            # One wrong bit in a file's name can point at the same place in another rank's file.
-            chunks = [place for key in self.shapes for place in self._places.get(key, {}).values()]
-            if len(set(chunks)) != len(chunks):
-                raise MalformedError("it puts two chunks in one place")
+            self._check_places()
+
+    def _check_places(self) -> None:
+        """One wrong bit in a file's name can point at the same place in another rank's file."""
+        offsets: dict[str, list[int]] = {}
+        for key in self.shapes:
+            for place in self._places.get(key, {}).values():
+                offsets.setdefault(place.file, []).append(place.offset)
+        # Only in a file of safetensors do all chunks have one offset.
+        self._chunks_at_one_offset = {
+            name: len(each) for name, each in offsets.items() if len(set(each)) == 1
+        }
+        if any(1 < len(set(each)) < len(each) for each in offsets.values()):
+            raise MalformedError(_ONE_PLACE)
 
     def _shrink(self, record: StandIn) -> None:
         """Hundreds of ranks make a million records, so each keeps only what is needed of it."""
@@ -120,7 +131,17 @@ class Index:
         place = self._places[key][()]
         return self._open(place.file, [(place, None)])[0]
 
+    def list_files(self) -> list[str]:
+        """Return the names of the chunk files that the index refers to."""
+        return sorted({place.file for each in self._places.values() for place in each.values()})
+
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        chunks = self.open_chunks(wanted)
+        with damage_reported(self._path, "checkpoint index"):
+            return {key: tile(key, held, self.shapes[key]) for key, held in chunks.items()}
+
+    def open_chunks(self, wanted: Callable[[str], bool]) -> dict[str, Chunks]:
+        """Return the chunks of each wanted tensor, which need not cover it."""
         chunks: dict[str, Chunks] = {key: [] for key in filter(wanted, self.shapes)}
         by_file: dict[str, list[tuple[str, Shape, Address]]] = {}
         for key in chunks:
@@ -128,6 +149,13 @@ class Index:
                 by_file.setdefault(place.file, []).append((key, corner, place))
 
         def open_file(name: str) -> list[Any]:
+            if count := self._chunks_at_one_offset.get(name):
+                path, start = self._locate(name), by_file[name][0][2].offset
+                if safetensors_chunks.starts_at(path, start):
+                    held = [(key, corner) for key, corner, _ in by_file[name]]
+                    return safetensors_chunks.read_indexed_chunks(path, start, held)
+                if count > 1:
+                    raise MalformedError(_ONE_PLACE)
             return self._open(name, [(at, self._forms[k].get(c)) for k, c, at in by_file[name]])
 
         each_file = partial(on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
@@ -138,14 +166,17 @@ class Index:
                     if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
                         raise MalformedError(f"a chunk of {key} is no tensor of {rank} dimensions")
                     chunks[key].append((corner, chunk))
-            return {key: tile(key, held, self.shapes[key]) for key, held in chunks.items()}
+        return chunks
+
+    def _locate(self, name: str) -> Place:
+        if Place(name).name != name or "\0" in name:
+            raise CkptflowError(f"{self._path} points outside its folder, at {name!r}.")
+        reject_placeholder(path := self._folder / name)
+        return path
 
     def _open(self, name: str, places: list[tuple[Address, object]]) -> list[Any]:
         """What some places of one file hold. Of those with one form, only the first is read."""
-        if Place(name).name != name or "\0" in name:
-            raise CkptflowError(f"{self._path} points outside its folder, at {name!r}.")
-        path = self._folder / name
-        reject_placeholder(path)
+        path = self._locate(name)
         with damage_reported(path, "chunk file"), path.open() as file:
             if max(place.offset + place.length for place, _ in places) > path.size():
                 raise MalformedError("it is shorter than the index says")

@@ -34,18 +34,19 @@ def read(path: Place) -> dict[str, Stored]:
     return read_with_metadata(path)[0]
 
 
-def read_with_metadata(path: Place) -> tuple[dict[str, Stored], Any]:
+def read_with_metadata(path: Place, start: int = 0) -> tuple[dict[str, Stored], Any]:
+    """Read the safetensors that fill the file from the offset ``start`` to its end."""
     size = path.size()
     with damage_reported(path, "safetensors file"), path.open() as file:
+        file.seek(start)
         length = int.from_bytes(file.read(8), "little")
-        if 8 + length > size:
+        if (end := start + 8 + length) > size:
             raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
         header, metadata = _header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
         remote = remote_of(path)
-        tensors = {key: _tensor(path, remote, 8 + length, key, e) for key, e in header.items()}
-        end = 8 + length
+        tensors = {key: _tensor(path, remote, end, key, e) for key, e in header.items()}
         for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
             if tensor.offset != end:
                 raise MalformedError("its tensors overlap or leave gaps")

@@ -1,6 +1,7 @@
 """From the tree in a file to a flat ``name -> tensor`` mapping, as training code leaves it."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ckptflow.base import limits
@@ -86,11 +87,14 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
 
 def skipped_tensors_note(entries: dict[Any, Any]) -> list[str]:
     """Name the entries beside a model's own that hold tensors and are no training state."""
-    names = [
-        key
-        for key, value in entries.items()
-        if isinstance(key, str) and not _TRAINING_STATE.search(key) and _holds_tensors(value)
-    ]
+    return skipped_names_note(
+        key for key, value in entries.items() if isinstance(key, str) and _holds_tensors(value)
+    )
+
+
+def skipped_names_note(entries: Iterable[str]) -> list[str]:
+    """Do the same for entries that an index shows to hold tensors."""
+    names = [name for name in entries if not _TRAINING_STATE.search(name)]
     return [f"{SKIPPED_TENSORS}{some(names)} in the checkpoint."] if names else []
 
 

@@ -1,5 +1,6 @@
 """Each FSDP rank's own ``torch.save`` of its state dict, as verl, SkyRL and accelerate write."""
 
+import itertools
 import re
 
 from ckptflow.base.errors import CkptflowError, some
@@ -16,6 +17,7 @@ from ckptflow.tensors.recipes import Shape, Stored, Tensor, resized
 _VERL = re.compile(r"model_world_size_([1-9]\d{0,4})_rank_\d{1,5}\.pt")
 _ACCELERATE = re.compile(r"pytorch_model_fsdp_0_rank(\d{1,5})\.bin")
 _CONFIG_FOLDER = "huggingface"
+_TRAINING_STATES = ("optim", "extra_state")
 
 
 class RankFiles(Store):
@@ -44,7 +46,8 @@ class RankFiles(Store):
 
     def markers(self, files: list[Place]) -> list[Place]:
         folder = files[0].parent
-        return [folder / "fsdp_config.json", *folder.glob("*_world_size_*_rank_*.pt")]
+        states = (folder.glob(f"{kind}_world_size_*_rank_*.pt") for kind in _TRAINING_STATES)
+        return [folder / "fsdp_config.json", *itertools.chain(*states)]
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
         joined: dict[str, _Joined] = {}

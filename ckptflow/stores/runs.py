@@ -3,9 +3,9 @@
 import re
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.distributed import INDEX
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
+from ckptflow.stores.rank_indexes import list_indexes
 
 # Trainer, accelerate, verl and DeepSpeed, torchtitan, NeMo Automodel.
 _STEP = re.compile(r"(?:checkpoint[-_]|global_step_?|step[-_]|epoch_\d+_step_)(\d{1,18})")
@@ -64,7 +64,8 @@ def unfinished(path: Place) -> bool:
     if step is None or not has_shards or any(map(path.glob, _WHOLE_WEIGHTS)):
         return False
     chunk_files = [*step.glob("*.distcp"), *step.glob("*/*.distcp")]
-    if not all((folder / INDEX).exists() for folder in {file.parent for file in chunk_files}):
+    folders = {file.parent for file in chunk_files}
+    if not all(index.exists() for folder in folders for index in list_indexes(folder)):
         return True
     if any(step.glob("global_step*")) and not (step / "latest").exists():  # DeepSpeed under Trainer
         return True

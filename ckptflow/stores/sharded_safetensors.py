@@ -3,25 +3,18 @@
 import re
 from collections import Counter, defaultdict
 
-import msgspec
-
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.base.units import count
-from ckptflow.containers import safetensors
-from ckptflow.containers.base import MalformedError, damage_reported, damaged, whole_numbers
+from ckptflow.containers.base import MalformedError, damaged
 from ckptflow.containers.chunks import Chunks, tile
+from ckptflow.containers.safetensors_chunks import read_chunks
 from ckptflow.storage import Place
 from ckptflow.stores.base import COPY_AGAIN, OPTIMIZER_NOTE, Store, every_rank
 from ckptflow.tensors.recipes import Shape, Stored, Tensor
 
 _FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
-_OFFSETS = "DCP_SHARDING_INFO"
 _CONFIG_FOLDER = ".hf_metadata"
-
-
-class _Sharding(msgspec.Struct):
-    saved_offsets: list[int]
 
 
 class ShardedSafetensors(Store):
@@ -36,8 +29,8 @@ class ShardedSafetensors(Store):
         """No file states the whole shapes, so the caller must show that no last rank is missing."""
         chunks: dict[str, Chunks] = defaultdict(list)
         for path in files:
-            for key, corner, chunk in _chunks_in(path):
-                chunks[key].append((corner, chunk))
+            for key, chunk in read_chunks(path).items():
+                chunks[key].append(chunk)
             limits.enforce(f"The number of tensors in {path.parent}", len(chunks), limits.TENSORS)
         # Pipeline stages have only some of the files, but each weight is cut as many ways.
         ways = {len(held) for key, held in chunks.items() if key.endswith("weight")}
@@ -78,19 +71,6 @@ def require_every_file(files: list[Place]) -> None:
 
 def _model_folder(folder: Place) -> Place:
     return folder / "model" if any(folder.glob("model/shard-*")) else folder
-
-
-def _chunks_in(path: Place) -> list[tuple[str, Shape, Stored]]:
-    tensors, metadata = safetensors.read_with_metadata(path)
-    with damage_reported(path, "safetensors shard"):
-        text = metadata.get(_OFFSETS) if isinstance(metadata, dict) else None
-        try:
-            offsets = msgspec.json.decode(str(text), type=dict[str, _Sharding])
-        except (msgspec.DecodeError, RecursionError):
-            raise MalformedError(f"it has no valid {_OFFSETS}") from None
-        if offsets.keys() != tensors.keys():
-            raise MalformedError(f"its {_OFFSETS} is not of its tensors")
-        return [(k, whole_numbers(offsets[k].saved_offsets), t) for k, t in tensors.items()]
 
 
 def _whole(key: str, chunks: Chunks) -> Tensor:

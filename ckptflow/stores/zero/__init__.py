@@ -26,6 +26,7 @@ class Zero(Store):
         optimizer_files = files[len(model_files) :]
         folders.refuse_other_splits(files[0].parent)
         model = read_model_state(model_files[0])
+        notes += model.notes
         if not optimizer_files:
             notes.append(
                 "Took the working weights; ZeRO's fp32 masters are in its optimizer files."

@@ -8,13 +8,15 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import read_tree
 from ckptflow.containers.base import MalformedError, checked_shape, damage_reported
-from ckptflow.containers.state_dict import flatten
+from ckptflow.containers.state_dict import flatten, skipped_tensors_note
 from ckptflow.containers.unpickling import StandIn
 from ckptflow.storage import Place
 from ckptflow.stores.base import require_own_rank
 from ckptflow.tensors.recipes import Shape, Stored, reshape
 
 Shapes = dict[str, Shape]
+# Any other entry with tensors is the training script's own, which DeepSpeed calls client state.
+_OWN_ENTRIES = ("module", "frozen_param_fragments", "data_sampler")
 
 
 class ModelState(NamedTuple):
@@ -26,6 +28,7 @@ class ModelState(NamedTuple):
     aliases: dict[str, str]
     buffers: set[str]
     step: int | None
+    notes: list[str]  # on tensors that the training script saved beside the model
 
 
 class Partition(NamedTuple):
@@ -64,6 +67,7 @@ def read_model_state(path: Place) -> ModelState:
             aliases=_same_views(module) | _shared(state.get("shared_params") or {}),
             buffers=set(msgspec.convert(state.get("buffer_names") or [], list[str])),
             step=msgspec.convert(state.get("global_steps"), int | None),
+            notes=skipped_tensors_note({k: v for k, v in state.items() if k not in _OWN_ENTRIES}),
         )
 
 

@@ -1,0 +1,98 @@
+"""A distributed checkpoint saved with use_collectives=False, where each rank has its own index."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.containers.base import KeyPath, MalformedError
+from ckptflow.containers.chunks import tile
+from ckptflow.containers.distributed import INDEX, Index
+from ckptflow.storage import Place
+from ckptflow.stores.base import COPY_AGAIN
+from ckptflow.stores.replicas import same_bits
+from ckptflow.tensors.recipes import Shape, Stored, Tensor
+
+_RANK_FILE = re.compile(r"__(0|[1-9]\d{0,4})(\.metadata|_\d+\.distcp)")
+
+
+def _list_ranks(folder: Place, pattern: str) -> set[int]:
+    names = (path.name for path in folder.glob(pattern))
+    return {int(match[1]) for match in map(_RANK_FILE.fullmatch, names) if match}
+
+
+def list_indexes(folder: Place) -> list[Place]:
+    """Return the indexes that the folder needs, whether or not they are there."""
+    if (folder / INDEX).exists() or not (indexed := _list_ranks(folder, f"__*{INDEX}")):
+        return [folder / INDEX]
+    last = max(indexed | _list_ranks(folder, "__*.distcp"))
+    return [folder / f"__{rank}{INDEX}" for rank in range(last + 1)]
+
+
+def require_indexes(indexes: list[Place]) -> None:
+    """Refuse a checkpoint that lacks the index of one of its ranks."""
+    folder = indexes[0].parent
+    present = {path.name for path in folder.glob(f"__*{INDEX}")}
+    if missing := [path.name for path in indexes if path.name not in present]:
+        raise CkptflowError(
+            f"{folder} is incomplete: {some(missing)} is missing. With use_collectives=False each "
+            f"rank writes its own index last. {COPY_AGAIN}"
+        )
+
+
+class RankIndexes:
+    """Stands in for one Index. No rank knew what the others saved, so chunks may be repeated."""
+
+    def __init__(self, files: list[Place]) -> None:
+        self._folder = files[0].parent
+        self._indexes = [Index(self._folder, file.name) for file in files]
+        self.shapes: dict[str, Shape] = {}
+        self.paths: dict[str, KeyPath] = {}
+        self._reshaped: dict[str, Place] = {}
+        for file, index in zip(files, self._indexes, strict=True):
+            self.paths |= index.paths
+            for key, shape in index.shapes.items():
+                if self.shapes.setdefault(key, shape) != shape:
+                    self._reshaped.setdefault(key, file)
+            own = file.name.removesuffix(INDEX) + "_"
+            if foreign := [name for name in index.list_files() if not name.startswith(own)]:
+                raise CkptflowError(
+                    f"{file} is the index of {foreign[0]}, so it is another rank's. {COPY_AGAIN}"
+                )
+
+    def path_of(self, key: str) -> KeyPath:
+        return self.paths.get(key, (key,))
+
+    def list_files(self) -> list[str]:
+        return [name for index in self._indexes for name in index.list_files()]
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Join each wanted tensor from all ranks, and check that repeated chunks are equal."""
+        if key := next(filter(wanted, self._reshaped), None):
+            raise CkptflowError(
+                f"{self._reshaped[key]} gives {key} another shape than an earlier rank's "
+                f"{list(self.shapes[key])}. Check that the ranks are of one checkpoint."
+            )
+        held: dict[str, dict[tuple[Shape, Shape], Stored]] = defaultdict(dict)
+        for index in self._indexes:
+            for key, chunks in index.open_chunks(wanted).items():
+                boxes = held[key]
+                for corner, chunk in chunks:
+                    first = boxes.setdefault((corner, chunk.shape), chunk)
+                    if first is not chunk and chunk.size and not same_bits(first, chunk):
+                        raise CkptflowError(
+                            f"{chunk.path} should repeat the {key} of {Place(first.path).name}, "
+                            "but differs. Check that the ranks are of one checkpoint, and that "
+                            "they saved sharded weights as DTensors."
+                        )
+        try:
+            return {
+                key: tile(key, [(at, chunk) for (at, _), chunk in boxes.items()], self.shapes[key])
+                for key, boxes in held.items()
+            }
+        except MalformedError as error:
+            raise CkptflowError(
+                f"In {self._folder}, {error}: __{len(self._indexes)}{INDEX} and its chunks are "
+                "missing, or a rank is of another run. With use_collectives=False no file records "
+                f"the number of ranks. {COPY_AGAIN}"
+            ) from None
