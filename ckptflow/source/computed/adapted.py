@@ -1,11 +1,14 @@
 """The model that an adapter and its base make: saved modules, the vocabulary, and the config."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.source.computed import ties
+from ckptflow.source.computed.adapter_coverage import Coverage
 from ckptflow.source.computed.adapter_keys import EMBEDDINGS, HEAD, Adapter, BaseKeys, Tensors
 from ckptflow.source.computed.adapter_settings import AdapterSettings, Scales
+from ckptflow.source.computed.components import get_text_config
 from ckptflow.source.computed.lora import Merger
 from ckptflow.tensors.recipes import cast
 
@@ -33,15 +36,17 @@ def adapt(
     tensors = dict(base)
     notes: list[str] = []
     config = _with_score_head(tensors, config, adapter, settings, notes)
-    tie = ties.Tie(tensors, config, settings)
+    tie = ties.Tie(tensors, config, settings, scales.where)
     before = dict(tensors)
     merger = Merger(tensors, config, settings, scales, dtype)
     if adapter.whole is not base:
-        _replace_whole(merger, adapter.whole, _text(config).get("vocab_size"))
+        _replace_whole(merger, adapter.whole, get_text_config(config).get("vocab_size"))
     tie.share_what_was_replaced(before)
+    merger.keys.refuse_repeated_modules(adapter)
     modules = set(adapter.updates)
     for module, parts in adapter.updates.items():
         merger.apply(module, parts, modules)
+    notes += Coverage(before, config, adapter, settings, scales.where).check(tie.is_tied)
     changed = [key for key, tensor in tensors.items() if tensor != before[key]]
     if tie.is_broken_by(adapter, changed):
         config = _stating(config, tie_word_embeddings=False)
@@ -53,13 +58,8 @@ def adapt(
     return Adapted(tensors, config, sum(key in tensors for key in changed), notes)
 
 
-def _text(config: Config) -> Config:
-    text = config.get("text_config")
-    return text if isinstance(text, dict) else config
-
-
 def _stating(config: Config, **keys: Any) -> Config:
-    if (text := _text(config)) is config:
+    if (text := get_text_config(config)) is config:
         return config | keys
     outer = {key: value for key, value in keys.items() if key != "vocab_size" or key in config}
     return config | outer | {"text_config": text | keys}
@@ -106,15 +106,28 @@ def _new_vocabulary(tensors: Tensors, before: Tensors) -> int | None:
     return new
 
 
+def _has_score_head(keys: Iterable[str]) -> bool:
+    return any(word in ("score", "classifier") for key in keys for word in key.split("."))
+
+
 def _with_score_head(
     tensors: Tensors, config: Config, adapter: Adapter, settings: AdapterSettings, notes: list[str]
 ) -> Config:
     """A reward or value model that was trained from one that predicts tokens."""
     keys, named = BaseKeys(tensors), config.get("architectures")
     new = [key for key in adapter.whole if key.startswith(("score.", "classifier."))]
+    base_class = str(named[0]) if isinstance(named, list) and named else "model with no class"
+    # peft trains a head only under its two usual names, and BART's, for one, has another.
+    keeps_its_head = base_class.endswith(tuple(_SCORERS.values())) and not _has_score_head(tensors)
+    has_head = keeps_its_head or _has_score_head([*adapter.whole, *adapter.updates])
+    if settings.task_type in _SCORERS and not has_head and adapter.whole != tensors:
+        raise CkptflowError(
+            f"The adapter has task_type={settings.task_type}, but no score.weight or "
+            "classifier.weight. Save the adapter again or, if it was trained to predict tokens, "
+            "set task_type to CAUSAL_LM."
+        )
     if settings.task_type not in _SCORERS or all(map(keys.find, new)):
         return config
-    base_class = str(named[0]) if isinstance(named, list) and named else "model with no class"
     stem = next((base_class.removesuffix(e) for e in _PREDICTORS if base_class.endswith(e)), None)
     score = adapter.whole.get("score.weight")
     if not (stem and score and score.shape):

@@ -18,13 +18,16 @@ _PART = re.compile(
 )
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.[^.]+)?(?=\.)")
 _FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
-_OUTER = re.compile(r"^((model|transformer|gpt_neox|language_model)\.)+")
+_OUTER = re.compile(r"^((model|transformer|gpt_neox|language_model|thinker)\.)+")
+# CLIP's and SigLIP's encoders had this level inside until early in transformers 5.
+_INNER = re.compile(r"\.(vision_model|text_model)(?=\.(encoder|embeddings|head|\w+norm)\.)")
 
 
 class Adapter(NamedTuple):
     updates: dict[str, Tensors]  # module -> part, such as lora_A
     whole: Tensors  # under the names that they have in a plain model
     has_its_base: bool
+    lacking: list[str]  # what peft wrapped, by the frozen weights' names, but has no trained part
 
 
 def is_adapter(tensors: Tensors) -> bool:
@@ -50,12 +53,22 @@ def sort_out(tensors: Tensors, where: str) -> Adapter:
             raise CkptflowError(f"{where} holds several adapters ({stored}). Save one alone.")
     with_weights = {name.rpartition(".")[0] for name in frozen if not name.endswith("bias")}
     has_its_base = all(_FROZEN.sub("", f"{module}.")[:-1] in with_weights for module in updates)
-    return Adapter(dict(updates), originals | frozen | trained, has_its_base)
+    wrapped = {module for key in tensors for module in _list_wrappers(key.removeprefix(_WRAPPER))}
+    lacking = sorted(
+        (wrapped - updates.keys()) | (originals.keys() - trained.keys() - frozen.keys())
+    )
+    return Adapter(dict(updates), originals | frozen | trained, has_its_base, lacking)
+
+
+def _list_wrappers(key: str) -> list[str]:
+    """Return the LoRA layers around a tensor. Stacked experts have one for each parameter."""
+    ends = (match.start() for match in re.finditer(r"\.base_layer(?=\.)", key))
+    return [] if ".token_adapter." in key else [key[:end] for end in ends]
 
 
 def plain(key: str) -> str:
     """transformers calls some modules otherwise in memory than in its files."""
-    key = _OUTER.sub("", key).replace(".block_sparse_moe.", ".mlp.")
+    key = _INNER.sub("", _OUTER.sub("", key)).replace(".block_sparse_moe.", ".mlp.")
     return HEAD if key == "embed_out.weight" else key
 
 
@@ -74,3 +87,14 @@ class BaseKeys:
             if len(alike := self._by_plain_name.get(plain(name), [])) == 1:
                 return alike[0]
         return None
+
+    def refuse_repeated_modules(self, adapter: Adapter) -> None:
+        """Refuse one module under two of its names, which would be merged twice."""
+        first_with: dict[str, str] = {}
+        for module in adapter.updates:
+            key = self.find(f"{module}.weight") or plain(module)
+            if (other := first_with.setdefault(key, module)) != module:
+                raise CkptflowError(
+                    f"The adapter has both {other} and {module}, which are one module of the base. "
+                    "Remove the tensors of one of them."
+                )

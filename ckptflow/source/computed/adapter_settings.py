@@ -1,8 +1,6 @@
 """peft's adapter_config.json, and verl's shorter record of the same."""
 
 import math
-import re
-import time
 from typing import Annotated, Any
 
 import msgspec
@@ -12,20 +10,34 @@ from ckptflow.base.errors import CkptflowError, some
 from ckptflow.families.base import Positive, Size
 from ckptflow.layouts.configs import shown, switched_on
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG, places_of_settings
+from ckptflow.source.computed.patterns import Patterns
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
 _Index = Annotated[int, Meta(ge=0)]
-# They say which modules were adapted, which the tensors show, or bear only on training.
+# These do not change what a saved adapter computes. A test against peft changes each in turn.
 _HARMLESS = {
-    "auto_mapping", "base_model_name_or_path", "bias", "exclude_modules", "inference_mode",
-    "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout",
-    "loraplus_lr_ratio", "megatron_core", "peft_type", "qalora_group_size", "revision",
-    "runtime_config", "target_modules", "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio",
-    "target_modules_to_tie", "ensure_weight_tying",
+    "base_model_name_or_path", "inference_mode", "lora_dropout", "megatron_core", "peft_type",
+    "qalora_group_size", "revision", "runtime_config",
+    # Each is read only under its own init_lora_weights.
+    "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
+    # peft derives these from ensure_weight_tying as it loads.
+    "modules_to_tie", "target_modules_to_tie",
+    # Other trainers add these, and peft drops them.
+    "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "loraplus_lr_ratio",
 }  # fmt: skip
-_UNALTERED_BASE = (True, False, "gaussian")
-_SECONDS_FOR_PATTERNS, _LONGEST = 20, 10_000
+# The other initialisations subtract the adapter's first product from the base, or quantise it.
+_UNALTERED_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_VARIANT_CONFIGS = ("arrow_config", "kasa_config", "use_bdlora")
+
+
+class ExpertPacking(Struct):
+    """Unsloth's record of how it packed stacked experts: all of them, or one parameter."""
+
+    lora_A_layout: str = "grouped_by_expert"
+    lora_B_layout: str = ""
+    num_experts: int | None = None
+    parameters: "dict[str, ExpertPacking]" = {}
 
 
 class AdapterSettings(Struct):
@@ -37,50 +49,45 @@ class AdapterSettings(Struct):
     rank_pattern: dict[str, Size] = {}
     alpha_pattern: dict[str, Positive] = {}
     modules_to_save: list[str] = []
-    modules_to_tie: list[str] = []
     target_parameters: list[str] = []
     trainable_token_indices: list[_Index] | dict[str, list[_Index]] = []
     task_type: str = ""
     peft_version: str = ""
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    layers_pattern: list[str] | str = []
+    ensure_weight_tying: bool = False
+    bias: str = "none"
+    lora_bias: bool | None = None
+    init_lora_weights: bool | str = True
+    auto_mapping: dict[str, Any] = {}
+    lora_B_layout: str = ""
+    unsloth_fused_expert_lora: ExpertPacking | None = None
+    # True of peft's own file. In a shorter record, the tensors stand in for absent fields.
+    has_every_field: bool = False
 
 
 class Scales:
     """Each module's rank and scale. The patterns are regular expressions from a file."""
 
     def __init__(self, settings: AdapterSettings, where: Place) -> None:
-        self._settings, self._where = settings, where
-        self._deadline = time.monotonic() + _SECONDS_FOR_PATTERNS
+        self._settings, self.where, self._patterns = settings, where, Patterns(where)
 
     def of(self, module: str, rank: int) -> float:
         settings = self._settings
         if (stated := self._first(settings.rank_pattern, module, settings.r)) != rank:
             raise CkptflowError(
-                f"{self._where} gives {module} a rank of {stated}, but its tensors have {rank}."
+                f"{self.where} gives {module} a rank of {stated}, but its tensors have {rank}."
             )
         alpha = self._first(settings.alpha_pattern, module, settings.lora_alpha)
         return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
     def _first(self, patterns: dict[str, Any], module: str, otherwise: float) -> float:
-        import regex  # unlike re, it can be stopped
-
         for pattern, value in patterns.items():
-            seconds = min(max(self._deadline - time.monotonic(), 0), 1)
-            try:
-                if len(pattern) > _LONGEST or _unrolled(pattern) > _LONGEST:
-                    raise TimeoutError
-                if regex.match(rf"(.*\.)?({pattern})$", module, timeout=seconds):
-                    return float(value) if isinstance(value, float) else int(value)
-            except (regex.error, RecursionError, TimeoutError) as error:
-                why = error if isinstance(error, regex.error) else "it may take too long"
-                raise CkptflowError(
-                    f"{self._where} has the pattern {pattern!r:.80}, which cannot be used: {why}."
-                ) from None
+            if self._patterns.match(pattern, module, r"(.*\.)?({})$"):
+                return float(value) if isinstance(value, float) else int(value)
         return otherwise
-
-
-def _unrolled(pattern: str) -> float:
-    """At most how often a piece is repeated as the pattern is compiled: no timeout covers that."""
-    return math.prod(max(float(count), 1) for count in re.findall(r"{(\d+)", pattern))
 
 
 def file_near(root: Place, weights: Place) -> Place:
@@ -94,10 +101,16 @@ def file_near(root: Place, weights: Place) -> Place:
     )
 
 
+def _is_on(key: str, value: object) -> bool:
+    """An empty config of a LoRA variant turns that variant on, with its defaults."""
+    return switched_on(value) or (value == {} and key in _VARIANT_CONFIGS)
+
+
 def read_settings(path: Place) -> AdapterSettings:
-    config = {key: value for key, value in read_json(path).items() if value is not None}
+    stated = read_json(path)
+    config = {key: value for key, value in stated.items() if value is not None}
     known = {*AdapterSettings.__struct_fields__, *_HARMLESS}
-    refused = [key for key, value in config.items() if key not in known and switched_on(value)]
+    refused = [key for key, value in config.items() if key not in known and _is_on(key, value)]
     if config.get("peft_type", "LORA") != "LORA":
         refused = ["peft_type"]
     elif config.get("init_lora_weights", True) not in _UNALTERED_BASE:
@@ -107,6 +120,7 @@ def read_settings(path: Place) -> AdapterSettings:
             f"{path} has {some(shown(key, config[key]) for key in refused)}, with which the model "
             "is not its base plus the adapter's product. Merge it with peft."
         )
+    config["has_every_field"] = "target_modules" in stated or "inference_mode" in stated
     try:
         return msgspec.convert(config, AdapterSettings)
     except msgspec.ValidationError as error:

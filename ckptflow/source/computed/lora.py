@@ -8,6 +8,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.families.decoder.family import known_family
 from ckptflow.source.computed.adapter_keys import BaseKeys, Tensors
 from ckptflow.source.computed.adapter_settings import AdapterSettings, Scales
+from ckptflow.source.computed.expert_packing import is_packed_by_expert
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import (
     Computed,
@@ -25,8 +26,9 @@ from ckptflow.tensors.recipes import (
 TOKENS = "token_adapter.trainable_tokens_delta"
 _LINEAR, _EMBEDDING = {"lora_A", "lora_B"}, {"lora_embedding_A", "lora_embedding_B"}
 _BIAS, _MAGNITUDES = "lora_B.bias", "lora_magnitude_vector"
+_CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
 # The matrices of each stacked parameter, as files with one for each expert may call them.
-_IN_STACK = {
+IN_STACK = {
     "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
     "down_proj": (("down_proj", "w2"),),
 }
@@ -69,7 +71,19 @@ class Merger:
                 )
         if module.removesuffix(".base_layer").endswith(".experts") and names == _LINEAR:
             return self._merge_experts(module, parts, all_modules)
+        self._check_bias(module, parts)
         return self._merge(module, parts)
+
+    def _check_bias(self, module: str, parts: Tensors) -> None:
+        stated = self._settings.lora_bias
+        if stated is None and not self._settings.has_every_field:
+            return
+        if "lora_A" in parts and bool(stated) != (_BIAS in parts):
+            raise CkptflowError(
+                f"The adapter has {'no' if stated else 'a'} {module}.{_BIAS}, but "
+                f"{self._scales.where} has lora_bias={bool(stated)}. Restore the files that the "
+                "trainer saved, or correct lora_bias."
+            )
 
     def _key(self, *names: str) -> str:
         if (key := self.keys.find(*names)) is None or self.tensors[key].dtype not in FLOATS:
@@ -119,7 +133,21 @@ class Merger:
         """peft goes by the layer's class, whatever fan_in_fan_out says."""
         if known_family(self._model_type):
             return self._model_type == "gpt2" and ".c_" in module
-        return self._settings.fan_in_fan_out and weight.shape == (right.shape[1], left.shape[0])
+        is_conv1d = module.rpartition(".")[2] in _CONV1D_NAMES
+        if len(set(weight.shape)) > 1:
+            may_turn = is_conv1d or self._settings.fan_in_fan_out
+            return may_turn and weight.shape == (right.shape[1], left.shape[0])
+        # The shape of a square matrix says nothing, but that of the fused one beside it does.
+        fused = self.keys.find(f"{module.rpartition('.')[0]}.c_attn.weight")
+        if is_conv1d and fused and len(set(shape := self.tensors[fused].shape)) == 2:
+            return shape[0] < shape[1]
+        if self._settings.fan_in_fan_out and not is_conv1d:
+            raise CkptflowError(
+                f"{self._scales.where} has fan_in_fan_out=true and {module} is square, so only the "
+                f"code of {self._model_type} says which way the update goes. If that is a Linear, "
+                "set fan_in_fan_out to false. Otherwise merge it with peft."
+            )
+        return self._settings.fan_in_fan_out
 
     def _targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{t}") for t in self._settings.target_parameters)
@@ -130,7 +158,7 @@ class Merger:
         if f"{experts}.base_layer" in all_modules:
             adapted = ["down_proj" if module == experts else "gate_up_proj"]
         else:
-            adapted = [name for name in _IN_STACK if self._targets(f"{experts}.{name}")]
+            adapted = [name for name in IN_STACK if self._targets(f"{experts}.{name}")]
         if len(adapted) != 1:
             raise CkptflowError(
                 f"target_parameters does not say what the adapter of {module} is for."
@@ -148,10 +176,13 @@ class Merger:
         rank = right.shape[0] // len(weights)
         scale, merged = self._scales.of(name, rank), []
         turned = self._turns_experts(name, weights[0], left, bool(stacked))
+        by_expert = is_packed_by_expert(self._settings, name, len(weights), rank)
         for number, weight in enumerate(weights):
-            # An expert has a run of A's rows, but every so many of B's columns.
             rows = narrow(right, 0, number * rank, (number + 1) * rank)
-            columns = every(transpose(left), len(weights), number)
+            if by_expert:
+                columns = narrow(transpose(left), 0, number * rank, (number + 1) * rank)
+            else:
+                columns = every(transpose(left), len(weights), number)
             factors = (transpose(rows), columns) if turned else (transpose(columns), rows)
             merged.append(self._sum(name, Merged(weight, *factors, scale, self.dtype_for(weight))))
         if stacked:
@@ -165,10 +196,10 @@ class Merger:
         """Each expert's keys. None, if the base stacks them."""
         found: list[list[str]] = []
         while self.keys.find(
-            *(f"{experts}.{len(found)}.{n}.weight" for n in _IN_STACK[parameter][0])
+            *(f"{experts}.{len(found)}.{n}.weight" for n in IN_STACK[parameter][0])
         ):
             spellings = (
-                [f"{experts}.{len(found)}.{n}.weight" for n in two] for two in _IN_STACK[parameter]
+                [f"{experts}.{len(found)}.{n}.weight" for n in two] for two in IN_STACK[parameter]
             )
             keys = [self._key(*names) for names in spellings]
             if len({(self.tensors[key].dtype, self.tensors[key].shape) for key in keys}) > 1:

@@ -14,7 +14,10 @@ from ckptflow.source.computed.adapter_keys import (
     plain,
 )
 from ckptflow.source.computed.adapter_settings import AdapterSettings
+from ckptflow.source.computed.adapter_targets import find_tied_key
 from ckptflow.source.computed.lora import TOKENS
+from ckptflow.tensors.recipes import transpose
+from ckptflow.tensors.stream import Reader
 
 _FLAG = "tie_word_embeddings"
 _MAYBE_TIED = re.compile(
@@ -33,11 +36,22 @@ def _is_tied(config: dict[str, Any], stores_head: bool) -> bool | None:
     return bool(family.defaults.get(_FLAG)) if family else None
 
 
+def _share_a_factor(of_embedding: Tensors, of_head: Tensors) -> bool:
+    """Return whether the head's update is the embedding's, going by the small factor of each."""
+    left, right = of_embedding.get("lora_embedding_B"), of_head.get("lora_A")
+    if left is None or right is None:
+        return False
+    with Reader() as reader:
+        return reader.read(transpose(left)).tobytes() == reader.read(right).tobytes()
+
+
 class Tie:
     """Gives a tied head a key of its own in ``tensors``, for as long as the adapter is applied."""
 
-    def __init__(self, tensors: Tensors, config: dict[str, Any], settings: AdapterSettings) -> None:
-        self._tensors, self._settings = tensors, settings
+    def __init__(
+        self, tensors: Tensors, config: dict[str, Any], settings: AdapterSettings, where: object
+    ) -> None:
+        self._tensors, self._settings, self._where = tensors, settings, where
         keys = BaseKeys(tensors)
         embedding, head = keys.find(*EMBEDDINGS), keys.find(HEAD)
         self._stores_head = head is not None
@@ -46,6 +60,10 @@ class Tie:
         if self._tied and embedding:
             self._pair = (embedding, head or HEAD)
             tensors.setdefault(head or HEAD, tensors[embedding])
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self._pair)
 
     def share_what_was_replaced(self, before: Tensors) -> None:
         """A resized matrix is still both."""
@@ -83,13 +101,36 @@ class Tie:
                 f"The adapter has trainable tokens in {with_tokens[0]}, and trains the tied "
                 f"{apart[0]} too. Merge it with peft."
             )
-        if len(with_tokens) == 1:
-            self._share(with_tokens[0])
-        # peft passes over ensure_weight_tying for some names, and lists only what it did tie.
-        # Two copies that stay tied are compared later, as any tied pair is.
-        if self._settings.modules_to_tie and len(saved) == 2 and not with_lora:
-            return False
+        if with_tokens:
+            return self._have_other_rows(with_tokens)
+        embedding, head = self._pair
+        tied_key = find_tied_key(self._settings, self._where)
+        if tied_key == "modules_to_save":
+            if with_lora or embedding not in saved:
+                raise self._build_tying_error()
+            if head not in saved:
+                self._share(embedding)
+            return False  # two copies are compared later, as any tied pair is
+        if tied_key and not _share_a_factor(*(updates.get(plain(key), {}) for key in self._pair)):
+            raise self._build_tying_error()
         return bool(apart)
+
+    def _have_other_rows(self, with_tokens: list[str]) -> bool:
+        """peft gives the embedding's trained rows to a tied head, but not the other way round."""
+        embedding, _ = self._pair
+        if with_tokens == [embedding]:
+            self._share(embedding)
+            return False
+        indices = self._settings.trainable_token_indices
+        differ = isinstance(indices, dict) and len(set(map(tuple, indices.values()))) > 1
+        return differ or embedding not in with_tokens
+
+    def _build_tying_error(self) -> CkptflowError:
+        return CkptflowError(
+            f"{self._where} has ensure_weight_tying=true, so peft would tie the embedding and the "
+            "head as it loads, but the adapter's tensors for them differ. If they were trained "
+            "apart, set ensure_weight_tying to false."
+        )
 
     def _share(self, key: str) -> None:
         self._tensors.update(dict.fromkeys(self._pair, self._tensors[key]))

@@ -1,0 +1,115 @@
+"""Which modules and parameters an adapter's config selects, by peft's rules."""
+
+import re
+
+from ckptflow.source.computed.adapter_keys import HEAD, plain
+from ckptflow.source.computed.adapter_settings import AdapterSettings
+from ckptflow.source.computed.patterns import Patterns
+
+# What peft adapts when target_modules is null.
+DEFAULT_TARGETS = {
+    **dict.fromkeys(
+        ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "opt"),
+        ("q_proj", "v_proj"),
+    ),
+    **dict.fromkeys(("gpt_neox", "falcon", "bloom"), ("query_key_value",)),
+    "gpt2": ("c_attn",),
+}
+# peft shortens a list of this many names to suffixes, which layers_to_transform then filters.
+_SHORTENED_FROM = 20
+_TIED_NAMES = ("embed_tokens", "lm_head")
+_LAYER = re.compile(r".*?\.[^.]*\.(?P<layer>\d{1,9})\.")
+_LAYER_TEMPLATE = r"(?:^|.*?\.){}\.(?P<layer>\d{{1,9}})\."
+
+
+def list_suffixes(name: str) -> list[str]:
+    """Return the name, and what follows each of its dots."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def find_tied_key(settings: AdapterSettings, where: object) -> str | None:
+    """Return the config key whose embedding peft ties to the head, under ensure_weight_tying.
+
+    peft saves no record of what it tied, and it recognises the pair only by Llama's names.
+    """
+    if not settings.ensure_weight_tying:
+        return None
+    for key in ("modules_to_save", "target_modules"):
+        stated = getattr(settings, key) or []
+        if isinstance(stated, str):
+            if any(Patterns(where).matches_whole(stated, name) for name in _TIED_NAMES):
+                return key
+        elif any(name.rpartition(".")[2] in _TIED_NAMES for name in stated):
+            return key
+    return None
+
+
+class Targets:
+    """Takes the names that modules had in training, which are those in the adapter's file."""
+
+    def __init__(
+        self, settings: AdapterSettings, patterns: Patterns, model_type: str, has_experts: bool
+    ) -> None:
+        self._settings, self._patterns = settings, patterns
+        stated = settings.target_modules
+        if stated is None and settings.has_every_field:
+            stated = list(DEFAULT_TARGETS.get(model_type, ()))
+        self.are_stated = stated is not None
+        self.are_all_linear = isinstance(stated, str) and stated.lower() == "all-linear"
+        self._targets = _as_pattern_or_names(stated or [])
+        self._excluded = _as_pattern_or_names(settings.exclude_modules)
+        self._parameters = frozenset(settings.target_parameters)
+        layers = settings.layers_to_transform
+        self._layers = frozenset([layers] if isinstance(layers, int) else layers)
+        # For a model with experts, peft turns a regular expression into a list of suffixes.
+        self._filters_patterns = has_experts or self.are_all_linear
+
+    def find_exclusion(self, module: str, is_embedding: bool = False) -> str | None:
+        """Return the config key that keeps peft from adapting the module, if there is one."""
+        if self._matches(self._excluded, module):
+            return "exclude_modules"
+        for saved in self._settings.modules_to_save:
+            if self._patterns.match(saved, module, r"(^|.*\.){}($|\..*)"):
+                return "modules_to_save"
+        if self.are_all_linear:
+            if is_embedding or plain(f"{module}.weight") == HEAD:
+                return "target_modules"
+        elif self.are_stated and not self._matches(self._targets, module):
+            return "target_modules"
+        if self._is_filtered(module) and self._find_layer(module) not in self._layers:
+            return "layers_pattern" if self._is_hidden_by_pattern(module) else "layers_to_transform"
+        return None
+
+    def has_parameter(self, parameter: str) -> bool:
+        return self._matches(self._parameters, parameter)
+
+    def _matches(self, selection: str | frozenset[str], name: str) -> bool:
+        if isinstance(selection, str):
+            return self._patterns.matches_whole(selection, name)
+        return not selection.isdisjoint(list_suffixes(name))
+
+    def _is_filtered(self, module: str) -> bool:
+        """Return whether layers_to_transform applies to the module."""
+        if not self._layers:
+            return False
+        if isinstance(self._targets, str):
+            return self._filters_patterns
+        return module not in self._targets or len(self._targets) >= _SHORTENED_FROM
+
+    def _is_hidden_by_pattern(self, module: str) -> bool:
+        return bool(self._settings.layers_pattern) and self._find_layer(module) is None
+
+    def _find_layer(self, module: str) -> int | None:
+        stated = self._settings.layers_pattern
+        if stated:
+            each = [stated] if isinstance(stated, str) else stated
+            matches = (self._patterns.match(one, module, _LAYER_TEMPLATE) for one in each)
+            match = next(filter(None, matches), None)
+        else:
+            match = _LAYER.match(module)
+        return int(match["layer"]) if match and match["layer"] else None
+
+
+def _as_pattern_or_names(stated: str | list[str]) -> str | frozenset[str]:
+    return stated if stated and isinstance(stated, str) else frozenset(stated)

@@ -1,0 +1,49 @@
+"""How an adapter of stacked experts orders the columns of lora_B: as peft does, or as Unsloth did.
+
+With E experts of rank r, peft gives expert e the columns e, e + E, e + 2E and so on. Until
+September 2026 Unsloth gave it the columns e r to (e + 1) r. The shapes are the same.
+"""
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.layouts.configs import shown
+from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG
+from ckptflow.source.computed.adapter_settings import AdapterSettings, ExpertPacking
+
+_BY_EXPERT, _AS_PEFT, _MIXED = "grouped_by_expert", "rank_major", "mixed"
+
+
+def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int, rank: int) -> bool:
+    """Return whether each expert of the stacked parameter has adjacent columns of lora_B."""
+    record = settings.unsloth_fused_expert_lora or ExpertPacking()
+    own = [
+        entry for name, entry in record.parameters.items() if f".{parameter}".endswith(f".{name}")
+    ]
+    for entry in (record, *own):
+        if entry.lora_A_layout != _BY_EXPERT:
+            raise CkptflowError(
+                f"{ADAPTER_CONFIG} has {shown('lora_A_layout', entry.lora_A_layout)}; expected "
+                f"{_BY_EXPERT}. Merge it with Unsloth."
+            )
+        if entry.num_experts not in (None, experts):
+            raise CkptflowError(
+                f"{ADAPTER_CONFIG} has num_experts={entry.num_experts} for {parameter}, and the "
+                f"base has {experts}. Check source.base."
+            )
+    layouts = {entry.lora_B_layout for entry in own} - {""}
+    layouts = layouts or {record.lora_B_layout, settings.lora_B_layout} - {""}
+    if layouts in ({_BY_EXPERT}, {_AS_PEFT}):
+        return layouts == {_BY_EXPERT}
+    from_unsloth = settings.unsloth_fused_expert_lora or settings.auto_mapping.get("unsloth_fixed")
+    if layouts - {_MIXED} or (layouts and rank > 1):
+        raise CkptflowError(
+            f"{ADAPTER_CONFIG} has {shown('lora_B_layout', ' and '.join(sorted(layouts)))} for "
+            f"{parameter}; expected either {_BY_EXPERT} or {_AS_PEFT}."
+        )
+    if from_unsloth and rank > 1 and experts > 1:  # otherwise the two orders are one
+        raise CkptflowError(
+            f"Unsloth saved the adapter of {parameter}, and nothing records how its lora_B is "
+            f'packed. Add "lora_B_layout": "{_BY_EXPERT}" to {ADAPTER_CONFIG} if it was trained '
+            f'with an Unsloth from before September 2026, and "lora_B_layout": "{_AS_PEFT}" if '
+            "with a later one, or with peft's own forward pass."
+        )
+    return False
