@@ -90,7 +90,7 @@ class Rewriter:
                 "decode them."
             )
         dtype = self._source.target_dtype.replace("keep", "bfloat16")
-        tensors, count = quantised.decode(saved, settings, dtype, str(root))
+        tensors, count = quantised.decode(saved, config, dtype, str(root))
         self.done = replace(self.done, decoded=count, quantisation=method, decoded_to=dtype)
         self.files |= stamps([where] if where.is_file() else [])
         return tensors, quantised.without_quantisation(config)

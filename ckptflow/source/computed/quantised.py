@@ -9,6 +9,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Size
 from ckptflow.families.decoder.spellings import setting
 from ckptflow.layouts.configs import shown, switched_on, typed
+from ckptflow.source.computed.quantised_modules import CompressedLists, check_skipped_modules
 from ckptflow.tensors.dtypes import FLOATS, values
 from ckptflow.tensors.recipes import (
     Computed,
@@ -64,10 +65,17 @@ def method_of(settings: Config, where: str) -> str:
     return str(method)
 
 
-def decode(saved: Tensors, settings: Config, dtype: str, where: str) -> tuple[Tensors, int]:
+def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tensors, int]:
     """The tensors with plain weights in place of codes and scales, and how many those are."""
+    settings = settings_in(config, where)
     method = method_of(settings, where)
     schemes, left, decoded = _schemes(method, settings, where), dict(saved), {}
+    lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
+
+    def find_schemes(name: str) -> set[Scheme]:
+        groups = lists.find_groups(name) if lists else schemes
+        return {schemes[group] for group in groups if group in schemes}
+
     with Reader() as reader:
         for key, codes in saved.items():
             name = key.removesuffix("_blocks").removesuffix("_packed")
@@ -75,9 +83,9 @@ def decode(saved: Tensors, settings: Config, dtype: str, where: str) -> tuple[Te
                 experts = _mxfp4(key, codes, _take(left, key, f"{name}_scales"))
                 decoded[name] = stack([transpose(cast(each, dtype, name)) for each in experts])
             elif method == "compressed-tensors" and key.endswith("weight_packed"):
-                decoded[name] = cast(_int4(name, left, schemes, reader), dtype, name)
+                decoded[name] = cast(_int4(name, left, find_schemes(name), reader), dtype, name)
             elif method != "mxfp4" and codes.dtype in ("float8_e4m3fn", "float8_e5m2"):
-                decoded[name] = _fp8(name, left, schemes, method, dtype)
+                decoded[name] = _fp8(name, left, find_schemes(name), method, dtype)
             else:
                 continue
             del left[key]
@@ -95,19 +103,24 @@ def decode(saved: Tensors, settings: Config, dtype: str, where: str) -> tuple[Te
             )
     if both := decoded.keys() & left.keys():
         raise CkptflowError(f"{where}: {min(both)} is there both quantised and not.")
+    if lists:
+        lists.check_plain(left, decoded, config)
+    else:
+        check_skipped_modules(settings, left, decoded, config, where)
     return left | decoded, len(decoded)
 
 
-def _schemes(method: str, settings: Config, where: str) -> set[Scheme]:
+def _schemes(method: str, settings: Config, where: str) -> dict[str, Scheme]:
+    """Return the scheme of each group that quantises weights."""
     if method == "fp8":
         block = setting(settings, "weight_block_size", tuple[Size, Size] | None, where=where)
-        return {Scheme("fp8", block or (_WHOLE, _WHOLE))}
+        return {method: Scheme("fp8", block or (_WHOLE, _WHOLE))}
     for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
         if switched_on(settings.get(key)):
             raise CkptflowError(f"{where} has a {key}, which source.dequantize cannot undo.")
     groups = setting(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
-    weights = (typed(group, "weights", dict, where) for group in groups.values())
-    return {_scheme(each, where) for each in weights if each}
+    weights = {name: typed(group, "weights", dict, where) for name, group in groups.items()}
+    return {name: _scheme(each, where) for name, each in weights.items() if each}
 
 
 def _scheme(weights: Config, where: str) -> Scheme:
@@ -152,7 +165,7 @@ def _scheme_for(name: str, shape: Shape, scales: Tensor, form: str, schemes: set
         raise CkptflowError(
             f"{name} has the shape {list(shape)} and {list(scales.shape)} scales of "
             f"{scales.dtype}, which fit {'several' if len(fitting) > 1 else 'none'} of the {form} "
-            "schemes in its quantization_config."
+            "schemes that its quantization_config has for it."
         )
     return fitting.pop()
 

@@ -1,0 +1,187 @@
+"""Checks a quantization_config's lists of modules against the tensors that are quantised.
+
+Loaders go by the lists and not by the tensors, so where the two disagree they compute another
+model than the decoded one.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.families.decoder.spellings import setting
+from ckptflow.source.computed.adapter_keys import HEAD, Tensors, plain
+from ckptflow.source.computed.components import (
+    DECODER,
+    MTP,
+    PROJECTION,
+    find_component,
+    find_group,
+    get_text_config,
+)
+from ckptflow.source.computed.patterns import Patterns
+
+Config = dict[str, Any]
+_LITERAL, _CLASS = re.compile(r"[\w.]*"), re.compile(r"[A-Z]\w*")
+_NUMBER = re.compile(r"\.\d+\.")
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+# transformers matches a pattern from the start of a name to the end of one of its words.
+_UP_TO_A_DOT = r"(?:{})(?:(?<=\.)|(?=\.|$))"
+
+
+def _list_names(key: str, is_loose: bool) -> list[str]:
+    """Return the module's name in the file, and the one that it has in memory.
+
+    A loose list adds what other classes and releases call it. Those may excuse a tensor but never
+    accuse one: "re:.*gate" means Mixtral's router, though it also fits w1 renamed to gate_proj.
+    """
+    stack, module = _STACK.fullmatch(key), key.removesuffix(".weight")
+    names = [stack[1] if stack else module]  # a stack of experts is one module
+    if plain(key) == HEAD:
+        return [module, "lm_head"]
+    if module.startswith("language_model.model."):
+        names.append(names[0].replace("language_model.model.", "model.language_model."))
+    elif not module.startswith("model."):
+        names.append(f"model.{names[0]}")
+    if not is_loose:
+        return names
+    parent, _, leaf = plain(module).rpartition(".")
+    inner = [plain(module), f"{parent}.{_MIXTRAL_NAMES.get(leaf, leaf)}"]
+    if stack:
+        inner += [parent, f"{parent}.0.{stack[2].removesuffix('_up')}_proj"]
+    return names + [outer + name for outer in ("model.", "model.language_model.") for name in inner]
+
+
+class _Selection:
+    """A list of compressed-tensors: whole names, patterns after "re:", and classes."""
+
+    def __init__(self, entries: list[str], patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._expressions = [entry[3:] for entry in entries if entry.startswith("re:")]
+        self._names = {*entries, *map(plain, entries)}
+        self.other_classes = set(filter(_CLASS.fullmatch, entries)) - {"Linear", "Embedding"}
+
+    def has(self, key: str, is_loose: bool = False) -> bool:
+        names = _list_names(key, is_loose)
+        is_embedding = "embed" in names[0].rpartition(".")[2] and plain(key) != HEAD
+        if not self._names.isdisjoint(
+            [*names, plain(names[0]), "Embedding" if is_embedding else "Linear"]
+        ):
+            return True
+        return any(self._patterns.match(each, name) for each in self._expressions for name in names)
+
+
+class CompressedLists:
+    """compressed-tensors' ``ignore``, and the ``targets`` of each group that quantises weights."""
+
+    def __init__(self, settings: Config, where: str) -> None:
+        self._where, patterns = where, Patterns(where)
+        self._ignored = _Selection(_read_list(settings, "ignore", where), patterns)
+        groups = setting(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
+        self._targets = {
+            name: _Selection(_read_list(group, "targets", where), patterns)
+            for name, group in groups.items()
+            if group.get("weights") and "targets" in group
+        }
+        self._unlisted = [name for name, group in groups.items() if "targets" not in group]
+
+    def find_groups(self, key: str) -> list[str]:
+        """Return the groups that may have quantised the tensor."""
+        if self._ignored.has(key):
+            raise _build_error(self._where, f"{key} is quantised, but ignore selects it", "ignore")
+        groups = [
+            name
+            for name, each in self._targets.items()
+            if each.other_classes or each.has(key, is_loose=True)
+        ]
+        if self._targets and not groups + self._unlisted:
+            finding = f"{key} is quantised, but the targets of no group select it"
+            raise _build_error(self._where, finding, "targets")
+        return groups + self._unlisted
+
+    def check_plain(self, tensors: Tensors, decoded: Collection[str], config: Config) -> None:
+        """Refuse plain weights of linear layers that the lists call quantised."""
+        loaded = {find_group(key, config) for key in decoded} - {MTP} | {DECODER}
+        flags = (each.get("tie_word_embeddings") for each in (config, get_text_config(config)))
+        is_tied = any(flags)
+        wrong = [
+            key
+            for key in _list_matrices(tensors)
+            if (not is_tied if plain(key) == HEAD else PROJECTION.fullmatch(key[:-7]))
+            and find_group(key, config) in loaded
+            and any(each.has(key) for each in self._targets.values())
+            and not self._ignored.has(key, is_loose=True)
+        ]
+        if wrong and not self._ignored.other_classes:
+            finding = f"{some(wrong)} is not quantised, but targets selects it and ignore does not"
+            raise _build_error(self._where, finding, "ignore")
+
+
+def check_skipped_modules(
+    settings: Config, tensors: Tensors, decoded: Collection[str], config: Config, where: str
+) -> None:
+    """Check the lists of fp8 and mxfp4. ``tensors`` are those that are not quantised."""
+    patterns, every_entry = Patterns(where), []
+    for name in ("modules_to_not_convert", "ignored_layers"):
+        skipped = _Skipped(entries := _read_list(settings, name, where), patterns)
+        every_entry += entries
+        if entries and (wrong := [key for key in decoded if skipped.has(key)]):
+            raise _build_error(where, f"{some(wrong)} is quantised, but {name} selects it", name)
+    # Publishers leave whole kinds of layers plain without listing them, but not single ones.
+    kinds, skipped = {_NUMBER.sub(".", key) for key in decoded}, _Skipped(every_entry, patterns)
+    wrong = [
+        key
+        for key in tensors
+        if _NUMBER.sub(".", key) in kinds
+        and find_component(key, config) != MTP
+        and not skipped.has(key, is_loose=True)
+        and not any(entry in key for entry in every_entry)  # as some servers match
+    ]
+    if wrong:
+        finding = (
+            f"{some(wrong)} is not quantised, unlike its counterparts, and "
+            "modules_to_not_convert does not select it"
+        )
+        raise _build_error(where, finding, "modules_to_not_convert")
+
+
+class _Skipped:
+    """A list of transformers: an entry is a pattern for a name's start, or the name's end."""
+
+    def __init__(self, entries: list[str], patterns: Patterns) -> None:
+        self._patterns, self._entries = patterns, set(entries)
+        # Lists of a thousand plain names are common, and a set finds those at no cost.
+        self._expressions = [
+            f".{entry}" if entry.startswith("*") else entry
+            for entry in entries
+            if not _LITERAL.fullmatch(entry)
+        ]
+
+    def has(self, key: str, is_loose: bool = False) -> bool:
+        for name in _list_names(key, is_loose):
+            dots = [place for place, letter in enumerate(name) if letter == "."]
+            starts = [name[: place + more] for place in dots for more in (0, 1)]
+            if not self._entries.isdisjoint([*starts, *(name[n:] for n in range(len(name)))]):
+                return True
+            if any(self._patterns.match(each, name, _UP_TO_A_DOT) for each in self._expressions):
+                return True
+        return False
+
+
+def _list_matrices(tensors: Tensors) -> list[str]:
+    return [
+        key for key, each in tensors.items() if key.endswith(".weight") and len(each.shape) == 2
+    ]
+
+
+def _read_list(settings: Config, key: str, where: str) -> list[str]:
+    entries: list[str] = setting(settings, key, list[str], [], where)
+    return entries
+
+
+def _build_error(where: str, finding: str, key: str) -> CkptflowError:
+    return CkptflowError(
+        f"{where}: {finding}. Restore the config.json that was saved with these weights, or "
+        f"correct {key} in its quantization_config."
+    )
