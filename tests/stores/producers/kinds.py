@@ -68,7 +68,7 @@ ADAPTERS = {
     ),
     "lora-gpt2": lora("gpt2", target_modules=["c_attn", "c_proj"], fan_in_fan_out=True),
 }
-LIVE = {"lora-live": kind("lora.live")}
+LIVE = {"lora-live": kind("lora.live"), "lora-changes": kind("lora.changes")}
 QUANTISED = {
     "fp8-block": kind("quantised.fp8_block"),
     "mxfp4": kind("quantised.mxfp4"),

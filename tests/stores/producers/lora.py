@@ -7,6 +7,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from tests.stores.producers.fsdp import gathered
+from tests.stores.producers.lora_changes import save_changes
+from tests.stores.producers.lora_fields import STARTS
 from tests.stores.producers.training import PROJECTIONS, build, configure, save_plain, trainee
 
 
@@ -47,6 +49,10 @@ def adapter(out, options, family, added_tokens, settings):
     model.save_pretrained(out / "ckpt")
     merged = peft.PeftModel.from_pretrained(base(), out / "ckpt").merge_and_unload()
     merged.save_pretrained(out / "hf")
+
+
+def changes(out, options):
+    save_changes(out, STARTS[options.start])
 
 
 def live(out, options):

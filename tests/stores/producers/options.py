@@ -34,4 +34,5 @@ class Options:
     rank: int = 8
     lora: dict = field(default_factory=dict)  # fields of LoraConfig
     base: str | None = None  # for lora*: the folder of a model to adapt, in place of a random one
+    start: str = "plain"  # for lora-changes: a key of lora_fields.STARTS
     block: int = 48  # for fp8-block; published models have 128
