@@ -149,6 +149,8 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
             needed["rope_type"] = "default"
             if facts.get("num_experts"):
                 needed["experts_per_token"] = 1
+            elif facts.get("kv_rank"):  # latent attention with dense MLPs has no router
+                needed.pop("normalize_router", None)
             if not facts.get("sliding_window", True):
                 needed.pop("attention_pattern", None)
             if "mlp_activation" in needed:

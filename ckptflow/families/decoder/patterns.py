@@ -5,6 +5,12 @@ from ckptflow.families.decoder.blocks.attention import FULL, LINEAR, WINDOW
 from ckptflow.families.decoder.blocks.delta_net import SIZES
 from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
 
+# A config with no experts may still have these settings, which then describe nothing.
+_WITHOUT_EXPERTS = {
+    "dense_layers": 0, "mlp_pattern": "", "dense_ffn_size": 0, "experts_per_token": 0,
+    "shared_ffn_size": 0, "router_scale": 1.0, "expert_groups": 1, "chosen_groups": 1,
+}  # fmt: skip
+
 
 def _repeated(pattern: str, length: int) -> str:
     return (pattern * (length // len(pattern) + 1))[:length]
@@ -33,6 +39,8 @@ def simplified_mlps(facts: Facts) -> Facts:
     if not layers or (dense is None and not pattern):
         return facts
     letters = _repeated(pattern or DENSE * (dense or 0) + EXPERTS * layers, layers)
+    if facts.get("num_experts") == 0 and EXPERTS not in letters and facts.get("dense_ffn_size"):
+        return facts | _WITHOUT_EXPERTS | {"ffn_size": facts["dense_ffn_size"]}
     if DENSE in letters.lstrip(DENSE):
         return facts | {"dense_layers": 0, "mlp_pattern": _shortest(letters)}
     facts = facts | {"dense_layers": letters.count(DENSE), "mlp_pattern": ""}
