@@ -10,7 +10,9 @@ from ckptflow.families import Decoder, Opaque
 from ckptflow.families.base import Facts
 from ckptflow.layouts import LAYOUTS, gguf, hf
 from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.layouts.checkpoint import SideFile
 from ckptflow.layouts.hf import rope
+from ckptflow.layouts.megatron import bridge_config, tokenizer_config
 from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
 from ckptflow.output.outline import Outline
 from ckptflow.source import side_files
@@ -34,6 +36,9 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
         then = replace(then, options=then.options | {"padded_vocab": rows})  # torch_dist had none
     if rows and rows > outline.output.arch.facts()["vocab_size"]:
         lacks.append("padding rows that stay out of Megatron's loss, as rows of zeros may not")
+    if LAYOUTS[now.layout].source == "megatron":
+        then, more = _for_training(then, now, outline)
+        lacks += more
     if manifest.revision == 1:
         then, more = _since_first_release(then, now, outline)
         lacks += more
@@ -54,6 +59,19 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
         lacks += gguf.list_outdated_keys(folder, outline.output)
     # With that key wrong, transformers builds another model.
     return now.unlike(then) + [key for key in lost if key == "first_k_dense_replace"], lacks
+
+
+def _for_training(then: Settings, now: Settings, outline: Outline) -> tuple[Settings, list[str]]:
+    """Return the settings of a Megatron output with its gaps filled, and name those gaps."""
+    lacks, arch, name = [], outline.output.arch, tokenizer_config.CONFIG
+    is_torch_dist = now.layout == "megatron_dist"
+    if is_torch_dist and isinstance(arch, Decoder) and bridge_config.is_needed(arch):
+        lacks.append("the run_config.yaml that Megatron-Bridge needs to build this model")
+    copied = outline.source.attachments.side_files.get(name, SideFile()).sha256 or None
+    if then.side_files.get(name) == copied != now.side_files.get(name):
+        lacks.append(f"the class or end token that Megatron needs in {name}")
+        then = replace(then, side_files=then.side_files | {name: now.side_files.get(name, "")})
+    return then, lacks
 
 
 def _since_first_release(
@@ -129,7 +147,8 @@ def _labels_found_since(then: Facts, outline: Outline) -> list[str]:
 
 def _added_files(now: Settings, then: Settings, outline: Outline, revision: int) -> list[str]:
     """Return the files that were there for that release, and that it skipped or wrote wrongly."""
-    files = outline.output.attachments.side_files
+    originals = outline.source.attachments.side_files  # before a layout adds keys to one
+    files = {n: originals.get(n, file) for n, file in outline.output.attachments.side_files.items()}
     if any(
         now.side_files.get(name) != sha256 and not (name in files and files[name].text)
         for name, sha256 in then.side_files.items()

@@ -40,7 +40,11 @@ def test_save_reads_each_weight_once(meta_source, tmp_path, monkeypatch, target,
     monkeypatch.setattr(os, "preadv", lambda *call: lengths.append(real(*call)) or lengths[-1])
     for slab in plan.slabs:
         slabs.save(slab, str(tmp_path))
-    assert sum(lengths) == sum(4 * p.numel() for p in models.decoder("llama3_tied").parameters())
+    model = models.decoder("llama3_tied")
+    weights = sum(4 * p.numel() for p in model.parameters())
+    # The rows that padding averages are read again, and this embedding has no others.
+    averaged = 4 * model.lm_head.weight.numel() if target.startswith("megatron") else 0
+    assert sum(lengths) == weights + averaged
 
 
 @pytest.mark.parametrize(("target", "settings"), TARGETS)

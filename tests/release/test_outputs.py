@@ -9,6 +9,7 @@ import transformers
 import ckptflow
 from ckptflow.layouts import LAYOUTS
 from tests import models, support
+from tests.layouts.megatron.test_tokenizer_config import save_with_bare_tokenizer
 from tests.support import verify_folder
 
 # model, target, settings
@@ -160,8 +161,10 @@ def test_an_opaque_output_outlives_the_arrival_of_its_family(case, tmp_path):
 def test_converting_again_says_what_is_better_now_and_how_to_get_it(case, tmp_path):
     target, settings = case.target, case.settings
     better = []
-    if target == "megatron" and case.name != "clip":
+    if target in ("megatron", "megatron_dist") and case.name != "clip":
         better.append("padding rows")
+    if target == "megatron_dist" and case.name in ("gpt_oss", "llama_yarn"):
+        better.append("run_config.yaml")
     if case.version == "0.1.0" and target == "mistral":
         better.append("max_position_embeddings")
     with_te = target.startswith("mega") and settings.get("norms") != "local"
@@ -173,6 +176,19 @@ def test_converting_again_says_what_is_better_now_and_how_to_get_it(case, tmp_pa
     assert all(lack in advice[0] for lack in better)
     assert ckptflow.convert(**call, overwrite=True).up_to_date == (not better)
     assert "output.overwrite" not in str(ckptflow.convert(**call).manifest["warnings"])
+
+
+@pytest.mark.parametrize("config", [None, {"model_max_length": 1024}])
+def test_a_tokenizer_that_megatron_could_not_use_is_advised_of(config, release, tmp_path):
+    hf = save_with_bare_tokenizer("llama", tmp_path / "hf", "tokenizer.json", config)
+    call = {"source": hf, "output": tmp_path / "out", "target": "megatron"}
+    release.convert(call)
+    again = ckptflow.convert(**call)
+    assert again.up_to_date
+    assert "end token that Megatron needs" in again.manifest["warnings"][-1]
+    (hf / "tokenizer_config.json").write_text('{"model_max_length": 8}')
+    with pytest.raises(ckptflow.CkptflowError, match="different conversion"):
+        ckptflow.convert(**call)
 
 
 def test_side_files_and_token_ids_that_the_release_passed_over(releases, hf_model, tmp_path):

@@ -100,6 +100,9 @@ def written_args(arch: Decoder | Clip, options: Options, dtype: str, form: str) 
         args["moe_grouped_gemm"] = False  # it has other names, and would load no expert
     if args.get("num_experts") and args["add_bias_linear"]:
         args["expert_tensor_parallel_size"] = 1  # at whatever TP a torch_dist is loaded
+        args["bias_dropout_fusion"] = False  # grouped GEMM refuses it for experts with biases
+    if options.norms == "local":
+        args["no_persist_layer_norm"] = True  # torch's own norm refuses to start without it
     optional = {
         # Without it Megatron pads the tokenizer's size, and drops any rows past that.
         "padded_vocab_size": padded_vocab(arch.vocab_size, options.tp),

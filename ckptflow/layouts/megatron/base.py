@@ -6,8 +6,8 @@ from typing import Any
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Architecture
 from ckptflow.layouts.base import Companions, Layout, undivided
-from ckptflow.layouts.checkpoint import Options
-from ckptflow.layouts.megatron import arguments, folders, stacks, tables
+from ckptflow.layouts.checkpoint import Options, SideFile
+from ckptflow.layouts.megatron import arguments, folders, stacks, tables, tokenizer_config
 from ckptflow.layouts.openai_clip import TOWER_FACTS
 from ckptflow.layouts.table import Table
 from ckptflow.storage import Place
@@ -40,6 +40,9 @@ class MegatronLayout(Layout):
 
     def kept(self, arch: Architecture) -> Architecture:
         return arch.tower() if isinstance(arch, Clip) else arch
+
+    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+        return tokenizer_config.make_self_contained(files)
 
     def needless_facts(self, options: Options) -> frozenset[str]:
         return frozenset({"text_num_heads"})

@@ -164,7 +164,8 @@ def _activation_args(arch: Decoder) -> Args:
     args: Args = {"swiglu": arch.mlp_activation == "swiglu", "squared_relu": False}
     if arch.mlp_activation == "clamped_swiglu":
         clamp = {"activation_func_clamp_value": arch.swiglu_limit, "glu_linear_offset": 1.0}
-        return args | {"quick_geglu": True} | clamp
+        # The fused activation clamps before it adds the bias, and the model clamps after.
+        return args | {"quick_geglu": True, "bias_gelu_fusion": False} | clamp
     if arch.mlp_activation != "swiglu":  # only the fused GELU is the tanh form
         args["bias_gelu_fusion"] = arch.mlp_activation != "gelu"
     return args | ({"gated_linear_unit": True} if arch.mlp_activation == "geglu" else {})

@@ -19,7 +19,15 @@ from ckptflow.families.base import Facts
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
-from ckptflow.layouts.megatron import arguments, folders, launch, reading, stacks, tables
+from ckptflow.layouts.megatron import (
+    arguments,
+    bridge_config,
+    folders,
+    launch,
+    reading,
+    stacks,
+    tables,
+)
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.table import Entry, Rule, Table, expand, table, with_biases
 from ckptflow.storage import Place
@@ -116,7 +124,9 @@ class MegatronDist(MegatronLayout):
         return found
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
-        return replace(options, norms=options.norms or "te")
+        # Megatron would fill missing rows with zeros, and their logits of 0 enter its softmax.
+        rows = arguments.padded_vocab(arch.vocab_size, tp=1)
+        return replace(options, norms=options.norms or "te", padded_vocab=rows)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
@@ -149,17 +159,34 @@ class MegatronDist(MegatronLayout):
             "__0_0.distcp": extra_state,
             distributed.INDEX: distributed.index_bytes(indexed, values),
         }
+        if bridge_config.is_needed(arch):
+            inner[stacks.RUN_CONFIG] = bridge_config.run_config_bytes(arch, args)
         small_files = {f"{folder}/{name}": data for name, data in inner.items()}
         small_files |= folders.tracker_file(options.iteration)
         flags = launch.flags(args, options, description.attachments)
-        warnings = launch.warnings(arch, options)
+        warnings = launch.warnings(arch, options, is_torch_dist=True)
         if arch.mtp_layers and arch.tied_embeddings:
             warnings.append(
                 "In a pipeline, give MTP a stage before the last with "
                 "--pipeline-model-parallel-layout. Megatron cannot load torch_dist into a stage "
                 "that has both MTP and a tied head."
             )
-        return Package(weights, small_files, warnings, launch_flags=flags)
+        notes = launch.notes(arch) + _padding_notes(arch)
+        return Package(weights, small_files, warnings, notes, flags)
+
+
+def _padding_notes(arch: Decoder) -> list[str]:
+    """Name the TP sizes at which a loader would add rows of zeros to the stored ones."""
+    rows = arguments.padded_vocab(arch.vocab_size, tp=1)
+    sizes = [tp for tp in range(2, arch.num_heads + 1) if arch.num_heads % tp == 0]
+    exposed = [tp for tp in sizes if arguments.padded_vocab(arch.vocab_size, tp) > rows]
+    if not exposed:
+        return []
+    return [
+        f"The embedding is stored with {rows:,} rows, and with the printed flags Megatron-LM adds "
+        f"none at any TP that divides that. A loader that pads to {arguments.VOCAB_MULTIPLE} x TP "
+        f"adds rows of zeros at TP {', '.join(map(str, exposed))}, which can raise the loss."
+    ]
 
 
 def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:

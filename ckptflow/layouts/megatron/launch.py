@@ -28,9 +28,10 @@ linear_attention_freq linear_num_key_heads linear_num_value_heads linear_key_hea
 linear_value_head_dim linear_conv_kernel_dim quick_geglu glu_linear_offset
 activation_func_clamp_value moe_router_score_function moe_router_enable_expert_bias moe_router_dtype
 moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk
-moe_shared_expert_intermediate_size moe_shared_expert_gate mtp_num_layers bf16 fp16
+moe_shared_expert_intermediate_size moe_shared_expert_gate mtp_num_layers
+no_persist_layer_norm bf16 fp16
 """
-_UNLESS_OFF = ("bias_gelu_fusion", "yarn_correction_range_round_to_int")
+_UNLESS_OFF = ("bias_gelu_fusion", "bias_dropout_fusion", "yarn_correction_range_round_to_int")
 # Only newer releases have a flag for this, so it is left out where they all take it anyway.
 _DEFAULTS = {"original_max_position_embeddings": 4096}
 
@@ -58,17 +59,35 @@ def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
 
 def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:
     found = [f"--load {OUTPUT}", "--use-checkpoint-args", *_model_flags(args, options)]
-    if args.get("num_experts") and args["tensor_model_parallel_size"] > 1:
-        found.append("--sequence-parallel")  # Megatron requires it to train experts with TP
-    if options.iteration:  # Megatron looks for both, except in a release
-        found += ["--no-load-optim", "--no-load-rng"]
+    # Megatron requires it to train experts with TP, and turns it off itself at TP 1.
+    may_be_split = options.tp > 1 or args["ckpt_format"] == "torch_dist"
+    if args.get("num_experts") and may_be_split and options.norms != "local":
+        found.append("--sequence-parallel")
+    if options.iteration:  # or else Megatron resumes: it skips that many steps and their data
+        found += ["--finetune", "--no-load-optim", "--no-load-rng"]
     if "tokenizer_config.json" in attachments.side_files and not options.tokenizer_model:
         found += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
     return found
 
 
-def warnings(arch: Decoder, options: Options) -> list[str]:
+def notes(arch: Decoder) -> list[str]:
+    """Say which release the flags need, where 0.16 does not have them."""
+    if arch.rope_type != "yarn":
+        return []
+    if not arch.kv_rank:
+        return ["The --yarn-* flags need Megatron-LM 0.19 or later."]
+    if arch.rope_original_context == _DEFAULTS["original_max_position_embeddings"]:
+        return []
+    return [
+        "Megatron-LM 0.21 has --original-max-position-embeddings, and 0.19 and earlier do not. "
+        "With those, leave it out and set that field of MLATransformerConfig in your script."
+    ]
+
+
+def warnings(arch: Decoder, options: Options, is_torch_dist: bool = False) -> list[str]:
     found = _lost_rope_factor(arch)
+    if options.norms == "local":
+        found += _limits_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
     if arch.kv_rank and (arch.yarn_beta_fast, arch.yarn_beta_slow) != (32, 1):
         found.append(
             f"Make sure that your script sets beta_fast={arch.yarn_beta_fast:g} and beta_slow="
@@ -84,6 +103,12 @@ def warnings(arch: Decoder, options: Options) -> list[str]:
             "megatron-core 0.16 cannot run a gated attention at a TP above its "
             f"{arch.num_kv_heads} KV groups. Use a newer one, such as 0.21."
         )
+    if arch.num_experts and not any(map(arch.has_experts_at, range(arch.num_layers))):
+        found.append(
+            f"The config gives {arch.num_experts} experts, but every layer is dense, and "
+            "Megatron-LM 0.21 then fails after its first step. To train this model, set the "
+            "number of experts in the source's config.json to 0."
+        )
     if arch.post_norms:
         found.append(
             "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
@@ -97,6 +122,20 @@ def warnings(arch: Decoder, options: Options) -> list[str]:
     return found
 
 
+def _limits_of_local_layers(arch: Decoder, may_be_split: bool) -> list[str]:
+    if arch.kv_rank or arch.delta_key_heads or arch.norm_type == "zero_centred":
+        return [
+            "Megatron's local layers cannot run latent attention, Gated DeltaNet or "
+            "zero-centred norms. To train this model, set target.norms=te."
+        ]
+    if arch.num_experts and may_be_split:
+        return [
+            "Megatron's local layers cannot train experts at a TP above 1: that needs "
+            "--sequence-parallel, which their norm refuses. For that, set target.norms=te."
+        ]
+    return []
+
+
 def _lost_rope_factor(arch: Decoder) -> list[str]:
     if arch.rope_type == "linear":
         keyword = f"seq_len_interpolation_factor={arch.rope_factor:g}"
@@ -105,6 +144,7 @@ def _lost_rope_factor(arch: Decoder) -> list[str]:
     else:
         return []
     return [
-        f"Make sure that your script passes {keyword} to GPTModel. Megatron-LM's gpt_builders.py "
-        "accepts the flag but does not pass it on, which changes outputs."
+        f"With Megatron-LM up to 0.18.2, make your script pass {keyword} to GPTModel: its "
+        "pretrain_gpt.py accepts the flag and ignores it, which changes outputs. From 0.19 the "
+        "flag is enough."
     ]

@@ -152,7 +152,7 @@ class Megatron(MegatronLayout):
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
             package.launch_flags = launch.flags(args, options, description.attachments)
-            package.warnings = launch.warnings(arch, options)
+            package.warnings, package.notes = launch.warnings(arch, options), launch.notes(arch)
             if arch.mtp_layers and not options.mtp_name:
                 package.warnings.append(
                     "Newer Megatrons, such as 0.21, would not find the MTP layer in these files. "

@@ -6,14 +6,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, bullets, some
+from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Facts
 from ckptflow.families.decoder.architecture import fitting_families
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
 from ckptflow.layouts.checkpoint import Options, StoredTensors
 from ckptflow.layouts.configs import stated, typed
-from ckptflow.layouts.megatron import grid, measuring, rope_args, stacks, tables, trained_with
+from ckptflow.layouts.megatron import (
+    doubts,
+    grid,
+    measuring,
+    rope_args,
+    stacks,
+    tables,
+    trained_with,
+)
 from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
 from ckptflow.layouts.megatron.block_args import Args
 from ckptflow.layouts.megatron.trained_with import Training
@@ -108,6 +116,7 @@ def parse_decoder(
         defaults={"context_length": 4096, "tied_embeddings": tables.HEAD not in keys},
         placeholders={"vocab_size": rows},
         granted=granted,
+        doubtful_settings=doubts.find_doubtful_settings(trainings, facts),
         parts=_parts(stored, options),
         unknown_settings=[each for t in trainings for each in trained_with.unknown_in(t)],
         vocabulary=_vocabulary(stored, options, rows, settings, folder),
@@ -141,7 +150,8 @@ def _simplified(facts: Facts) -> Facts:
 
 def _require_a_family(facts: Facts, settings: Args, where: str) -> None:
     if not fitting_families(_simplified(facts)):
-        unusual = some(trained_with.unlike_llama(settings), 12) or "this mixture of tensors"
+        # All of them, since any one may be the cause.
+        unusual = ", ".join(trained_with.unlike_llama(settings)) or "this mixture of tensors"
         raise trained_with.no_family_has(where, unusual)
 
 

@@ -44,18 +44,29 @@ moe_apply_probs_on_input moe_expert_capacity_factor moe_expert_rank_capacity_fac
 moe_mlp_glu_interleave_size moe_num_hash_layers moe_router_force_biased
 moe_router_force_load_balancing moe_router_topk_limited_devices
 moe_shared_expert_glu_interleave_size moe_shortcut_connection mrope_section mtp_hsm
-mtp_use_repeated_layer no_rope_freq qk_l2_norm retro_add_retriever spec use_legacy_models use_mup
+mtp_use_repeated_layer no_rope_freq qk_l2_norm retro_add_retriever use_legacy_models use_mup
 wide_residual wide_residual_num_streams yaml_cfg
 """.split()  # noqa: SIM905
 _ALSO_READ = """
 group_query_attention moe_router_load_balancing_type norm_epsilon
 untie_embeddings_and_output_weights
 """.split()  # noqa: SIM905
+# Each names the code that builds some of the layers.
+_SPECS = ("spec", "mtp_layer_spec", "mtp_layer_spec_transform")
+# Some families have these and others do not, so they too can be why no family fits.
+_TELLING = {
+    "add_qkv_bias": None, "qk_layernorm": None, "window_size": None, "num_experts": None,
+    "moe_router_pre_softmax": None, "use_rope_scaling": None,
+    "rotary_seq_len_interpolation_factor": None,
+}  # fmt: skip
 _OTHER_ROUTINGS = ("sinkhorn", "quantile_balancing")
 _STOCK_SPECS = re.compile(
     r"megatron\.(core\.models\.gpt\.(gpt_layer|experimental_attention_variant_module)_specs"
     r"|training\.models\.gpt)\.\w+"
     r"|megatron\.bridge\.models\.gpt(_provider|\.gpt_builder)\.\w+"
+    # These differ from the stock spec only in having no query norm where there is no query rank.
+    r"|megatron\.bridge\.models\.deepseek\.attention\."
+    r"(get_deepseek_decoder_block_spec|replace_mla_self_attention)"
     r"|nemo\.collections\.llm\.gpt\.model\.base\.\w+"
 )
 _ROLLOUT_ENGINES = ("sglang_", "vllm_")
@@ -75,7 +86,7 @@ def known_arguments() -> frozenset[str]:
     listing = resources.files(__package__).joinpath("harmless_arguments.txt").read_text()
     harmless = re.sub("#.*", "", listing).split()
     read = {*DECODER.values(), *block_args.KEYS, *rope_args.KEYS, *_ALSO_READ}
-    return frozenset({*read, *_FIXED, *_OFF, *harmless})
+    return frozenset({*read, *_FIXED, *_OFF, *_SPECS, *harmless})
 
 
 def unknown_in(training: Training) -> list[UnknownSetting]:
@@ -120,7 +131,7 @@ def no_family_has(where: str, settings: str) -> CkptflowError:
 def unlike_llama(args: Args) -> list[str]:
     return [
         shown(key, args[key])
-        for key, usual in block_args.SWITCHES.items()
+        for key, usual in (block_args.SWITCHES | _TELLING).items()
         if args.get(key) not in (None, usual) and (switched_on(args[key]) or usual is True)
     ]
 
@@ -134,11 +145,22 @@ def _not_covered(args: Args, has_experts: bool) -> list[str]:
         if any(value not in (None, neutral) for value in _each(args.get(key)))
     ]
     refused += [key for key in _OFF if any(map(switched_on, _each(args.get(key))))]
-    if "spec" in refused and _STOCK_SPECS.fullmatch(".".join(map(str, _each(args["spec"])))):
-        refused.remove("spec")
     if any(kind in _OTHER_ROUTINGS for kind in _each(args.get("moe_router_load_balancing_type"))):
         refused.append("moe_router_load_balancing_type")
-    return [shown(key, args[key]) for key in refused]
+    return [shown(key, args[key]) for key in refused] + _custom_specs(args)
+
+
+def _custom_specs(args: Args) -> list[str]:
+    """Names are given in full, since their ends are what tells them apart."""
+    custom = []
+    for key in _SPECS:
+        if not any(map(switched_on, parts := _each(args.get(key)))):
+            continue
+        if not all(isinstance(part, str) for part in parts):
+            custom.append(shown(key, args[key]))
+        elif not _STOCK_SPECS.fullmatch(name := ".".join(parts)):
+            custom.append(f"{key}={name:.200}")
+    return custom
 
 
 def _each(value: Any) -> list[Any]:

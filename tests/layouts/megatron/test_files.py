@@ -88,7 +88,7 @@ def test_experts_saved_fused_give_the_same_files(name, hf_model, tmp_path):
             "megatron",
             {"ep": 2, "norms": "local", "dtype": "bfloat16"},
             "--expert-model-parallel-size 2 --transformer-impl local --norm-epsilon 0.0003 "
-            "--qk-layernorm --bf16",
+            "--qk-layernorm --no-persist-layer-norm --bf16",
         ),
         (
             "mistral",

@@ -1,0 +1,103 @@
+"""Lets a tokenizer load from a Megatron output, which has no ``config.json``.
+
+transformers takes the tokenizer's class from that file when ``tokenizer_config.json`` names none,
+and the class supplies the special tokens. Megatron cannot read data without an end token.
+"""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ckptflow.layouts.checkpoint import SIDECAR, SideFile
+from ckptflow.storage import Place
+from ckptflow.storage.files import json_bytes, optional_json, read_text
+
+CONFIG, JSON = "tokenizer_config.json", "tokenizer.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # it has no special tokens of its own
+# The model types for which transformers chooses another class than the generic one.
+CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"
+    ),
+}
+
+
+class _AddedToken(Struct):
+    id: int
+    content: str
+
+
+class _Model(Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _TokenizerJson(Struct):
+    model: _Model
+    added_tokens: list[_AddedToken] = []
+
+
+def make_self_contained(files: dict[str, SideFile]) -> dict[str, SideFile]:
+    """Return the files, with what the tokenizer takes from its model's config written in."""
+    names = (JSON, "vocab.json", "tokenizer.model")
+    vocabulary = next((files[name] for name in names if name in files and files[name].path), None)
+    own = _read_object(files[CONFIG]) if CONFIG in files else {}
+    if vocabulary is None or own is None or own.get("auto_map"):
+        return files
+    model = _read_model_config(Place(vocabulary.path).parent)
+    added = {}
+    usual = CLASSES.get(str(model.get("model_type")))
+    name = own.get("tokenizer_class") or model.get("tokenizer_class") or usual
+    if name and not own.get("tokenizer_class"):
+        added["tokenizer_class"] = name
+    is_generic = name in (None, GENERIC_CLASS, "TokenizersBackend")
+    if is_generic and not _names_end_token(own, files) and (end := _find_end_token(model, files)):
+        added |= {"tokenizer_class": name or GENERIC_CLASS, "eos_token": end}
+    if not added:
+        return files
+    content = json_bytes(own | added)
+    digest = hashlib.sha256(content).hexdigest()
+    return files | {CONFIG: SideFile(text=content.decode(), sha256=digest)}
+
+
+def _read_object(file: SideFile) -> dict[str, Any] | None:
+    """Return None if ckptflow made the file, which is then complete, or if it is not JSON."""
+    return optional_json(Place(file.path)) if file.path else None
+
+
+def _read_model_config(folder: Place) -> dict[str, Any]:
+    """Read the config beside the tokenizer. An output of ckptflow may keep it in ckptflow.json."""
+    if config := optional_json(folder / "config.json"):
+        text_config = config.get("text_config")
+        return (text_config if isinstance(text_config, dict) else {}) | config
+    sidecar = optional_json(folder / SIDECAR) or {}
+    parts = (sidecar.get("architecture"), sidecar.get("hf_config"))
+    return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+
+def _names_end_token(own: dict[str, Any], files: dict[str, SideFile]) -> bool:
+    legacy = _read_object(files.get("special_tokens_map.json", SideFile())) or {}
+    return bool(own.get("eos_token") or legacy.get("eos_token"))
+
+
+def _find_end_token(model: dict[str, Any], files: dict[str, SideFile]) -> str | None:
+    """Return the text of the model's first end token, if tokenizer.json has that id."""
+    ids = model.get("eos_token_id")
+    end = ids[0] if isinstance(ids, list) and ids else ids
+    if end is None or JSON not in files or not files[JSON].path or files[JSON].from_tiktoken:
+        return None
+    if not (path := Place(files[JSON].path)).size():
+        return None
+    try:
+        parsed = msgspec.json.decode(read_text(path), type=_TokenizerJson)
+    except (msgspec.DecodeError, RecursionError):  # it may suit the model's own code
+        return None
+    vocab = parsed.model.vocab
+    by_text = vocab if isinstance(vocab, dict) else {text: n for n, (text, _) in enumerate(vocab)}
+    by_text |= {token.content: token.id for token in parsed.added_tokens}
+    return next((text for text, id_ in by_text.items() if id_ == end), None)
