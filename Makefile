@@ -4,8 +4,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-trainers test-s3 test-gguf \
-	test-browser test-mindspore test-oldest test-wheel environments benchmark
+.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-training test-trainers \
+	test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -35,6 +35,10 @@ test-mutations: .venv/installed-dev
 # Megatron built from Transformer Engine's classes, in two releases of megatron-core.
 test-te: .venv/installed-dev .judges/installed
 	$(BIN)/python -m pytest -m te --numprocesses 2 --dist loadgroup
+
+# Outputs in Megatron-LM's real training loop and in Megatron-Bridge, on the CPU.
+test-training: .venv/installed-dev .judges/installed .judges/megatron-bridge-0.8.0/installed
+	$(BIN)/python -m pytest -m training --numprocesses 2 --dist loadgroup
 
 # Checkpoints that the real trainers and quantisers write.
 test-trainers: .venv/installed-dev .judges/trainers/installed
@@ -66,7 +70,8 @@ test-wheel: .venv/installed-dev
 
 # All that the checks above install.
 environments: .venv/installed-dev .venv-mindspore/installed .venv-oldest/installed .judges/installed \
-		.judges/trainers/installed .judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
+		.judges/megatron-bridge-0.8.0/installed .judges/trainers/installed \
+		.judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
 
 benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed \
 		.judges/seaweedfs/bin/weed
@@ -87,6 +92,10 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 .judges/installed: | .venv/installed
 	$(UNPACK) --target .judges/transformer-engine transformer-engine==2.21.0 einops==0.8.1
 	$(UNPACK) --target .judges/megatron-core-0.21.0 --python-version 3.12 megatron-core==0.21.0
+	touch $@
+
+.judges/megatron-bridge-0.8.0/installed: | .venv/installed
+	$(UNPACK) --target $(@D) --python-version 3.12 megatron-bridge==0.8.0
 	touch $@
 
 # No trainer is a dependency. DeepSpeed has no wheel, and builds against the torch in .venv.

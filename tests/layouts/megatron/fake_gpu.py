@@ -35,9 +35,13 @@ class _Anything(ModuleType):
 
 
 class _GpuPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, packages):
+        self.packages = packages
+
     def find_spec(self, name, *_):
+        is_faked = any(name == each or name.startswith(f"{each}.") for each in self.packages)
         # megatron-core 0.21 looks into triton.backends if there is one.
-        if name.partition(".")[0] in _GPU_ONLY and name != "triton.backends":
+        if is_faked and name != "triton.backends":
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -48,13 +52,17 @@ class _GpuPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def import_transformer_engine():
-    """From the folders in TE_PATH, and before anything imports Megatron."""
+def import_transformer_engine(also_faked=(), kernels=None):
+    """From the folders in TE_PATH, and before anything imports Megatron.
+
+    ``kernels`` are functions for the compiled half, by name.
+    """
     os.environ |= {"TORCHDYNAMO_DISABLE": "1", "NVTE_PROJECT_BUILDING": "1"}  # opens no library
     warnings.simplefilter("ignore")
     importlib.import_module("torch._dynamo")  # which must find no triton
     sys.path[:0] = os.environ["TE_PATH"].split(os.pathsep)
-    sys.meta_path.insert(0, _GpuPackages())
+    sys.meta_path.insert(0, _GpuPackages((*_GPU_ONLY, *also_faked)))
+    vars(importlib.import_module("transformer_engine_torch")).update(kernels or {})
     spec = importlib.util.find_spec("transformer_engine")
     package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     importlib.import_module("transformer_engine.common").load_framework_extension = lambda _: None

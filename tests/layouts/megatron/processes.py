@@ -80,17 +80,15 @@ def run(split, jobs, module="tests.layouts.megatron.rank"):
 
 
 @contextmanager
-def with_transformer_engine(release):
-    """Gives a ``run`` for te_rank.py in that megatron-core. It has a fork server of its own."""
-    folders = [JUDGES / "transformer-engine"]
+def with_transformer_engine(release, module="tests.layouts.megatron.te_rank", packages=()):
+    """Gives a ``run`` for the module in that megatron-core. It has a fork server of its own."""
+    folders = [JUDGES / name for name in ("transformer-engine", *packages)]
     if release != version("megatron-core"):
         folders.append(JUDGES / f"megatron-core-{release}")
-    assert all(map(Path.is_dir, folders)), "Run `make test-te`, which installs these."
+    assert all(map(Path.is_dir, folders)), f"Run `make environments` to install {folders}."
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawning, _set_te_path, [folders]) as process:
-        yield lambda split, jobs: process.submit(
-            run, split, jobs, "tests.layouts.megatron.te_rank"
-        ).result()
+        yield lambda split, jobs: process.submit(run, split, jobs, module).result()
 
 
 def _set_te_path(folders):

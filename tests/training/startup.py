@@ -1,0 +1,38 @@
+"""Importing this prepares a process to run Megatron on the CPU. Only the ranks import it."""
+
+# ruff: noqa: E402
+
+import importlib
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tests.layouts.megatron.fake_gpu import import_transformer_engine
+from tests.training import kernels
+
+# Megatron-Bridge imports these for features that no test uses.
+_UNUSED = ("datasets", "diffusers", "modelopt", "torch.utils.tensorboard", "webdataset")
+
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+torch.set_num_threads(1)
+import_transformer_engine(
+    _UNUSED if "bridge" in os.environ["TE_PATH"] else (), kernels.OPTIMIZER_KERNELS
+)
+kernels.supply_forward_passes()
+
+from tests.training.device import pretend_to_have_a_gpu
+
+pretend_to_have_a_gpu()
+# The router then multiplies with torch.
+importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_gemm = None
+
+
+def run_job(number, split, jobs, scratch, functions):
+    """Joins the other ranks and runs one job, since Megatron starts once in a process."""
+    ((name, arguments),) = jobs
+    os.environ |= {"RANK": str(number), "LOCAL_RANK": str(number), "WORLD_SIZE": str(split.world)}
+    store = (scratch / "rendezvous").as_uri()
+    dist.init_process_group("gloo", store, timedelta(minutes=5), split.world, number)
+    torch.save([functions[name](**arguments)], scratch / f"{number}.pt")
