@@ -20,13 +20,15 @@ _TORCH_PICKLE_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _OTHER_SIGNATURES = (b"GGUF", b"\x89HDF", b"\x93NUMPY")
 # These formats have no signature, or are zips like torch's.
 _OTHER_SUFFIXES = (".onnx", ".onnx_data", ".msgpack", ".ot", ".tflite", ".npz", ".distcp", ".nemo")
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")  # which are not opened
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Contents(NamedTuple):
     """The tensors in a file. ``sizes`` is None where they cannot be listed."""
 
     sizes: dict[str, int] | None  # the number of elements, by key
-    other_format: bool = False  # an export for another runtime, or one rank's shard
+    other_format: bool = False  # an export for another runtime, one rank's shard, or an archive
 
 
 def is_training_state(name: str) -> bool:
@@ -37,7 +39,7 @@ def is_training_state(name: str) -> bool:
 
 def contents_of(path: Place) -> Contents | None:
     """Return None if the file holds no tensors."""
-    if not path.is_file() or not path.size():
+    if not path.is_file():
         return None
     try:
         with path.open() as file:
@@ -46,6 +48,12 @@ def contents_of(path: Place) -> Contents | None:
         return Contents(None) if path.suffix in WEIGHT_SUFFIXES else None
     if head.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
         return Contents(None, other_format=True)
+    is_pickle = head.startswith(b"\x80")
+    is_placeholder = path.suffix in WEIGHT_SUFFIXES and (not head or head.startswith(_LFS_POINTER))
+    if is_placeholder or path.name.endswith(_ARCHIVES) or (is_pickle and b"numpy" in head):
+        return Contents(None, other_format=True)
+    if is_pickle and b"_rebuild_" in head:  # tensors that pickle.dump wrote
+        return Contents(None)
     is_torch = _TORCH_PICKLE_MAGIC in head[:32] or (
         head.startswith(b"PK") and _is_torch_zip(path, head)
     )

@@ -1,6 +1,7 @@
 """A file of tensors that was not read stops the conversion, or is named in the verdict."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -95,6 +96,26 @@ def test_other_whole_weights_are_named_and_stop_nothing(hf_model, llama, tmp_pat
     torch.save(models.saved_tensors(llama), llama / "ema.pt")
     shutil.copy(adapter(hf_model(), tmp_path / "lora") / ADAPTER, llama)
     assert verdict_of(llama, tmp_path).endswith(f"not read: {ADAPTER}, ema.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("head.safetensors", b"version https://git-lfs.github.com/spec/v1\n"),
+        ("head.bin", b""),
+        ("adapter.tar", b"adapter/"),
+        ("head.pkl", pickle.dumps({"weight": torch.ones(4).numpy()})),
+    ],
+    ids=["pointer", "empty", "archive", "numpy"],
+)
+def test_a_file_whose_tensors_cannot_be_listed_is_named(llama, tmp_path, name, content):
+    (llama / name).write_bytes(content)
+    assert verdict_of(llama, tmp_path).endswith(f"not read: {name}")
+
+
+def test_tensors_in_a_plain_pickle_stop_the_conversion(llama, tmp_path):
+    (llama / "head.pkl").write_bytes(pickle.dumps(VALUE_HEAD))
+    assert "head.pkl holds tensors" in support.refusal(llama, tmp_path)
 
 
 def test_an_ema_copy_inside_the_file_is_named(hf_model, tmp_path):
