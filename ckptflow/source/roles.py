@@ -178,6 +178,8 @@ def _role_of(files: dict[str, Contents], model: WhatWasRead) -> str:
     in_another_model = not {*folder.split("/")}.isdisjoint(_OTHER_MODELS) or _is_log_folder(first)
     if in_another_model or any(each.other_format for each in files.values()):
         return OTHER_WEIGHTS
+    if file_name.startswith("consolidated."):  # Meta's and Mistral's copy of the model
+        return OTHER_WEIGHTS
     if any(each.sizes is None for each in files.values()):
         return OTHER_WEIGHTS if _WHOLE_MODEL.fullmatch(file_name) else UNKNOWN
     sizes = [size for each in files.values() for size in (each.sizes or {}).values()]

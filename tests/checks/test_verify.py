@@ -74,7 +74,11 @@ def test_a_failed_verification_keeps_the_earlier_output(llama, tmp_path, after_w
             "the padding of head is not the mean row",
         ),
         ("hf", lambda f: support.edit_json(f / "config.json", rms_norm_eps=1e-6), "norm_eps"),
-        ("hf", lambda f: support.edit_json(f / "config.json", drop=["rope_theta"]), "rope_theta"),
+        (
+            "hf",
+            lambda f: support.edit_json(f / "config.json", drop=["rope_theta", "rope_parameters"]),
+            "rope_theta",
+        ),
         (
             "hf",
             lambda f: support.edit_json(f / "config.json", max_position_embeddings=7),

@@ -105,10 +105,16 @@ def test_each_key_is_converted_or_refused(hf_model, tmp_path, model_type):
 
 @torch.no_grad()
 def clip_logits(config, weights):
+    """None if transformers cannot run that model, or if no text can contain its end token."""
     try:
-        model = transformers.CLIPModel(transformers.CLIPConfig.from_dict(copy.deepcopy(config)))
+        parsed = transformers.CLIPConfig.from_dict(copy.deepcopy(config))
+        if parsed.text_config.eos_token_id >= parsed.text_config.vocab_size:
+            return None
+        model = transformers.CLIPModel(parsed).eval()
         model.load_state_dict(weights)
-        return model.eval()(clip_model.TEXTS, clip_model.IMAGES, return_dict=True).logits_per_image
+        margin = parsed.vision_config.image_size - clip_model.IMAGES.shape[-1]
+        images = torch.nn.functional.pad(clip_model.IMAGES, (0, margin, 0, margin))
+        return model(clip_model.TEXTS, images, return_dict=True).logits_per_image
     except Exception:
         return None
 

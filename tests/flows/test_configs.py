@@ -117,4 +117,5 @@ def test_own_configs_are_checked(tmp_path, name, text, expected):
 def test_the_docs_name_every_key():
     page = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "families"))
     named = set(re.findall(r"`([\w.]+)`", page))
-    assert [key for key in config.all_keys() if not {key, key.removeprefix("model.")} & named] == []
+    keys = {re.sub(r"^(model|source\.override)\.", "", key): key for key in config.all_keys()}
+    assert [key for setting, key in keys.items() if not {key, setting} & named] == []

@@ -152,7 +152,7 @@ def test_a_terminal_gets_a_bar(alone):
         ("source.path=model target=megatron target.pp=3", ["Valid sizes: 1, 2, 4."]),
         ("source.path=model target.tp=2", ["target=hf has no target.tp"]),
         ("source.path=model target.shards=0", ["1 or more"]),
-        ("source.path=model verify=all", ["none, exact, logits"]),
+        ("source.path=model verify=all", ["none, exact, load, logits"]),
         ("source.path=model model=llama13b", ["hidden_size is 96 in the files and 5120"]),
         ("source.path=model output.path=model/out", ["overlaps the source"]),
         ("source.path=model target=a,b", ["--multirun"]),

@@ -87,7 +87,7 @@ def test_latent_attention_without_experts_runs_in_transformers(tmp_path):
     torch.testing.assert_close(models.logits(back), models.logits(source))
 
 
-@ROUTES
+@pytest.mark.parametrize("targets", [["hf"], ["megatron", "hf"], ["megatron", "hf_bin"]])
 def test_sigmoid_routing_without_a_shared_expert_loads_strictly(tmp_path, targets):
     source = models.save("glm4_moe", tmp_path / "source", n_shared_experts=0)
     output = support.convert(source, tmp_path, *targets)

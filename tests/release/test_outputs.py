@@ -165,6 +165,8 @@ def test_converting_again_says_what_is_better_now_and_how_to_get_it(case, tmp_pa
         better.append("padding rows")
     if target == "megatron_dist" and case.name in ("gpt_oss", "llama_yarn"):
         better.append("run_config.yaml")
+    if case.name == "qwen3_next":
+        better.append("full_attention_interval")
     if case.version == "0.1.0" and target == "mistral":
         better.append("max_position_embeddings")
     with_te = target.startswith("mega") and settings.get("norms") != "local"

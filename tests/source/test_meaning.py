@@ -14,7 +14,7 @@ from ckptflow import CkptflowError
 from ckptflow.base.errors import VerificationError
 from ckptflow.checks import logits
 from ckptflow.families import Decoder
-from ckptflow.layouts import LAYOUTS, meta, mistral
+from ckptflow.layouts import LAYOUTS, hf, meta, mistral
 from ckptflow.layouts.hf import decoder_config
 from ckptflow.layouts.megatron import arguments
 from ckptflow.output.outline import describe_output, targets_of
@@ -108,7 +108,7 @@ def test_layouts_list_only_facts_that_exist():
         ("qwen3_moe", "megatron", arguments, "_decoder_args", "moe_router_pre_softmax", "router"),
         ("llama", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
         ("llama_mha", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
-        ("llama", "hf", decoder_config, "config_of", "max_position_embeddings", "context_length"),
+        ("llama", "hf", hf, "output_config", "max_position_embeddings", "context_length"),
         ("llama", "meta", meta, "as_config", "norm_eps", "norm_eps"),
         ("llama", "mistral", mistral, "as_config", "rope_theta", "rope_theta"),
     ],

@@ -67,8 +67,8 @@ class Gguf(Layout):
         if not files:
             return []
         # The weights that it was made from are preferred, but a head or a projector is no model.
-        others = (path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
-        if sum(path.size() for path in others if path.is_file()) * 8 > files[0].size():
+        others = [path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES]
+        if others and _size_of(others) * 8 >= _size_of(files):
             return []
         if len(files) > 1:
             names = some(file.name for file in files)
@@ -171,3 +171,7 @@ def _narrow_again(
             lost = f"{path} says that {key} was {dtype}, but it holds other values."
             replicas.append(Replica(key, "", key, wide, cast(tensors[key], "float32", key), lost))
     return replicas
+
+
+def _size_of(paths: list[Place]) -> int:
+    return sum(path.size() for path in paths if path.is_file())

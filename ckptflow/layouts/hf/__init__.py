@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from ckptflow.base.errors import CkptflowError, UnsupportedError, some
+from ckptflow.containers.base import Item
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families import Clip, Decoder, Opaque
 from ckptflow.families.base import Facts
@@ -130,6 +133,10 @@ class HuggingFace(HfFiles):
             keys = {entry.key for entry, _ in group}
             here = {alias: key for alias, key in aliases.items() if key in keys}
             weights.append(one_file(name, self.container, group, aliases=here))
+        if isinstance(arch, Decoder) and (empty := decoder_names.empty_shared_experts(arch)):
+            file, entries = weights[-1]  # they have no bytes, and so need no entries
+            more = [Item((key,), dtype, shape) for key, shape in empty.items()]
+            weights[-1] = replace(file, items=[*file.items, *more]), entries
         small_files = {CONFIG: json_bytes(config)} if config else {}
         if len(groups) > 1:
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])

@@ -127,9 +127,12 @@ def read(config: Config) -> Stated:
 
 
 def _with_null_switches_off(config: Config, family: Family) -> Config:
-    """transformers gives an absent switch its default, but takes a null one as false."""
-    on_by_default = (key for key, on in {**family.defaults, **family.fixed}.items() if on is True)
-    return config | {key: False for key in on_by_default if config.get(key, True) is None}
+    """transformers takes a null switch as false, or rejects it. It never gives it the default."""
+    defaults = {**family.defaults, **family.fixed}
+    nulls = [key for key in defaults if type(defaults[key]) is bool and config.get(key, 0) is None]
+    if on_by_default := [key for key in nulls if defaults[key]]:
+        raise UnsupportedError(f"{on_by_default[0]} is null; set it to true or false")
+    return config | dict.fromkeys(nulls, False)
 
 
 def _require_aliases_agree(config: Config, family: Family, facts: Facts) -> None:

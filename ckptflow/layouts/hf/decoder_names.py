@@ -52,6 +52,7 @@ _MTP_REPEATS = {
     "model.layers.{layer}.shared_head.head.weight": Rule("head", beside="mtp_proj"),
 }
 _LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_SHARED_EXPERTS = "mlp.shared_experts."
 _STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
 _TOWER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
@@ -109,8 +110,22 @@ def mtp_keys(tensors: Tensors, num_layers: object) -> list[str]:
     return [key for key in tensors if key.startswith("mtp.") or numbers.get(key) in extra]
 
 
+def empty_shared_experts(arch: Decoder) -> dict[str, tuple[int, int]]:
+    """Return the keys and shapes that transformers expects even with ``n_shared_experts=0``."""
+    family, hidden = FAMILIES[arch.model_type], arch.hidden_size
+    if arch.shared_ffn_size or not any("n_shared_experts" in s.keys for s in family.spellings):
+        return {}
+    shapes = {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}
+    return {
+        f"{family.layers.format(layer=layer)}{_SHARED_EXPERTS}{name}_proj.weight": shape
+        for layer in filter(arch.has_experts_at, range(arch.num_layers))
+        for name, shape in shapes.items()
+    }
+
+
 def usual_names(tensors: Tensors, family: Family) -> Tensors:
     rules = family_table(family)
+    tensors = {key: t for key, t in tensors.items() if t.size or _SHARED_EXPERTS not in key}
     if family.with_vision:
         inner = {key: _TEXT_MODEL.sub("model.", key) for key in tensors}
         tensors = _renamed(

@@ -60,6 +60,8 @@ def rope_of(config: Config, default: Config) -> Config:
     newer = typed(config, "rope_parameters", dict, _CONFIG)
     rope = typed(config, "rope_scaling", dict, _CONFIG) or newer or default
     theta = rope.get("rope_theta") or config.get("rope_theta")
+    if theta is None and "rope_theta" in rope:
+        raise UnsupportedError("its rope_theta is null")
     if newer.get("rope_theta", theta) != theta:  # transformers would drop the newer one in silence
         raise UnsupportedError(
             "rope_scaling hides the theta in rope_parameters; state that as rope_theta too"

@@ -12,7 +12,7 @@ _FORWARD_ONLY = (
     "partial_rotary_factor", "rope_interleave", "rope_interleaved", "rope_parameters",
     "rope_scaling", "rotary_pct", "routed_scaling_factor", "scale_attn_by_inverse_layer_idx",
     "scale_attn_weights", "scoring_func", "sliding_window", "swiglu_alpha", "topk_method",
-    "use_bidirectional_attention", "use_sliding_window",
+    "use_bidirectional_attention", "use_parallel_residual", "use_sliding_window",
 )  # fmt: skip
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
 _ACTIVATIONS_WITH_WEIGHTS = ("prelu", "xielu")
