@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
@@ -13,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/python -m flows.convert model=tiny target=megatron_tp4 output.overwrite=true
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -22,35 +23,35 @@ lint: .venv/installed-dev
 
 # History, resuming, batches and schedules, as commands against real Prefect servers.
 test-flows: .venv/installed-dev
-	$(BIN)/python -m pytest -m flows --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m flows --numprocesses $(WORKERS) --dist loadfile
 
 # Each family and split in megatron-core.
 test-megatron: .venv/installed-dev
-	$(BIN)/python -m pytest -m megatron --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m megatron --numprocesses $(WORKERS) --dist loadfile
 
 # Seeded damage to headers, configs and shards.
 test-mutations: .venv/installed-dev
-	$(BIN)/python -m pytest -m mutations --numprocesses 2
+	$(BIN)/python -m pytest -m mutations --numprocesses $(WORKERS)
 
 # Megatron built from Transformer Engine's classes, in two releases of megatron-core.
 test-te: .venv/installed-dev .judges/installed
-	$(BIN)/python -m pytest -m te --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest -m te --numprocesses $(WORKERS) --dist loadgroup
 
 # Outputs in Megatron-LM's real training loop and in Megatron-Bridge, on the CPU.
 test-training: .venv/installed-dev .judges/installed .judges/megatron-bridge-0.8.0/installed
-	$(BIN)/python -m pytest -m training --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest -m training --numprocesses $(WORKERS) --dist loadgroup
 
 # Checkpoints that the real trainers and quantisers write.
 test-trainers: .venv/installed-dev .judges/trainers/installed
-	$(BIN)/python -m pytest -m trainers --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m trainers --numprocesses $(WORKERS) --dist loadfile
 
 # Buckets, in a SeaweedFS that the tests start on loopback. Installing it needs micromamba.
 test-s3: .venv-oldest/installed .judges/trainers/installed .judges/seaweedfs/bin/weed
-	$(BIN)/python -m pytest -m s3 --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m s3 --numprocesses $(WORKERS) --dist loadfile
 
 # GGUF in the real llama.cpp, which is 1 GB. It needs micromamba and a C compiler.
 test-gguf: .venv/installed-dev .judges/llama.cpp/bin/llama-quantize
-	$(BIN)/python -m pytest -m gguf --numprocesses 2
+	$(BIN)/python -m pytest -m gguf --numprocesses $(WORKERS)
 
 # Needs Chromium on the PATH.
 test-browser: .venv/installed-dev

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,13 @@ import pytest
 from ckptflow import steps
 from tests import models
 from tests.release.releases import COMMITS, check_out
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking all of torch and transformers again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,8 @@ def far_apart(things: list[T], lanes: int) -> list[T]:
 
 
 def on_threads(function: Callable[[T], R], things: Iterable[T], workers: int = 0) -> list[R]:
+    if workers == 1:
+        return list(map(function, things))
     pool = ThreadPoolExecutor(workers or cores())
     try:
         return list(pool.map(function, things))

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -159,6 +160,7 @@ def settings_of(outline: Outline) -> Settings:
     )
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {"ckptflow": __version__, "python": platform.python_version()}
     for name in _PACKAGES:

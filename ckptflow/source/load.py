@@ -6,6 +6,7 @@ from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, can_pas
 from ckptflow.families import Opaque
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.layouts.hf.adapter import LoraAdapter
 from ckptflow.source.completeness import check_completeness
 from ckptflow.source.coverage import account_for_files
 from ckptflow.source.describe import sidecar_of, with_its_base
@@ -19,8 +20,9 @@ _OTHER_KEYS = "its family would write other keys"
 
 def load(source: Source) -> Checkpoint:
     """Read headers and configs, and resolve the architecture."""
-    source = with_default_base(source)
     located = locate(source)
+    if located.layout == LoraAdapter.name:
+        source = with_default_base(source)
     return account_for_files(_load_located(located, source), located, source)
 
 

@@ -52,8 +52,9 @@ class _Found(NamedTuple):
 
 
 def locate(source: Source) -> SourceFiles:
-    source = with_default_base(source)
     located = locate_weights(source)
+    if located.layout == LoraAdapter.name:
+        source = with_default_base(source)
     weights = list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
     outer = scope = root

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -42,14 +43,17 @@ class LocalFile:
 
 class LocalDisk:
     def kind(self, path: str) -> Kind:
-        local = Path(path)
-        if local.is_file():
+        try:
+            mode = os.stat(path).st_mode  # noqa: PTH116 (finding a layout asks hundreds of times)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return "a link to nothing" if os.path.islink(path) else "missing"  # noqa: PTH114
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                return "a link to nothing"
+            raise
+        if stat.S_ISREG(mode):
             return "file"
-        if local.is_dir():
-            return "folder"
-        if local.exists():
-            return "not a plain file"
-        return "a link to nothing" if local.is_symlink() else "missing"
+        return "folder" if stat.S_ISDIR(mode) else "not a plain file"
 
     def stamp(self, path: str) -> Stamp:
         status = Path(path).stat()
