@@ -101,7 +101,12 @@ class History:
 
     def send(self, method, path, **body):
         url = f"{self.url}/api/{path}"
-        return httpx.request(method, url, json=body or None, timeout=60, trust_env=False)
+
+        def answered():  # a busy SQLite gives 503, which Prefect's own client retries too
+            reply = httpx.request(method, url, json=body or None, timeout=60, trust_env=False)
+            return reply.status_code != httpx.codes.SERVICE_UNAVAILABLE and reply
+
+        return eventually(answered)
 
     def story(self, run, last="Finished"):
         """The run's log, once the server has its last line."""
@@ -113,8 +118,7 @@ class History:
         return eventually(whole)
 
     def ask(self, kind, **query):
-        reply = httpx.post(f"{self.url}/api/{kind}/filter", json=query, timeout=60, trust_env=False)
-        return reply.raise_for_status().json()
+        return self.send("POST", f"{kind}/filter", **query).raise_for_status().json()
 
     def flow_runs(self):
         """Newest first."""

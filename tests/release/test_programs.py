@@ -72,6 +72,8 @@ def assert_still_there(then, now, place="the result"):
         for key, value in then.items():
             assert key in now, f"{place} has lost {key}"
             assert_still_there(value, now[key], f"{place}.{key}")
+    elif place.endswith(".revision"):  # which says what release wrote a manifest
+        assert now >= then, place
     elif isinstance(then, list):
         for number, (before, after) in enumerate(zip(then, now, strict=True)):
             assert_still_there(before, after, f"{place}[{number}]")
