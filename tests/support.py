@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from tests import models
 
+# Seeded tests draw one in so many of their random cases. CI sets it, to stay within its time.
+SPREAD = int(os.environ.get("SPREAD", "1"))
 WEIGHTS = "model.safetensors"
 RANK = "release/mp_rank_{}/model_optim_rng.pt"
 DECODER = {

@@ -47,7 +47,7 @@ def test_no_bit_of_a_zips_directory_can_swap_its_members(tmp_path, crcs):
     field = original.index(struct.pack("<I", one) + b"pytorch_model/data/1", start)
     support.overwrite(path, field, struct.pack("<I", other))
     assert "data/1 is not where its directory says" in refusal(path, tmp_path)
-    for bit in range(8 * start, 8 * len(original)):
+    for bit in range(8 * start, 8 * len(original), support.SPREAD):
         path.write_bytes(original)
         flip(path, bit)
         try:

@@ -35,6 +35,7 @@ except ckptflow.CkptflowError:
     refused = True
 for varying in ("created", "versions", "files", "launch_flags", "notes", "warnings"):
     done.manifest[varying] = type(done.manifest[varying]).__name__
+done.manifest.pop("working_folder", None)  # each release runs in its own
 del done.manifest["verification"]["logits"]["max_difference"]
 print(json.dumps({
     "opened": [opened.layout, opened.family, opened.shapes, opened.fingerprint()],

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models
+from tests import models, support
 
 pytestmark = pytest.mark.megatron
 
@@ -68,7 +68,7 @@ def random_layout(draw, config):
     return draw.choice(layouts)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(60 // support.SPREAD))
 def test_hf_to_a_to_b_to_hf(seed, tmp_path):
     draw = random.Random(seed)
     model = random_model(draw)
