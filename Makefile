@@ -29,9 +29,9 @@ test-flows: .venv/installed-dev
 test-megatron: .venv/installed-dev
 	$(BIN)/python -m pytest -m megatron --numprocesses $(WORKERS) --dist loadfile
 
-# Seeded damage to headers, configs and shards.
+# Seeded damage to headers, configs and shards. test-trainers has the shards that need a trainer.
 test-mutations: .venv/installed-dev
-	$(BIN)/python -m pytest -m mutations --numprocesses $(WORKERS)
+	$(BIN)/python -m pytest -m 'mutations and not trainers' --numprocesses $(WORKERS)
 
 # Megatron built from Transformer Engine's classes, in two releases of megatron-core.
 test-te: .venv/installed-dev .judges/installed
