@@ -107,6 +107,10 @@ def _final_run(reader: Reader, matrix: Tensor, at_least: int) -> tuple[int, bool
             start = first + int(unlike[-1]) + 1
             break
         start = first
+    if not last.any() and start > at_least:
+        # Megatron adds zeros after the mean rows of a torch_dist that it loads at a higher TP.
+        earlier_start, is_mean = _final_run(reader, narrow(matrix, 0, 0, start), at_least)
+        return (earlier_start if is_mean else start), True
     is_filler = not last.any() or (
         start > 0
         and np.array_equal(last, reader.read(padding_rows(narrow(matrix, 0, 0, start), 1)))

@@ -47,6 +47,14 @@ def test_padding_is_recognised_with_no_record_of_the_vocabulary(tokens, tmp_path
     models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(source))
 
 
+def test_zeros_that_megatron_adds_after_the_mean_rows_are_padding_too(hf_model, tmp_path):
+    run = support.as_trained(hf_model(), tmp_path / "run", tp=2)
+    second_rank = run / support.RANK.format("01")
+    support.edit_weights(second_rank, lambda held: [held["model"][k].zero_() for k in MATRICES])
+    back = support.convert(run, tmp_path, "hf", base=hf_model())
+    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(hf_model()))
+
+
 @pytest.mark.parametrize("layout", ["hf", "hf_bin"])
 def test_the_embedding_is_not_read_again(layout, tmp_path, monkeypatch):
     facts = support.DECODER | {"vocab_size": 50_001}
