@@ -166,7 +166,10 @@ class Conversion:
         told = replace(manifest, **self._scope_of_verdict())
         # What we know today of an earlier release's output is told, and not written into it.
         kept = told if manifest.revision >= manifests.REVISION else manifest
-        if kept != manifests.read_manifest(self.folder):
+        stored = manifests.read_manifest(self.folder)
+        if kept is manifest and stored.launch_flags[:1] == manifest.launch_flags[:1]:  # not moved
+            kept = replace(manifest, launch_flags=stored.launch_flags)
+        if kept != stored:
             self.destination.replace_file(MANIFEST, manifests.manifest_bytes(kept))
         if lacks := earlier.compare(self.folder, manifest, self.plan)[1]:
             return replace(told, warnings=[*told.warnings, earlier.advice(lacks)])

@@ -143,13 +143,6 @@ class OpenAIClip(Layout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Clip)
-        # transformers pools the text at that token, or for the legacy id 2 as OpenAI's code does.
-        end = description.attachments.hf_config.get("eos_token_id")
-        if arch.text_num_layers and type(end) is int and end != 2 and end < arch.vocab_size - 1:
-            raise CkptflowError(
-                "target=openai_clip pools the text at its highest token id, and "
-                f"{description.path} at eos_token_id={end}. Use target=hf."
-            )
         config: dict[str, Any] = {
             "embed_dim": arch.embed_size,
             "quick_gelu": arch.activation == "quick_gelu",

@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.families import Decoder
 from ckptflow.families.base import Facts
-from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import SIDECAR, Description
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
@@ -46,13 +47,26 @@ def sidecar_bytes(description: Description) -> bytes:
     facts = {
         name: v for name, v in description.arch.facts().items() if name not in description.unstated
     }
-    has_own_config = LAYOUTS[description.layout].source == "hf"
     sidecar = Sidecar(
         layout=description.layout,
         family=description.arch.family,
         architecture=facts,
         hf_config=description.attachments.hf_config,
-        whole_config={} if has_own_config else description.attachments.whole_config,
+        whole_config=_config_to_keep(description),
         random_weights=description.attachments.random_weights,
     )
     return json_bytes(msgspec.to_builtins(sidecar))
+
+
+def _config_to_keep(description: Description) -> dict[str, Any]:
+    """Return the source's config.json in a form that no earlier Hugging Face output changes."""
+    config = description.attachments.whole_config
+    if LAYOUTS[description.layout].source == "hf":  # which has the file itself
+        return {}
+    if (
+        config
+        and isinstance(description.arch, Decoder)
+        and description.original_config_text != "{}"
+    ):
+        config = hf.output_config(description)
+    return {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}

@@ -48,7 +48,7 @@ def contents_of(path: Place) -> Contents | None:
         return Contents(None) if path.suffix in WEIGHT_SUFFIXES else None
     if head.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
         return Contents(None, other_format=True)
-    is_pickle = head.startswith(b"\x80")
+    is_pickle = head.startswith(b"\x80") and _TORCH_PICKLE_MAGIC not in head[:32]
     is_placeholder = path.suffix in WEIGHT_SUFFIXES and (not head or head.startswith(_LFS_POINTER))
     if is_placeholder or path.name.endswith(_ARCHIVES) or (is_pickle and b"numpy" in head):
         return Contents(None, other_format=True)

@@ -130,8 +130,11 @@ def test_each_key_of_clip_is_converted_or_refused(tmp_path, encoder):
     for change, own in changed_configs(config_class, saved[encoder]):
         (source / "config.json").write_text(json.dumps(config := saved | {encoder: own}))
         try:
-            ckptflow.convert(source, middle, "openai_clip", verify="none")
+            done = ckptflow.convert(source, middle, "openai_clip", verify="none")
         except ckptflow.CkptflowError:
+            continue
+        if "eos_token_id" in change and "pool" in str(done.manifest["warnings"]):
+            shutil.rmtree(middle)  # OpenAI's code has one way to pool, as the warning says
             continue
         expected = clip_logits(config, weights)
         found = clip_logits(config_on_the_way_back(middle), weights)
