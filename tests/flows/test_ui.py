@@ -104,7 +104,7 @@ def test_the_run_form_takes_a_job_as_the_manual_writes_it(alone):
             json.dumps({"source.path": "model", "target.tp": 2, "target": "meta"})
         )
         page.get_by_role("button", name="Submit").click()
-        eventually((alone.folder / "outputs/model/meta_tp2/consolidated.01.pth").exists, 60)
+        eventually((alone.folder / "outputs/model/meta_tp2/consolidated.01.pth").exists)
 
 
 def test_a_second_ui_and_a_taken_port_are_refused(shell, alone, history):

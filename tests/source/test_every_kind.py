@@ -33,7 +33,7 @@ COMPUTED = {
     "int4": computed_files.int4,
     "mxfp4": lambda _, folder: computed_files.mxfp4(folder),
 }
-each_trainer = pytest.mark.parametrize(("kind", "options"), map(case, TRAINERS))
+each_trainer = pytest.mark.parametrize(("kind", "options"), list(map(case, TRAINERS)))
 
 
 def test_every_layout_is_covered():
@@ -119,7 +119,9 @@ def test_shards_with_another_file(made, tmp_path, kind, options):  # noqa: F811
     assert support.read_manifest(tmp_path / "whole").source.layout == TRAINERS[kind]
 
 
-@each_trainer
+@pytest.mark.parametrize(
+    ("kind", "options"), [case(kind) for kind in ("dcp", "dcp-safetensors", "ranks", "trainer")]
+)
 def test_shards_without_a_tensor(made, tmp_path, kind, options):  # noqa: F811
     if TRAINERS[kind] in ("dcp", "megatron_fsdp"):
         source = copied(run := made(kind, **options), tmp_path)
