@@ -120,7 +120,7 @@ def test_shards_with_another_file(made, tmp_path, kind, options):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [case(kind) for kind in ("dcp", "dcp-safetensors", "ranks", "trainer")]
+    ("kind", "options"), [case(kind) for kind in TRAINERS if kind not in ("titan", "verl")]
 )
 def test_shards_without_a_tensor(made, tmp_path, kind, options):  # noqa: F811
     if TRAINERS[kind] in ("dcp", "megatron_fsdp"):
