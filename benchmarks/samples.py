@@ -26,8 +26,11 @@ def _llama(folder: Path, layers: int = 6) -> Path:
     return folder
 
 
-def _mixtral(folder: Path, facts: str) -> Path:
-    keys = [f"model.{fact}" for fact in f"model_type=mixtral experts_per_token=8 {facts}".split()]
+def _mixtral(folder: Path, settings: str) -> Path:
+    keys = [
+        f"model.{setting}"
+        for setting in f"model_type=mixtral experts_per_token=8 {settings}".split()
+    ]
     measure(flows("sample", "model=tiny", *keys, f"output.path={folder}"))
     return folder
 
@@ -128,8 +131,8 @@ def experts(work: Path, options: Options) -> None:
 def deepseek(work: Path, options: Options) -> None:
     """The real widths, with one dense layer, one layer of 32 experts and the MTP layer."""
     source, output = work / "deepseek", work / "out"
-    facts = ("model.num_layers=2", "model.dense_layers=1", "model.num_experts=32")
-    measure(flows("sample", "model=deepseek_v3", *facts, f"output.path={source}"))
+    settings = ("model.num_layers=2", "model.dense_layers=1", "model.num_experts=32")
+    measure(flows("sample", "model=deepseek_v3", *settings, f"output.path={source}"))
     split = ("target=megatron", "target.tp=2", "target.ep=8", "target.etp=1")
     commands = _copies(source, output) | {
         "to megatron_dist": (source, convert(source, output, "target=megatron_dist")),

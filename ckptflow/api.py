@@ -18,7 +18,7 @@ from ckptflow.base.units import count, show_size
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
 from ckptflow.checks.published import verify_folder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
@@ -41,9 +41,9 @@ class OpenCheckpoint:
         self._source, model = source, conversion.read(source)
         self._model, self._tensors = model, canonical(model)
         self.layout: str = model.description.layout
-        self.family: str = model.description.arch.family
-        facts = model.description.arch.facts()
-        self.architecture: Facts = facts | dict.fromkeys(model.description.unstated)
+        self.family: str = model.description.arch.category
+        settings = model.description.arch.settings
+        self.architecture: Settings = settings | dict.fromkeys(model.description.missing_settings)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def __repr__(self) -> str:
@@ -67,7 +67,7 @@ class OpenCheckpoint:
         """A Hugging Face model's own keys, which go on working once its family is known."""
         if not self.layout.startswith("hf"):
             return {}
-        raw = replace(self._source, treat_as=RAW, facts={}, override={}, skip=())
+        raw = replace(self._source, treat_as=RAW, settings={}, override={}, skip=())
         return conversion.read(raw).tensors
 
     def fingerprint(self) -> str:
@@ -142,16 +142,16 @@ def _listed(names: Sequence[str]) -> tuple[str, ...]:
 
 def _source(
     path: PathLike,
-    facts: Facts | None,
+    settings: Settings | None,
     base: PathLike | None,
     skip: Sequence[str],
     ignore: Sequence[str],
-    override: Facts | None,
+    override: Settings | None,
     **others: Any,
 ) -> Source:
     return Source(
         path=os.fspath(path),
-        facts=facts or {},
+        settings=settings or {},
         base=_text(base),
         skip=_listed(skip),
         ignore=_listed(ignore),
@@ -167,12 +167,12 @@ def read_model(source: Source) -> Model:
 def open_checkpoint(
     path: PathLike,
     *,
-    model: Facts | None = None,
+    model: Settings | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
     ignore: Sequence[str] = (),
     treat_as: str | None = None,
-    override: Facts | None = None,
+    override: Settings | None = None,
     dequantize: bool = False,
     stream: bool = False,
 ) -> OpenCheckpoint:
@@ -185,12 +185,12 @@ def diff(
     a: PathLike,
     b: PathLike,
     *,
-    model: Facts | None = None,
+    model: Settings | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
     ignore: Sequence[str] = (),
     treat_as: str | None = None,
-    override: Facts | None = None,
+    override: Settings | None = None,
     dequantize: bool = False,
     stream: bool = False,
     tolerance: float | None = None,
@@ -218,13 +218,13 @@ def convert(
     output: PathLike,
     target: str = "hf",
     *,
-    model: Facts | None = None,
+    model: Settings | None = None,
     base: PathLike | None = None,
     tokenizer: PathLike | None = None,
     skip: Sequence[str] = (),
     ignore: Sequence[str] = (),
     treat_as: str | None = None,
-    override: Facts | None = None,
+    override: Settings | None = None,
     dequantize: bool = False,
     stream: bool = False,
     replica_tolerance: float = REPLICA_TOLERANCE,
@@ -234,7 +234,7 @@ def convert(
     dry_run: bool = False,
     workers: int | None = None,
     progress: Callable[[str, int, int], object] | None = None,
-    **settings: Any,
+    **target_settings: Any,
 ) -> Any:
     """A ``Converted``, or of a dry run a ``Planned``. ``settings`` are the ``target.*`` keys."""
     if workers is not None and (type(workers) is not int or workers < 1):
@@ -253,7 +253,7 @@ def convert(
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )
-    chosen = make_target(target, **settings)
+    chosen = make_target(target, **target_settings)
     request = Request(
         source=origin,
         target=chosen,
@@ -262,7 +262,7 @@ def convert(
         verify=verify,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),
     )
-    for internal in ("base_hub", "opaque", "resharding", "target_dtype", "unfetched"):
+    for internal in ("base_hub", "keep_source_keys", "resharding", "target_dtype", "unfetched"):
         del request.config["source"][internal]
     if dry_run:
         planned = conversion.dry_run(request)

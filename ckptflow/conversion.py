@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
-from ckptflow.base.runner import Job, Runner
+from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import far_apart
-from ckptflow.checks import earlier, loading, logits, published, read_back
+from ckptflow.checks import loading, logits, published, read_back
 from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
-from ckptflow.families import Opaque
+from ckptflow.compat import outputs as earlier_outputs
+from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
@@ -25,7 +26,7 @@ from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verific
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
-from ckptflow.source.load import load_as_its_family
+from ckptflow.source.load import load_with_architecture
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, user_place
@@ -47,7 +48,7 @@ class Outcome(NamedTuple):
 def convert(
     request: Request, runner: Runner, before_writing: Callable[[Plan], None] = lambda _: None
 ) -> Outcome:
-    request = for_its_target(request)
+    request = adapt_source_to_target(request)
     if hub.is_remote(request.source):
         request = replace(request, source=runner.call(steps.fetch, request.source))
     conversion = Conversion(request, runner, read(request.source, runner))
@@ -55,7 +56,7 @@ def convert(
         if manifest := conversion.confirm():
             return Outcome(conversion.folder, manifest, True)
         before_writing(conversion.plan)
-        return Outcome(conversion.folder, conversion.carry_out(), False)
+        return Outcome(conversion.folder, conversion.execute(), False)
 
 
 def read(source: Source, runner: Runner | None = None) -> Model:
@@ -63,13 +64,13 @@ def read(source: Source, runner: Runner | None = None) -> Model:
     return runner.call(steps.rename, runner.call(steps.load, source))
 
 
-def for_its_target(request: Request) -> Request:
+def adapt_source_to_target(request: Request) -> Request:
     """The request, with its source told what the target allows and what an earlier run did."""
     source = replace(
         request.source,
         target_dtype=request.target.dtype,
-        resharding=LAYOUTS[request.target.layout].source == "hf",
-        opaque=_was_written_opaque(request),
+        resharding=LAYOUTS[request.target.layout].group == "hf",
+        keep_source_keys=_was_written_opaque(request),
     )
     return replace(request, source=source)
 
@@ -78,7 +79,7 @@ def _was_written_opaque(request: Request) -> bool:
     """A model that was re-sharded as opaque stays so, even if its family has been added since."""
     output, source = user_place(request.output), request.source
     output.storage.forget()
-    if source.facts or source.override or source.skip or not (output / MANIFEST).is_file():
+    if source.settings or source.override or source.skip or not (output / MANIFEST).is_file():
         return False
     if request.overwrite:  # then it may hold any other model
         try:
@@ -88,7 +89,7 @@ def _was_written_opaque(request: Request) -> bool:
         if Place(earlier_source.path).resolve() != user_place(source.path).resolve():
             return False
     record = read_sidecar(output)
-    return (record.family, record.layout) == (Opaque.family, request.target.layout)
+    return (record.family, record.layout) == (Unsupported.category, request.target.layout)
 
 
 def output_folder(request: Request, source: Description) -> Place:
@@ -96,12 +97,14 @@ def output_folder(request: Request, source: Description) -> Place:
     if request.verify == "load":
         loading.require_loadable(request.target.layout)
     if request.verify == "logits":
-        known = load_as_its_family(request.source) if isinstance(source.arch, Opaque) else None
+        known = (
+            load_with_architecture(request.source) if isinstance(source.arch, Unsupported) else None
+        )
         logits.require_runnable(known.description if known else source)
     folder = require_utf8(user_place(_with_iteration(request.output, source)).resolve())
     own = Place(source.path)
-    side_files = (file.path for file in source.attachments.side_files.values() if file.path)
-    in_use = [own, *map(Place, source.files), *map(Place, side_files)]
+    extra_files = (file.path for file in source.attachments.extra_files.values() if file.path)
+    in_use = [own, *map(Place, source.files), *map(Place, extra_files)]
     holds_source = any(
         p.is_relative_to(folder) or p.resolve().is_relative_to(folder) for p in in_use
     )
@@ -126,7 +129,7 @@ def _with_iteration(output: str, source: Description) -> str:
 
 def dry_run(request: Request) -> "Conversion":
     """The plan alone. It writes nothing, and downloads no weights."""
-    source = hub.fetch(replace(for_its_target(request).source, stream=True))
+    source = hub.fetch(replace(adapt_source_to_target(request).source, stream=True))
     return Conversion(replace(request, source=source), Runner(), read(source))
 
 
@@ -171,11 +174,11 @@ class Conversion:
             kept = replace(manifest, launch_flags=stored.launch_flags)
         if kept != stored:
             self.destination.replace_file(MANIFEST, manifests.manifest_bytes(kept))
-        if lacks := earlier.compare(self.folder, manifest, self.plan)[1]:
-            return replace(told, warnings=[*told.warnings, earlier.advice(lacks)])
+        if lacks := earlier_outputs.compare(self.folder, manifest, self.plan)[1]:
+            return replace(told, warnings=[*told.warnings, earlier_outputs.advice(lacks)])
         return told
 
-    def carry_out(self) -> Manifest:
+    def execute(self) -> Manifest:
         drift = self.runner.call(
             steps.check_source, self.model, self.request.source, self.runner.tick
         )
@@ -222,8 +225,8 @@ class Conversion:
         lanes = None if runner.across_hosts else runner.workers
         shares, others = read_back.shares(folder, sizes, unknown, lanes, request.slab_bytes // 4)
         groups = digest_groups(others, 2 * request.slab_bytes)
-        jobs = [Job(steps.checksum, (folder, share), share.nbytes, read) for share in shares]
-        jobs += [Job(steps.digest, (g,), sum(t.nbytes for t in g), read) for g in groups]
+        jobs = [WorkItem(steps.checksum, (folder, share), share.nbytes, read) for share in shares]
+        jobs += [WorkItem(steps.digest, (g,), sum(t.nbytes for t in g), read) for g in groups]
         results = runner.map("verify" if comparison else "checksum", jobs)
         sums, digests = results[: len(shares)], results[len(shares) :]
         files = {name: file for each in sums for name, file in each.files.items()}
@@ -258,7 +261,7 @@ class Conversion:
             config_changes=self.plan.config_changes,
             launch_flags=self.launch_flags,
             left_out=self.plan.left_out,
-            left_behind=source.attachments.left_behind,
+            not_copied=source.attachments.not_copied,
             notes=output.notes,
             warnings=output.warnings + drift_warnings(drift) + warnings,
             files={},
@@ -275,14 +278,14 @@ class Conversion:
             "completeness_unchecked": source.completeness_unchecked,
             "not_read": source.not_read,
             "file_roles": source.file_roles,
-            "fact_origins": source.origins,
+            "setting_origins": source.origins,
         }
 
     def _publish(
         self, staging: Place, manifest: Manifest, files: dict[str, FileRecord]
     ) -> Manifest:
         require_unchanged(self.plan.source.files)
-        for name, file in self.plan.output.attachments.side_files.items():
+        for name, file in self.plan.output.attachments.extra_files.items():
             if file.sha256 and file.sha256 != files[name].sha256:
                 raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
         write_small(staging / SUMS, manifests.sums_bytes(files))

@@ -6,22 +6,26 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner
 from ckptflow.checks import published
 from ckptflow.conversion import Conversion, Outcome
-from ckptflow.families.base import Architecture, Facts
+from ckptflow.families.base import Architecture, Settings
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Attachments, Description, Model
 from ckptflow.output.settings import Request, Target
-from ckptflow.source.facts import build
+from ckptflow.source.resolve import build
 from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import Noise, Shape, Tensor
 
 
-def random_model(facts: Facts, target: Target, seed: int = 0) -> Model:
+def random_model(settings: Settings, target: Target, seed: int = 0) -> Model:
     """``target.dtype`` is the dtype of the weights."""
     layout = LAYOUTS[target.layout]
-    fitting = [family for family in layout.families if facts.keys() <= family.fact_types().keys()]
+    fitting = [
+        family
+        for family in layout.architectures
+        if settings.keys() <= family.setting_types().keys()
+    ]
     if not fitting:
-        raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(facts)}.")
-    arch = build(fitting[0], facts, "the preset")
+        raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(settings)}.")
+    arch = build(fitting[0], settings, "the preset")
     ties = arch.ties()
     tensors = {
         name: _noise(arch, ties.get(name, name), shape, target.dtype, seed)
@@ -59,4 +63,4 @@ def write_sample(
                 f"{conversion.folder} holds a conversion. Set output.overwrite=true to replace it "
                 "with random weights, or choose another output.path."
             )
-        return Outcome(conversion.folder, conversion.carry_out(), False)
+        return Outcome(conversion.folder, conversion.execute(), False)

@@ -10,14 +10,14 @@ from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
 from ckptflow.checks.read_back import checksum
 from ckptflow.checks.source import check_source
-from ckptflow.families import Opaque
+from ckptflow.families import Unsupported
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.manifest import Verification
 from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
 from ckptflow.output.slabs import Receipt, save, write_the_rest
 from ckptflow.source.hub import fetch
-from ckptflow.source.load import load, load_as_its_family
+from ckptflow.source.load import load, load_with_architecture
 from ckptflow.source.rename import permute_heads, rename
 from ckptflow.source.settings import Source
 from ckptflow.storage import Destination, Place
@@ -50,8 +50,8 @@ def verify(
     output = exact.read_output(Place(folder))[0]
     if request.verify == "load":
         return replace(verification, level="load", loaded_as=loading.check_load(output))
-    if isinstance(output.description.arch, Opaque):
-        output = load_as_its_family(Source(path=folder))
-    source = load_as_its_family(request.source)
+    if isinstance(output.description.arch, Unsupported):
+        output = load_with_architecture(Source(path=folder))
+    source = load_with_architecture(request.source)
     figures = logits.check_logits(source, output, request.target.dtype, tick)
     return replace(verification, level="logits", logits=figures)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import inspect
 
-from ckptflow.families import ARCHITECTURES, Opaque
+from ckptflow.families import ARCHITECTURES, Unsupported
 from ckptflow.source.settings import REPLICA_TOLERANCE
 
 
@@ -17,11 +17,11 @@ def _plain_type(kind: inspect.Type) -> type:
 
 
 # Every field of every family is a model.* key, so a new family needs no change here.
-FACTS = {
+MODEL_KEYS = {
     name: _plain_type(inspect.type_info(kind))
     for family in ARCHITECTURES.values()
-    if family is not Opaque
-    for name, kind in family.fact_types().items()
+    if family is not Unsupported
+    for name, kind in family.setting_types().items()
 }
 
 
@@ -37,7 +37,7 @@ class Preset:
 
 ModelConfig = make_dataclass(
     "ModelConfig",
-    [(name, kind | None, field(default=None)) for name, kind in FACTS.items()],
+    [(name, kind | None, field(default=None)) for name, kind in MODEL_KEYS.items()],
     bases=(Preset,),
 )
 

@@ -43,9 +43,10 @@ Every key is in docs/configuration.md.
 
 from omegaconf import OmegaConf
 
-from flows.cli import command, config, results, running, terminal
+from flows.cli import command, config, results, terminal
 from flows.cli.results import Result
 from flows.cli.typed_paths import escaped
+from flows.history import converting
 
 
 def convert() -> int:
@@ -63,7 +64,7 @@ def convert() -> int:
         if not arguments.json:
             print("---\n".join(OmegaConf.to_yaml(escaped(each)) for each in configs), end="")
         return 0
-    running.convert_each(jobs := list(map(Result, configs)))
+    converting.convert_each(jobs := list(map(Result, configs)))
     return results.conclude(jobs, several=arguments.multirun)
 
 

@@ -17,7 +17,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
 from ckptflow.layouts import LAYOUTS
-from ckptflow.layouts.checkpoint import MANIFEST, Description, Model, lacking_facts
+from ckptflow.layouts.checkpoint import MANIFEST, Description, Model, missing_settings_message
 from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.output.outline import targets_of, valid_sizes, valid_tp_sizes
 from ckptflow.report import words
@@ -42,9 +42,9 @@ def describe(model: Model) -> dict[str, Any]:
     return {
         "path": description.path,
         "layout": description.layout,
-        "family": description.arch.family,
-        "architecture": description.arch.facts() | dict.fromkeys(description.unstated),
-        "unstated": description.unstated,
+        "family": description.arch.category,
+        "architecture": description.arch.settings | dict.fromkeys(description.missing_settings),
+        "unstated": description.missing_settings,
         "assumptions": description.assumptions,
         "parallel": {
             name: getattr(description.options, name) for name in ("tp", "pp", "vpp", "ep")
@@ -102,10 +102,18 @@ def inspect() -> int:
             found["fingerprint"] = fingerprint(model, tick)
     made = _manifest_beside(description)
     terminal.answer(found | {"provenance": made and _provenance(made), "error": None})
-    neutral = description.arch.neutral_facts()
+    neutral = description.arch.neutral_settings()
     stated = [(k, v) for k, v in found["architecture"].items() if v != neutral.get(k)]
-    lacking = [lacking_facts("It", description.unstated, {})] if description.unstated else []
-    no_family = [f"No known family: {description.no_family}."] if description.no_family else []
+    lacking = (
+        [missing_settings_message("It", description.missing_settings, {})]
+        if description.missing_settings
+        else []
+    )
+    unsupported_reason = (
+        [f"No known family: {description.unsupported_reason}."]
+        if description.unsupported_reason
+        else []
+    )
     on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"
     lines = [
         ("Checkpoint", words.source_text(description)),
@@ -125,7 +133,7 @@ def inspect() -> int:
         *(words.provenance(made) if made else []),
         *([("Fingerprint", found["fingerprint"])] if arguments.fingerprint else []),
     ]
-    notes, warnings = no_family + description.notes, description.warnings + lacking
+    notes, warnings = unsupported_reason + description.notes, description.warnings + lacking
     terminal.show(
         lines + words.remarks(notes, warnings, [], description.attachments.random_weights)
     )

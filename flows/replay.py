@@ -14,9 +14,10 @@ from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.source import hub
 from ckptflow.storage import Place, existing_place, short_path
 from ckptflow.stores.runs import step_holding
-from flows.cli import batches, command, config, results, running, terminal, typed_paths
+from flows.cli import batches, command, config, results, terminal, typed_paths
 from flows.cli.job import as_a_name
 from flows.cli.results import Result
+from flows.history import converting
 
 
 def _mapping(holder: dict[str, Any], key: str) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def replay() -> int:
     }
     overrides = _as_overrides(keys | {"output.path": as_a_name(str(folder))}, folder / MANIFEST)
     result = Result(config.compose([*overrides, *arguments.overrides], arguments.config_dir))
-    running.convert_each([result])
+    converting.convert_each([result])
     if result.outcome:
         then, now = (
             {n: f.sha256 for n, f in m.files.items()} for m in (manifest, result.outcome.manifest)

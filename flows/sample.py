@@ -13,7 +13,7 @@ from ckptflow.report import words
 from ckptflow.sample import random_model, write_sample
 from ckptflow.storage import short_path
 from flows.cli import command, config, terminal
-from flows.cli.job import facts_in, preset_folder
+from flows.cli.job import model_settings_in, preset_folder
 
 
 def sample() -> int:
@@ -27,7 +27,7 @@ def sample() -> int:
             f"Choose a preset with model=NAME, from {' '.join(choices.split()[1:])}."
         )
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
-    weights = random_model(facts_in(model), target)
+    weights = random_model(model_settings_in(model), target)
     path = output["path"] or str(preset_folder(model["name"]))
     runner = Runner(progress=terminal.Progress)
     folder, manifest, _ = write_sample(weights, target, path, output["overwrite"], runner)

@@ -12,7 +12,7 @@ from prefect import artifacts
 
 from ckptflow.base.text import printable
 from ckptflow.base.units import show_size
-from ckptflow.families.base import kind_of
+from ckptflow.families.base import name_pattern
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Description
 from ckptflow.output.manifest import Manifest
@@ -90,22 +90,22 @@ def _fitted(text: str) -> str:
 def _keys_by_kind(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
     for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
-        for kind in {kind_of(part.name) for part in entry.parts} - keys.keys():
-            keys[kind] = kind_of(re.sub(r"^model\d*/", "", entry.key))
+        for kind in {name_pattern(part.name) for part in entry.boxes} - keys.keys():
+            keys[kind] = name_pattern(re.sub(r"^model\d*/", "", entry.key))
     return keys
 
 
 def describe_plan(plan: Plan) -> None:
     before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.output)
     shapes = plan.source.arch.shapes()
-    example = {kind_of(name): shape for name, shape in shapes.items()}
+    example = {name_pattern(name): shape for name, shape in shapes.items()}
     rows = [
         [
             f"{kind} {list(example[kind])} x{count}",
             f"from {before[kind]}",
             f"to {after[kind]}" if kind in after else "left out",
         ]
-        for kind, count in Counter(map(kind_of, shapes)).items()
+        for kind, count in Counter(map(name_pattern, shapes)).items()
     ]
     layouts = f"{plan.source.layout} to {plan.output.layout}"
     _markdown(listing(rows), "name-mapping", f"Each kind of tensor, from {layouts}")

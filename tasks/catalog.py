@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 import ckptflow
 from ckptflow import steps
 from ckptflow.base.encoding import digest_of, json_pieces
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.families import ARCHITECTURES
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.source.locate import locate
@@ -46,7 +46,9 @@ class Call:
         return msgspec.json.decode(
             zlib_ng.decompress(base64.b64decode(returned)),
             type=get_type_hints(self.step)["return"],
-            dec_hook=lambda _, facts: msgspec.convert(facts, ARCHITECTURES[facts["family"]]),
+            dec_hook=lambda _, settings: msgspec.convert(
+                settings, ARCHITECTURES[settings["category"]]
+            ),
         )
 
 
@@ -80,7 +82,7 @@ def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
 
 def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
     error = state.result(raise_on_failure=False)
-    return isinstance(error, BaseException) and can_pass(error)
+    return isinstance(error, BaseException) and is_retryable(error)
 
 
 @cache

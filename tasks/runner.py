@@ -9,7 +9,7 @@ from prefect import Task
 from prefect.futures import as_completed, wait
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from ckptflow.base.runner import Job, Progress, Runner
+from ckptflow.base.runner import Progress, Runner, WorkItem
 from ckptflow.base.threads import cores
 from conf.schema import RunnerConfig
 from tasks import logs, meter
@@ -69,7 +69,9 @@ class PrefectRunner(Runner):
             if not self.started[name]:
                 self._task(recorded, name, name=name)(wait_for=self._latest)
 
-    def map(self, label: str, jobs: list[Job], waves: list[list[int]] | None = None) -> list[Any]:
+    def map(
+        self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
+    ) -> list[Any]:
         total, finished, reused = sum(job.nbytes for job in jobs) or 1, 0, 0
         record, results, returned = ProgressRecord(label, total), {}, []
         with self.progress(label, total) as tick, meter.heard_by(tick):
@@ -92,7 +94,7 @@ class PrefectRunner(Runner):
         return [results[number] for number in range(len(jobs))]
 
     def _finished(
-        self, jobs: list[Job], numbers: list[int], refresh: bool = False
+        self, jobs: list[WorkItem], numbers: list[int], refresh: bool = False
     ) -> Iterator[tuple[int, Any, str, bool]]:
         """Each job's number, its result, what its task returned, and whether that was cached."""
         running: dict[Any, tuple[int, Call]] = {}

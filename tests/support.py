@@ -56,9 +56,9 @@ TARGETS = {
 }
 
 
-def write_sample(folder, facts, layout="hf", dtype="float32", **settings):
+def write_sample(folder, model_settings, layout="hf", dtype="float32", **settings):
     target = make_target(layout, dtype=dtype, **settings)
-    model = sample.random_model(facts, target)
+    model = sample.random_model(model_settings, target)
     return Path(sample.write_sample(model, target, str(folder), False, Runner()).path)
 
 
@@ -81,8 +81,8 @@ def planned(model, target, **settings):
     return conversion.Conversion(request, Runner(), model).plan
 
 
-def fingerprint(path, **facts):
-    return ckptflow.open_checkpoint(path, model=facts).fingerprint()
+def fingerprint(path, **model_settings):
+    return ckptflow.open_checkpoint(path, model=model_settings).fingerprint()
 
 
 def as_foreign(folder):

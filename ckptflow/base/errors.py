@@ -42,7 +42,7 @@ class StoppedError(CkptflowError):
     """The run was cancelled or paused, or another of its tasks failed."""
 
 
-def can_pass(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     """Whether trying again may help."""
     if isinstance(error, OSError):
         return error.errno not in _LASTING

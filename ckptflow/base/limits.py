@@ -14,7 +14,7 @@ ELEMENTS = 1 << 40
 AXIS = 1 << 22
 REPEATS = 4096
 RANKS = 1 << 16
-SIDE_FILES = 1000  # in one subfolder
+EXTRA_FILES = 1000  # in one subfolder
 
 
 def enforce(what: str, value: int, limit: int) -> None:

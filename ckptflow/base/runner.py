@@ -19,7 +19,7 @@ def no_tick(_: int) -> None:
     pass
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     """One of many calls that may run side by side."""
 
     step: Callable[..., Any]
@@ -40,7 +40,9 @@ class Runner:
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
         return step(*arguments)
 
-    def map(self, label: str, jobs: list[Job], waves: list[list[int]] | None = None) -> list[Any]:
+    def map(
+        self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
+    ) -> list[Any]:
         """The jobs' results. ``waves`` number them; each begins when the one before has ended."""
         results: dict[int, Any] = {}
         with self.progress(label, sum(job.nbytes for job in jobs)) as tick:

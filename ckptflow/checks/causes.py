@@ -6,7 +6,7 @@ import xxhash
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.checks.fingerprint import digest_all
-from ckptflow.families.base import Architecture, kind_of
+from ckptflow.families.base import Architecture, name_pattern
 from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.dtypes import FLOATS, as_bytes
 from ckptflow.tensors.recipes import Tensor, cast, rotary
@@ -41,7 +41,7 @@ def diagnose(
     # A converter makes one mistake in every layer, so the first tensor of each kind is enough.
     examples: dict[str, str] = {}
     for name in (n for n in unexplained if n not in moved and a[n].shape):
-        examples.setdefault(kind_of(name), name)
+        examples.setdefault(name_pattern(name), name)
     return causes + _moved_rows(a, b, list(examples.values()), arch.rotary_tensors())
 
 
@@ -60,8 +60,8 @@ def _moved_tensors(pairs: dict[str, tuple[Tensor, Tensor]], known: Digests) -> d
         }
     except CkptflowError:  # a value does not fit the narrower dtype
         return {}
-    homes = {(kind_of(name), digests[ours]): name for name, (ours, _) in pairs.items()}
-    found = {name: homes.get((kind_of(name), digests[b])) for name, (_, b) in pairs.items()}
+    homes = {(name_pattern(name), digests[ours]): name for name, (ours, _) in pairs.items()}
+    found = {name: homes.get((name_pattern(name), digests[b])) for name, (_, b) in pairs.items()}
     return {name: home for name, home in found.items() if home and home != name}
 
 

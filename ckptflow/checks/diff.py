@@ -13,12 +13,12 @@ from ckptflow.base.threads import on_threads
 from ckptflow.checks import causes, offsets
 from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
-from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
+from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.source.settings import REPLICA_TOLERANCE
-from ckptflow.source.vocabulary import is_padding
 from ckptflow.tensors.recipes import Shifted, Tensor, narrow
 from ckptflow.tensors.stream import Reader
+from ckptflow.tokenizers.vocabulary import is_padding
 
 # How a model is labelled or stored, and not what it computes.
 _NO_DIFFERENCE = (
@@ -65,12 +65,12 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
     """With a ``tolerance``, tensors whose relative change is within it count as the same."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise CkptflowError("The tolerance must be a number, 0 or more.")
-    families = a.description.arch.family, b.description.arch.family
+    families = a.description.arch.category, b.description.arch.category
     if families[0] != families[1]:
         why = [
-            f"{m.description.path}: {m.description.no_family}."
+            f"{m.description.path}: {m.description.unsupported_reason}."
             for m in (a, b)
-            if m.description.no_family
+            if m.description.unsupported_reason
         ]
         return Diff(False, 0, {"family": families}, [], [], why)
     fields, notes = _compare_facts(a, b)
@@ -150,37 +150,37 @@ def _line_up_offsets(first: dict[str, Tensor], second: dict[str, Tensor]) -> lis
 
 def _common_vocabulary(a: Model, b: Model) -> int | None:
     """The rows to compare, where the rest may be padding. A stated vocabulary is never cut."""
-    if "vocab_size" not in a.description.unstated + b.description.unstated:
+    if "vocab_size" not in a.description.missing_settings + b.description.missing_settings:
         return None
     shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
     for model in (a, b):
         matrices = [model.tensors[name] for name in _VOCABULARY if name in model.tensors]
         if matrices[0].shape[0] > shorter and not (
-            "vocab_size" in model.description.unstated
+            "vocab_size" in model.description.missing_settings
             and is_padding(matrices, shorter, model.description.padding_multiples)
         ):
             return None
     return shorter
 
 
-def _leaves_out(description: Description, fact: str) -> bool:
+def _leaves_out(description: Description, setting: str) -> bool:
     """Files that have no RoPE base say nothing of its scaling either."""
-    return fact in description.unstated or (
-        fact in ("rope_type", *SCALING_FACTS) and "rope_theta" in description.unstated
+    return setting in description.missing_settings or (
+        setting in ("rope_type", *SCALING_SETTINGS) and "rope_theta" in description.missing_settings
     )
 
 
 def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
-    first, second = a.description.arch.facts(), b.description.arch.facts()
+    first, second = a.description.arch.settings, b.description.arch.settings
     fields, notes = {}, []
     for name, value in first.items():
         sides = (("A", a.description), ("B", b.description))
-        unstated = [side for side, description in sides if _leaves_out(description, name)]
+        missing_settings = [side for side, description in sides if _leaves_out(description, name)]
         guessed = [side for side, description in sides if name in description.assumed]
-        if name in a.description.unstated + b.description.unstated or (
-            (unstated or guessed) and value != second[name]
+        if name in a.description.missing_settings + b.description.missing_settings or (
+            (missing_settings or guessed) and value != second[name]
         ):
-            notes.append(f"{name} is not stated by {' or '.join(unstated or guessed)}.")
+            notes.append(f"{name} is not stated by {' or '.join(missing_settings or guessed)}.")
         elif value != second[name] and name not in _NO_DIFFERENCE:
             fields[name] = value, second[name]
         elif value != second[name] and name != "shared":

@@ -19,10 +19,10 @@ from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.padding import padding_rows
-from ckptflow.tensors.recipes import Tensor, Zeros, shared
+from ckptflow.tensors.recipes import Tensor, Zeros, interned
 
 
-class Claim(Struct, frozen=True, gc=False):
+class Expectation(Struct, frozen=True, gc=False):
     """Two recipes that must give the same bytes."""
 
     expected: Tensor
@@ -31,27 +31,39 @@ class Claim(Struct, frozen=True, gc=False):
     rank: str = ""
 
 
-def compared_in(claims: list[Claim]) -> Iterator[Tensor]:
-    return (tensor for claim in claims for tensor in (claim.expected, claim.found))
+def compared_in(expectations: list[Expectation]) -> Iterator[Tensor]:
+    return (
+        tensor
+        for expectation in expectations
+        for tensor in (expectation.expected, expectation.found)
+    )
 
 
-def broken(claims: list[Claim], digests: Digests) -> list[str]:
-    failed = (claim for claim in claims if digests[claim.expected] != digests[claim.found])
-    return list(dict.fromkeys(in_rank(claim.rank, claim.complaint) for claim in failed))
+def list_unmet(expectations: list[Expectation], digests: Digests) -> list[str]:
+    failed = (
+        expectation
+        for expectation in expectations
+        if digests[expectation.expected] != digests[expectation.found]
+    )
+    return list(
+        dict.fromkeys(in_rank(expectation.rank, expectation.complaint) for expectation in failed)
+    )
 
 
 class Comparison(NamedTuple):
     source: dict[str, Tensor]
     output: dict[str, Tensor]
-    claims: list[Claim]
+    expectations: list[Expectation]
     offset: list[tuple[Tensor, Tensor]]  # the logical tensors that only one side stores shifted
     exempt: int  # from the cast
 
     def tensors(self) -> Iterator[Tensor]:
-        return itertools.chain(compared_in(self.claims), self.source.values(), self.output.values())
+        return itertools.chain(
+            compared_in(self.expectations), self.source.values(), self.output.values()
+        )
 
     def conclude(self, digests: Digests) -> Verification:
-        _require_none(broken(self.claims, digests))
+        _require_none(list_unmet(self.expectations, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification(
             "exact",
@@ -78,10 +90,12 @@ def read_output(folder: Place) -> tuple[Checkpoint, Model]:
         raise VerificationError(f"Verification failed. {error}") from None
 
 
-def replica_claims(model: Model, folder: Place) -> list[Claim]:
+def replica_expectations(model: Model, folder: Place) -> list[Expectation]:
     """What holds for any output of ours, whatever it was made from."""
-    claims = [
-        Claim(each.original, each.copy, shared(f"{each.key} differs from its replica"), each.rank)
+    expectations = [
+        Expectation(
+            each.original, each.copy, interned(f"{each.key} differs from its replica"), each.rank
+        )
         for each in model.replicas
     ]
     padded_with_zeros = revision_of(folder) < 3
@@ -91,14 +105,14 @@ def replica_claims(model: Model, folder: Place) -> list[Claim]:
             expected, what = Zeros(rows.dtype, rows.shape), "zero"
         else:
             expected, what = padding_rows(model.tensors[name], rows.shape[0]), "the mean row"
-        claims.append(Claim(expected, rows, f"the padding of {name} is not {what}"))
-    return claims
+        expectations.append(Expectation(expected, rows, f"the padding of {name} is not {what}"))
+    return expectations
 
 
 def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comparison:
     """Read the output's headers as a stranger would, and list what must be equal."""
     output = read_output(Place(folder))[1]
-    wanted, found = planned.arch.facts(), output.description.arch.facts()
+    wanted, found = planned.arch.settings, output.description.arch.settings
     before, after = canonical(source), canonical(output)
     problems = [
         f"{name} is {found.get(name)!r}; expected {value!r}"
@@ -106,7 +120,9 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         if found.get(name) != value
     ]
     problems += [
-        f"it does not state {n}" for n in output.description.unstated if n not in planned.unstated
+        f"it does not state {n}"
+        for n in output.description.missing_settings
+        if n not in planned.missing_settings
     ]
     if output.description.layout != planned.layout:
         problems.append(f"it reads as {output.description.layout}; expected {planned.layout}")
@@ -115,16 +131,18 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         for name in sorted(after.keys() ^ planned.arch.shapes().keys())
     ]
     _require_none(problems)
-    claims, offset, exempt = [], [], 0
+    expectations, offset, exempt = [], [], 0
     for name, tensor in after.items():
         expected = planned.arch.cast(name, before[name], dtype)
         complaint = f"{name} differs from the source"
-        claims.append(Claim(*offsets.as_stored(expected, tensor), complaint))
+        expectations.append(Expectation(*offsets.as_stored(expected, tensor), complaint))
         if offsets.crosses(expected, tensor):
             offset.append((expected, tensor))
         if expected.dtype == "float32" and dtype not in ("keep", "float32"):
             exempt += 1
-    return Comparison(before, after, claims + replica_claims(output, Place(folder)), offset, exempt)
+    return Comparison(
+        before, after, expectations + replica_expectations(output, Place(folder)), offset, exempt
+    )
 
 
 def _require_none(problems: list[str]) -> None:

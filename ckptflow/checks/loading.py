@@ -19,7 +19,7 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
 
 def require_loadable(target_layout: str) -> None:
     """Refuse, before anything is written, a conversion that ``verify=load`` cannot check."""
-    if LAYOUTS[target_layout].source != "hf":
+    if LAYOUTS[target_layout].group != "hf":
         raise CkptflowError(
             f"verify=load checks a Hugging Face output, and this is target={target_layout}. "
             "Use verify=exact, which checks that such an output is complete."

@@ -40,7 +40,7 @@ def consumer_of(
 ) -> Consumer:
     description = checkpoint.description
     require_runnable(description)
-    kind = consumer_for(LAYOUTS[description.layout].source, description.arch.facts()["model_type"])
+    kind = consumer_for(LAYOUTS[description.layout].group, description.arch.settings["model_type"])
     return kind(checkpoint, dtype, reader, tick)
 
 

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import on_threads
-from ckptflow.checks import earlier, exact
+from ckptflow.checks import exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
+from ckptflow.compat import outputs as earlier_outputs
 from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, Model
 from ckptflow.output.manifest import (
     FileRecord,
@@ -65,9 +66,9 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     if problems:
         return manifest, problems
     model = exact.read_output(folder)[1]
-    tensors, claims = canonical(model), exact.replica_claims(model, folder)
-    digests = digest_all([*tensors.values(), *exact.compared_in(claims)], tick)
-    problems += exact.broken(claims, digests)
+    tensors, expectations = canonical(model), exact.replica_expectations(model, folder)
+    digests = digest_all([*tensors.values(), *exact.compared_in(expectations)], tick)
+    problems += exact.list_unmet(expectations, digests)
     recorded = manifest.verification.output_fingerprint
     if recorded and recorded != (actual := combine(tensors, digests)):
         problems.append(f"the fingerprint is {actual}; the manifest says {recorded}")
@@ -115,7 +116,9 @@ def _refuse_other(folder: Place, differences: list[str]) -> CkptflowError:
 def same_conversion_in(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
     """Refuse what can be refused without reading weights; return a manifest with our settings."""
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
-    differences, lacks = earlier.compare(folder, manifest, outline) if manifest else ([], [])
+    differences, lacks = (
+        earlier_outputs.compare(folder, manifest, outline) if manifest else ([], [])
+    )
     if manifest and not differences and not (lacks and overwrite):
         return manifest
     require_only_ours(folder)

@@ -25,7 +25,7 @@ from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
-from ckptflow.tensors.recipes import Shape, Stored, Tensor, shared
+from ckptflow.tensors.recipes import Shape, Stored, Tensor, interned
 
 INDEX = ".metadata"
 _ONE_PLACE = "it puts two chunks in one place"
@@ -99,15 +99,15 @@ class Index:
         if record.name.endswith(".MetadataIndex"):
             state = _attributes(record)
             corner = whole_numbers(_numbers(state["offset"])) if state.get("offset") else ()
-            record.state = _ChunkName(shared(_text(state.get("fqn"))), shared(corner))
+            record.state = _ChunkName(interned(_text(state.get("fqn"))), interned(corner))
         elif record.name.endswith("._StorageInfo"):
             state = _attributes(record)
             if state.get("transform_descriptors"):
                 raise CkptflowError(
                     f"{self._folder} has compressed chunks, which are not supported."
                 )
-            extent = map(shared, whole_numbers([state.get("offset"), state.get("length")]))
-            record.state = Address(shared(_text(state.get("relative_path"))), *extent)
+            extent = map(interned, whole_numbers([state.get("offset"), state.get("length")]))
+            record.state = Address(interned(_text(state.get("relative_path"))), *extent)
         elif record.name.endswith(".TensorStorageMetadata"):
             state = _attributes(record)
             forms = _forms_of_chunks(state) if self._is_remote else {}
@@ -200,7 +200,7 @@ def _forms_of_chunks(entry: dict[Any, Any]) -> dict[Shape, object]:
                 [whole_numbers(_numbers(_attributes(chunk).get(n))) for n in ("offsets", "sizes")]
                 for chunk in chunks
             )
-            return {shared(corner): shared((dtype, sizes)) for corner, sizes in boxes}
+            return {interned(corner): interned((dtype, sizes)) for corner, sizes in boxes}
     return {}
 
 

@@ -12,7 +12,7 @@ from msgspec import Meta
 from ckptflow.base import limits
 from ckptflow.tensors.recipes import Shape, Tensor, cast
 
-Facts = dict[str, Any]  # fields of an architecture, as far as they are known
+Settings = dict[str, Any]  # fields of an architecture, as far as they are known
 
 Size = Annotated[int, Meta(ge=1, le=limits.AXIS)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=limits.AXIS)]  # 0: the model has no such part
@@ -42,13 +42,13 @@ def kinds(
     return {alias + name: Kind(prefix + name, tuple(a.split()), when) for name, a in axes.items()}
 
 
-def kind_of(name: str) -> str:
+def name_pattern(name: str) -> str:
     """A name with its layer and expert numbers blanked."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "N", name)
 
 
 def _fields(family: Any) -> list[Field[Any]]:
-    return [field for field in fields(family) if field.name != "family"]
+    return [field for field in fields(family) if field.name != "category"]
 
 
 class Architecture:
@@ -58,41 +58,42 @@ class Architecture:
     KINDS: ClassVar[dict[str, Kind]] = {}
     # Stand-ins for facts that change outputs but no shape. Files that lack them can be inspected
     # and compared, but not converted.
-    PLACEHOLDERS: ClassVar[Facts] = {}
+    PLACEHOLDERS: ClassVar[Settings] = {}
     IN_WORDS: ClassVar[dict[str, str]] = {}  # for messages, by ``name`` or ``name=value``
 
-    family: str
+    category: str
 
     @classmethod
     @cache
-    def fact_types(cls) -> dict[str, Any]:
+    def setting_types(cls) -> dict[str, Any]:
         hints = get_type_hints(cls, include_extras=True)
         return {field.name: hints[field.name] for field in _fields(cls)}
 
     @classmethod
-    def neutral_facts(cls) -> Facts:
+    def neutral_settings(cls) -> Settings:
         return {field.name: field.default for field in _fields(cls) if field.default is not MISSING}
 
-    def facts(self) -> Facts:
-        return {name: getattr(self, name) for name in self.fact_types() if name != "tensors"}
+    @property
+    def settings(self) -> Settings:
+        return {name: getattr(self, name) for name in self.setting_types() if name != "tensors"}
 
     @classmethod
-    def derive(cls, facts: Facts) -> Facts:
+    def derive(cls, settings: Settings) -> Settings:
         """The facts that follow from these."""
         return {}
 
     @classmethod
-    def simplified(cls, facts: Facts) -> Facts:
+    def normalize_settings(cls, settings: Settings) -> Settings:
         """The same facts, with each neutral spelling of a setting replaced by no setting."""
-        return facts
+        return settings
 
     @classmethod
-    def taken_for_granted(cls, facts: Facts) -> dict[str, str]:
+    def taken_for_granted(cls, settings: Settings) -> dict[str, str]:
         """Facts that these leave open, and that are then assumed to be neutral, in words."""
         return {}
 
     @classmethod
-    def unknown_without_a_config(cls, facts: Facts) -> Facts:
+    def unknown_without_a_config(cls, settings: Settings) -> Settings:
         """Stand-ins for what a model with these facts must state besides."""
         return cls.PLACEHOLDERS
 
@@ -102,8 +103,8 @@ class Architecture:
         A fact's neutral value is its default. So a new fact, or a new choice for an old one, is
         refused by every layout and check until it is listed there.
         """
-        beyond, neutral = [], self.neutral_facts()
-        for name, value in self.facts().items():
+        beyond, neutral = [], self.neutral_settings()
+        for name, value in self.settings.items():
             setting = f"{name}={value}"
             if value == neutral.get(name, MISSING) or name in allowed or setting in allowed:
                 continue

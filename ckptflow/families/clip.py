@@ -6,18 +6,18 @@ from typing import ClassVar, Literal, Self
 
 from ckptflow.families.base import (
     Architecture,
-    Facts,
     Kind,
     Positive,
     Repeats,
     RepeatsOrZero,
+    Settings,
     Size,
     SizeOrZero,
     kinds,
 )
 
 # With these values, a model is the bare vision tower that Megatron keeps.
-TOWER_ONLY: Facts = {
+VISION_ENCODER_ONLY: Settings = {
     "post_norm": False,
     "embed_size": 0,
     "text_num_layers": 0,
@@ -71,7 +71,7 @@ class Clip(Architecture):
         **kinds("", {"logit_scale": ""}, "text_num_layers"),
     }
 
-    family: str = "clip"
+    category: str = "clip"
     num_layers: Repeats
     hidden_size: Size
     ffn_size: Size
@@ -98,9 +98,9 @@ class Clip(Architecture):
                 raise ValueError(f"{heads} heads do not divide a width of {width}")
 
     @classmethod
-    def derive(cls, facts: Facts) -> Facts:
-        if facts.get("positions") and facts.get("patch_size"):
-            return {"image_size": math.isqrt(facts["positions"] - 1) * facts["patch_size"]}
+    def derive(cls, settings: Settings) -> Settings:
+        if settings.get("positions") and settings.get("patch_size"):
+            return {"image_size": math.isqrt(settings["positions"] - 1) * settings["patch_size"]}
         return {}
 
     @property
@@ -112,7 +112,7 @@ class Clip(Architecture):
         return self.num_heads
 
     def tower(self) -> Self:
-        return replace(self, **TOWER_ONLY)
+        return replace(self, **VISION_ENCODER_ONLY)
 
     def split_counts(self) -> dict[str, int]:
         return {"attention heads": self.num_heads, "MLP rows": self.ffn_size}

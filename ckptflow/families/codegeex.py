@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ckptflow.families.base import Architecture, Facts, Kind, Repeats, Size, kinds
+from ckptflow.families.base import Architecture, Kind, Repeats, Settings, Size, kinds
 
 _BLOCK = {
     **dict.fromkeys(("attention_norm", "attention_norm_bias"), "hidden_size"),
@@ -32,9 +32,9 @@ class CodeGeeX(Architecture):
         **kinds("layers.{layer}.", _BLOCK),
         **kinds("top.", _BLOCK, alias="top_"),
     }
-    PLACEHOLDERS: ClassVar[Facts] = {"num_heads": 1}
+    PLACEHOLDERS: ClassVar[Settings] = {"num_heads": 1}
 
-    family: str = "codegeex"
+    category: str = "codegeex"
     num_layers: Repeats  # without the top query layer
     hidden_size: Size
     ffn_size: Size

@@ -11,10 +11,10 @@ _FLOAT32 = re.compile(r".*\.(e_score_correction_bias|linear_attn\.(A_log|norm\.w
 
 
 @dataclass(frozen=True, kw_only=True)
-class Opaque(Architecture):
+class Unsupported(Architecture):
     TITLE: ClassVar[str] = "model of no known family"
 
-    family: str = "opaque"
+    category: str = "opaque"
     model_type: str
     tensors: dict[str, Shape]
     shared: dict[str, str]  # name -> the name whose storage it shares

@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.base import FileSpec, Item
-from ckptflow.families.base import Architecture, Facts
+from ckptflow.families.base import Architecture, Settings
 from ckptflow.layouts.checkpoint import (
     Description,
+    ExtraFile,
     Options,
     Replica,
     RotaryOrder,
-    SideFile,
     StoredTensors,
     UnknownSetting,
 )
 from ckptflow.layouts.table import Entry, Table, expand, unranked
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Tensor, shared
+from ckptflow.tensors.recipes import Tensor, interned
 
 OUTPUT = "{output}"  # stands for the output folder, whose path no checksummed file may hold
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -52,15 +52,15 @@ class Companions(NamedTuple):
 class ParsedFiles(Struct, kw_only=True):
     """What a layout's own files say."""
 
-    family: type[Architecture]
+    architecture_class: type[Architecture]
     stored: StoredTensors
-    measured: Facts = {}  # from the tensors' shapes
-    facts: Facts = {}  # from the config
+    measured: Settings = {}  # from the tensors' shapes
+    settings: Settings = {}  # from the config
     config: str = "the files"  # its name
-    implied: Facts = {}  # what the format or its loader takes, where the config is silent
-    defaults: Facts = {}  # fair guesses at facts that the files do not state
-    placeholders: Facts = {}  # as ``Architecture.PLACEHOLDERS``
-    granted: dict[str, str] = {}  # as ``Architecture.taken_for_granted``
+    implied: Settings = {}  # what the format or its loader takes, where the config is silent
+    defaults: Settings = {}  # fair guesses at facts that the files do not state
+    placeholders: Settings = {}  # as ``Architecture.PLACEHOLDERS``
+    assumptions_by_setting: dict[str, str] = {}  # as ``Architecture.taken_for_granted``
     # A warning for each setting that the files may record wrongly. source.override silences it.
     doubtful_settings: dict[str, str] = {}
     unknown_settings: list[UnknownSetting] = []
@@ -72,7 +72,7 @@ class ParsedFiles(Struct, kw_only=True):
     renamed: bool = False  # these two are as in ``Checkpoint``
     replicas: list[Replica] = []
     extras: bytes = b""
-    no_family: str = ""
+    unsupported_reason: str = ""
     notes: list[str] = []
 
 
@@ -89,22 +89,24 @@ class Package(Struct):
 
 class Layout:
     name: ClassVar[str]
-    source: ClassVar[str]  # the value of ``source=`` that covers it
-    families: ClassVar[tuple[type[Architecture], ...]]
-    settings: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
+    group: ClassVar[str]  # the value of ``source=`` that covers it
+    architectures: ClassVar[tuple[type[Architecture], ...]]
+    option_names: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
     rotary: ClassVar[RotaryOrder] = "halves"
     latent_norm_eps: ClassVar[float | None] = None  # if its loader has one of its own for these
     default_dtype: ClassVar[str] = "keep"
     launch_label: ClassVar[str] = "Launch with"
     # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
     # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.
-    states: ClassVar[frozenset[str]] = frozenset()
-    remembers: ClassVar[frozenset[str]] = frozenset()
+    supported_settings: ClassVar[frozenset[str]] = frozenset()
+    sidecar_settings: ClassVar[frozenset[str]] = frozenset()
 
     @property
-    def allowed(self) -> frozenset[str]:
+    def allowed_settings(self) -> frozenset[str]:
         # A fact that is listed by its values is allowed with those alone.
-        return self.states | (self.remembers - {each.partition("=")[0] for each in self.states})
+        return self.supported_settings | (
+            self.sidecar_settings - {each.partition("=")[0] for each in self.supported_settings}
+        )
 
     def table(self, arch: Any, options: Options) -> Table:
         raise NotImplementedError
@@ -133,7 +135,7 @@ class Layout:
         """Whether a file that the user named is in this layout, by its name and its neighbours."""
         return self.find(file.parent) == [file]
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         """Whether a lone file with these keys is in this layout."""
         return False
 
@@ -148,7 +150,7 @@ class Layout:
     def companions(self, files: list[Place], root: Place) -> Companions:
         return Companions()
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         """``known`` is what the user and ckptflow.json say; the caller merges it in."""
         raise NotImplementedError
 
@@ -158,15 +160,15 @@ class Layout:
         """The part of a model that this layout has room for."""
         return arch
 
-    def obstacles(self, arch: Any) -> Iterable[str]:
+    def unsupported_values(self, arch: Any) -> Iterable[str]:
         """Values that this layout cannot state, of facts that it can."""
         return ()
 
-    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+    def extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
         """Those that its loader can bear."""
         return files
 
-    def needless_facts(self, options: Options) -> frozenset[str]:
+    def optional_settings(self, options: Options) -> frozenset[str]:
         """Facts that may stay unstated when writing."""
         return frozenset()
 
@@ -198,7 +200,7 @@ def by_file(items: Items) -> dict[str, Items]:
     """Items by rank file, with keys nested at each slash."""
     files: dict[str, Items] = {}
     for entry, item in items:
-        nested = shared(replace(item, key=tuple(entry.key.split("/"))))
+        nested = interned(replace(item, key=tuple(entry.key.split("/"))))
         files.setdefault(entry.rank, []).append((entry, nested))
     return dict(sorted(files.items()))
 

@@ -55,7 +55,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         return self.etp or self.tp
 
 
-class SideFile(Struct, frozen=True, omit_defaults=True):
+class ExtraFile(Struct, frozen=True, omit_defaults=True):
     """A file that travels with the weights: a copy, a text, or a tiktoken vocabulary to convert."""
 
     path: str = ""
@@ -69,8 +69,8 @@ class SideFile(Struct, frozen=True, omit_defaults=True):
 class Attachments(Struct, frozen=True, kw_only=True):
     """What travels with the weights without describing them."""
 
-    side_files: dict[str, SideFile] = {}
-    left_behind: list[str] = []  # files and folders of the source that do not travel
+    extra_files: dict[str, ExtraFile] = {}
+    not_copied: list[str] = []  # files and folders of the source that do not travel
     hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
     whole_config_text: str = "{}"  # the config.json that a Hugging Face output's is a patch of
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
@@ -119,15 +119,17 @@ class Description(Struct, frozen=True, kw_only=True):
     iteration: int | None = None  # of training, where a folder's name says it
     origins: dict[str, str] = {}  # where each fact came from
     assumed: list[str] = []  # facts that nothing stated, and that have a fair default
-    unstated: list[str] = []  # facts that nothing stated, and that hold a placeholder
-    granted: dict[str, str] = {}  # what is assumed about the forward pass, in words, by fact
+    missing_settings: list[str] = []  # facts that nothing stated, and that hold a placeholder
+    assumptions_by_setting: dict[
+        str, str
+    ] = {}  # what is assumed about the forward pass, in words, by fact
     unknown_settings: list[UnknownSetting] = []
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     computed: Computations = Computations()
-    has_tower: bool = False  # a vision tower, beside the architecture's own tensors
+    has_vision_encoder: bool = False  # a vision tower, beside the architecture's own tensors
     skipped: list[str] = []  # the parts that source.skip left out, in words
-    no_family: str = ""  # why, for a model of no known family
+    unsupported_reason: str = ""  # why, for a model of no known family
     completeness_unchecked: str = ""  # why nothing shows that the tensors are a whole model
     original_config_text: str = "{}"  # the source's config.json, before any repair or merge
     file_roles: dict[str, str] = {}
@@ -139,15 +141,17 @@ class Description(Struct, frozen=True, kw_only=True):
     @property
     def assumptions(self) -> list[str]:
         """What must be true besides, for the same tensors to be the same model."""
-        return list(self.granted.values()) + [
+        return list(self.assumptions_by_setting.values()) + [
             f"that {setting.text} in {setting.config} changes nothing"
             for setting in self.unknown_settings
             if setting.may_change_outputs
         ]
 
-    def require_stated(self, but: frozenset[str] = frozenset()) -> None:
-        if lacking := [fact for fact in self.unstated if fact not in but]:
-            raise CkptflowError(lacking_facts(self.path, lacking, self.granted))
+    def require_settings(self, but: frozenset[str] = frozenset()) -> None:
+        if lacking := [setting for setting in self.missing_settings if setting not in but]:
+            raise CkptflowError(
+                missing_settings_message(self.path, lacking, self.assumptions_by_setting)
+            )
 
 
 class Replica(Struct, frozen=True, array_like=True, gc=False):
@@ -170,7 +174,7 @@ class Checkpoint(Struct, frozen=True):
 
     description: Description
     stored: StoredTensors
-    tower: dict[str, Tensor] = {}
+    vision_encoder: dict[str, Tensor] = {}
     renamed: bool = False  # the files have other spellings of some keys
     replicas: list[Replica] = []  # that only the layout's reader knows of
 
@@ -195,21 +199,27 @@ _HINTS = {
 }
 
 
-def lacking_facts(path: str, facts: list[str], granted: dict[str, str]) -> str:
+def missing_settings_message(
+    path: str, settings: list[str], assumptions_by_setting: dict[str, str]
+) -> str:
     # The shapes give these two once the number of heads is known.
-    following = [f for f in facts if f in ("num_kv_heads", "head_dim") and "num_heads" in facts]
+    following = [
+        f for f in settings if f in ("num_kv_heads", "head_dim") and "num_heads" in settings
+    ]
     keys = [
-        f"model.{fact}=... ({_HINTS[fact]})" if fact in _HINTS else f"model.{fact}=..."
-        for fact in facts
-        if fact not in following
+        f"model.{setting}=... ({_HINTS[setting]})" if setting in _HINTS else f"model.{setting}=..."
+        for setting in settings
+        if setting not in following
     ]
     message = (
-        f"{path} does not state {', '.join(facts)}. Set source.base to the model that it was "
+        f"{path} does not state {', '.join(settings)}. Set source.base to the model that it was "
         f"trained from, choose a preset with model=NAME, or set {', '.join(keys)}."
     )
     if "num_kv_heads" in following:
         message += " The KV heads then follow from the shapes."
-    if granted:
-        others = ", ".join(f"{words} (model.{fact})" for fact, words in granted.items())
+    if assumptions_by_setting:
+        others = ", ".join(
+            f"{words} (model.{setting})" for setting, words in assumptions_by_setting.items()
+        )
         message += f" Also unknown, and assumed unless you state otherwise: {others}."
     return message

@@ -7,7 +7,7 @@ from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten
 from ckptflow.containers.unpickling import unpickle
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.codegeex import CodeGeeX
 from ckptflow.layouts.base import (
     Items,
@@ -66,11 +66,13 @@ TABLE = {
 
 class CodeGeeXLayout(Layout):
     name = "codegeex"
-    source = "codegeex"
-    families = (CodeGeeX,)
-    settings = ("tp",)
-    states = frozenset({"num_layers", "hidden_size", "ffn_size", "vocab_size", "context_length"})
-    remembers = frozenset({"num_heads"})
+    group = "codegeex"
+    architectures = (CodeGeeX,)
+    option_names = ("tp",)
+    supported_settings = frozenset(
+        {"num_layers", "hidden_size", "ffn_size", "vocab_size", "context_length"}
+    )
+    sidecar_settings = frozenset({"num_heads"})
 
     def table(self, arch: CodeGeeX, options: Options) -> Table:
         return TABLE
@@ -85,10 +87,10 @@ class CodeGeeXLayout(Layout):
                 folder /= f"global_step{step}"
         return numbered(folder, FILE)
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return "language_model.topQueryEmbedding.top_query_embeddings.weight" in keys
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         trees = [children(read_tree(path)) or {} for path in files]
         ranks = [
             dict(flatten({"module": tree.get("module", tree)}, path, "/"))
@@ -101,7 +103,7 @@ class CodeGeeXLayout(Layout):
         plain = {key: value for key, value in others.items() if _is_plain({key: value})}
         dropped = [key for key in others if key not in plain and isinstance(key, str)]
         return ParsedFiles(
-            family=CodeGeeX,
+            architecture_class=CodeGeeX,
             stored={FILE.format(rank): {**tensors} for rank, tensors in enumerate(ranks)},
             measured=measure(TABLE, CodeGeeX, ranks[0], len(files)),
             options=Options(tp=len(files)),
@@ -109,7 +111,7 @@ class CodeGeeXLayout(Layout):
             notes=[f"Passed over {some(dropped)}: not plain values."] if dropped else [],
         )
 
-    def needless_facts(self, options: Options) -> frozenset[str]:
+    def optional_settings(self, options: Options) -> frozenset[str]:
         return frozenset({"num_heads"} if options.tp == 1 else ())
 
     def package(self, description: Description, options: Options, items: Items) -> Package:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ckptflow.layouts.table import ROW_BY_ROW, Entry, Part
+from ckptflow.layouts.table import ROW_BY_ROW, Box, Entry
 from ckptflow.tensors.recipes import (
     Tensor,
     alternate,
@@ -16,12 +16,12 @@ from ckptflow.tensors.recipes import (
 )
 
 
-def _by_expert(entry: Entry) -> list[tuple[Part, ...]]:
-    each = len(entry.parts) // entry.shape[0] if entry.rule.stacked else len(entry.parts)
-    return [entry.parts[start : start + each] for start in range(0, len(entry.parts), each)]
+def _by_expert(entry: Entry) -> list[tuple[Box, ...]]:
+    each = len(entry.boxes) // entry.shape[0] if entry.rule.stacked else len(entry.boxes)
+    return [entry.boxes[start : start + each] for start in range(0, len(entry.boxes), each)]
 
 
-def pieces(entry: Entry, stored: Tensor) -> Iterator[tuple[Part, Tensor]]:
+def pieces(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor]]:
     """Each part, still with the rule's offset in it."""
     rule = entry.rule
     for _ in range(rule.unit_axes):

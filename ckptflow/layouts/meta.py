@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Layout,
@@ -22,7 +22,7 @@ from ckptflow.layouts.base import (
     undivided,
 )
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
-from ckptflow.layouts.configs import as_config, shown, stated, unknown_settings
+from ckptflow.layouts.configs import as_config, format_setting, pick_settings, unknown_settings
 from ckptflow.layouts.table import (
     COLUMNS,
     ROWS,
@@ -101,34 +101,34 @@ def read_params(root: Place) -> dict[str, Any]:
     for key, value in _FIXED.items():
         if params.get(key) not in (None, value):
             raise CkptflowError(
-                f"{root / PARAMS} has {shown(key, params[key])}, which no supported family has."
+                f"{root / PARAMS} has {format_setting(key, params[key])}, which no supported family has."
             )
     if params.get("vocab_size") == -1:  # LLaMA 1 and Llama 2 leave it to the tokenizer
         del params["vocab_size"]
     return params
 
 
-def params_facts(params: dict[str, Any], root: Place) -> Facts:
+def params_settings(params: dict[str, Any], root: Place) -> Settings:
     """What Meta's and Mistral's params.json state alike."""
-    facts = stated(params, KEYS | _SCALING_KEYS | {"tied_embeddings": "tied_embeddings"})
+    settings = pick_settings(params, KEYS | _SCALING_KEYS | {"tied_embeddings": "tied_embeddings"})
     if params.get("use_scaled_rope"):
-        facts["rope_type"] = "llama3"
+        settings["rope_type"] = "llama3"
     window = params.get("sliding_window") or params.get("_sliding_window")
     windows = window if isinstance(window, list) else [window]  # a list repeats over the layers
     if any(each != windows[0] for each in windows):
         raise CkptflowError(
-            f"{root / PARAMS} has {shown('sliding_window', window)}: windows that differ by layer "
+            f"{root / PARAMS} has {format_setting('sliding_window', window)}: windows that differ by layer "
             "are not supported."
         )
     if windows and windows[0]:
-        facts["sliding_window"] = windows[0]
-    return facts
+        settings["sliding_window"] = windows[0]
+    return settings
 
 
-def params_implied(params: dict[str, Any]) -> Facts:
+def params_implied(params: dict[str, Any]) -> Settings:
     if not params:
         return {}
-    context = stated(params, {"context_length": "max_position_embeddings"})
+    context = pick_settings(params, {"context_length": "max_position_embeddings"})
     return {"rope_type": "default", "sliding_window": None} | context
 
 
@@ -143,12 +143,12 @@ def fixed_head_size(arch: Decoder) -> Iterator[str]:
 
 class Meta(Layout):
     name = "meta"
-    source = "meta"
-    families = (Decoder,)
-    settings: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
+    group = "meta"
+    architectures = (Decoder,)
+    option_names: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
     rotary = "pairs"
-    states = frozenset({*KEYS, "head_dim", "ffn_size", "rope_type=llama3"})
-    remembers = frozenset(
+    supported_settings = frozenset({*KEYS, "head_dim", "ffn_size", "rope_type=llama3"})
+    sidecar_settings = frozenset(
         {"model_type", "context_length", "tied_embeddings", "rope_factor", "num_kv_heads"}
     )
     file_name = "consolidated.{:02d}.pth"
@@ -163,34 +163,34 @@ class Meta(Layout):
     def find(self, folder: Place) -> list[Place]:
         return numbered(folder, self.file_name)
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
         options = _options(ranks[0], files)
         measured = measure(self.table(None, options), Decoder, ranks[0], len(files))
-        facts = params_facts(params, root)
+        settings = params_settings(params, root)
         if params:
-            facts = {"rope_theta": 1e4, "rope_type": "default"} | facts
-        one_head_each = facts.get("num_kv_heads") == len(files)
+            settings = {"rope_theta": 1e4, "rope_type": "default"} | settings
+        one_head_each = settings.get("num_kv_heads") == len(files)
         if one_head_each and known.get("num_kv_heads") in _divisors(len(files)):
             # More shards than KV heads: params.json counts each copy of a head.
-            facts["num_kv_heads"] = known["num_kv_heads"]
+            settings["num_kv_heads"] = known["num_kv_heads"]
             options = replace(options, kv_copies=len(files) // int(known["num_kv_heads"]))
         return ParsedFiles(
-            family=Decoder,
+            architecture_class=Decoder,
             stored={self.file_name.format(rank): tensors for rank, tensors in enumerate(ranks)},
             measured=measured,
-            facts=facts,
+            settings=settings,
             config=PARAMS,
             implied=params_implied(params),
-            defaults={"tied_embeddings": False, "context_length": _usual_context(known | facts)},
+            defaults={"tied_embeddings": False, "context_length": _usual_context(known | settings)},
             unknown_settings=unknown_params(params),
             options=options,
             notes=notes,
         )
 
-    def obstacles(self, arch: Decoder) -> Iterator[str]:
+    def unsupported_values(self, arch: Decoder) -> Iterator[str]:
         yield from fixed_head_size(arch)
         if arch.rope_type == "llama3" and arch.rope_factor not in (8, 32):
             yield f"rope_factor={arch.rope_factor:g}"
@@ -231,13 +231,13 @@ class Meta(Layout):
 
 class MetaMerged(Meta):
     name = "meta_merged"
-    settings = ()
+    option_names = ()
     file_name = "merged.pth"
 
     def find(self, folder: Place) -> list[Place]:
         return existing(folder, self.file_name)
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return EMBEDDING in keys and "layers.0.attention.wq.weight" in keys
 
 
@@ -256,12 +256,12 @@ def _options(tensors: dict[str, Tensor], files: list[Place]) -> Options:
     return Options(tp=len(files), embedding_split="vocab" if whole_rows else "width")
 
 
-def _usual_context(facts: Facts) -> int:
-    if facts.get("rope_type") == "llama3":
+def _usual_context(settings: Settings) -> int:
+    if settings.get("rope_type") == "llama3":
         return 131072
     by_theta = ((5e5, 8192), (1e6, 16384))
-    llama_1_or_2 = 2048 if facts.get("norm_eps") == 1e-6 else 4096
-    return next((n for theta, n in by_theta if facts.get("rope_theta") == theta), llama_1_or_2)
+    llama_1_or_2 = 2048 if settings.get("norm_eps") == 1e-6 else 4096
+    return next((n for theta, n in by_theta if settings.get("rope_theta") == theta), llama_1_or_2)
 
 
 def ffn_params(arch: Decoder) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import (
     Items,
@@ -17,7 +17,7 @@ from ckptflow.layouts.base import (
     one_file,
 )
 from ckptflow.layouts.checkpoint import Description, Options
-from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
 from ckptflow.layouts.hf.rope import LLAMA3_KEYS
 from ckptflow.layouts.table import Table, measure, table
 from ckptflow.storage import Place
@@ -62,10 +62,10 @@ _PADDING_NOTE = (
 
 class MindSpore(Layout):
     name = "mindspore"
-    source = "mindspore"
-    families = (Decoder,)
-    states = frozenset({*KEYS, *LLAMA3_KEYS, "head_dim", "rope_type=llama3"})
-    remembers = frozenset({"model_type", "tied_embeddings"})
+    group = "mindspore"
+    architectures = (Decoder,)
+    supported_settings = frozenset({*KEYS, *LLAMA3_KEYS, "head_dim", "rope_type=llama3"})
+    sidecar_settings = frozenset({"model_type", "tied_embeddings"})
 
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
@@ -73,10 +73,10 @@ class MindSpore(Layout):
     def find(self, folder: Place) -> list[Place]:
         return existing(folder, FILE) if existing(folder, CONFIG) else []
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return EMBEDDING in keys
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
@@ -85,38 +85,40 @@ class MindSpore(Layout):
             for key in state:
                 del tensors[key]
         config = read_json(root / CONFIG) if existing(root, CONFIG) else {}
-        facts = stated(config, KEYS)
+        settings = pick_settings(config, KEYS)
         if config.get("tie_word_embeddings"):
-            facts["tied_embeddings"] = True
-        if (known | facts).get("tied_embeddings") and EMBEDDING in tensors:
+            settings["tied_embeddings"] = True
+        if (known | settings).get("tied_embeddings") and EMBEDDING in tensors:
             tensors.setdefault("lm_head.weight", tensors[EMBEDDING])  # a tied model saves no head
         method = config.get("extend_method", "None")
         if method == "LLAMA3":
-            scaling = typed(config, "scaling_factor", dict, root / CONFIG)
-            facts |= {"rope_type": "llama3"} | stated(scaling, LLAMA3_KEYS)
+            scaling = get_typed(config, "scaling_factor", dict, root / CONFIG)
+            settings |= {"rope_type": "llama3"} | pick_settings(scaling, LLAMA3_KEYS)
         elif method != "None":
             raise CkptflowError(f"{root / CONFIG}: the RoPE type {method} is not supported.")
         return ParsedFiles(
-            family=Decoder,
+            architecture_class=Decoder,
             stored={"": tensors},
             measured=measure(TABLE, Decoder, tensors),
-            facts=facts,
+            settings=settings,
             config=CONFIG,
             implied={"rope_type": "default", "sliding_window": None} if config else {},
             defaults={"tied_embeddings": False, "context_length": 2048},
             unknown_settings=unknown_settings(config, _KNOWN, CONFIG),
-            hf_config=stated(config, _TOKEN_IDS),
+            hf_config=pick_settings(config, _TOKEN_IDS),
             notes=notes,
         )
 
-    def obstacles(self, arch: Decoder) -> Iterator[str]:
+    def unsupported_values(self, arch: Decoder) -> Iterator[str]:
         return meta.fixed_head_size(arch)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
         # Left out, these would be float16 and LLaMA 1's token ids.
-        config = as_config(arch, KEYS) | stated(description.attachments.hf_config, _TOKEN_IDS)
+        config = as_config(arch, KEYS) | pick_settings(
+            description.attachments.hf_config, _TOKEN_IDS
+        )
         config |= dict.fromkeys(("param_init_type", "compute_dtype"), main_dtype(items))
         if arch.rope_type == "llama3":
             config |= {"extend_method": "LLAMA3", "scaling_factor": as_config(arch, LLAMA3_KEYS)}

@@ -2,11 +2,11 @@
 
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
-from ckptflow.layouts.checkpoint import Description, Options, SideFile
-from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.checkpoint import Description, ExtraFile, Options
+from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.table import Table, measure, table
 from ckptflow.storage import Place
@@ -29,11 +29,11 @@ MOE_KEYS = {"num_experts": "num_experts", "experts_per_token": "num_experts_per_
 
 class Mistral(Layout):
     name = "mistral"
-    source = "meta"
-    families = (Decoder,)
+    group = "meta"
+    architectures = (Decoder,)
     rotary = "pairs"
-    states = frozenset({*KEYS, *MOE_KEYS, "sliding_window", "context_length"})
-    remembers = frozenset({"model_type", "tied_embeddings"})
+    supported_settings = frozenset({*KEYS, *MOE_KEYS, "sliding_window", "context_length"})
+    sidecar_settings = frozenset({"model_type", "tied_embeddings"})
 
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
@@ -48,22 +48,26 @@ class Mistral(Layout):
             return shards.listed_files(folder / INDEX)
         return shards.numbered_files(folder, "consolidated", ".safetensors")
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         tensors = unwrapped(shards.read(files, root / INDEX, notes), files[0])
         # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.
         params = meta.read_params(root)
-        moe = typed(params, "moe", dict, root / meta.PARAMS)
+        moe = get_typed(params, "moe", dict, root / meta.PARAMS)
         measured = measure(TABLE, Decoder, tensors)
-        facts = meta.params_facts(params, root) | stated(params, KEYS) | stated(moe, MOE_KEYS)
-        if facts.get("tied_embeddings") and meta.EMBEDDING in tensors:
+        settings = (
+            meta.params_settings(params, root)
+            | pick_settings(params, KEYS)
+            | pick_settings(moe, MOE_KEYS)
+        )
+        if settings.get("tied_embeddings") and meta.EMBEDDING in tensors:
             tensors.setdefault("output.weight", tensors[meta.EMBEDDING])
         unknown = unknown_settings(moe, MOE_KEYS.values(), meta.PARAMS, "moe.")
         return ParsedFiles(
-            family=Decoder,
+            architecture_class=Decoder,
             stored={"": tensors},
             measured=measured,
-            facts=facts,
+            settings=settings,
             config=meta.PARAMS,
             implied=meta.params_implied(params) | ({"normalize_router": True} if moe else {}),
             defaults={
@@ -75,7 +79,7 @@ class Mistral(Layout):
             notes=notes,
         )
 
-    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+    def extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
         """Mistral's loader insists on finding one tokenizer."""
         return {name: file for name, file in files.items() if not file.renamed}
 

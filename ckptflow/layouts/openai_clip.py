@@ -6,11 +6,11 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.clip import Clip
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
-from ckptflow.layouts.configs import shown, typed, unknown_settings
+from ckptflow.layouts.configs import format_setting, get_typed, unknown_settings
 from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
@@ -46,7 +46,7 @@ TABLE = {
 }
 _NO_WEIGHTS = re.compile(r"input_resolution|context_length|vocab_size|(.*\.)?attn_mask")
 _HEAD_SIZE = 64
-TOWER_FACTS = frozenset(
+VISION_ENCODER_SETTINGS = frozenset(
     {"num_layers", "hidden_size", "ffn_size", "num_heads", "patch_size", "image_size", "channels"}
     | {"norm_eps", "activation=quick_gelu", "activation=gelu"}
 )
@@ -65,13 +65,13 @@ _KNOWN = {
 }  # fmt: skip
 
 
-def openai_defaults(facts: Facts) -> Facts:
+def openai_defaults(settings: Settings) -> Settings:
     """What OpenAI's models have. Wider ones are open_clip's, whose heads are not 64 wide."""
-    defaults: Facts = {"activation": "quick_gelu", "norm_eps": 1e-5}
-    if facts.get("hidden_size") in (768, 1024):
-        defaults["num_heads"] = facts["hidden_size"] // _HEAD_SIZE
-    if facts.get("text_hidden_size") in (512, 768):
-        defaults["text_num_heads"] = facts["text_hidden_size"] // _HEAD_SIZE
+    defaults: Settings = {"activation": "quick_gelu", "norm_eps": 1e-5}
+    if settings.get("hidden_size") in (768, 1024):
+        defaults["num_heads"] = settings["hidden_size"] // _HEAD_SIZE
+    if settings.get("text_hidden_size") in (512, 768):
+        defaults["text_num_heads"] = settings["text_hidden_size"] // _HEAD_SIZE
     return defaults
 
 
@@ -88,9 +88,9 @@ def lacking_parts(rules: Table, arch: Clip) -> list[str]:
 
 class OpenAIClip(Layout):
     name = "openai_clip"
-    source = "openai_clip"
-    families = (Clip,)
-    states = TOWER_FACTS | {
+    group = "openai_clip"
+    architectures = (Clip,)
+    supported_settings = VISION_ENCODER_SETTINGS | {
         "post_norm", "embed_size", "text_num_layers", "text_hidden_size", "text_ffn_size",
         "text_num_heads", "vocab_size", "context_length",
     }  # fmt: skip
@@ -101,10 +101,10 @@ class OpenAIClip(Layout):
     def find(self, folder: Place) -> list[Place]:
         return existing(folder, "open_clip_model.safetensors", FILE)
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return "visual.conv1.weight" in keys or {"conv1.weight", "class_embedding"} <= set(keys)
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         saved = unwrapped(read_state_dict(files[0], notes), files[0])
         prefix = "visual." if "class_embedding" in saved else ""
@@ -118,18 +118,18 @@ class OpenAIClip(Layout):
                 f"{files[0]} is a ResNet CLIP, or no CLIP. Only ViTs are supported."
             )
         measured = measure(TABLE, Clip, tensors)
-        facts: Facts = {}
+        settings: Settings = {}
         unknown: list[UnknownSetting] = []
         if existing(root, CONFIG):
             config = read_json(root / CONFIG)
-            facts, unknown = _config_facts(config, measured, root / CONFIG)
+            settings, unknown = _config_settings(config, measured, root / CONFIG)
             if steps := config.get("preprocess_cfg"):
                 notes.append(f"The preprocess_cfg of {CONFIG} is not carried over: {steps}.")
         return ParsedFiles(
-            family=Clip,
+            architecture_class=Clip,
             stored={"": tensors},
             measured=measured,
-            facts=facts,
+            settings=settings,
             config=CONFIG,
             defaults=openai_defaults(measured),
             placeholders={"text_num_heads": 1} if measured.get("text_num_layers") else {},
@@ -137,7 +137,7 @@ class OpenAIClip(Layout):
             notes=notes,
         )
 
-    def obstacles(self, arch: Clip) -> list[str]:
+    def unsupported_values(self, arch: Clip) -> list[str]:
         return [] if arch.norm_eps == 1e-5 else [f"norm_eps={arch.norm_eps:g}"]
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
@@ -192,17 +192,20 @@ def _ratio(ffn_size: int, width: int) -> float:
     )
 
 
-def _config_facts(
-    config: dict[str, Any], measured: Facts, path: Place
-) -> tuple[Facts, list[UnknownSetting]]:
-    model = typed(config, "model_cfg", dict, path) or config
-    vision, text = typed(model, "vision_cfg", dict, path), typed(model, "text_cfg", dict, path)
+def _config_settings(
+    config: dict[str, Any], measured: Settings, path: Place
+) -> tuple[Settings, list[UnknownSetting]]:
+    model = get_typed(config, "model_cfg", dict, path) or config
+    vision, text = (
+        get_typed(model, "vision_cfg", dict, path),
+        get_typed(model, "text_cfg", dict, path),
+    )
     for tower in (vision, text):
-        for key, allowed in _FIXED.items():
-            if key in tower and tower[key] not in allowed:
-                raise CkptflowError(f"{path}: {shown(key, tower[key])} is not supported.")
-    head_size = typed(vision, "head_width", int, path) or _HEAD_SIZE
-    facts: Facts = {
+        for key, allowed_settings in _FIXED.items():
+            if key in tower and tower[key] not in allowed_settings:
+                raise CkptflowError(f"{path}: {format_setting(key, tower[key])} is not supported.")
+    head_size = get_typed(vision, "head_width", int, path) or _HEAD_SIZE
+    settings: Settings = {
         "activation": "quick_gelu" if model.get("quick_gelu") else "gelu",
         "norm_eps": 1e-5,
         "num_heads": measured.get("hidden_size", 0) // head_size,
@@ -211,9 +214,9 @@ def _config_facts(
         sides = size if isinstance(size, list) else [size]
         if any(side != sides[0] for side in sides):
             raise CkptflowError(
-                f"{path}: {shown('image_size', size)} is not supported, only squares."
+                f"{path}: {format_setting('image_size', size)} is not supported, only squares."
             )
-        facts["image_size"] = sides[0]
+        settings["image_size"] = sides[0]
     if measured.get("text_num_layers"):
-        facts["text_num_heads"] = text.get("heads", 8)
-    return facts, unknown_settings(model | vision | text, _KNOWN, CONFIG)
+        settings["text_num_heads"] = text.get("heads", 8)
+    return settings, unknown_settings(model | vision | text, _KNOWN, CONFIG)

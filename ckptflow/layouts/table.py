@@ -7,10 +7,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.families.base import COUNTERS, Architecture, Facts
+from ckptflow.families.base import COUNTERS, Architecture, Settings
 from ckptflow.families.rule import COLUMNS, RANKS, ROW_BY_ROW, ROWS, Rule
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.tensors.recipes import Shape, Tensor, resized, rows, shared
+from ckptflow.tensors.recipes import Shape, Tensor, interned, resized, rows
 
 __all__ = ["COLUMNS", "RANKS", "ROWS", "ROW_BY_ROW", "Rule"]
 
@@ -41,7 +41,7 @@ def aliased(alias: str, rules: Table) -> Table:
     }
 
 
-class Part(Struct, frozen=True, gc=False):
+class Box(Struct, frozen=True, gc=False):
     """A box of a logical tensor. Rows past the tensor's end are padding."""
 
     name: str
@@ -56,20 +56,20 @@ class Entry(Struct, frozen=True, gc=False):
     rank: str
     key: str
     shape: Shape
-    parts: tuple[Part, ...]
+    boxes: tuple[Box, ...]
     rule: Rule
 
     @property
     def name(self) -> str:
         """The first logical tensor in it."""
-        return self.parts[0].name
+        return self.boxes[0].name
 
 
 class Cut(NamedTuple):
     """One tensor rank's share of a rule: its shape, and its boxes, named by kind."""
 
     shape: Shape
-    boxes: list[Part]
+    boxes: list[Box]
 
 
 # (key template, layer and expert numbers, tensor rank) -> each (rank file, key) that gets it
@@ -102,13 +102,13 @@ def expand(rules: Table, arch: Architecture, options: Options, place: Placer) ->
         names = [{kind: t.format_map(each) for kind, t in templates.items()} for each in held]
         for tensor_rank, (shape, boxes) in enumerate(cuts[template]):
             parts = tuple(
-                Part(name[box.name], box.start, box.stop, box.columns)
+                Box(name[box.name], box.start, box.stop, box.columns)
                 for name in names
                 for box in boxes
             )
             whole = (len(held), *shape) if rule.stacked else shape
             for rank, key in place(template, index, tensor_rank):
-                yield Entry(shared(rank), shared(key), whole, parts, rule)
+                yield Entry(interned(rank), interned(key), whole, parts, rule)
 
 
 def _for(arch: Architecture, rule: Rule) -> Rule | None:
@@ -147,7 +147,7 @@ def _fused(rule: Rule, arch: Architecture, padded_vocab: int | None, ranks: int)
     if rule.interleave and rule.interleave != ROW_BY_ROW:
         turns = ranks if rule.interleave == RANKS else getattr(arch, rule.interleave)
     boxes = [
-        Part(kind, rows(shape) * turn // turns, rows(shape) * (turn + 1) // turns)
+        Box(kind, rows(shape) * turn // turns, rows(shape) * (turn + 1) // turns)
         for turn in range(turns)
         for kind, shape in shapes.items()
     ]
@@ -155,22 +155,22 @@ def _fused(rule: Rule, arch: Architecture, padded_vocab: int | None, ranks: int)
     return Cut(resized(first, 0, sum(map(rows, shapes.values()))) if others else first, boxes)
 
 
-def _between(boxes: list[Part], start: int, stop: int) -> list[Part]:
+def _between(boxes: list[Box], start: int, stop: int) -> list[Box]:
     """Rows ``start`` to ``stop`` of the stacked boxes."""
     kept = []
     for box in boxes:
         height = box.stop - box.start
         if start < height and stop > 0:
-            kept.append(Part(box.name, box.start + max(start, 0), box.start + min(stop, height)))
+            kept.append(Box(box.name, box.start + max(start, 0), box.start + min(stop, height)))
         start, stop = start - height, stop - height
     return kept
 
 
 def measure(
     rules: Table, family: type[Architecture], tensors: Mapping[str, Tensor], tp: int = 1
-) -> Facts:
+) -> Settings:
     """The sizes that one rank's tensors show, by axis name. The first rule to show one wins."""
-    facts: Facts = {}
+    settings: Settings = {}
     for template, rule in rules.items():
         tensor = tensors.get(template.format_map(dict.fromkeys(COUNTERS, 0)))
         if tensor is None or not tensor.size:
@@ -178,13 +178,13 @@ def measure(
         first, *fused_with = rule.kinds.split()
         kind, shape = family.KINDS[first], _logical_shape(tensor, rule, tp)
         if not fused_with and not rule.stacked and len(shape) == len(kind.axes):
-            facts = dict(zip(kind.axes, shape, strict=True)) | facts
-        if kind.when and family.fact_types().get(kind.when) is bool:
-            facts[kind.when] = True
-        for counter, fact in COUNTERS.items():
-            if f"{{{counter}}}" in template and fact not in facts:
-                facts[fact] = _count(template, counter, tensors)
-    return facts
+            settings = dict(zip(kind.axes, shape, strict=True)) | settings
+        if kind.when and family.setting_types().get(kind.when) is bool:
+            settings[kind.when] = True
+        for counter, setting in COUNTERS.items():
+            if f"{{{counter}}}" in template and setting not in settings:
+                settings[setting] = _count(template, counter, tensors)
+    return settings
 
 
 def _logical_shape(tensor: Tensor, rule: Rule, tp: int) -> list[int]:

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.layouts.checkpoint import Attachments, Description, Options, SideFile
-from ckptflow.source.side_files import GENERATION
+from ckptflow.layouts.checkpoint import Attachments, Description, ExtraFile, Options
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
+from ckptflow.tokenizers.extra_files import GENERATION
 
 KEYS = ("context_length", *TOKEN_IDS)
 _CONTEXT = "max_position_embeddings"
@@ -53,7 +53,7 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_ids(source: Description, ids: dict[str, Any]) -> Attachments:
-    config, files = source.attachments.hf_config, dict(source.attachments.side_files)
+    config, files = source.attachments.hf_config, dict(source.attachments.extra_files)
     size = getattr(source.arch, "vocab_size", _text_part(config).get("vocab_size"))
     for key, value in ids.items():
         if type(size) is not int or max(value if isinstance(value, list) else [value]) >= size:
@@ -61,5 +61,5 @@ def _with_ids(source: Description, ids: dict[str, Any]) -> Attachments:
     _text_part(config).update(ids)
     if file := files.get(GENERATION):  # which is what stops generation
         generation = read_json(Place(file.path)) if file.path else json.loads(file.text)
-        files[GENERATION] = SideFile(text=json_bytes(generation | ids).decode())
-    return replace(source.attachments, side_files=files, hf_config_text=json.dumps(config | ids))
+        files[GENERATION] = ExtraFile(text=json_bytes(generation | ids).decode())
+    return replace(source.attachments, extra_files=files, hf_config_text=json.dumps(config | ids))

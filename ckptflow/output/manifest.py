@@ -8,12 +8,12 @@ from importlib import metadata
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.output.outline import Outline
 from ckptflow.output.settings import LEVELS, Level
@@ -74,25 +74,25 @@ class Verification(Struct, frozen=True):
         )
 
 
-class Settings(Struct, frozen=True):
+class OutputSettings(Struct, frozen=True):
     """Besides the source's weights, everything that decides the output's bytes."""
 
     layout: str
     options: dict[str, Any]
     dtype: str
-    architecture: Facts  # the source's
-    side_files: dict[str, str]
+    architecture: Settings  # the source's
+    extra_files: dict[str, str] = field(name="side_files")
     carried: str  # digest of the config keys and other values that travel with the weights
 
-    def unlike(self, earlier: "Settings") -> list[str]:
+    def unlike(self, earlier: "OutputSettings") -> list[str]:
         """Facts that only a later version knows do not count: an upgrade invalidates nothing."""
-        facts = [
+        settings = [
             f"{name}: {value!r:.40} there and {self.architecture.get(name)!r:.40} here"
             for name, value in earlier.architecture.items()
             if self.architecture.get(name) != value
         ]
         names = (n for n in self.__struct_fields__ if n != "architecture")
-        return [n for n in names if getattr(self, n) != getattr(earlier, n)] + facts
+        return [n for n in names if getattr(self, n) != getattr(earlier, n)] + settings
 
 
 class SourceRecord(Struct, frozen=True):
@@ -112,21 +112,21 @@ class Manifest(Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
     working_folder: str = ""  # that the config's relative paths are from
     source: SourceRecord
-    settings: Settings
+    settings: OutputSettings
     model: str
     random_weights: bool
     verification: Verification
     computed: Computations = Computations()
     assumptions: list[str] = []
-    overrides: Facts = {}  # source.override
+    overrides: Settings = {}  # source.override
     completeness_unchecked: str = ""  # why nothing shows that the source is a whole model
     not_read: list[str] = []  # files and entries of the source that hold other tensors
     file_roles: dict[str, str] = {}
     config_changes: list[str] = []  # from the source's config.json to the output's
-    fact_origins: dict[str, str] = {}
+    setting_origins: dict[str, str] = field(default={}, name="fact_origins")
     launch_flags: list[str]
     left_out: list[str]
-    left_behind: list[str] = []
+    not_copied: list[str] = field(default=[], name="left_behind")
     notes: list[str]
     warnings: list[str]
     files: dict[str, FileRecord]  # all but the manifest
@@ -145,16 +145,18 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     return json_bytes(msgspec.to_builtins(manifest))
 
 
-def settings_of(outline: Outline) -> Settings:
+def settings_of(outline: Outline) -> OutputSettings:
     attachments = outline.output.attachments
-    facts = outline.source.arch.facts()
-    return Settings(
+    settings = outline.source.arch.settings
+    return OutputSettings(
         layout=outline.output.layout,
         options=msgspec.json.decode(msgspec.json.encode(outline.output.options)),
         dtype=outline.dtype,
-        architecture={name: v for name, v in facts.items() if name not in outline.source.unstated},
-        side_files={
-            name: file.sha256 for name, file in attachments.side_files.items() if file.sha256
+        architecture={
+            name: v for name, v in settings.items() if name not in outline.source.missing_settings
+        },
+        extra_files={
+            name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },
         carried=hashlib.sha256(json_bytes(attachments.hf_config) + attachments.extras).hexdigest(),
     )

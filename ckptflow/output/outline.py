@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets, some
-from ckptflow.families import Decoder, Opaque
+from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
@@ -40,18 +40,18 @@ def describe_output(source: Description, target: Target) -> Description:
             f"target={layout.name} cannot hold {source.path}: {problem}. "
             f"Its targets are: {', '.join(targets_of(source))}."
         )
-    if source.has_tower:
+    if source.has_vision_encoder:
         raise CkptflowError(
             f"target={layout.name} cannot hold the vision tower of {source.path}. To convert the "
             "text model alone, set source.skip=[vision]."
         )
     arch, options = layout.kept(source.arch), target.options
-    source.require_stated(but=layout.needless_facts(options))
+    source.require_settings(but=layout.optional_settings(options))
     if problem := layout.tp_problem(arch, options):
         valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
         raise CkptflowError(f"target.tp={options.tp} {problem}. Valid sizes: {valid}.")
     unknown = source.unknown_settings
-    if layout.source == "hf":
+    if layout.group == "hf":
         unknown = [setting for setting in unknown if not setting.kept_in_hf]
     notes = list(source.notes)
     if others := [setting.text for setting in unknown if not setting.may_change_outputs]:
@@ -62,10 +62,10 @@ def describe_output(source: Description, target: Target) -> Description:
         arch=arch,
         options=replace(layout.complete_options(arch, options), **changes.asked_in(options)),
         attachments=replace(
-            source.attachments, side_files=layout.side_files(source.attachments.side_files)
+            source.attachments, extra_files=layout.extra_files(source.attachments.extra_files)
         ),
         unknown_settings=unknown,
-        granted=source.granted | _latent_epsilon(source, layout),
+        assumptions_by_setting=source.assumptions_by_setting | _latent_epsilon(source, layout),
         notes=notes,
     )
 
@@ -93,9 +93,9 @@ def targets_of(description: Description) -> list[str]:
 def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
     """Empty if the layout cannot hold the model, or has no tensor ranks."""
     if (
-        "tp" not in layout.settings
+        "tp" not in layout.option_names
         or _refusal(description, layout)
-        or "num_heads" in description.unstated
+        or "num_heads" in description.missing_settings
     ):
         return []
     sizes = range(1, min(description.arch.split_counts().values()) + 1)
@@ -111,10 +111,10 @@ def valid_sizes(description: Description, count: str) -> list[int]:
 
 
 def _refusal(description: Description, layout: Layout) -> str | None:
-    if not isinstance(description.arch, layout.families):
-        why = f" ({description.no_family})" if description.no_family else ""
+    if not isinstance(description.arch, layout.architectures):
+        why = f" ({description.unsupported_reason})" if description.unsupported_reason else ""
         return f"it is a {description.arch.TITLE}{why}"
-    if isinstance(description.arch, Opaque):
+    if isinstance(description.arch, Unsupported):
         return None
     arch = layout.kept(description.arch)
     placed = {
@@ -124,6 +124,11 @@ def _refusal(description: Description, layout: Layout) -> str | None:
         if all(kind.startswith("mtp_") for kind in homeless):
             return "that layout has no place for its MTP layer, which source.skip=[mtp] leaves out"
         return f"that layout has no place for {some(homeless)}"
-    if obstacles := [*layout.obstacles(arch), *arch.settings_beyond(layout.allowed)]:
-        return f"that layout cannot state {' or '.join(obstacles)}, and outputs would change"
+    if unsupported_values := [
+        *layout.unsupported_values(arch),
+        *arch.settings_beyond(layout.allowed_settings),
+    ]:
+        return (
+            f"that layout cannot state {' or '.join(unsupported_values)}, and outputs would change"
+        )
     return None

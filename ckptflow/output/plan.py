@@ -12,20 +12,20 @@ from ckptflow import containers
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.base.threads import even_runs
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
-from ckptflow.families.base import kind_of
+from ckptflow.families.base import name_pattern
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
 from ckptflow.layouts.checkpoint import SIDECAR, Model
 from ckptflow.layouts.entries import rearranged
-from ckptflow.layouts.table import Entry, Part
+from ckptflow.layouts.table import Box, Entry
 from ckptflow.output.outline import Outline, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
-from ckptflow.source import side_files
 from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.padding import pad
-from ckptflow.tensors.recipes import Extent, Tensor, shared
+from ckptflow.tensors.recipes import Extent, Tensor, interned
+from ckptflow.tokenizers import extra_files
 
 _COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays small in memory too
 
@@ -44,7 +44,7 @@ class Write(Struct, frozen=True, array_like=True, gc=False):
     def __post_init__(self) -> None:
         # Rank files are framed alike, so half a million writes have a few thousand values.
         for name in self.__struct_fields__:
-            force_setattr(self, name, shared(getattr(self, name)))
+            force_setattr(self, name, interned(getattr(self, name)))
 
 
 class Copy(Struct, frozen=True, array_like=True):
@@ -85,7 +85,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     entries = (e for e in layout.entries(output.arch, output.options) if e.name not in omitted)
     package = layout.package(output, output.options, _items(entries, tensors))
     small_files = package.small_files | {SIDECAR: sidecar_bytes(output)}
-    sizes = {name: side_files.size(file) for name, file in output.attachments.side_files.items()}
+    sizes = {name: extra_files.size(file) for name, file in output.attachments.extra_files.items()}
     sizes |= {name: len(data) for name, data in small_files.items()}
     copies = _Copies(tensors, output.arch.ties())
     for file, held in package.weights:
@@ -103,7 +103,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         sizes=dict(sorted(sizes.items())),
         slabs=even_runs(copies.all(permute_heads(model, "halves").tensors), _cost, slab_size),
         left_out=[
-            *dict.fromkeys(kind_of(n) for n in model.tensors if n not in tensors),
+            *dict.fromkeys(name_pattern(n) for n in model.tensors if n not in tensors),
             *output.skipped,
         ],
         launch_flags=package.launch_flags,
@@ -118,10 +118,10 @@ def _cost(copy: Copy) -> int:
 def _items(entries: Iterable[Entry], tensors: dict[str, Tensor]) -> Items:
     items, mixed = [], []
     for entry in entries:
-        dtypes = {tensors[part.name].dtype for part in entry.parts}
+        dtypes = {tensors[box.name].dtype for box in entry.boxes}
         if len(dtypes) > 1:
             mixed.append(f"{entry.key}: {' and '.join(sorted(dtypes))}")
-        items.append((entry, shared(Item((entry.key,), dtypes.pop(), entry.shape))))
+        items.append((entry, interned(Item((entry.key,), dtypes.pop(), entry.shape))))
     if mixed:
         raise CkptflowError(
             f"Tensors of unlike dtypes would be fused. Set target.dtype.{bullets(mixed)}"
@@ -173,18 +173,18 @@ class _Copies:
 
     def _stretches(self, entry: Entry) -> list[_Stretch]:
         if not entry.rule.rearranges:
-            return [self._stretch(part) for part in entry.parts]
+            return [self._stretch(box) for box in entry.boxes]
         copies = [Copy(tensor, []) for tensor in rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
         return [_Stretch(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 
-    def _stretch(self, part: Part) -> _Stretch:
-        name = self._ties.get(part.name, part.name)
-        self._rows[name] = max(self._rows[name], part.stop)
+    def _stretch(self, box: Box) -> _Stretch:
+        name = self._ties.get(box.name, box.name)
+        self._rows[name] = max(self._rows[name], box.stop)
         tensor = self._tensors[name]
-        width = part.columns[1] - part.columns[0] if part.columns else math.prod(tensor.shape[1:])
+        width = box.columns[1] - box.columns[0] if box.columns else math.prod(tensor.shape[1:])
         size = width * ITEM_SIZE[tensor.dtype]
-        return _Stretch(self._plain[name], part.start * size, part.stop * size, part.columns)
+        return _Stretch(self._plain[name], box.start * size, box.stop * size, box.columns)
 
     def all(self, logical: dict[str, Tensor]) -> list[Copy]:
         copies = []

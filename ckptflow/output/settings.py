@@ -47,8 +47,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def make_target(layout: str, **settings: Any) -> Target:
     """A checked target from ``target.*`` settings; None means the default."""
-    one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].families))
-    accepted = (*LAYOUTS[layout].settings, *changes.KEYS)
+    one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].architectures))
+    accepted = (*LAYOUTS[layout].option_names, *changes.KEYS)
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("dtype"), str):
         given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])

@@ -10,10 +10,10 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptflow import containers
-from ckptflow.base.runner import Job, Tick, no_tick
+from ckptflow.base.runner import Tick, WorkItem, no_tick
 from ckptflow.containers import tiktoken
 from ckptflow.containers.base import Frame, length_of
-from ckptflow.layouts.checkpoint import SideFile
+from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.output import parts
 from ckptflow.output.parts import Grid, PartWriter, Sent
 from ckptflow.output.plan import Copy, Plan, Slab, Write, writes_of
@@ -124,7 +124,7 @@ def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Digests:
     return dict(zip(tensors, texts, strict=True))
 
 
-def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -> list[Job]:
+def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -> list[WorkItem]:
     """A call of ``step``, which is ``save``, for each slab."""
     in_a_bucket = Place(folder).is_remote
     grids = parts.grids(plan) if in_a_bucket else [None] * len(plan.slabs)
@@ -136,7 +136,7 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
         return _is_on_the_disk(slab, folder, tick, receipt)
 
     return [
-        Job(
+        WorkItem(
             step,
             (slab, folder, grid),
             nbytes=sum(write.length for write in writes_of(slab)),
@@ -194,7 +194,7 @@ def write_the_rest(plan: Plan, receipts: list[Receipt], folder: Place, tick: Tic
     else:
         for name, frame in frames.items():
             _write_frame(folder / name, frame())
-    for name, side_file in plan.output.attachments.side_files.items():
+    for name, side_file in plan.output.attachments.extra_files.items():
         _write_side_file(folder / name, side_file)
     for name, data in plan.small_files.items():
         write_small(folder / name, data)
@@ -213,7 +213,7 @@ def _write_frame(path: Place, frame: Frame) -> None:
             position += sum(map(length_of, run))
 
 
-def _write_side_file(path: Place, file: SideFile) -> None:
+def _write_side_file(path: Place, file: ExtraFile) -> None:
     if file.from_tiktoken:
         write_small(path, tiktoken.as_json(Place(file.path)))
     elif not file.path:

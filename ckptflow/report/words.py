@@ -118,7 +118,7 @@ def summary(
         ("Output", f"{shown(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
         *_config_lines(manifest.config_changes),
-        *listed("Left behind", manifest.left_behind),
+        *listed("Left behind", manifest.not_copied),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
         *_launch(manifest.settings.layout, manifest.launch_flags),
     ]
@@ -163,7 +163,7 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
         *listed("Assuming", description.assumptions),
         *listed("Not read", description.not_read),
         *_config_lines(plan.config_changes),
-        *listed("Left behind", description.attachments.left_behind),
+        *listed("Left behind", description.attachments.not_copied),
         *remarks(
             description.notes,
             description.warnings,

@@ -5,18 +5,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.families import Decoder, Opaque
+from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.layouts.checkpoint import Attachments, SideFile
+from ckptflow.layouts.checkpoint import Attachments, ExtraFile
 from ckptflow.layouts.hf.decoder import CONFIG
-from ckptflow.source import side_files
 from ckptflow.source.base_model import Base
-from ckptflow.source.side_files import GENERATION
 from ckptflow.source.surroundings import Surroundings
-from ckptflow.source.token_ids import token_ids
-from ckptflow.source.tokenizers import MODEL, Tokenizer
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, optional_json
+from ckptflow.tokenizers import extra_files
+from ckptflow.tokenizers.extra_files import GENERATION
+from ckptflow.tokenizers.token_ids import token_ids
+from ckptflow.tokenizers.tokenizer import MODEL, Tokenizer
 
 Config = dict[str, Any]
 _NEARLY_ALL = 0.9
@@ -31,35 +31,35 @@ def gather(
 ) -> tuple[Attachments, list[str]]:
     """The side files and the config keys that are no facts, and warnings about them."""
     files = {
-        name: side_files.described(name, Place(path)) for name, path in around.side_files.items()
+        name: extra_files.described(name, Place(path)) for name, path in around.extra_files.items()
     }
     for name, file in files.items():
         if around.named and Place(file.path).is_relative_to(around.named):
             files[name] = replace(file, named=True)
     for name, file in tokenizer.declarations(getattr(arch, "vocab_size", 0)).items():
         files[name] = replace(file, sha256=_sha256_in(files, file)) if name == MODEL else file
-    config, warnings = dict(own_config), side_files.placeholders_among(files)
+    config, warnings = dict(own_config), extra_files.placeholders_among(files)
     if isinstance(arch, Decoder):
         lent = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
-        config = (lent if base.family == arch.family and not own_config else {}) | config
+        config = (lent if base.family == arch.category and not own_config else {}) | config
         warnings += _add_token_ids(config, files, base, around, tokenizer, arch.vocab_size)
         if around.tokenizer:
             warnings += _misfit(tokenizer.tokens.size, arch.vocab_size)
-    elif not config and not isinstance(arch, Opaque) and base.family == arch.family:
+    elif not config and not isinstance(arch, Unsupported) and base.family == arch.category:
         config = base.hf_config
     attachments = Attachments(
-        side_files=files, left_behind=around.left_behind, hf_config_text=json.dumps(config)
+        extra_files=files, not_copied=around.not_copied, hf_config_text=json.dumps(config)
     )
     return attachments, warnings + tokenizer.warnings
 
 
-def _sha256_in(files: dict[str, SideFile], copy: SideFile) -> str:
+def _sha256_in(files: dict[str, ExtraFile], copy: ExtraFile) -> str:
     return next(file.sha256 for file in files.values() if file.path == copy.path)
 
 
 def _add_token_ids(
     config: Config,
-    files: dict[str, SideFile],
+    files: dict[str, ExtraFile],
     base: Base,
     around: Surroundings,
     tokenizer: Tokenizer,
@@ -76,7 +76,7 @@ def _add_token_ids(
     ids = token_ids(config, others, generation, tokenizer, bool(around.tokenizer), vocab_size)
     config |= ids.config
     if ids.generation:
-        files[GENERATION] = SideFile(text=json_bytes(ids.generation).decode())
+        files[GENERATION] = ExtraFile(text=json_bytes(ids.generation).decode())
     return ids.warnings
 
 

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Description, UnknownSetting
-from ckptflow.source.computed.quantised import without_quantisation
+from ckptflow.quantization.dequantize import without_quantisation
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
@@ -14,11 +14,11 @@ from ckptflow.storage.files import read_json
 class Base(NamedTuple):
     name: str  # for messages
     family: str
-    facts: Facts
+    settings: Settings
     hf_config: dict[str, Any]  # the keys that are no facts
     whole_config: dict[str, Any]
     unknown_settings: list[UnknownSetting]
-    no_family: str = ""
+    unsupported_reason: str = ""
     text_config: dict[str, Any] = {}  # noqa: RUF012 (the whole config of the model that ckptflow reads)
 
 
@@ -32,19 +32,25 @@ def base_from_config(path: Place, name: str) -> Base:
         found = hf.reader_for(config, {})(config, {}, {})
     except UnsupportedError as reason:
         return Base(name, "opaque", {}, config, config, [], str(reason))
-    facts = found.implied | found.facts
-    family, unknown = found.family.family, found.unknown_settings
-    return Base(name, family, facts, found.hf_config, config, unknown, "", found.whole_config)
+    settings = found.implied | found.settings
+    family, unknown = found.architecture_class.category, found.unknown_settings
+    return Base(name, family, settings, found.hf_config, config, unknown, "", found.whole_config)
 
 
 def base_from_checkpoint(description: Description, name: str) -> Base:
     guessed = ("assumed", "unknown")
-    facts = {
+    settings = {
         n: v
-        for n, v in description.arch.facts().items()
+        for n, v in description.arch.settings.items()
         if description.origins.get(n) not in guessed
     }
-    family, config = description.arch.family, description.attachments.hf_config
+    family, config = description.arch.category, description.attachments.hf_config
     return Base(
-        name, family, facts, config, {}, description.unknown_settings, description.no_family
+        name,
+        family,
+        settings,
+        config,
+        {},
+        description.unknown_settings,
+        description.unsupported_reason,
     )

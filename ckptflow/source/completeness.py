@@ -13,9 +13,9 @@ from ckptflow.containers.state_dict import unwrapped
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.layouts.hf.shape_settings import shape_settings
-from ckptflow.source import parts
-from ckptflow.source.facts import Statements, resolve_facts
+from ckptflow.source import skip
 from ckptflow.source.rename import extra_keys, rename
+from ckptflow.source.resolve import Statements, resolve_settings
 from ckptflow.storage import Place
 
 
@@ -30,7 +30,7 @@ def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
     unused = set(extra)
     needed = {key: tensor for key, tensor in as_family.stored[""].items() if key not in unused}
     rename(replace(as_family, stored={"": needed}))
-    if as_family.tower:
+    if as_family.vision_encoder:
         checkpoint = _described(checkpoint, completeness_unchecked="it has a vision encoder")
     if not extra:
         return checkpoint
@@ -38,7 +38,7 @@ def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
     warning = f"Its config has no place for {some(extra)}. They are copied as they are."
     return _described(
         checkpoint,
-        granted=description.granted | assumption,
+        assumptions_by_setting=description.assumptions_by_setting | assumption,
         warnings=[*description.warnings, warning],
     )
 
@@ -53,8 +53,8 @@ def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
     ties = checkpoint.description.arch.ties()
     shared = {alias: stored[name] for alias, name in ties.items() if name in stored}
     parsed = reader(config, unwrapped(shared | stored, Place(path)), {})
-    vision_encoder = parts.take_apart(parsed, (), path).tower
-    arch = resolve_facts(parsed, Statements({}, {}, {}, ""), path).arch
+    vision_encoder = skip.remove_components(parsed, (), path).vision_encoder
+    arch = resolve_settings(parsed, Statements({}, {}, {}, ""), path).arch
     return Checkpoint(Description(path=path, layout="hf", arch=arch), parsed.stored, vision_encoder)
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ckptflow.containers.state_dict import SKIPPED_TENSORS
 from ckptflow.layouts.checkpoint import Checkpoint
-from ckptflow.source.computed import lacks_its_base
+from ckptflow.source.computed import needs_base_weights
 from ckptflow.source.locate import SourceFiles, locate
 from ckptflow.source.roles import Roles, WhatWasRead, assign_roles
 from ckptflow.source.settings import Source
@@ -14,15 +14,15 @@ def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Sour
     """Return the checkpoint with a role for each file, and with what its verdict must name."""
     description = checkpoint.description
     stored = (tensor for tensors in checkpoint.stored.values() for tensor in tensors.values())
-    is_bare_state_dict = description.no_family and not description.attachments.hf_config
+    is_bare_state_dict = description.unsupported_reason and not description.attachments.hf_config
     model = WhatWasRead(
-        sizes=[tensor.size for tensor in (*stored, *checkpoint.tower.values())],
+        sizes=[tensor.size for tensor in (*stored, *checkpoint.vision_encoder.values())],
         is_adapter=bool(description.computed.base),
         has_config=not is_bare_state_dict,
         is_supported=not description.completeness_unchecked,
     )
     roles = assign_roles(located.surroundings.listing, model)
-    if source.base and model.is_adapter and lacks_its_base(source):
+    if source.base and model.is_adapter and needs_base_weights(source):
         roles = _with_files_of_base(roles, model, source)
     skipped_entries = [
         note.removeprefix(SKIPPED_TENSORS).rstrip(".")

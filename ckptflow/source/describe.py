@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, OtherBaseError
-from ckptflow.families import Decoder, Opaque
-from ckptflow.families.base import Facts
+from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles, existing
 from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
@@ -15,24 +15,25 @@ from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.repairs import repair
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
-from ckptflow.source import attachments, facts, parts, side_files, vocabulary
+from ckptflow.source import attachments, resolve, skip
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
-from ckptflow.source.computed import Rewriter
-from ckptflow.source.facts import Statements
+from ckptflow.source.computed import WeightRewriter
 from ckptflow.source.locate import SourceFiles, locate
+from ckptflow.source.resolve import Statements
 from ckptflow.source.settings import RAW, Source
 from ckptflow.source.sidecar import Sidecar, read_sidecar
-from ckptflow.source.tokenizers import Tokenizer, Tokens
 from ckptflow.source.trained_ids import prefer_trained_ids
-from ckptflow.source.vocabulary import Size, Vocabulary
 from ckptflow.storage import Place
 from ckptflow.stores import runs
+from ckptflow.tokenizers import extra_files, vocabulary
+from ckptflow.tokenizers.tokenizer import Tokenizer, Tokens
+from ckptflow.tokenizers.vocabulary import Size, Vocabulary
 
 _TOWER = "It has a vision tower. Targets other than Hugging Face's need source.skip=[vision]."
 _WRITTEN_OPAQUE = "it was converted as a model of no known family"
 
 
-def with_its_base(located: SourceFiles, source: Source) -> Checkpoint:
+def describe_source(located: SourceFiles, source: Source) -> Checkpoint:
     try:
         return _load(located, source, base_of(located, source))
     except OtherBaseError as error:
@@ -52,19 +53,26 @@ def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
     """
     layout, sidecar = LAYOUTS[located.layout], sidecar_of(located)
     recorded = sidecar.architecture
-    trusted = {n: value for n, value in recorded.items() if whole_sidecar or n in layout.remembers}
-    parsed = _read(located, trusted, NO_BASE, opaque=sidecar.family == Opaque.family)
+    trusted = {
+        n: value for n, value in recorded.items() if whole_sidecar or n in layout.sidecar_settings
+    }
+    parsed = _read(
+        located, trusted, NO_BASE, keep_source_keys=sidecar.family == Unsupported.category
+    )
     if parsed.vocabulary and parsed.vocabulary.stated_size:
-        parsed.facts["vocab_size"] = parsed.vocabulary.stated_size
+        parsed.settings["vocab_size"] = parsed.vocabulary.stated_size
     # The rest may contradict the config, but not stand in for it.
-    recorded = {n: value for n, value in recorded.items() if n in trusted or n in parsed.facts}
+    recorded = {n: value for n, value in recorded.items() if n in trusted or n in parsed.settings}
     description = _describe(located, parsed, Statements(recorded, {}, {}, ""))
     return Checkpoint(description, parsed.stored, replicas=parsed.replicas)
 
 
 def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
     sidecar, around, path = sidecar_of(located), located.surroundings, located.path
-    known, rewriter = base.facts | source.facts | sidecar.architecture, Rewriter(located, source)
+    known, rewriter = (
+        base.settings | source.settings | sidecar.architecture,
+        WeightRewriter(located, source),
+    )
     original_config: dict[str, Any] = {}
 
     def prepare(saved: Tensors, config: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
@@ -72,22 +80,22 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         saved, config = rewriter(saved, config)
         return (saved, config) if source.treat_as == RAW else repair(saved, config, rewriter.notes)
 
-    parsed = _read(located, known | source.override, base, source.opaque, prepare)
+    parsed = _read(located, known | source.override, base, source.keep_source_keys, prepare)
     parsed.notes += rewriter.notes
     refuse_special_tensors(parsed.stored, path)
     from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
     refuse_placeholders(parsed.stored, path, from_deepspeed)
     _require_same_family(parsed, base, source, path)
-    recorded = sidecar.architecture if sidecar.family == parsed.family.family else {}
+    recorded = sidecar.architecture if sidecar.family == parsed.architecture_class.category else {}
     said = Statements(
-        recorded, source.facts, base.facts, base.name, sidecar.random_weights, source.override
+        recorded, source.settings, base.settings, base.name, sidecar.random_weights, source.override
     )
     if rewriter.done.base:  # an adapter may untie the head
         said = _without(said, "tied_embeddings")
-    tower, skipped = parts.take_apart(parsed, source.skip, path)
+    vision_encoder, skipped = skip.remove_components(parsed, source.skip, path)
     if "mtp" in source.skip:
         said = _without(said, "mtp_layers", "mtp_repeats_vocabulary")
-    tokenizer = Tokenizer(around.side_files)
+    tokenizer = Tokenizer(around.extra_files)
     trimmed = None
     if parsed.vocabulary and "vocab_size" in source.override:
         raise CkptflowError(
@@ -98,7 +106,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         trimmed = _vocabulary(parsed.vocabulary, said, located, tokenizer)
         said = _without(said, "vocab_size")
     if trimmed:
-        parsed.facts["vocab_size"] = trimmed.size
+        parsed.settings["vocab_size"] = trimmed.size
     description = _describe(located, parsed, said)
     description = _with_attachments(description, located, parsed, base, tokenizer)
     description = replace(
@@ -106,9 +114,11 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
         files=located.weights | rewriter.files,
         computed=rewriter.done,
         original_config_text=json.dumps(original_config),
-        has_tower=bool(tower),
+        has_vision_encoder=bool(vision_encoder),
         skipped=skipped,
-        notes=description.notes + _borrowings(located, source, base) + ([_TOWER] if tower else []),
+        notes=description.notes
+        + _borrowings(located, source, base)
+        + ([_TOWER] if vision_encoder else []),
         warnings=description.warnings + _adapter_passed_over(located, rewriter),
     )
     if trimmed:
@@ -119,7 +129,7 @@ def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
             notes=description.notes + trimmed.notes,
             warnings=description.warnings + trimmed.warnings,
         )
-    return Checkpoint(description, parsed.stored, tower, parsed.renamed, parsed.replicas)
+    return Checkpoint(description, parsed.stored, vision_encoder, parsed.renamed, parsed.replicas)
 
 
 def _with_attachments(
@@ -131,7 +141,7 @@ def _with_attachments(
 ) -> Description:
     """Add the tokenizer files and config keys that go with the weights, the base's included."""
     arch, around, sidecar = description.arch, located.surroundings, sidecar_of(located)
-    is_hf = LAYOUTS[located.layout].source == "hf"
+    is_hf = LAYOUTS[located.layout].group == "hf"
     own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
     carried, warnings = attachments.gather(arch, own_config, base, around, tokenizer)
     config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
@@ -139,9 +149,9 @@ def _with_attachments(
         carried, id_warnings = prefer_trained_ids(carried, arch, around, tokenizer)
         warnings += id_warnings
     whole_config = parsed.whole_config if is_hf else sidecar.whole_config
-    if not own_config and not whole_config and base.family == arch.family:
+    if not own_config and not whole_config and base.family == arch.category:
         whole_config = base.text_config
-    has_tokenizer = side_files.has_vocabulary(carried.side_files)
+    has_tokenizer = extra_files.has_vocabulary(carried.extra_files)
     if isinstance(arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
     return replace(
@@ -169,9 +179,9 @@ def base_of(located: SourceFiles, source: Source) -> Base:
     name = "source.base" if source.base else str(Place(folder, hf.CONFIG))
     if Place(folder, hf.CONFIG).is_file():
         return base_from_config(Place(folder, hf.CONFIG), name)
-    base = Source(path=source.base or folder, facts=source.facts)
+    base = Source(path=source.base or folder, settings=source.settings)
     try:
-        return base_from_checkpoint(with_its_base(locate(base), base).description, name)
+        return base_from_checkpoint(describe_source(locate(base), base).description, name)
     except CkptflowError as error:
         raise CkptflowError(
             f"source.base has no {hf.CONFIG}, and as a checkpoint: {error}"
@@ -180,10 +190,10 @@ def base_of(located: SourceFiles, source: Source) -> Base:
 
 def _read(
     located: SourceFiles,
-    known: Facts,
+    known: Settings,
     base: Base,
-    opaque: bool,
-    rewrite: hf.Rewrite = hf.as_they_are,
+    keep_source_keys: bool,
+    rewrite: hf.Rewrite = hf.no_rewrite,
 ) -> ParsedFiles:
     layout, root = LAYOUTS[located.layout], Place(located.root)
     files = list(map(Place, located.weights))
@@ -191,24 +201,29 @@ def _read(
         return layout.read(files, root, known)
     config = hf.read_config(root)
     # A decoder's sizes come from its tensors.
-    if not config and (opaque or base.family != Decoder.family):
+    if not config and (keep_source_keys or base.family != Decoder.category):
         config = base.whole_config
-    return layout.read_as(config, files, root, known, _WRITTEN_OPAQUE if opaque else "", rewrite)
+    return layout.read_as(
+        config, files, root, known, _WRITTEN_OPAQUE if keep_source_keys else "", rewrite
+    )
 
 
 def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
-    if base.family in ("", parsed.family.family) or parsed.family is Opaque:
+    if (
+        base.family in ("", parsed.architecture_class.category)
+        or parsed.architecture_class is Unsupported
+    ):
         return
-    why = base.no_family or f"it is a {base.family} model"
+    why = base.unsupported_reason or f"it is a {base.family} model"
     message = f"{base.name} cannot give the facts of {path}: {why}."
     # Where a run leaves its forward pass to that config, what the config says is what it computed.
-    stated = parsed.facts | source.facts
-    self_described = "rope_type" in stated and stated.keys() >= parsed.granted.keys()
+    stated = parsed.settings | source.settings
+    self_described = "rope_type" in stated and stated.keys() >= parsed.assumptions_by_setting.keys()
     raise OtherBaseError(message) if self_described else CkptflowError(message)
 
 
 def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
-    resolved = facts.resolve_facts(parsed, said, located.path)
+    resolved = resolve.resolve_settings(parsed, said, located.path)
     step = runs.step_holding(Place(next(iter(located.weights))))
     doubts = (
         parsed.doubtful_settings
@@ -225,10 +240,10 @@ def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> De
         iteration=runs.iteration_of(step) if step else None,
         origins=resolved.origins,
         assumed=resolved.assumed,
-        unstated=resolved.unstated,
-        granted=resolved.granted,
+        missing_settings=resolved.missing_settings,
+        assumptions_by_setting=resolved.assumptions_by_setting,
         padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
-        no_family=parsed.no_family,
+        unsupported_reason=parsed.unsupported_reason,
         notes=list(dict.fromkeys(located.notes + parsed.notes)),
         warnings=resolved.warnings + list(doubts.values()),
     )
@@ -243,7 +258,7 @@ def _require_possible_split(description: Description, layout: Layout) -> None:
             f"{description.path} has {options.padded_vocab} embedding rows, fewer than its "
             f"vocabulary of {arch.vocab_size}. Check model.vocab_size."
         )
-    checkable = options.tp > 1 and "num_heads" not in description.unstated
+    checkable = options.tp > 1 and "num_heads" not in description.missing_settings
     if checkable and (problem := layout.tp_problem(arch, options)):
         raise CkptflowError(f"{description.path} is split {options.tp} ways, which {problem}.")
     if problem := layout.ep_problem(arch, options):
@@ -256,7 +271,7 @@ def _vocabulary(
     """None if nothing says how large it is."""
     around = located.surroundings
     if "vocab_size" in said.given:
-        given = facts.typed(Decoder, said.given, located.path)["vocab_size"]
+        given = resolve.typed(Decoder, said.given, located.path)["vocab_size"]
         if given > padded.rows:  # which is refused with the other impossible sizes
             return Vocabulary(given, vocabulary.GIVEN, [], [])
     configs = {
@@ -272,7 +287,7 @@ def _vocabulary(
     if not _is_our_own_padding(padded, said, located):
         tokens = tokenizer.tokens
         # A config may be from before tokens were added to a tokenizer that we cannot count.
-        uncounted = tokens.size is None and side_files.has_vocabulary(around.side_files)
+        uncounted = tokens.size is None and extra_files.has_vocabulary(around.extra_files)
     sizes = [
         Size(int(size), origin, origin == vocabulary.GIVEN or not uncounted)
         for origin, size in stated.items()
@@ -319,7 +334,7 @@ def _borrowings(located: SourceFiles, source: Source, base: Base) -> list[str]:
     return notes
 
 
-def _adapter_passed_over(located: SourceFiles, rewriter: Rewriter) -> list[str]:
+def _adapter_passed_over(located: SourceFiles, rewriter: WeightRewriter) -> list[str]:
     beside = existing(Place(located.root), *adapter.WEIGHTS)
     if not beside or rewriter.done.base:
         return []

@@ -13,14 +13,14 @@ from ckptflow.base.units import show_size
 from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
-from ckptflow.source import side_files
-from ckptflow.source.computed import lacks_its_base
+from ckptflow.source.computed import needs_base_weights
 from ckptflow.source.locate import with_default_base
 from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
 from ckptflow.storage.hub import SCHEME, hub_errors
+from ckptflow.tokenizers import extra_files
 
 __all__ = ["SCHEME"]
 _ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
@@ -65,7 +65,7 @@ def fetch(source: Source) -> Source:
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
     source = with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
-        layout = "hf" if lacks_its_base(source) else None
+        layout = "hf" if needs_base_weights(source) else None
         folder, pinned, _ = _fetch(source.base, layout, source.stream)
         source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
@@ -104,8 +104,8 @@ def _fetch(
         prefix = _prefix_of(weights)
         small = _small_files(wanted, prefix, download)
         if layout:  # a part of the model in a subfolder
-            weights += [name for name in small if side_files.is_weight_file(name)]
-        names = [name for name in small if not side_files.is_weight_file(name)] + weights
+            weights += [name for name in small if extra_files.is_weight_file(name)]
+        names = [name for name in small if not extra_files.is_weight_file(name)] + weights
         if not names:
             raise CkptflowError(f"{address} holds no tokenizer or config. Check its name.")
         absent = [
@@ -134,7 +134,7 @@ def _cached(repo: str, revision: str | None, layout: str | None, address: str) -
     if present and layout:
         weights = _weights(present, layout, snapshot.joinpath)
         lacking = [name for name in weights if name not in present]
-        if not weights and not any(map(side_files.is_weight_file, present)):
+        if not weights and not any(map(extra_files.is_weight_file, present)):
             lacking = ["the weights"]
     if lacking:
         raise CkptflowError(
@@ -163,9 +163,9 @@ def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place
     config, modules = {}, []
     if "config.json" in inside:
         config = read_json(download(prefix + "config.json"))
-    if side_files.MODULES in inside:
-        modules = side_files.module_folders(download(prefix + side_files.MODULES))
-    names = side_files.travelling(inside, config, modules)
+    if extra_files.MODULES in inside:
+        modules = extra_files.module_folders(download(prefix + extra_files.MODULES))
+    names = extra_files.select_files_to_copy(inside, config, modules)
     names += [
         n for n in inside if "/" not in n and any(fnmatch.fnmatchcase(n, c) for c in _CONFIGS)
     ]
@@ -174,7 +174,7 @@ def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place
 
 def _unfetched(listed: list[str], fetched: list[str]) -> list[str]:
     names = sorted(set(listed) - set(fetched))
-    return [name for name in names if not name.startswith(".") and not side_files.is_config(name)]
+    return [name for name in names if not name.startswith(".") and not extra_files.is_config(name)]
 
 
 def _one_set(names: list[str], layout: str) -> list[str]:

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, can_pass, some
-from ckptflow.families import Opaque
+from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, is_retryable, some
+from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.layouts.hf.adapter import LoraAdapter
 from ckptflow.source.completeness import check_completeness
 from ckptflow.source.coverage import account_for_files
-from ckptflow.source.describe import sidecar_of, with_its_base
+from ckptflow.source.describe import describe_source, sidecar_of
 from ckptflow.source.locate import SourceFiles, locate, with_default_base
 from ckptflow.source.rename import extra_keys, rename
 from ckptflow.source.settings import RAW, Source
@@ -29,25 +29,27 @@ def load(source: Source) -> Checkpoint:
 def _load_located(located: SourceFiles, source: Source) -> Checkpoint:
     if source.treat_as == RAW:
         return _load_raw(located, source, "source.treat_as=raw")
-    is_plain_copy = sidecar_of(located).family == Opaque.family
-    if is_plain_copy and not (source.resharding or source.facts or source.base or source.override):
+    is_plain_copy = sidecar_of(located).family == Unsupported.category
+    if is_plain_copy and not (
+        source.resharding or source.settings or source.base or source.override
+    ):
         return _open_plain_copy(located, source)
     return _load_checked(located, source)
 
 
-def load_as_its_family(source: Source) -> Checkpoint:
+def load_with_architecture(source: Source) -> Checkpoint:
     """Even if it is re-sharded under its own names."""
-    return load(replace(source, opaque=False, resharding=False))
+    return load(replace(source, keep_source_keys=False, resharding=False))
 
 
 def _load_raw(located: SourceFiles, source: Source, why: str) -> Checkpoint:
-    if LAYOUTS[located.layout].source != "hf":
+    if LAYOUTS[located.layout].group != "hf":
         raise CkptflowError(
             f"source.treat_as=raw copies tensors under Hugging Face's names, and {located.path} "
             f"is in the {located.layout} layout. Leave it out."
         )
-    checkpoint = with_its_base(located, replace(source, opaque=True))
-    described = replace(checkpoint.description, no_family=why, completeness_unchecked=why)
+    checkpoint = describe_source(located, replace(source, keep_source_keys=True))
+    described = replace(checkpoint.description, unsupported_reason=why, completeness_unchecked=why)
     return replace(checkpoint, description=described)
 
 
@@ -60,7 +62,7 @@ def _open_plain_copy(located: SourceFiles, source: Source) -> Checkpoint:
         checkpoint = _load_checked(located, source)
         rename(checkpoint)
     except CkptflowError as error:
-        if can_pass(error):
+        if is_retryable(error):
             raise
         checkpoint = _load_raw(located, source, "it does not match its config")
         warnings = [*checkpoint.description.warnings, str(error)]
@@ -71,32 +73,34 @@ def _open_plain_copy(located: SourceFiles, source: Source) -> Checkpoint:
 def _load_checked(located: SourceFiles, source: Source) -> Checkpoint:
     """Whatever this returns is complete, or says that its completeness was not checked."""
     keeps_keys = _always_kept_its_keys(located, source)
-    as_saved = not (source.facts or source.base or source.override)
+    as_saved = not (source.settings or source.base or source.override)
     try:
-        checkpoint = with_its_base(located, source)
+        checkpoint = describe_source(located, source)
     except ImpossibleSettingsError as error:
         if not (keeps_keys and as_saved):
             raise
         # The settings that decide the tensors are then checked on their own.
         why = str(error).rstrip(".")
         return _load_with_source_keys(located, source, why, [f"Its config is copied. {why}."])
-    if isinstance(checkpoint.description.arch, Opaque):
+    if isinstance(checkpoint.description.arch, Unsupported):
         return check_completeness(checkpoint)
     if keeps_keys and as_saved and (extra := extra_keys(checkpoint)):
         why = f"its config has no place for {some(extra)}"
         return _load_with_source_keys(located, source, why, [])
-    if not source.resharding or LAYOUTS[located.layout].source != "hf":
+    if not source.resharding or LAYOUTS[located.layout].group != "hf":
         return checkpoint
-    kept_before = sidecar_of(located).family == Opaque.family
+    kept_before = sidecar_of(located).family == Unsupported.category
     may_keep_keys = keeps_keys and not source.override  # an override needs the family's config
-    if checkpoint.tower or (may_keep_keys and (kept_before or _has_other_keys(checkpoint))):
+    if checkpoint.vision_encoder or (
+        may_keep_keys and (kept_before or _has_other_keys(checkpoint))
+    ):
         return _reshard_with_source_keys(located, source, checkpoint)
     return checkpoint
 
 
 def _always_kept_its_keys(located: SourceFiles, source: Source) -> bool:
     """Whether every release has re-sharded this kind of model with the source's own keys."""
-    if source.opaque or source.dequantize or "vision" in source.skip:
+    if source.keep_source_keys or source.dequantize or "vision" in source.skip:
         return False
     if located.layout not in (hf.HuggingFace.name, hf.HuggingFaceBin.name):
         return False
@@ -121,7 +125,7 @@ def _reshard_with_source_keys(
             f"{located.path} has a vision encoder, so its config.json is copied as it is, and "
             "source.override cannot apply. Edit that file, or set source.skip=[vision]."
         )
-    warnings = as_family.description.warnings if source.facts else []
+    warnings = as_family.description.warnings if source.settings else []
     checkpoint = _load_with_source_keys(located, source, _OTHER_KEYS, warnings)
     notes = [*checkpoint.description.notes, "Its keys and config stay as they are."]
     return replace(checkpoint, description=replace(checkpoint.description, notes=notes))
@@ -130,7 +134,7 @@ def _reshard_with_source_keys(
 def _load_with_source_keys(
     located: SourceFiles, source: Source, why: str, warnings: list[str]
 ) -> Checkpoint:
-    checkpoint = with_its_base(located, replace(source, opaque=True, facts={}))
+    checkpoint = describe_source(located, replace(source, keep_source_keys=True, settings={}))
     warnings = list(dict.fromkeys(warnings + checkpoint.description.warnings))
-    description = replace(checkpoint.description, no_family=why, warnings=warnings)
+    description = replace(checkpoint.description, unsupported_reason=why, warnings=warnings)
     return check_completeness(replace(checkpoint, description=description))

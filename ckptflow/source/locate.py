@@ -64,9 +64,9 @@ def locate(source: Source) -> SourceFiles:
     elif root in path.parents and runs.iteration_of(path) is not None:
         scope = path
     around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, scope, source)
-    others = list(map(Place, [*around.configs, *around.side_files.values()]))
+    others = list(map(Place, [*around.configs, *around.extra_files.values()]))
     others += (p for p in map(Place, around.listing.unread.values()) if p.is_local and p.is_file())
-    if LAYOUTS[located.layout].source == "hf":  # which may hold an adapter
+    if LAYOUTS[located.layout].group == "hf":  # which may hold an adapter
         others += (path for path in places_of_settings(root, weights[0]) if path.is_file())
         with suppress(CkptflowError):
             others += map(Place, locate_base(source, located.path).weights)
@@ -103,7 +103,7 @@ def locate_weights(source: Source) -> SourceFiles:
     path = existing_place(source.path, "source.path")
     if path.is_file() and (path.name.endswith(".index.json") or path.name in _FOLDER_MARKS):
         path = path.parent
-    named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.source)]
+    named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.group)]
     layouts = named or [LAYOUTS[source.layout]]
     if path.is_dir():
         place, found = _below(path, layouts, source.ignore)
@@ -191,7 +191,7 @@ def _is_a_whole_model(loose: list[Place], shards: list[Place]) -> bool:
 
 def _nothing_in(folder: Place, layouts: list[Layout]) -> CkptflowError:
     held = sorted(path.name for path in folder.iterdir())
-    kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].source
+    kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].group
     return CkptflowError(
         f"{folder} holds no checkpoint in a {kinds} layout; it has {some(held, 6) or 'nothing'}. "
         "Set source.path to the folder or the file with the weights."
@@ -208,10 +208,10 @@ def _lone(file: Place, layouts: list[Layout]) -> _Found:
     keys = unwrapped(read_state_dict(file, []), file, known_names=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}
     # Hugging Face takes any state dict, so it is asked last.
-    for layout in sorted(layouts, key=lambda each: each.source == "hf"):
-        if layout.claims(keys_without_ddp):
+    for layout in sorted(layouts, key=lambda each: each.group == "hf"):
+        if layout.recognizes(keys_without_ddp):
             return _Found(layout, [file], [])
     raise CkptflowError(
-        f"{file} is not in the {layouts[0].source} layout: it holds {some(keys, 3)}. "
+        f"{file} is not in the {layouts[0].group} layout: it holds {some(keys, 3)}. "
         "Leave source at auto."
     )

@@ -6,16 +6,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets
-from ckptflow.families import Opaque
+from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
 from ckptflow.layouts.entries import pieces
-from ckptflow.layouts.table import COLUMNS, Entry, Part
+from ckptflow.layouts.table import COLUMNS, Box, Entry
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, shift
 
-Boxes = dict[str, dict[Part, Tensor]]  # by logical tensor
+BoxesByTensor = dict[str, dict[Box, Tensor]]  # by logical tensor
 # Buffers that every consumer computes for itself.
 _STRAY = re.compile(
     r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids"
@@ -24,7 +24,7 @@ _STRAY = re.compile(
 
 
 class _Sorted(NamedTuple):
-    boxes: Boxes
+    boxes: BoxesByTensor
     offsets: dict[str, int]  # what the layout has added to a tensor's values
     replicas: list[Replica]
     buffers: list[str]
@@ -52,7 +52,7 @@ def rename(checkpoint: Checkpoint) -> Model:
     if buffers:
         dropped = f"Dropped {len(buffers)} buffers that hold no weights, such as {buffers[0]}."
         description = replace(description, notes=[*description.notes, dropped])
-    ordered = {name: tensors[name] for name in shapes} | checkpoint.tower
+    ordered = {name: tensors[name] for name in shapes} | checkpoint.vision_encoder
     order = LAYOUTS[description.layout].rotary_order(description.arch)
     return Model(description, ordered, order, replicas + checkpoint.replicas, padding)
 
@@ -62,23 +62,23 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
     layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
     optional = {} if layout.stores_ties(options) else arch.ties()
     unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
-    boxes: Boxes = {}
+    boxes: BoxesByTensor = {}
     offsets = {}
     replicas, problems = [], []
     for entry in layout.entries(arch, options):
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
         if stored is None and entry.name in optional:
             continue
-        if problem := _problem(entry, stored, known_family=not isinstance(arch, Opaque)):
+        if problem := _problem(entry, stored, known_family=not isinstance(arch, Unsupported)):
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
             continue
         assert stored is not None
-        for part, piece in pieces(entry, stored):
+        for box, piece in pieces(entry, stored):
             if entry.rule.offset:
-                offsets[part.name] = entry.rule.offset
-            first = boxes.setdefault(part.name, {}).setdefault(part, piece)
+                offsets[box.name] = entry.rule.offset
+            first = boxes.setdefault(box.name, {}).setdefault(box, piece)
             if first is not piece:
-                replicas.append(_replica(entry, part, first, piece, options.kv_copies))
+                replicas.append(_replica(entry, box, first, piece, options.kv_copies))
     left = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
     unknown = (in_rank(rank, key) for rank, key in left if not _STRAY.fullmatch(key))
     problems += [f"{place} is not a tensor of this model" for place in unknown]
@@ -105,13 +105,13 @@ def extra_keys(checkpoint: Checkpoint) -> list[str]:
 
 def _remedy(layout: Layout) -> str:
     remedy = "Check its config and model.*, and how it was saved."
-    if layout.source == "hf":
+    if layout.group == "hf":
         remedy += " To copy the tensors as they are, set source.treat_as=raw."
     return remedy
 
 
-def _replica(entry: Entry, part: Part, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
-    replica = Replica(part.name, entry.rank, entry.key, first, copy)
+def _replica(entry: Entry, box: Box, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
+    replica = Replica(box.name, entry.rank, entry.key, first, copy)
     if kv_copies == 1 or entry.rule.split is None:
         return replica
     conflict = f"{replica.where} should repeat its neighbour's KV head. Check model.num_kv_heads."
@@ -130,10 +130,10 @@ def _problem(entry: Entry, stored: Tensor | None, known_family: bool) -> str | N
     return None
 
 
-def _assemble(held: dict[Part, Tensor]) -> Tensor:
+def _assemble(held: dict[Box, Tensor]) -> Tensor:
     """A tensor is cut by rows or by columns, never both."""
-    parts = sorted(held, key=lambda part: (part.start, part.columns or ()))
-    return concat([held[part] for part in parts], COLUMNS if parts[0].columns else 0)
+    boxes = sorted(held, key=lambda box: (box.start, box.columns or ()))
+    return concat([held[box] for box in boxes], COLUMNS if boxes[0].columns else 0)
 
 
 def permute_heads(model: Model, order: str) -> Model:

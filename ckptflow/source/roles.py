@@ -14,11 +14,11 @@ from ckptflow.base.errors import some
 from ckptflow.base.text import printable
 from ckptflow.base.threads import on_threads
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.source import side_files
 from ckptflow.source.tensor_files import Contents, contents_of, is_training_state
 from ckptflow.storage import Place
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
+from ckptflow.tokenizers import extra_files
 
 READ, COPIED, IGNORED, IRRELEVANT = "read", "copied", "ignored", "irrelevant"
 OTHER_WEIGHTS, UNKNOWN = "other weights", "unknown"
@@ -73,17 +73,17 @@ def list_folder(
 ) -> Listing:
     """``unfetched`` are the files that the Hub has in this folder and the cache has not."""
     holders = {parent for path in (*read, *copied) for parent in path.parents}
-    modules = side_files.module_folders(folder / side_files.MODULES)
+    modules = extra_files.module_folders(folder / extra_files.MODULES)
     listing = Listing({}, {})
     for name, path in (dict(_walk(folder, folder, holders)) | unfetched).items():
         if is_training_state(name) and not (path in read and "optim_states" in name):
             listing.roles[name] = IRRELEVANT
         elif path in copied:
             listing.roles[name] = COPIED
-            is_declared = side_files.is_usual(path.name) or path.parent.name in modules
+            is_declared = extra_files.is_usual(path.name) or path.parent.name in modules
             if not is_declared and _may_hold_tensors(name, path):
                 listing.unread[name] = str(path)
-        elif path in read or side_files.is_config(name):
+        elif path in read or extra_files.is_config(name):
             listing.roles[name] = READ
         elif is_ignored(name, ignore):
             listing.roles[name] = IGNORED
@@ -113,8 +113,8 @@ def _walk(folder: Place, top: Place, holders: set[Place]) -> Iterator[tuple[str,
 
 
 def _files_below(name: str, folder: Place) -> list[tuple[str, Place]]:
-    inside = sorted(itertools.islice(folder.storage.walk(str(folder)), limits.SIDE_FILES + 1))
-    if len(inside) > limits.SIDE_FILES:
+    inside = sorted(itertools.islice(folder.storage.walk(str(folder)), limits.EXTRA_FILES + 1))
+    if len(inside) > limits.EXTRA_FILES:
         return [(f"{name}/", folder)]
     return [(f"{name}/{printable(each)}", folder / each) for each in inside if not _is_hidden(each)]
 
@@ -136,7 +136,7 @@ def _is_set_apart(folder: Place) -> bool:
 def _may_hold_tensors(name: str, path: Place) -> bool:
     """Opening a file costs a request in a bucket, and a run can have thousands of logs."""
     if _is_log_folder(name):
-        return side_files.is_weight_file(name)
+        return extra_files.is_weight_file(name)
     return path.is_local or not name.endswith(_TEXT_SUFFIXES)
 
 

@@ -1,12 +1,12 @@
 """What to read: the ``source.*`` keys."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ckptflow.base.errors import CkptflowError, one_of
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS
 
-SOURCES = ("auto", *dict.fromkeys(layout.source for layout in LAYOUTS.values()))
+SOURCES = ("auto", *dict.fromkeys(layout.group for layout in LAYOUTS.values()))
 PARTS = ("vision", "mtp")
 RAW = "raw"  # source.treat_as: copy the tensors with no architecture check
 REPLICA_TOLERANCE = 0.02  # Llama 3 70B's norms are reported to differ by up to 0.01 between shards
@@ -17,19 +17,21 @@ class Source(Struct, frozen=True, kw_only=True):
     layout: str = "auto"
     tokenizer: str | None = None
     base: str | None = None
-    facts: Facts = {}
+    settings: Settings = field(default={}, name="facts")  # model.*
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
     skip: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     treat_as: str | None = None
-    override: Facts = {}
+    override: Settings = {}
     dequantize: bool = False
     stream: bool = False
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
     base_hub: str | None = None  # the same for ``base``
     unfetched: list[str] = []  # what else the Hub has there
-    opaque: bool = False  # read it as a model of no known family, as an earlier conversion did
+    keep_source_keys: bool = (
+        False  # read it as a model of no known family, as an earlier conversion did
+    )
     target_dtype: str = "keep"  # so that what is computed is rounded once
     resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their names
 
@@ -49,10 +51,12 @@ class Source(Struct, frozen=True, kw_only=True):
             raise CkptflowError(
                 "source.override takes settings by name, as in source.override.rope_type=default."
             )
-        if not isinstance(self.facts, dict) or not all(isinstance(key, str) for key in self.facts):
+        if not isinstance(self.settings, dict) or not all(
+            isinstance(key, str) for key in self.settings
+        ):
             raise CkptflowError(
                 f"model must be a dict of facts, such as {{'num_heads': 40}}, "
-                f"not {self.facts!r:.60}. Presets are for the commands."
+                f"not {self.settings!r:.60}. Presets are for the commands."
             )
         if not isinstance(self.replica_tolerance, int | float) or not self.replica_tolerance >= 0:
             raise CkptflowError("source.replica_tolerance must be 0 or more.")

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import SIDECAR, Description
 from ckptflow.storage import Place
@@ -21,7 +21,7 @@ class Sidecar(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     layout: str = ""
     family: str = ""
-    architecture: Facts = {}
+    architecture: Settings = {}
     hf_config: dict[str, Any] = {}
     whole_config: dict[str, Any] = {}  # the config.json that it came with, to be written again
     random_weights: bool = False
@@ -44,13 +44,15 @@ def read_sidecar(root: Place) -> Sidecar:
 
 
 def sidecar_bytes(description: Description) -> bytes:
-    facts = {
-        name: v for name, v in description.arch.facts().items() if name not in description.unstated
+    settings = {
+        name: v
+        for name, v in description.arch.settings.items()
+        if name not in description.missing_settings
     }
     sidecar = Sidecar(
         layout=description.layout,
-        family=description.arch.family,
-        architecture=facts,
+        family=description.arch.category,
+        architecture=settings,
         hf_config=description.attachments.hf_config,
         whole_config=_config_to_keep(description),
         random_weights=description.attachments.random_weights,
@@ -61,7 +63,7 @@ def sidecar_bytes(description: Description) -> bytes:
 def _config_to_keep(description: Description) -> dict[str, Any]:
     """Return the source's config.json in a form that no earlier Hugging Face output changes."""
     config = description.attachments.whole_config
-    if LAYOUTS[description.layout].source == "hf":  # which has the file itself
+    if LAYOUTS[description.layout].group == "hf":  # which has the file itself
         return {}
     if (
         config

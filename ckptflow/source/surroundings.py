@@ -11,20 +11,21 @@ from ckptflow.layouts.checkpoint import SIDECAR
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG
 from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.layouts.hf.sharded import Sharded
-from ckptflow.source import roles, side_files
+from ckptflow.source import roles
 from ckptflow.source.roles import Listing
 from ckptflow.source.settings import Source
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, existing_place, user_place
 from ckptflow.storage.files import optional_json
+from ckptflow.tokenizers import extra_files
 
 
 class Surroundings(Struct, frozen=True):
     base: str | None = None  # source.base, or else a folder with a config that the source leads to
     tokenizer: str | None = None  # where the tokenizer is from, if not from the root folder
     named: str | None = None  # the same, if the user named it
-    side_files: dict[str, str] = {}
-    left_behind: list[str] = []
+    extra_files: dict[str, str] = {}
+    not_copied: list[str] = []
     configs: list[str] = []
     base_tokenizer: dict[str, str] = {}  # the base's tokenizer files
     listing: Listing = Listing()
@@ -47,12 +48,12 @@ def surroundings_of(
     in_base = _files_in(base) if base and base != root else {}
     lent = _without_weights(in_base)
     tokenizer = _tokenizer(layout, root, companions, source, base)
-    own = {name: path for name, path in files.items() if side_files.is_tokenizer_file(name)}
+    own = {name: path for name, path in files.items() if extra_files.is_tokenizer_file(name)}
     if tokenizer:
-        borrowed = side_files.tokenizer_in(tokenizer)
+        borrowed = extra_files.tokenizer_in(tokenizer)
         own = borrowed if source.tokenizer else _without_outranked(borrowed, own) | own
     # Files of two tokenizers must not mix.
-    carried = {n: p for n, p in (lent | files).items() if not side_files.has_tokenizer([n])} | own
+    carried = {n: p for n, p in (lent | files).items() if not extra_files.has_tokenizer([n])} | own
     configs = [path for path in companions.configs if path.is_file()]
     for folder in dict.fromkeys(filter(None, (root, weights[0].parent, base, tokenizer))):
         configs += (path for path in sorted(folder.glob("*.json")) if path.is_file())
@@ -61,18 +62,18 @@ def surroundings_of(
     left = {f"{name} of the base" for name in in_base if name not in lent}
     left.update(_unfetched_by_folder(source.unfetched, root))
     if _is_own_folder(outer, weights):
-        left.update(side_files.left_behind(outer, [*read, *carried.values()]))
+        left.update(extra_files.not_copied(outer, [*read, *carried.values()]))
     listing = Listing()
     if user_place(source.path).is_dir() or _is_own_folder(scope, weights):
         on_the_hub = {name: Place(source.hub or "", name) for name in source.unfetched}
         listing = roles.list_folder(scope, read, set(carried.values()), source.ignore, on_the_hub)
-    of_base = {n: str(p) for n, p in in_base.items() if side_files.is_tokenizer_file(n)}
+    of_base = {n: str(p) for n, p in in_base.items() if extra_files.is_tokenizer_file(n)}
     return Surroundings(
         base=str(base) if base else None,
         tokenizer=str(tokenizer) if tokenizer else None,
         named=str(tokenizer) if source.tokenizer else None,
-        side_files={name: str(path) for name, path in sorted(carried.items())},
-        left_behind=sorted(left),
+        extra_files={name: str(path) for name, path in sorted(carried.items())},
+        not_copied=sorted(left),
         configs=list(map(str, configs)),
         base_tokenizer=of_base,
         listing=listing,
@@ -107,14 +108,14 @@ def _model_config(folder: Place) -> dict[str, Any] | None:
 def _files_in(folder: Place) -> dict[str, Place]:
     config = _model_config(folder)
     if config is None:
-        return side_files.usual_in(folder)
-    return side_files.in_model_folder(folder, config)
+        return extra_files.usual_in(folder)
+    return extra_files.in_model_folder(folder, config)
 
 
 def _without_weights(files: dict[str, Place]) -> dict[str, Place]:
     """A base lends no weights, nor the list of modules that would call for them."""
-    weighty = {name.partition("/")[0] for name in files if side_files.is_weight_file(name)}
-    unwanted = weighty | {side_files.MODULES} if weighty else set()
+    weighty = {name.partition("/")[0] for name in files if extra_files.is_weight_file(name)}
+    unwanted = weighty | {extra_files.MODULES} if weighty else set()
     return {name: path for name, path in files.items() if name.partition("/")[0] not in unwanted}
 
 
@@ -128,13 +129,13 @@ def _tokenizer(
 ) -> Place | None:
     if source.tokenizer:
         given = existing_place(source.tokenizer, "source.tokenizer")
-        if not side_files.has_tokenizer(side_files.tokenizer_in(given)):
+        if not extra_files.has_tokenizer(extra_files.tokenizer_in(given)):
             raise CkptflowError(f"{source.tokenizer} holds no tokenizer. Check source.tokenizer.")
         return given
     if _holds_vocabulary(root):
         return None
     places = list(companions.tokenizers)
-    if layout.source == "meta":  # where LLaMA 1 and Llama 2 keep it
+    if layout.group == "meta":  # where LLaMA 1 and Llama 2 keep it
         places.append(root.parent / "tokenizer.model")
     if base:
         places.append(base)
@@ -143,7 +144,7 @@ def _tokenizer(
 
 def _holds_vocabulary(path: Place) -> bool:
     readable = path.is_dir() or path.is_file()
-    return readable and side_files.has_vocabulary(side_files.tokenizer_in(path))
+    return readable and extra_files.has_vocabulary(extra_files.tokenizer_in(path))
 
 
 def _is_own_folder(folder: Place, weights: list[Place]) -> bool:

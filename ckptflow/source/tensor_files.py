@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.containers import WEIGHT_SUFFIXES, read_tree
 from ckptflow.containers.base import SAFETENSORS_MARK
 from ckptflow.containers.state_dict import flatten
@@ -63,7 +63,7 @@ def contents_of(path: Place) -> Contents | None:
     try:
         tensors = flatten({"": read_tree(path)}, path)
     except CkptflowError as error:
-        if can_pass(error):
+        if is_retryable(error):
             raise
         return Contents(None)  # damaged or sharded; it is then known by its name, or unaccounted
     sizes = {key.removeprefix("."): tensor.size for key, tensor in tensors.items()}

@@ -9,13 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.families.base import Architecture
-from ckptflow.layouts.checkpoint import Attachments, SideFile
-from ckptflow.source.side_files import GENERATION, has_tokenizer
+from ckptflow.layouts.checkpoint import Attachments, ExtraFile
 from ckptflow.source.surroundings import Surroundings
-from ckptflow.source.token_ids import EOS, Config, as_list
-from ckptflow.source.tokenizers import Tokenizer
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, optional_json
+from ckptflow.tokenizers.extra_files import GENERATION, has_tokenizer
+from ckptflow.tokenizers.token_ids import EOS, Config, as_list
+from ckptflow.tokenizers.tokenizer import Tokenizer
 
 PAD = "pad_token_id"
 
@@ -24,7 +24,7 @@ def prefer_trained_ids(
     attachments: Attachments, arch: Architecture, around: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
     """Return the attachments with the tokenizer's ids, and a warning for each that changed."""
-    config, files = attachments.hf_config, dict(attachments.side_files)
+    config, files = attachments.hf_config, dict(attachments.extra_files)
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     # A reward model scores the last token that is not padding, so its config must have that id.
     is_scorer = bool(getattr(arch, "num_labels", 0)) or "score.weight" in getattr(
@@ -49,13 +49,13 @@ def prefer_trained_ids(
             after[EOS] = as_list(before.get(EOS)) + as_list(trained[EOS])
             warnings.append(f"Added the end token {trained[EOS]} to {GENERATION}, which lacked it.")
         if after != before:
-            files[GENERATION] = SideFile(text=json_bytes(after).decode())
-    return replace(attachments, side_files=files, hf_config_text=json.dumps(config)), warnings
+            files[GENERATION] = ExtraFile(text=json_bytes(after).decode())
+    return replace(attachments, extra_files=files, hf_config_text=json.dumps(config)), warnings
 
 
 def _trained_ids(around: Surroundings, tokenizer: Tokenizer, is_scorer: bool) -> Config:
     """Return the ids in which the tokenizer differs from the base's."""
-    paths = {path for name, path in around.side_files.items() if has_tokenizer([name])}
+    paths = {path for name, path in around.extra_files.items() if has_tokenizer([name])}
     if paths <= set(around.base_tokenizer.values()) and not is_scorer:
         return {}
     of_base = Tokenizer(around.base_tokenizer).tokens.ids
@@ -70,5 +70,5 @@ def _includes(stated: Any, ids: Any) -> bool:
     return all(id_ in as_list(stated) for id_ in as_list(ids))
 
 
-def _read(file: SideFile) -> Config:
+def _read(file: ExtraFile) -> Config:
     return (optional_json(Place(file.path)) or {}) if file.path else dict(json.loads(file.text))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
-def shared(value: T) -> T:
+def interned(value: T) -> T:
     """One object in place of many equal ones."""
     return value
 
@@ -49,8 +49,8 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
     crc: int = 0  # its CRC-32, where one is known
 
     def __post_init__(self) -> None:
-        force_setattr(self, "offset", shared(self.offset))
-        force_setattr(self, "length", shared(self.length))
+        force_setattr(self, "offset", interned(self.offset))
+        force_setattr(self, "length", interned(self.length))
 
 
 class Remote(Struct, frozen=True, array_like=True, gc=False):
@@ -79,7 +79,7 @@ class Stored(Recipe, frozen=True):
     def __post_init__(self) -> None:
         # Hundreds of ranks of experts make 100,000 of these, nearly all with the same few values.
         for name in ("dtype", "shape", "path", "offset", "strides", "remote"):
-            force_setattr(self, name, shared(getattr(self, name)))
+            force_setattr(self, name, interned(getattr(self, name)))
 
     @property
     def contiguous(self) -> bool:

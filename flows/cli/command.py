@@ -81,7 +81,7 @@ def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
     config.require_only(others, command, "model")
     resolved = config.compose(arguments.overrides, arguments.config_dir)
     settings = {name: resolved["source"][name] for name in _FOR_READING}
-    return Source(path=path, facts=job.facts_in(resolved["model"]), **settings)
+    return Source(path=path, settings=job.model_settings_in(resolved["model"]), **settings)
 
 
 def take_server_keys(overrides: list[str]) -> tuple[int | None, bool, list[str]]:

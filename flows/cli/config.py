@@ -25,7 +25,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.output.settings import SHORT_DTYPES
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
-from conf.schema import FACTS, Config, OutputConfig
+from conf.schema import MODEL_KEYS, Config, OutputConfig
 from flows.cli import typed_paths
 
 Resolved = dict[str, Any]
@@ -43,7 +43,7 @@ _LITERAL = (
     "output.root",
     "output.path",
 )
-_OVERRIDES = tuple(f"source.override.{name}" for name in FACTS)
+_OVERRIDES = tuple(f"source.override.{name}" for name in MODEL_KEYS)
 
 ConfigStore.instance().store("schema", Config)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from ckptflow.base.errors import CkptflowError, bullets, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.conversion import ITERATION
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, user_place
-from conf.schema import FACTS, RunnerConfig
+from conf.schema import MODEL_KEYS, RunnerConfig
 from flows.cli import labels
 
 
@@ -23,8 +23,10 @@ class Job(NamedTuple):
     config: dict[str, Any]
 
 
-def facts_in(model: dict[str, Any]) -> Facts:
-    return {name: value for name, value in model.items() if name in FACTS and value is not None}
+def model_settings_in(model: dict[str, Any]) -> Settings:
+    return {
+        name: value for name, value in model.items() if name in MODEL_KEYS and value is not None
+    }
 
 
 def preset_folder(name: str) -> Place:
@@ -85,7 +87,8 @@ def job_of(config: dict[str, Any]) -> Job:
         raise CkptflowError("runner=dask needs Prefect, so it cannot run with history=false.")
     target = make_target(**config["target"])
     source = Source(
-        **config["source"] | {"path": _source_path(config)}, facts=facts_in(config["model"])
+        **config["source"] | {"path": _source_path(config)},
+        settings=model_settings_in(config["model"]),
     )
     for place in (source.path, source.tokenizer or "", source.base or ""):
         if place.startswith(hub.SCHEME):

@@ -27,7 +27,7 @@ _KINDS: dict[type[BaseException], str] = {
 
 def error_document(error: BaseException) -> dict[str, Any]:
     kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "bug")
-    retryable = kind in ("busy", "stopped") or errors.can_pass(error)
+    retryable = kind in ("busy", "stopped") or errors.is_retryable(error)
     return {"kind": kind, "retryable": retryable, "message": terminal.message_of(error)}
 
 

@@ -26,7 +26,7 @@ from ckptflow.report import words
 from flows.cli import batches, config, globs, labels, results, running, terminal
 from flows.cli.job import job_of
 from flows.cli.results import Result
-from flows.history import access, recording, runs
+from flows.history import access, runs, servers
 from flows.history.watching import Watch, watched
 from tasks import artifacts, logs, meter
 from tasks.runner import PrefectRunner, task_runner
@@ -77,13 +77,13 @@ def _describe_plan(plan: Plan) -> None:
 def convert(config: dict[str, Any]) -> State[Any]:
     """Convert one checkpoint, verify it, and publish it."""
     result, started = _callers_result(config), Counter[str]()
-    if recording.keeps_running.is_set():
+    if servers.keeps_running.is_set():
         result.link = f"{access.ui_url()}/runs/flow-run/{flow_run.id}"
     with runs.tracked(started), watched() as watch:
         try:
             _label(result)
             if not result.error:
-                _carry_out(result, started)
+                _execute(result, started)
         except (CkptflowError, OSError) as error:
             result.error = _as_asked(error, watch)
         except Exception as error:
@@ -92,7 +92,7 @@ def convert(config: dict[str, Any]) -> State[Any]:
     return _final_state(result)
 
 
-def _carry_out(result: Result, started: Counter[str]) -> None:
+def _execute(result: Result, started: Counter[str]) -> None:
     job = job_of(result.config)
     logs.tell(f"Converting {job.request.source.path} to {job.request.output}")
     if job.dry_run:

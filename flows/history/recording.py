@@ -20,7 +20,6 @@ from flows.history import access, servers
 from tasks import meter
 
 _SECONDS_TO_STOP = 1.8
-keeps_running = threading.Event()  # the server outlives this command, so a link to it is of use
 
 
 class Standing(NamedTuple):
@@ -56,7 +55,7 @@ def recorded_runs(
             server.wait_until_up()
             url = server.url
         if standing or not server:
-            keeps_running.set()
+            servers.keeps_running.set()
         assert url
         stack.enter_context(access.using(url, server.secret if server else _secret_for(url)))
         _log_to(log)

@@ -7,6 +7,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
@@ -18,6 +19,7 @@ from ckptflow.storage.locks import lock_if_possible
 HOST = "127.0.0.1"
 UI_PORT = 4200
 _STARTUP_SECONDS = 180
+keeps_running = threading.Event()  # the server outlives this command, so a link to it is of use
 
 
 def state_folder() -> Path:

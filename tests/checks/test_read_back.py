@@ -18,8 +18,8 @@ def many_turns(monkeypatch):
 
 
 def sample(tmp_path, target):
-    facts, _, settings = support.TARGETS[target]
-    folder = support.write_sample(tmp_path / target, facts, target, **settings)
+    model_settings, _, settings = support.TARGETS[target]
+    folder = support.write_sample(tmp_path / target, model_settings, target, **settings)
     files = [path for path in folder.rglob("*") if path.is_file()]
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
     return folder, sizes, list(dict.fromkeys(support.read(folder)[1].tensors.values()))

@@ -17,7 +17,7 @@ from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal, verify_f
 
 
 def test_every_layout_is_among_the_targets_here():
-    assert TARGETS.keys() == {name for name, layout in LAYOUTS.items() if layout.families}
+    assert TARGETS.keys() == {name for name, layout in LAYOUTS.items() if layout.architectures}
 
 
 def first_query(folder):
@@ -38,8 +38,8 @@ def swap_heads(folder):
 @pytest.mark.parametrize("damage", [flip_bit, swap_heads])
 @pytest.mark.parametrize("target", TARGETS)
 def test_damage_to_the_staged_files_is_caught(tmp_path, after_writing, target, damage):
-    facts, layout, settings = TARGETS[target]
-    source = support.write_sample(tmp_path / "source", facts, layout)
+    model_settings, layout, settings = TARGETS[target]
+    source = support.write_sample(tmp_path / "source", model_settings, layout)
     after_writing(damage)
     message = refusal(source, tmp_path, target, VerificationError, **settings)
     assert "layers.1.q differs from the source" in message
@@ -105,7 +105,11 @@ def test_verify_none_says_that_nothing_was_proven(llama, tmp_path):
 def test_the_fingerprint_does_not_depend_on_the_layout(hf_model, tmp_path, name):
     source = hf_model(name)
     expected = fingerprint(source)
-    splits = [(t, settings) for t, (facts, _, settings) in TARGETS.items() if "rope_theta" in facts]
+    splits = [
+        (t, settings)
+        for t, (model_settings, _, settings) in TARGETS.items()
+        if "rope_theta" in model_settings
+    ]
     splits += [("megatron", {"tp": 4, "pp": 2, "vpp": 2}), ("meta", {"tp": 4})]
     for number, (target, settings) in enumerate(splits):
         if (name, target) == ("llama3_tied", "mistral"):  # it has no RoPE scaling
@@ -161,8 +165,8 @@ def test_a_cast_has_two_fingerprints(llama, tmp_path):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_published_folder_is_checked_without_its_source(tmp_path, target):
-    facts, layout, settings = TARGETS[target]
-    source = support.write_sample(tmp_path / "source", facts, layout)
+    model_settings, layout, settings = TARGETS[target]
+    source = support.write_sample(tmp_path / "source", model_settings, layout)
     out = ckptflow.convert(source, tmp_path / "out", target, **settings).path
     source.rename(tmp_path / "gone")
     out = out.rename(tmp_path / "moved")

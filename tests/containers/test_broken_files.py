@@ -45,8 +45,10 @@ def before_writing(monkeypatch):
 
 @pytest.fixture(params=TARGETS)
 def written(request, tmp_path):
-    facts, _, settings = TARGETS[request.param]
-    return support.write_sample(tmp_path / "in", facts, request.param, **settings), request.param
+    model_settings, _, settings = TARGETS[request.param]
+    return support.write_sample(
+        tmp_path / "in", model_settings, request.param, **settings
+    ), request.param
 
 
 def test_every_kind_of_bad_download(written, tmp_path, before_writing):

@@ -59,8 +59,8 @@ def test_no_bit_of_a_zips_directory_can_swap_its_members(tmp_path, crcs):
 
 @pytest.mark.parametrize("target", ZIPPED)
 def test_a_flipped_bit_among_the_weights_fails_the_zips_crc(tmp_path, target):
-    facts, layout, settings = TARGETS[target]
-    source = support.write_sample(tmp_path / "in", facts, target, **settings)
+    model_settings, layout, settings = TARGETS[target]
+    source = support.write_sample(tmp_path / "in", model_settings, target, **settings)
     stored = [t for rank in support.read(source)[0].stored.values() for t in rank.values()]
     views, draw = [view for tensor in stored for view in stored_in(tensor)], random.Random(target)
     for view in draw.sample(views, 8):

@@ -54,22 +54,24 @@ CASES = TARGETS | {
 
 
 def written(tmp_path, case):
-    facts, _, settings = CASES[case]
-    if not facts:
+    model_settings, _, settings = CASES[case]
+    if not model_settings:
         (own := tmp_path / "own").mkdir()
         torch.save(dict.fromkeys(("embed", "lm_head.weight"), torch.ones(2)), own / "model.pt")
         (own / "config.json").write_text('{"model_type": "own", "inner": {"dtype": "float32"}}')
         return ckptflow.convert(own, tmp_path / "in").path
-    return support.write_sample(tmp_path / "in", facts, case.split()[0], **settings)
+    return support.write_sample(tmp_path / "in", model_settings, case.split()[0], **settings)
 
 
 def outcome(folder, case, change, target=None):
     """Whether the checkpoint still converts. Any error but ours fails the test."""
-    facts, target = CASES[case][0], target or CASES[case][1]
+    model_settings, target = CASES[case][0], target or CASES[case][1]
     out = folder.parent / "out"
     try:
         ckptflow.open_checkpoint(folder)
-        ckptflow.convert(folder, out, target, verify="logits" if "rope_theta" in facts else "exact")
+        ckptflow.convert(
+            folder, out, target, verify="logits" if "rope_theta" in model_settings else "exact"
+        )
     except CkptflowError as error:
         str(error).encode()
         assert not out.exists()

@@ -44,8 +44,8 @@ def assert_converts_without_it(folder, target, expected, tmp_path):
     "target", [t for t in TARGETS if t not in ("hf", "mistral", "mindspore", "gguf")]
 )
 def test_in_torch_files(tmp_path, payload, target, zipped):
-    facts, _, settings = TARGETS[target]
-    folder = support.write_sample(tmp_path / "in", facts, target, **settings)
+    model_settings, _, settings = TARGETS[target]
+    folder = support.write_sample(tmp_path / "in", model_settings, target, **settings)
     expected = fingerprint(folder)
     files = [Path(name) for name in support.read(folder)[0].description.files]
     path = next(file for file in files if file.suffix in (".bin", ".pt", ".pth"))

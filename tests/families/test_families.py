@@ -10,16 +10,16 @@ TEXT_ONLY = [name for name in models.NEWER if "vision" not in name]
 
 
 def splits_of(source):
-    facts = ckptflow.open_checkpoint(source).architecture
+    model_settings = ckptflow.open_checkpoint(source).architecture
     splits = [
         ("megatron", {"tp": 2, "pp": 2, "vpp": 2}),
         ("megatron", {"tp": 2, "norms": "local"}),
         ("megatron_dist", {}),
         ("megatron_dist", {"norms": "local"}),
     ]
-    if facts["num_experts"]:
+    if model_settings["num_experts"]:
         splits.append(("megatron", {"tp": 2, "ep": 3, "etp": 1}))
-    mtp = "m" * facts["mtp_layers"]
+    mtp = "m" * model_settings["mtp_layers"]
     return [*splits, ("megatron", {"pp": 3, "pipeline": f"E|t||t*2|t{mtp}|L"})]
 
 

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from ckptflow.families import Decoder
 from ckptflow.layouts.hf.decoder_config import config_of
 from ckptflow.source.base_model import base_from_config
-from ckptflow.source.facts import build
+from ckptflow.source.resolve import build
 from ckptflow.storage import Place
 from flows.cli import config
 from flows.cli.job import facts_in
@@ -113,13 +113,13 @@ def test_transformers_builds_that_model_from_the_config_that_we_write(name):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_a_preset_leaves_nothing_to_be_asked_for_or_assumed(name):
-    facts = Decoder.simplified(preset(name))
-    assert Decoder.unknown_without_a_config(facts).keys() - facts.keys() == set()
-    assert Decoder.taken_for_granted(facts) == {}
+    model_settings = Decoder.normalize_settings(preset(name))
+    assert Decoder.unknown_without_a_config(model_settings).keys() - model_settings.keys() == set()
+    assert Decoder.taken_for_granted(model_settings) == {}
 
 
 def test_gpt2_is_the_model_on_the_hub():
     path = Place(hf_hub_download("openai-community/gpt2", "config.json"))
     published = base_from_config(path, "gpt2")
     assert published.unknown_settings == []
-    assert build(Decoder, preset("gpt2"), "gpt2") == build(Decoder, published.facts, "gpt2")
+    assert build(Decoder, preset("gpt2"), "gpt2") == build(Decoder, published.settings, "gpt2")

@@ -177,8 +177,8 @@ def test_a_mistral_with_layer_types_is_a_ministral(hf_model, tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gpt2", "qwen3_next_mtp", "deepseek_v3_mtp", "gemma3"])
 def test_a_sample_loads_in_transformers(name, hf_model, tmp_path):
-    facts = ckptflow.open_checkpoint(hf_model(name)).architecture | {"num_layers": 2}
-    source = support.write_sample(tmp_path / "sample", facts, dtype="bfloat16")
+    model_settings = ckptflow.open_checkpoint(hf_model(name)).architecture | {"num_layers": 2}
+    source = support.write_sample(tmp_path / "sample", model_settings, dtype="bfloat16")
     assert models.logits(source).isfinite().all()
     ckptflow.convert(source, tmp_path / "out", "megatron", tp=2, verify="logits")
 

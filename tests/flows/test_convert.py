@@ -233,8 +233,8 @@ def test_infinity_in_a_config_survives_the_tasks(shell):
 
 def test_a_base_assumptions_and_the_checks_of_the_source_reach_the_command(shell):
     run = support.as_trained(shell.folder / "model", shell.folder / "run", drop=["args"])
-    facts = ("model.num_heads=12", "model.norm_eps=3e-4", "model.rope_theta=5e4")
-    told = shell.run("convert", "source.path=run", "model.vocab_size=116", *facts).stdout
+    model_settings = ("model.num_heads=12", "model.norm_eps=3e-4", "model.rope_theta=5e4")
+    told = shell.run("convert", "source.path=run", "model.vocab_size=116", *model_settings).stdout
     assert "bit-identical to the source, assuming no RoPE scaling" in told
     command = ("convert", "source.path=run", "source.base=model", "output.path=out")
     assert "assuming" not in shell.run(*command).stdout

@@ -77,8 +77,10 @@ def save_ranks(folder, tp, **others):
 
 def test_split_resplit_and_merge(source, tmp_path):
     for step, tp in enumerate((4, 3, 12, 1)):
-        facts = {} if step else HEADS  # an output remembers the head count
-        source = ckptflow.convert(source, tmp_path / f"tp{tp}", "codegeex", tp=tp, model=facts).path
+        model_settings = {} if step else HEADS  # an output remembers the head count
+        source = ckptflow.convert(
+            source, tmp_path / f"tp{tp}", "codegeex", tp=tp, model=model_settings
+        ).path
         assert_split(source, tp, PLAIN)
 
 

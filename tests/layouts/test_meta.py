@@ -77,9 +77,9 @@ def test_merged_without_params_asks_for_what_shapes_cannot_show(tmp_path, name, 
     torch.save(releases.whole(model), tmp_path / name)
     with pytest.raises(CkptflowError, match=r"model\.num_heads.*model\.norm_eps.*model\.rope_th"):
         ckptflow.convert(tmp_path / name, tmp_path / "hf")
-    facts = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4}
-    facts |= {"rope_type": "llama3", "rope_factor": 8} if scaled else {}
-    assert_is(ckptflow.convert(tmp_path / name, tmp_path / "hf", model=facts).path, model)
+    model_settings = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4}
+    model_settings |= {"rope_type": "llama3", "rope_factor": 8} if scaled else {}
+    assert_is(ckptflow.convert(tmp_path / name, tmp_path / "hf", model=model_settings).path, model)
 
 
 @pytest.mark.parametrize(

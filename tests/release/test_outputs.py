@@ -101,7 +101,7 @@ def case(stored, request):
 
 def test_the_cases_cover_every_layout_of_the_releases():
     written = {target for _, target, _ in CASES_OF["0.2.0"]}
-    assert written == {name for name in LAYOUTS if LAYOUTS[name].families}
+    assert written == {name for name in LAYOUTS if LAYOUTS[name].architectures}
 
 
 @EACH_CASE
@@ -142,8 +142,10 @@ def test_it_converts_back(case, tmp_path):
         tower = (key for key in expected if key.startswith("vision_model."))
         expected = {key: expected[key] for key in tower if "post_layernorm" not in key}
     else:
-        facts = [ckptflow.open_checkpoint(folder).architecture for folder in (back, source)]
-        assert facts[0] == facts[1]
+        model_settings = [
+            ckptflow.open_checkpoint(folder).architecture for folder in (back, source)
+        ]
+        assert model_settings[0] == model_settings[1]
     models.assert_same_tensors(models.saved_tensors(back), expected)
 
 

@@ -58,8 +58,8 @@ def assert_each_added_file_is_refused(source, tmp_path, target="hf", **settings)
 
 def written(layout, tmp_path):
     """Return a sample in that layout, and the arguments that convert it again."""
-    facts, first, settings = support.TARGETS[layout]
-    sample = support.write_sample(tmp_path / "sample", facts, first)
+    model_settings, first, settings = support.TARGETS[layout]
+    sample = support.write_sample(tmp_path / "sample", model_settings, first)
     folder = ckptflow.convert(sample, tmp_path / "source", layout, verify="none", **settings).path
     known = ckptflow.open_checkpoint(sample).architecture
     model = {} if layout == "megatron_clip" else known
@@ -87,14 +87,14 @@ def test_a_layout_without_a_tensor(tmp_path, monkeypatch, layout, seed):
             patch.setattr(LAYOUTS[layout], "package", package_without_one)
             return split(*args)
 
-    facts, first, settings = support.TARGETS[layout]
-    sample = support.write_sample(tmp_path / "sample", facts, first)
+    model_settings, first, settings = support.TARGETS[layout]
+    sample = support.write_sample(tmp_path / "sample", model_settings, first)
     with monkeypatch.context() as patch:
         patch.setattr(steps, "split_tp", split_without_one)
         source = ckptflow.convert(sample, tmp_path / "in", layout, verify="none", **settings).path
     assert lost
     support.refusal(source, tmp_path, first)
-    support.refusal(support.as_foreign(source), tmp_path, first, model=facts)
+    support.refusal(support.as_foreign(source), tmp_path, first, model=model_settings)
 
 
 @pytest.mark.parametrize("kind", COMPUTED)

@@ -15,7 +15,7 @@ import huggingface_hub
 import pytest
 
 import ckptflow
-from ckptflow.base.errors import CkptflowError, can_pass
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
 from ckptflow.storage.hub import hub_errors
@@ -41,12 +41,12 @@ def test_only_faults_that_can_pass_are_retried(monkeypatch, status, passing):
         with pytest.raises(CkptflowError, match="hf://org/name") as raised:
             hub.fetch(Source(path="hf://org/name"))
         server.shutdown()
-    assert can_pass(raised.value) == passing
+    assert is_retryable(raised.value) == passing
 
 
 def test_disk_faults_that_can_pass():
     codes = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.ENOENT, errno.EACCES)
-    assert [can_pass(OSError(code, "")) for code in codes] == [True, True, False, False, False]
+    assert [is_retryable(OSError(code, "")) for code in codes] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_smollm2_is_streamed_and_is_the_same_as_downloaded(tmp_path):
 def test_xets_errors_are_told_by_their_words(words, passing):
     with pytest.raises(CkptflowError) as raised, hub_errors("hf://org/name"):
         raise RuntimeError(words)
-    assert can_pass(raised.value) == passing and "signed" not in str(raised.value)
+    assert is_retryable(raised.value) == passing and "signed" not in str(raised.value)
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_hub():

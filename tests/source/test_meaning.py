@@ -49,13 +49,15 @@ def with_a_new_fact(description, value):
     class Extended(family):
         logit_cap: float = 0.0
 
-    return replace(description, arch=Extended(**description.arch.facts(), logit_cap=value))
+    return replace(description, arch=Extended(**description.arch.settings, logit_cap=value))
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_layout_refuses_a_fact_that_was_added_to_an_architecture(tmp_path, target):
-    facts, layout, _ = TARGETS[target]
-    description = support.read(support.write_sample(tmp_path / "in", facts, layout))[1].description
+    model_settings, layout, _ = TARGETS[target]
+    description = support.read(support.write_sample(tmp_path / "in", model_settings, layout))[
+        1
+    ].description
     assert target in targets_of(with_a_new_fact(description, 0.0))
     with pytest.raises(CkptflowError, match=r"cannot state logit_cap=30\.0"):
         describe_output(with_a_new_fact(description, 30.0), make_target(target))
@@ -79,7 +81,7 @@ def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
 
     description = support.read(llama)[1].description
     description = replace(
-        description, arch=WithLongRope(**description.arch.facts() | {"rope_type": "longrope"})
+        description, arch=WithLongRope(**description.arch.settings | {"rope_type": "longrope"})
     )
     assert targets_of(description) == []
     with pytest.raises(CkptflowError, match="cannot run rope_type=longrope"):
@@ -88,9 +90,9 @@ def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
 
 def test_layouts_list_only_facts_that_exist():
     for layout in LAYOUTS.values():
-        facts = {name for family in layout.families for name in family.fact_types()}
+        model_settings = {name for family in layout.architectures for name in family.fact_types()}
         if layout.source != "megatron":  # whose three layouts share one list
-            assert {each.partition("=")[0] for each in layout.allowed} <= facts
+            assert {each.partition("=")[0] for each in layout.allowed} <= model_settings
 
 
 @pytest.mark.parametrize(
@@ -114,20 +116,20 @@ def test_layouts_list_only_facts_that_exist():
     ],
 )
 def test_our_own_record_cannot_cover_for_a_config_that_lost_a_key(
-    hf_model, tmp_path, monkeypatch, name, target, module, function, key, fact
+    hf_model, tmp_path, monkeypatch, name, target, module, function, key, setting
 ):
     monkeypatch.setattr(decoder_config, "obstacles", lambda _: ())  # which would notice it sooner
     real = getattr(module, function)
     monkeypatch.setattr(
         module, function, lambda *a: {k: v for k, v in real(*a).items() if k != key}
     )
-    assert fact in refusal(hf_model(name), tmp_path, target, VerificationError)
+    assert setting in refusal(hf_model(name), tmp_path, target, VerificationError)
 
 
 def test_what_the_release_took_for_granted_is_spelt_out(hf_model, tmp_path):
     source = as_trained(hf_model("mixtral"), tmp_path / "run", drop=["args"])
-    facts = SHAPELESS | VOCABULARY | {"experts_per_token": 2}
-    done = ckptflow.convert(source, tmp_path / "out", model=facts)
+    model_settings = SHAPELESS | VOCABULARY | {"experts_per_token": 2}
+    done = ckptflow.convert(source, tmp_path / "out", model=model_settings)
     assumed = ["no RoPE scaling", "no sliding window", "a normalised router"]
     assert done.manifest["assumptions"] == [*assumed, "Llama's SiLU and whole RoPE"]
     assert f"bit-identical to the source, assuming {', '.join(assumed)}" in verdict(done.path)
@@ -136,8 +138,8 @@ def test_what_the_release_took_for_granted_is_spelt_out(hf_model, tmp_path):
         *("assumed", "model.*", "the tensors", "model.vocab_size")
     ]
     assert_same_model(done.path, hf_model("mixtral"))
-    facts |= {"model_type": "mixtral", "rope_type": "default", "sliding_window": 0}
-    again = ckptflow.convert(source, tmp_path / "out", model=facts)
+    model_settings |= {"model_type": "mixtral", "rope_type": "default", "sliding_window": 0}
+    again = ckptflow.convert(source, tmp_path / "out", model=model_settings)
     assert again.up_to_date
     assert "assuming" not in verdict(done.path)
 
@@ -151,7 +153,7 @@ def test_weights_without_their_config_assume_the_same(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", [t for t, (facts, *_) in TARGETS.items() if "rope_theta" in facts]
+    "target", [t for t, (model_settings, *_) in TARGETS.items() if "rope_theta" in model_settings]
 )
 def test_a_whole_config_leaves_nothing_to_assume(llama, tmp_path, target):
     there = as_foreign(convert(llama, tmp_path, target))

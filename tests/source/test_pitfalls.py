@@ -131,8 +131,8 @@ def test_llama_2s_params_have_no_vocabulary_size(hf_model, tmp_path):
 
 
 def test_the_whole_model_and_its_optimizer_are_held_in_memory(tmp_path, monkeypatch):
-    facts = support.DECODER | {"hidden_size": 768, "ffn_size": 2048, "vocab_size": 16384}
-    source = as_foreign(support.write_sample(tmp_path / "in", facts))
+    model_settings = support.DECODER | {"hidden_size": 768, "ffn_size": 2048, "vocab_size": 16384}
+    source = as_foreign(support.write_sample(tmp_path / "in", model_settings))
     weights, size = load_file(source / WEIGHTS), (source / WEIGHTS).stat().st_size
     (source / WEIGHTS).unlink()
     torch.save(

@@ -11,7 +11,7 @@ from llama_models.llama3 import tokenizer as llama3
 from transformers import AutoTokenizer
 
 import ckptflow
-from ckptflow.source.tokenizers import Tokenizer
+from ckptflow.tokenizers.tokenizer import Tokenizer
 from tests import support
 from tests.layouts import releases
 from tests.layouts.common import read_json

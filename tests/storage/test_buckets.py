@@ -48,8 +48,8 @@ def assert_as_on_disk(bucket, tmp_path, source, remote, target="hf", **settings)
 
 @pytest.mark.parametrize("target", support.TARGETS)
 def test_every_layout_is_written_and_read(bucket, relay, tmp_path, target):
-    facts, layout, settings = support.TARGETS[target]
-    source = support.write_sample(tmp_path / "source", facts, layout)
+    model_settings, layout, settings = support.TARGETS[target]
+    source = support.write_sample(tmp_path / "source", model_settings, layout)
     remote = bucket.upload(source, "in")
     fetched = assert_as_on_disk(bucket, tmp_path, source, remote, target, **settings)
     assert support.verify_folder(fetched)[1] == support.verify_folder(bucket / "out")[1] == []

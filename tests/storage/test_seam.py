@@ -85,10 +85,10 @@ class MemoryDestination:
 
 @pytest.mark.parametrize("target", support.TARGETS)
 def test_every_layout_is_written_and_read_in_memory(tmp_path, monkeypatch, target):
-    facts, layout, settings = support.TARGETS[target]
+    model_settings, layout, settings = support.TARGETS[target]
     monkeypatch.setitem(STORAGES, "mem", memory := Memory())
     monkeypatch.chdir(tmp_path)
-    source = support.write_sample(tmp_path / "source", facts, layout)
+    source = support.write_sample(tmp_path / "source", model_settings, layout)
     for file in filter(lambda path: path.is_file(), source.rglob("*")):
         memory.put(f"mem://bucket/in/{file.relative_to(source)}", [file.read_bytes()])
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import ckptflow
-from ckptflow.source.computed import adapter_settings
-from ckptflow.source.computed.adapter_targets import DEFAULT_TARGETS
+from ckptflow.adapters import settings as adapter_settings
+from ckptflow.adapters.targets import DEFAULT_TARGETS
 from tests.stores.producers import lora_fields
 from tests.stores.producers.lora_fields import STARTS, VALUES
 

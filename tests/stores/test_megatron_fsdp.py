@@ -32,8 +32,10 @@ def test_to_hugging_face(made, tmp_path, kind, options):
 
 
 def test_to_torch_dist_from_its_args_alone(made, tmp_path):
-    run, facts = made("fsdp-dtensor"), {"vocab_size": 131}
-    out = ckptflow.convert(only(run.ckpt, "iter_*"), tmp_path / "out", "megatron_dist", model=facts)
+    run, model_settings = made("fsdp-dtensor"), {"vocab_size": 131}
+    out = ckptflow.convert(
+        only(run.ckpt, "iter_*"), tmp_path / "out", "megatron_dist", model=model_settings
+    )
     assert out.manifest["source"]["layout"] == "megatron_fsdp"
     assert support.fingerprint(out.path) == support.fingerprint(run.hf)
 

@@ -66,10 +66,10 @@ def test_its_llama_goes_to_metas_layout_unchanged(hf_model, tmp_path):
 
 
 @pytest.mark.parametrize("fact", FACTS)
-def test_no_fact_is_guessed(hf_model, tmp_path, fact):
+def test_no_fact_is_guessed(hf_model, tmp_path, setting):
     run = saved(first_naming(hf_model(), tmp_path), tmp_path)
-    others = {name: value for name, value in FACTS.items() if name != fact}
-    assert f"does not state {fact}." in support.refusal(run, tmp_path, model=others)
+    others = {name: value for name, value in FACTS.items() if name != setting}
+    assert f"does not state {setting}." in support.refusal(run, tmp_path, model=others)
 
 
 def test_a_base_or_heads_that_do_not_fit(hf_model, tmp_path):

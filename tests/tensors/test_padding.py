@@ -57,8 +57,8 @@ def test_zeros_that_megatron_adds_after_the_mean_rows_are_padding_too(hf_model, 
 
 @pytest.mark.parametrize("layout", ["hf", "hf_bin"])
 def test_the_embedding_is_not_read_again(layout, tmp_path, monkeypatch):
-    facts = support.DECODER | {"vocab_size": 50_001}
-    source = support.write_sample(tmp_path / "in", facts, layout)
+    model_settings = support.DECODER | {"vocab_size": 50_001}
+    source = support.write_sample(tmp_path / "in", model_settings, layout)
     read, read_some = [], Reader._read_some
 
     def counted(self, tensor, memory, offset):

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ckptflow.base import limits
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Architecture, Facts, Kind
+from ckptflow.families.base import Architecture, Kind, Settings
 from ckptflow.families.decoder.blocks import (
     LLAMA3_BANDS,
     Attention,
@@ -41,7 +41,7 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
         for block in (Trunk, Attention, LatentAttention, DeltaNet, GatedMlp, Experts, Mtp)
         for name, kind in block.KINDS.items()
     }
-    PLACEHOLDERS: ClassVar[Facts] = {"norm_eps": 1e-5, "rope_theta": 1e4}
+    PLACEHOLDERS: ClassVar[Settings] = {"norm_eps": 1e-5, "rope_theta": 1e4}
     IN_WORDS: ClassVar[dict[str, str]] = {
         "rope_type=linear": "this linear RoPE scaling",
         "rope_type=llama3": "llama3 RoPE scaling",
@@ -50,14 +50,14 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
         **dict.fromkeys(LLAMA3_BANDS[:2], "RoPE scaling with other bands than Llama 3's"),
     }
 
-    family: str = "decoder"
+    category: str = "decoder"
 
     def __post_init__(self) -> None:
         if 3 * (self.num_layers + self.mtp_layers) * self.num_experts > limits.TENSORS:
             raise ValueError(f"it has more tensors than the limit of {limits.TENSORS:,}")
         if self.model_type not in FAMILIES:
             raise ValueError(f"it is not of model_type {self.model_type}")
-        if misfits := _misfits(FAMILIES[self.model_type], self.facts()):
+        if misfits := _misfits(FAMILIES[self.model_type], self.settings):
             raise ValueError(f"it is not of model_type {self.model_type}, by {', '.join(misfits)}")
         for block in self.all_blocks():
             block.check(self)
@@ -95,63 +95,63 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
         return tuple(getattr(self, axis) for axis in axes)
 
     @classmethod
-    def derive(cls, facts: Facts) -> Facts:
-        family = family_of(facts)
+    def derive(cls, settings: Settings) -> Settings:
+        family = family_of(settings)
         derived = {"model_type": family.model_type, **family.implied}
-        if heads := facts.get("num_heads"):
-            width = facts.get("q_size") or facts.get("hidden_size") or 0
-            derived["head_dim"] = head_dim = facts.get("head_dim") or width // heads
-            kv_size = facts.get("kv_size")
+        if heads := settings.get("num_heads"):
+            width = settings.get("q_size") or settings.get("hidden_size") or 0
+            derived["head_dim"] = head_dim = settings.get("head_dim") or width // heads
+            kv_size = settings.get("kv_size")
             derived["num_kv_heads"] = kv_size // head_dim if kv_size and head_dim else heads
-        return derived | {"scores_tokens": facts.get("score_bias", False)}
+        return derived | {"scores_tokens": settings.get("score_bias", False)}
 
     @classmethod
-    def simplified(cls, facts: Facts) -> Facts:
-        facts = simplified_mlps(simplified_attention(simplified_rope(facts)))
-        if facts.get("sliding_window") == 0:
-            facts["sliding_window"] = None
-        if facts.get("query_scalar", 0) == facts.get("head_dim"):
-            facts["query_scalar"] = 0.0
-        if facts.get("expert_groups", 0) == facts.get("chosen_groups"):
-            facts |= {"expert_groups": 1, "chosen_groups": 1}
-        if facts.get("mtp_layers") == 0:
-            facts["mtp_repeats_vocabulary"] = True
-        if facts.get("num_labels"):  # there is no head to tie
-            facts["tied_embeddings"] = False
-        return facts
+    def normalize_settings(cls, settings: Settings) -> Settings:
+        settings = simplified_mlps(simplified_attention(simplified_rope(settings)))
+        if settings.get("sliding_window") == 0:
+            settings["sliding_window"] = None
+        if settings.get("query_scalar", 0) == settings.get("head_dim"):
+            settings["query_scalar"] = 0.0
+        if settings.get("expert_groups", 0) == settings.get("chosen_groups"):
+            settings |= {"expert_groups": 1, "chosen_groups": 1}
+        if settings.get("mtp_layers") == 0:
+            settings["mtp_repeats_vocabulary"] = True
+        if settings.get("num_labels"):  # there is no head to tie
+            settings["tied_embeddings"] = False
+        return settings
 
     @classmethod
-    def taken_for_granted(cls, facts: Facts) -> dict[str, str]:
-        if family_of(facts).model_type not in FIRST_FAMILIES:
+    def taken_for_granted(cls, settings: Settings) -> dict[str, str]:
+        if family_of(settings).model_type not in FIRST_FAMILIES:
             return {}
-        family = FAMILIES.get(facts.get("model_type", ""))
+        family = FAMILIES.get(settings.get("model_type", ""))
         words = {"rope_type": "no RoPE scaling"}
-        if facts.get("rope_type") == "linear":
+        if settings.get("rope_type") == "linear":
             words["rope_factor"] = "a RoPE factor of 1"
         if not family or "sliding_window" in family.states:
             words["sliding_window"] = "no sliding window"
-        if facts.get("num_experts") and (not family or "normalize_router" in family.states):
+        if settings.get("num_experts") and (not family or "normalize_router" in family.states):
             words["normalize_router"] = "a normalised router"
-        return {name: text for name, text in words.items() if name not in facts}
+        return {name: text for name, text in words.items() if name not in settings}
 
     @classmethod
-    def unknown_without_a_config(cls, facts: Facts) -> Facts:
-        family, neutral = family_of(facts), cls.neutral_facts()
+    def unknown_without_a_config(cls, settings: Settings) -> Settings:
+        family, neutral = family_of(settings), cls.neutral_settings()
         needed = dict(cls.PLACEHOLDERS)
-        if facts.get("rope_type") in ("llama3", "yarn"):
+        if settings.get("rope_type") in ("llama3", "yarn"):
             needed["rope_factor"] = 8.0
-        if facts.get("rope_type") == "yarn":
+        if settings.get("rope_type") == "yarn":
             needed["rope_original_context"] = 4096
-            if facts.get("kv_rank"):
+            if settings.get("kv_rank"):
                 needed["yarn_mscale_all_dim"] = 0.0
         if family.model_type not in FIRST_FAMILIES:
             needed |= {name: neutral[name] for name in sorted(family.states & _UNSEEN)}
             needed["rope_type"] = "default"
-            if facts.get("num_experts"):
+            if settings.get("num_experts"):
                 needed["experts_per_token"] = 1
-            elif facts.get("kv_rank"):  # latent attention with dense MLPs has no router
+            elif settings.get("kv_rank"):  # latent attention with dense MLPs has no router
                 needed.pop("normalize_router", None)
-            if not facts.get("sliding_window", True):
+            if not settings.get("sliding_window", True):
                 needed.pop("attention_pattern", None)
             if "mlp_activation" in needed:
                 needed["mlp_activation"] = "gelu"
@@ -189,37 +189,37 @@ class Decoder(Mtp, Experts, DeltaNet, LatentAttention, Attention, Architecture):
         return ", ".join(parts)
 
 
-def _misfits(family: Family, facts: Facts) -> list[str]:
+def _misfits(family: Family, settings: Settings) -> list[str]:
     """The facts that set families apart, and that a model of this one cannot have so."""
-    neutral = Decoder.neutral_facts()
+    neutral = Decoder.neutral_settings()
     telling = {name for each in FAMILIES.values() for name in (*each.states, *each.implied)}
-    open_to_it = family.states | (_UNSEEN - facts.keys())
+    open_to_it = family.states | (_UNSEEN - settings.keys())
     found = [
         name
         for name, value in neutral.items()
         if name in telling and name not in open_to_it
-        if facts.get(name, value) != family.implied.get(name, value)
+        if settings.get(name, value) != family.implied.get(name, value)
     ]
-    if family.needs and not facts.get(family.needs):
+    if family.needs and not settings.get(family.needs):
         found.append(family.needs)
     for spelling in family.spellings:
-        values = [facts.get(name, False) for name in spelling.facts]
+        values = [settings.get(name, False) for name in spelling.settings]
         if spelling.alike and any(value != values[0] for value in values):
-            found += [name for name in spelling.facts if facts.get(name)]
+            found += [name for name in spelling.settings if settings.get(name)]
     return found
 
 
-def fitting_families(facts: Facts) -> list[Family]:
-    return [family for family in FAMILIES.values() if not _misfits(family, facts)]
+def fitting_families(settings: Settings) -> list[Family]:
+    return [family for family in FAMILIES.values() if not _misfits(family, settings)]
 
 
-def family_of(facts: Facts) -> Family:
+def family_of(settings: Settings) -> Family:
     """The one that is named, or else the plainest that can have these facts."""
-    if facts.get("model_type") in FAMILIES:
-        return FAMILIES[facts["model_type"]]
-    fitting = fitting_families(facts)
+    if settings.get("model_type") in FAMILIES:
+        return FAMILIES[settings["model_type"]]
+    fitting = fitting_families(settings)
     if not fitting:
-        traits = " and ".join(_misfits(FAMILIES["llama"], facts))
+        traits = " and ".join(_misfits(FAMILIES["llama"], settings))
         raise UnsupportedError(f"a decoder with {traits} is of no known family")
 
     def strangeness(family: Family) -> tuple[bool, ...]:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder.blocks import LatentAttention
 from ckptflow.families.decoder.family import Family, register
 from ckptflow.families.decoder.spellings import Config, Spelling, repeats, size
 
 
-def _read_groups(config: Config) -> Facts:
+def _read_groups(config: Config) -> Settings:
     method = config.get("topk_method")
     if method not in (None, "greedy", "group_limited_greedy", "noaux_tc"):
         raise UnsupportedError(f"topk_method={method!s:.40} is not supported")

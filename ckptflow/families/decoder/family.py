@@ -36,7 +36,7 @@ class Family(NamedTuple):
     @property
     def states(self) -> set[str]:
         """The facts that its config has beyond Llama's sizes."""
-        spelt = (name for spelling in self.spellings for name in spelling.facts)
+        spelt = (name for spelling in self.spellings for name in spelling.settings)
         return {name for name, key in self.keys.items() if key}.union(spelt)
 
 

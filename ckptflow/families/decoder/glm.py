@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder import deepseek
 from ckptflow.families.decoder.blocks import Attention
 from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
@@ -10,16 +10,16 @@ from ckptflow.families.decoder.family import Family, register
 from ckptflow.families.decoder.spellings import (
     Config,
     Spelling,
+    config_value,
     layer_numbers,
-    setting,
     size,
     switch,
 )
 
 
-def _read_mlp_types(config: Config) -> Facts:
+def _read_mlp_types(config: Config) -> Settings:
     usual = ["sparse" if number else "dense" for number in layer_numbers(config)]
-    listed = setting(config, "mlp_layer_types", list[str], usual)
+    listed = config_value(config, "mlp_layer_types", list[str], usual)
     return {
         "mlp_pattern": "".join(EXPERTS if kind == "sparse" else DENSE for kind in listed),
         "dense_ffn_size": size(config, "intermediate_size"),
@@ -32,7 +32,7 @@ def _write_mlp_types(arch: Any) -> dict[str, Any]:
 
 
 _MLP_TYPES = Spelling(
-    (*deepseek.DENSE_FIRST.facts, "mlp_pattern"),
+    (*deepseek.DENSE_FIRST.settings, "mlp_pattern"),
     (*deepseek.DENSE_FIRST.keys, "mlp_layer_types"),
     _read_mlp_types,
     _write_mlp_types,

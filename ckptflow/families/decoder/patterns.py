@@ -1,6 +1,6 @@
 """One spelling for each mixture of layers, so that equal models have equal facts."""
 
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder.blocks.attention import FULL, LINEAR, WINDOW
 from ckptflow.families.decoder.blocks.delta_net import SIZES
 from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
@@ -21,27 +21,31 @@ def _shortest(letters: str) -> str:
     return next(each for each in prefixes if _repeated(each, len(letters)) == letters)
 
 
-def simplified_attention(facts: Facts) -> Facts:
-    if not facts.get("attention_pattern") or not facts.get("num_layers"):
-        return facts
-    letters = _repeated(facts["attention_pattern"], facts["num_layers"])
-    if not facts.get("sliding_window", True):
+def simplified_attention(settings: Settings) -> Settings:
+    if not settings.get("attention_pattern") or not settings.get("num_layers"):
+        return settings
+    letters = _repeated(settings["attention_pattern"], settings["num_layers"])
+    if not settings.get("sliding_window", True):
         letters = letters.replace(WINDOW, FULL)
     mixed = LINEAR in letters or len(set(letters)) > 1
-    facts = facts | {"attention_pattern": _shortest(letters) if mixed else ""}
+    settings = settings | {"attention_pattern": _shortest(letters) if mixed else ""}
     if WINDOW not in letters:
-        facts["sliding_window"] = None
-    return facts if LINEAR in letters else {n: v for n, v in facts.items() if n not in SIZES}
+        settings["sliding_window"] = None
+    return settings if LINEAR in letters else {n: v for n, v in settings.items() if n not in SIZES}
 
 
-def simplified_mlps(facts: Facts) -> Facts:
-    layers, dense, pattern = map(facts.get, ("num_layers", "dense_layers", "mlp_pattern"))
+def simplified_mlps(settings: Settings) -> Settings:
+    layers, dense, pattern = map(settings.get, ("num_layers", "dense_layers", "mlp_pattern"))
     if not layers or (dense is None and not pattern):
-        return facts
+        return settings
     letters = _repeated(pattern or DENSE * (dense or 0) + EXPERTS * layers, layers)
-    if facts.get("num_experts") == 0 and EXPERTS not in letters and facts.get("dense_ffn_size"):
-        return facts | _WITHOUT_EXPERTS | {"ffn_size": facts["dense_ffn_size"]}
+    if (
+        settings.get("num_experts") == 0
+        and EXPERTS not in letters
+        and settings.get("dense_ffn_size")
+    ):
+        return settings | _WITHOUT_EXPERTS | {"ffn_size": settings["dense_ffn_size"]}
     if DENSE in letters.lstrip(DENSE):
-        return facts | {"dense_layers": 0, "mlp_pattern": _shortest(letters)}
-    facts = facts | {"dense_layers": letters.count(DENSE), "mlp_pattern": ""}
-    return facts if DENSE in letters else facts | {"dense_ffn_size": 0}
+        return settings | {"dense_layers": 0, "mlp_pattern": _shortest(letters)}
+    settings = settings | {"dense_layers": letters.count(DENSE), "mlp_pattern": ""}
+    return settings if DENSE in letters else settings | {"dense_ffn_size": 0}

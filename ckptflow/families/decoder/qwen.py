@@ -1,6 +1,6 @@
 from typing import Any
 
-from ckptflow.families.base import Facts, Repeats
+from ckptflow.families.base import Repeats, Settings
 from ckptflow.families.decoder.blocks import Attention, GatedMlp
 from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
 from ckptflow.families.decoder.family import Family, register
@@ -8,18 +8,18 @@ from ckptflow.families.decoder.spellings import (
     ATTENTION_BIAS,
     Config,
     Spelling,
+    config_value,
     layer_numbers,
     repeats,
-    setting,
     size,
     switch,
     windows,
 )
 
 
-def _read_dense_layers(config: Config) -> Facts:
-    listed = set(setting(config, "mlp_only_layers", list[int], []))
-    step = setting(config, "decoder_sparse_step", Repeats, 1)
+def _read_dense_layers(config: Config) -> Settings:
+    listed = set(config_value(config, "mlp_only_layers", list[int], []))
+    step = config_value(config, "decoder_sparse_step", Repeats, 1)
     letters = (DENSE if n in listed or (n + 1) % step else EXPERTS for n in layer_numbers(config))
     return {"mlp_pattern": "".join(letters), "dense_ffn_size": size(config, "intermediate_size")}
 
@@ -50,7 +50,7 @@ SHARED_KEY = {"shared_ffn_size": "shared_expert_intermediate_size"}
 SHARED_NAMES = {f"mlp.shared_expert.{n}_proj.weight": f"shared_{n}" for n in ("gate", "up", "down")}
 _TOP_WINDOWS = windows(lambda c, n: not _bottom(c, n), "max_window_layers", switched=True)
 _ODD_WINDOWS = windows(lambda c, n: _bottom(c, n) and not n % 2, "max_window_layers", switched=True)
-_ONE_WINDOW = windows(lambda *_: True, switched=True)._replace(facts=("sliding_window",))
+_ONE_WINDOW = windows(lambda *_: True, switched=True)._replace(settings=("sliding_window",))
 
 register(
     Family(

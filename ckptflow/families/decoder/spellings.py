@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError
-from ckptflow.families.base import Facts, Repeats, RepeatsOrZero, SizeOrZero
+from ckptflow.families.base import Repeats, RepeatsOrZero, Settings, SizeOrZero
 from ckptflow.families.decoder.blocks.attention import FULL, LINEAR, WINDOW
 
 Config = Mapping[str, Any]
@@ -14,14 +14,14 @@ _LAYER_TYPES = {FULL: "full_attention", WINDOW: "sliding_attention", LINEAR: "li
 
 
 class Spelling(NamedTuple):
-    facts: tuple[str, ...]
+    settings: tuple[str, ...]
     keys: tuple[str, ...]
-    read: Callable[[Config], Facts]
+    read: Callable[[Config], Settings]
     write: Callable[[Any], dict[str, Any]]  # given the architecture
     alike: bool = False  # one key sets all its facts, so they cannot differ
 
 
-def setting(
+def config_value(
     config: Config, key: str, kind: Any, absent: Any = None, where: str = "config.json"
 ) -> Any:
     """A key's value, once it is known to be of that type."""
@@ -36,19 +36,19 @@ def setting(
 
 def size(config: Config, key: str) -> int:
     """0 for none."""
-    return int(setting(config, key, SizeOrZero, 0))
+    return int(config_value(config, key, SizeOrZero, 0))
 
 
 def layer_numbers(config: Config) -> range:
-    return range(setting(config, "num_hidden_layers", Repeats))
+    return range(config_value(config, "num_hidden_layers", Repeats))
 
 
-def switch(key: str, *facts: str) -> Spelling:
+def switch(key: str, *settings: str) -> Spelling:
     return Spelling(
-        facts,
+        settings,
         (key,),
-        lambda config: dict.fromkeys(facts, bool(setting(config, key, bool | int, False))),
-        lambda arch: {key: getattr(arch, facts[0])},
+        lambda config: dict.fromkeys(settings, bool(config_value(config, key, bool | int, False))),
+        lambda arch: {key: getattr(arch, settings[0])},
         alike=True,
     )
 
@@ -59,10 +59,10 @@ ATTENTION_BIAS = switch("attention_bias", "qkv_bias", "out_bias")
 def activation(key: str, **names: str) -> Spelling:
     """``names`` are transformers' for each ``mlp_activation``; the first of each is written."""
 
-    def read(config: Config) -> Facts:
-        for fact, spelt in names.items():
+    def read(config: Config) -> Settings:
+        for setting, spelt in names.items():
             if config.get(key) in spelt.split():
-                return {"mlp_activation": fact}
+                return {"mlp_activation": setting}
         raise UnsupportedError(f"{key}={config.get(key)!s:.40} is not supported")
 
     return Spelling(
@@ -76,7 +76,7 @@ GELUS = {"gelu": "gelu", "gelu_tanh": "gelu_new gelu_fast gelu_pytorch_tanh"}
 def _pattern(config: Config, other: str, by_default: Callable[[Config, int], bool]) -> str:
     """A letter for each layer: FULL, or the other one."""
     letters = {_LAYER_TYPES[letter]: letter for letter in (FULL, other)}
-    if not (listed := setting(config, "layer_types", list[str], [])):
+    if not (listed := config_value(config, "layer_types", list[str], [])):
         return "".join(other if by_default(config, n) else FULL for n in layer_numbers(config))
     if len(listed) != len(layer_numbers(config)) or not set(listed) <= letters.keys():
         raise UnsupportedError(f"layer_types must have {' or '.join(letters)} for each layer")
@@ -92,11 +92,11 @@ def windows(
 ) -> Spelling:
     """``by_default`` says from ``keys`` whether a layer has one, if ``layer_types`` is absent."""
 
-    def read(config: Config) -> Facts:
+    def read(config: Config) -> Settings:
         if config.get("sliding_window") and (config.get("use_sliding_window") or not switched):
             pattern = _pattern(config, WINDOW, by_default)
             return {"sliding_window": config["sliding_window"], "attention_pattern": pattern}
-        if set(setting(config, "layer_types", list[str], [])) - {_LAYER_TYPES[FULL]}:
+        if set(config_value(config, "layer_types", list[str], [])) - {_LAYER_TYPES[FULL]}:
             raise UnsupportedError("layer_types other than full_attention need a sliding_window")
         return {"sliding_window": None, "attention_pattern": ""}
 
@@ -109,11 +109,11 @@ def windows(
 
 
 def all_but_every(key: str, usual: int) -> Callable[[Config, int], bool]:
-    return lambda config, number: (number + 1) % setting(config, key, Repeats, usual) != 0
+    return lambda config, number: (number + 1) % config_value(config, key, Repeats, usual) != 0
 
 
 def repeats(config: Config, key: str, usual: int = 0) -> int:
-    return int(setting(config, key, RepeatsOrZero, usual))
+    return int(config_value(config, key, RepeatsOrZero, usual))
 
 
 def _write_linear_layers(arch: Any) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, can_pass, some
+from ckptflow.base.errors import CkptflowError, is_retryable, some
 from ckptflow.containers import WEIGHT_SUFFIXES, gguf
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import OUTPUT, Items, Layout, Package, ParsedFiles, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options, Replica, RotaryOrder
-from ckptflow.layouts.configs import typed
+from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.gguf import metadata, model_keys, pooling, tokenizer
 from ckptflow.layouts.table import Rule, Table, measure, table, with_biases
 from ckptflow.storage import Place
@@ -46,17 +46,17 @@ _QUANTISE = f"llama-quantize {OUTPUT}/{FILE} model-Q4_K_M.gguf Q4_K_M"
 
 
 class Gguf(Layout):
-    name = source = "gguf"
-    families = (Decoder,)
-    settings = ("tokenizer_pre",)
-    states = metadata.STATES
+    name = group = "gguf"
+    architectures = (Decoder,)
+    option_names = ("tokenizer_pre",)
+    supported_settings = metadata.STATES
     launch_label = "Quantise with"
 
     def table(self, arch: Decoder, options: Options) -> Table:
         return TABLE
 
     def rotary_order(self, arch: Decoder) -> RotaryOrder:
-        is_llama = metadata.ARCHITECTURES.get(arch.facts().get("model_type", "")) == "llama"
+        is_llama = metadata.ARCHITECTURES.get(arch.settings.get("model_type", "")) == "llama"
         return "pairs" if is_llama else "halves"
 
     def stores_ties(self, options: Options) -> bool:
@@ -78,7 +78,7 @@ class Gguf(Layout):
     def owns(self, file: Place) -> bool:
         return file.suffix == gguf.SUFFIX
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         keys, stored = gguf.read(path := files[0])
         tensors: dict[str, Tensor] = dict(stored)
         architecture = metadata.read_architecture(keys, path)
@@ -87,22 +87,22 @@ class Gguf(Layout):
         metadata.require_loadable(architecture, tensors, path)
         metadata.require_recorded_tensors(keys, tensors, path)
         _require_whole_first_layer(tensors, path)
-        facts = metadata.read(keys, own_keys, tensors.pop(metadata.DIVISORS, None), known, path)
-        facts["tied_embeddings"] = metadata.HEAD not in tensors
+        settings = metadata.read(keys, own_keys, tensors.pop(metadata.DIVISORS, None), known, path)
+        settings["tied_embeddings"] = metadata.HEAD not in tensors
         measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
         return ParsedFiles(
-            family=Decoder,
+            architecture_class=Decoder,
             replicas=_narrow_again(tensors, keys, path),
             stored={"": tensors},
             measured=measured | measure(TABLE, Decoder, tensors),
-            facts=facts,
+            settings=settings,
             config=path.name,
             unknown_settings=unknown,
             hf_config=tokenizer.token_ids(keys),
         )
 
-    def obstacles(self, arch: Decoder) -> Iterator[str]:
-        return metadata.obstacles(arch)
+    def unsupported_values(self, arch: Decoder) -> Iterator[str]:
+        return metadata.unsupported_values(arch)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
@@ -133,7 +133,7 @@ def _describe_attachments(description: Description, options: Options) -> tokeniz
     arch, attachments = description.arch, description.attachments
     assert isinstance(arch, Decoder)
     keys, warnings = tokenizer.describe(attachments, arch.vocab_size, options)
-    code, more_warnings = pooling.describe_pooling(attachments.side_files)
+    code, more_warnings = pooling.describe_pooling(attachments.extra_files)
     if code:
         keys[f"{metadata.ARCHITECTURES[arch.model_type]}.{model_keys.POOLING}"] = code
     return tokenizer.Described(keys, warnings + more_warnings)
@@ -147,7 +147,7 @@ def list_outdated_keys(folder: Place, output: Description) -> list[str]:
     try:
         stored = gguf.read(folder / FILE).keys
     except (CkptflowError, FileNotFoundError) as error:
-        if can_pass(error):
+        if is_retryable(error):
             raise
         return []  # the checksums report a missing or damaged file, and it must stay replaceable
     wanted = _describe_attachments(output, output.options).keys
@@ -164,7 +164,7 @@ def _narrow_again(
     """Gives each tensor that we widened its first dtype. The replicas prove that no bit is lost."""
     replicas = []
     for dtype in ("float16", "bfloat16"):
-        for key in typed(keys, _WIDENED + dtype, list, path):
+        for key in get_typed(keys, _WIDENED + dtype, list, path):
             if (wide := tensors.get(key)) is None or wide.dtype != "float32":
                 continue
             tensors[key] = cast(wide, dtype, key)

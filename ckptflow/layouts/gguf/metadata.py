@@ -10,9 +10,9 @@ import numpy as np
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.gguf import Value
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder.blocks.rope import LLAMA3_BANDS
-from ckptflow.layouts.configs import as_config, shown, stated, typed
+from ckptflow.layouts.configs import as_config, format_setting, get_typed, pick_settings
 from ckptflow.layouts.gguf.model_keys import EXPERT_WIDTH, Keys
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import Array, values
@@ -56,7 +56,7 @@ STATES = frozenset({
 })  # fmt: skip
 
 
-def obstacles(arch: Decoder) -> Iterator[str]:
+def unsupported_values(arch: Decoder) -> Iterator[str]:
     if arch.sliding_window and arch.sliding_window < arch.context_length:  # llama.cpp ignores it
         yield f"sliding_window={arch.sliding_window} in a longer context (target.context_length)"
     if arch.model_type.startswith("qwen") and (arch.out_bias or arch.rope_type == "llama3"):
@@ -65,17 +65,17 @@ def obstacles(arch: Decoder) -> Iterator[str]:
         yield f"head_dim={arch.head_dim} in a qwen2"
     if not all(getattr(arch, name) > 1e-37 for name in _FLOATS):
         yield "a number too small for float32"
-    if problem := _find_yarn_problem(arch.facts()):
+    if problem := _find_yarn_problem(arch.settings):
         yield problem
 
 
-def _find_yarn_problem(facts: Facts) -> str | None:
+def _find_yarn_problem(settings: Settings) -> str | None:
     """llama.cpp and transformers differ where YaRN's ramp would end before it begins."""
-    theta, context = facts.get("rope_theta"), facts.get("rope_original_context")
-    if facts.get("rope_type") != "yarn" or theta is None or not context:
+    theta, context = settings.get("rope_theta"), settings.get("rope_original_context")
+    if settings.get("rope_type") != "yarn" or theta is None or not context:
         return None
     if 1 < theta < math.inf:
-        size = facts["head_dim"]
+        size = settings["head_dim"]
         first, last = (size / 2 * math.log(context / (n * math.tau), theta) for n in (32, 1))
         if max(math.floor(first), 0) <= min(math.ceil(last), size - 1):
             return None
@@ -89,14 +89,14 @@ def keys_of(arch: Decoder) -> dict[str, Value]:
         keys |= as_config(arch, _EXPERTS | (_EXPERT_WIDTH if name == "qwen3moe" else {}))
     if arch.rope_type in _SCALINGS:
         keys |= {_TYPE: arch.rope_type} | as_config(arch, _SCALINGS[arch.rope_type])
-    for key in keys.keys() & {(_KEYS | _FACTOR)[fact] for fact in _FLOATS}:
+    for key in keys.keys() & {(_KEYS | _FACTOR)[setting] for setting in _FLOATS}:
         keys[key] = float(keys[key])
     optional = ("tied_embeddings", "rope_type")  # these say which optional tensors were written
     recorded = ("model_type", "sliding_window", *_FLOATS, *LLAMA3_BANDS, *optional)
     return {
         "general.architecture": name,
         **{f"{name}.{key}": value for key, value in keys.items()},
-        _RECORD: json.dumps({fact: getattr(arch, fact) for fact in recorded}),
+        _RECORD: json.dumps({setting: getattr(arch, setting) for setting in recorded}),
     }
 
 
@@ -104,7 +104,7 @@ def vectors_of(arch: Decoder) -> dict[str, bytes]:
     """Llama 3's scaling has no keys: it is a divisor for each frequency."""
     if arch.rope_type != "llama3":
         return {}
-    scaling = (getattr(arch, fact) for fact in _LLAMA3)
+    scaling = (getattr(arch, setting) for setting in _LLAMA3)
     return {DIVISORS: _divisors(arch.head_dim, arch.rope_theta, *scaling).astype("<f4").tobytes()}
 
 
@@ -119,12 +119,12 @@ def _divisors(size: int, theta: float, *scaling: float) -> Array:
 
 def read_architecture(all_keys: Keys, path: Place) -> str:
     """Return the file's architecture, or refuse a file that cannot be read."""
-    name = typed(all_keys, "general.architecture", str, path)
-    if typed(all_keys, "split.count", int, path) > 1:
+    name = get_typed(all_keys, "general.architecture", str, path)
+    if get_typed(all_keys, "split.count", int, path) > 1:
         raise CkptflowError(f"{path} is one of several parts. Join them with llama-gguf-split.")
     if name not in ARCHITECTURES.values():
         raise CkptflowError(
-            f"{path} has {shown('general.architecture', name)}. Only llama, qwen2, qwen3 and "
+            f"{path} has {format_setting('general.architecture', name)}. Only llama, qwen2, qwen3 and "
             "qwen3moe are read."
         )
     return name
@@ -152,49 +152,59 @@ def require_recorded_tensors(all_keys: Keys, tensors: Collection[str], path: Pla
             )
 
 
-def read(all_keys: Keys, keys: Keys, divisors: Tensor | None, known: Facts, path: Place) -> Facts:
+def read(
+    all_keys: Keys, keys: Keys, divisors: Tensor | None, known: Settings, path: Place
+) -> Settings:
     """Return the model's settings. ``keys`` are the checked ones under its prefix."""
     name = all_keys["general.architecture"]
-    facts = stated(keys, _KEYS | _EXPERTS) | stated(keys, _EXPERT_WIDTH) | _scaling(keys, path)
+    settings = (
+        pick_settings(keys, _KEYS | _EXPERTS)
+        | pick_settings(keys, _EXPERT_WIDTH)
+        | _scaling(keys, path)
+    )
     record = _record(all_keys)
-    for fact in facts.keys() & _FLOATS:
-        facts[fact] = _before_rounding(facts[fact], record.get(fact))
-    width, heads = (typed(keys, _KEYS[fact], int, path) for fact in ("hidden_size", "num_heads"))
-    head_dim = facts.get("head_dim") or (heads and width // heads)
-    if problem := _find_yarn_problem(facts | {"head_dim": head_dim}):
+    for setting in settings.keys() & _FLOATS:
+        settings[setting] = _before_rounding(settings[setting], record.get(setting))
+    width, heads = (
+        get_typed(keys, _KEYS[setting], int, path) for setting in ("hidden_size", "num_heads")
+    )
+    head_dim = settings.get("head_dim") or (heads and width // heads)
+    if problem := _find_yarn_problem(settings | {"head_dim": head_dim}):
         raise CkptflowError(f"{path} has {problem}, on which llama.cpp and transformers differ.")
     for key in (key for key in _ALSO_HEAD_DIM if keys.get(key, head_dim) != head_dim):
-        raise CkptflowError(f"{path} has {shown(key, keys[key])}, which is not its head size.")
+        raise CkptflowError(
+            f"{path} has {format_setting(key, keys[key])}, which is not its head size."
+        )
     if divisors is not None:
-        facts |= _llama3_scaling(divisors, facts, (record, known), path)
-    facts |= {"model_type": _model_type(name, facts, record), "normalize_router": True}
-    facts["sliding_window"] = _idle_window(record, facts)
-    return facts
+        settings |= _llama3_scaling(divisors, settings, (record, known), path)
+    settings |= {"model_type": _model_type(name, settings, record), "normalize_router": True}
+    settings["sliding_window"] = _idle_window(record, settings)
+    return settings
 
 
-def _record(keys: Keys) -> Facts:
+def _record(keys: Keys) -> Settings:
     """It counts only where it agrees with what llama.cpp reads."""
     with suppress(ValueError, TypeError, RecursionError):
         return record if isinstance(record := json.loads(keys.get(_RECORD, "")), dict) else {}
     return {}
 
 
-def _scaling(keys: Keys, path: Place) -> Facts:
+def _scaling(keys: Keys, path: Place) -> Settings:
     """Read RoPE scaling with llama.cpp's defaults. For it, a factor or a context of 0 is unset."""
     kind = keys.get(_TYPE, "linear")
     if kind not in ("none", *_SCALINGS):
-        raise CkptflowError(f"{path} has {shown(_TYPE, kind)}, which is not supported.")
+        raise CkptflowError(f"{path} has {format_setting(_TYPE, kind)}, which is not supported.")
     factor = keys.get(_FACTOR["rope_factor"], keys.get(_OLDER_FACTOR))
-    facts: Facts = {"rope_type": kind, "rope_factor": factor}
+    settings: Settings = {"rope_type": kind, "rope_factor": factor}
     if kind == "none" or factor in (None, 0, 1):
-        facts = {"rope_type": "default"}
+        settings = {"rope_type": "default"}
     elif kind == "yarn":
         original = keys.get(_SCALINGS[kind]["rope_original_context"]) or keys.get("context_length")
-        facts |= {"rope_original_context": original} if original else {}
-    return facts | _yarn_mscale(keys.get(_GAIN, 1.0), facts, path)
+        settings |= {"rope_original_context": original} if original else {}
+    return settings | _yarn_mscale(keys.get(_GAIN, 1.0), settings, path)
 
 
-def _yarn_mscale(multiplier: float, scaling: Facts, path: Place) -> Facts:
+def _yarn_mscale(multiplier: float, scaling: Settings, path: Place) -> Settings:
     """llama.cpp multiplies q and k by ``attn_factor``. Only YaRN has such a gain elsewhere."""
     if multiplier == 1:
         return {}
@@ -218,37 +228,41 @@ def _before_rounding(number: object, recorded: object) -> object:
         return float(str(np.float32(number)))
 
 
-def _llama3_scaling(stored: Tensor, facts: Facts, hints: tuple[Facts, ...], path: Place) -> Facts:
-    size, theta = 2 * stored.size, facts.get("rope_theta")
+def _llama3_scaling(
+    stored: Tensor, settings: Settings, hints: tuple[Settings, ...], path: Place
+) -> Settings:
+    size, theta = 2 * stored.size, settings.get("rope_theta")
     if (
-        facts["rope_type"] == "default"
+        settings["rope_type"] == "default"
         and len(stored.shape) == 1
         and isinstance(theta, float | int)
     ):
         with Reader() as reader:
             found = values(reader.read(stored), stored.dtype).astype(np.float64)
         usual = dict(zip(_LLAMA3, _PUBLISHED[0], strict=True))
-        hinted = ([hint.get(fact, usual[fact]) for fact in _LLAMA3] for hint in hints if hint)
+        hinted = (
+            [hint.get(setting, usual[setting]) for setting in _LLAMA3] for hint in hints if hint
+        )
         for scaling in (*hinted, *_PUBLISHED):
             with suppress(TypeError, ValueError, OverflowError):  # a hint may be anything
-                fits = size == facts.get("head_dim", size)
+                fits = size == settings.get("head_dim", size)
                 if fits and np.allclose(found, _divisors(size, theta, *scaling), rtol=1e-5, atol=0):
                     return {"rope_type": "llama3"} | dict(zip(_LLAMA3, scaling, strict=True))
     raise CkptflowError(
         f"{DIVISORS} in {path} fits no known RoPE scaling. If it is Llama 3's, set source.base, or "
-        f"model.rope_type=llama3 and {', '.join(f'model.{fact}' for fact in _LLAMA3)}."
+        f"model.rope_type=llama3 and {', '.join(f'model.{setting}' for setting in _LLAMA3)}."
     )
 
 
-def _model_type(name: str, facts: Facts, record: Facts) -> str:
+def _model_type(name: str, settings: Settings, record: Settings) -> str:
     if name != "llama":
         return next(kind for kind, its in ARCHITECTURES.items() if its == name)
-    if facts.get("num_experts"):
+    if settings.get("num_experts"):
         return "mixtral"
     return "mistral" if record.get("model_type") == "mistral" else "llama"
 
 
-def _idle_window(record: Facts, facts: Facts) -> int | None:
+def _idle_window(record: Settings, settings: Settings) -> int | None:
     """One that the context cannot fill."""
-    window, context = record.get("sliding_window"), facts.get("context_length")
+    window, context = record.get("sliding_window"), settings.get("context_length")
     return window if type(window) is int and type(context) is int and window >= context else None

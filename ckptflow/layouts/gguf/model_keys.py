@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import shown
+from ckptflow.layouts.configs import format_setting
 from ckptflow.storage import Place
 
 Keys = dict[str, Any]
@@ -57,10 +57,10 @@ def select_keys(
     for key, value in known.items():
         if type(value) is not types[key]:
             raise CkptflowError(
-                f"{path} has {shown(prefix + key, value)}; expected {_TYPE_NAMES[types[key]]}."
+                f"{path} has {format_setting(prefix + key, value)}; expected {_TYPE_NAMES[types[key]]}."
             )
     _require_supported(known, prefix, path)
-    unknown = (shown(key, value) for key, value in keys.items() if key not in known)
+    unknown = (format_setting(key, value) for key, value in keys.items() if key not in known)
     return known, [UnknownSetting(text, path.name, may_change_outputs=True) for text in unknown]
 
 

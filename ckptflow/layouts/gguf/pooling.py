@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.layouts.checkpoint import SideFile, UnknownSetting
-from ckptflow.layouts.configs import shown
+from ckptflow.layouts.checkpoint import ExtraFile, UnknownSetting
+from ckptflow.layouts.configs import format_setting
 from ckptflow.layouts.gguf.model_keys import POOLING
 from ckptflow.layouts.gguf.tokenizer_files import MODULES, TokenizerFiles
 from ckptflow.storage import Place
@@ -41,9 +41,9 @@ class Pooling(NamedTuple):
     warnings: list[str]
 
 
-def describe_pooling(side_files: dict[str, SideFile]) -> Pooling:
+def describe_pooling(extra_files: dict[str, ExtraFile]) -> Pooling:
     """Return what GGUF can store of a model's sentence-transformers files, and warn of the rest."""
-    files = TokenizerFiles(side_files)
+    files = TokenizerFiles(extra_files)
     modules = _list_modules(files)
     warnings = []
     # llama.cpp's programs normalise an embedding unless they are told not to.
@@ -59,7 +59,7 @@ def describe_pooling(side_files: dict[str, SideFile]) -> Pooling:
     settings = files.parsed(_SETTINGS, dict[str, Any]) or {}
     if prompt := settings.get("default_prompt_name"):
         warnings.append(
-            f"GGUF has no key for {shown('default_prompt_name', prompt)} of {_SETTINGS}. Put that "
+            f"GGUF has no key for {format_setting('default_prompt_name', prompt)} of {_SETTINGS}. Put that "
             "prompt before each text yourself."
         )
     code, more_warnings = _read_pooling(files, modules)
@@ -106,11 +106,11 @@ def check_stored_pooling(code: int | None, path: Place, root: Place) -> list[Unk
         return []
     paths = [root / MODULES, *root.glob("*/config.json")]
     files = TokenizerFiles(
-        {p.relative_to(root).as_posix(): SideFile(str(p)) for p in paths if p.is_file()}
+        {p.relative_to(root).as_posix(): ExtraFile(str(p)) for p in paths if p.is_file()}
     )
     beside = _read_pooling(files, _list_modules(files)).code
     if beside is None:
-        return [UnknownSetting(shown(POOLING, code), path.name, may_change_outputs=True)]
+        return [UnknownSetting(format_setting(POOLING, code), path.name, may_change_outputs=True)]
     if beside != code:
         raise CkptflowError(
             f"{path} has {POOLING}={code}, but the sentence-transformers files beside it mean "

@@ -28,7 +28,7 @@ def token_ids(keys: dict[str, Any]) -> dict[str, int]:
 
 
 def describe(attachments: Attachments, vocab_size: int, options: Options) -> Described:
-    files, pre = TokenizerFiles(attachments.side_files), options.tokenizer_pre
+    files, pre = TokenizerFiles(attachments.extra_files), options.tokenizer_pre
     found = None if pre == NO_TOKENIZER else vocabulary.read(files, pre)
     if found is None:
         warning = "The file has no tokenizer, so llama.cpp can run it only on token ids."

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import tiktoken
-from ckptflow.layouts.checkpoint import SideFile
+from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json, read_text
 
@@ -53,7 +53,7 @@ class Config(Struct):
 
 
 class TokenizerFiles:
-    def __init__(self, files: dict[str, SideFile]) -> None:
+    def __init__(self, files: dict[str, ExtraFile]) -> None:
         self._files = files
 
     def __iter__(self) -> Iterator[str]:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, UnsupportedError, some
 from ckptflow.containers.base import Item
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.families import Clip, Decoder, Opaque
-from ckptflow.families.base import Facts
+from ckptflow.families import Clip, Decoder, Unsupported
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -22,11 +22,11 @@ from ckptflow.layouts.base import (
     one_file,
 )
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
-from ckptflow.layouts.configs import typed
+from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.hf import clip, config_patch, decoder, decoder_config, decoder_names, shards
 from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import lacking_parts
-from ckptflow.layouts.table import Entry, Part, Rule, Table, expand
+from ckptflow.layouts.table import Box, Entry, Rule, Table, expand
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, rows
@@ -39,7 +39,7 @@ _TIED_BY_THE_FLAG = re.compile(_HEADS.pattern + r"|(.*\.)?(en|de)coder\.embed_to
 Rewrite = Callable[[dict[str, Tensor], dict[str, Any]], tuple[dict[str, Tensor], dict[str, Any]]]
 
 
-def as_they_are(
+def no_rewrite(
     saved: dict[str, Tensor], config: dict[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return saved, config
@@ -47,15 +47,15 @@ def as_they_are(
 
 class HuggingFace(HfFiles):
     name = "hf"
-    source = "hf"
-    families = (Decoder, Clip, Opaque)
-    settings = ("max_shard_size", "shards")
+    group = "hf"
+    architectures = (Decoder, Clip, Unsupported)
+    option_names = ("max_shard_size", "shards")
     latent_norm_eps = 1e-6
-    remembers = frozenset({"post_norm", "shared"})
+    sidecar_settings = frozenset({"post_norm", "shared"})
 
     @property
-    def allowed(self) -> frozenset[str]:
-        return decoder_config.stated_facts() | clip.STATES | self.remembers
+    def allowed_settings(self) -> frozenset[str]:
+        return decoder_config.stated_facts() | clip.STATES | self.sidecar_settings
 
     def table(self, arch: Decoder | Clip, options: Options) -> Table:
         return decoder_names.table_of(arch) if isinstance(arch, Decoder) else clip.TABLE
@@ -63,10 +63,10 @@ class HuggingFace(HfFiles):
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
         if isinstance(arch, Decoder):
             return expand(self.table(arch, options), arch, options, decoder_names.placer(arch))
-        if not isinstance(arch, Opaque):
+        if not isinstance(arch, Unsupported):
             return super().entries(arch, options)
         return [
-            Entry("", name, shape, (Part(name, 0, rows(shape)),), Rule(""))
+            Entry("", name, shape, (Box(name, 0, rows(shape)),), Rule(""))
             for name, shape in arch.tensors.items()
         ]
 
@@ -74,14 +74,14 @@ class HuggingFace(HfFiles):
         return False
 
     def omitted(self, description: Description) -> Collection[str]:
-        if not isinstance(description.arch, Opaque) or self.container == "torch":
+        if not isinstance(description.arch, Unsupported) or self.container == "torch":
             return description.arch.ties()
         # Tensors can share a storage that transformers would not share again, and so leave random.
         if description.attachments.hf_config.get("tie_word_embeddings") is not True:
             return ()
         return [alias for alias in description.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         return self.read_as(read_config(root), files, root, known)
 
     def read_as(
@@ -89,25 +89,25 @@ class HuggingFace(HfFiles):
         config: dict[str, Any],
         files: list[Place],
         root: Place,
-        known: Facts,
-        opaque: str = "",
-        rewrite: Rewrite = as_they_are,
+        known: Settings,
+        keep_source_keys: str = "",
+        rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
         """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
         notes: list[str] = []
         saved, config = rewrite(self.saved_tensors(files, root, notes), config)
         try:
-            if opaque:
-                raise UnsupportedError(opaque)
+            if keep_source_keys:
+                raise UnsupportedError(keep_source_keys)
             found = reader_for(config, known)(config, unwrapped(saved, root), known)
         except UnsupportedError as reason:
             found = _opaque(config, unwrapped(saved, root, known_names=False), known)
-            found.no_family = str(reason)
+            found.unsupported_reason = str(reason)
         found.notes += notes
         return found
 
-    def obstacles(self, arch: Decoder | Clip) -> Iterable[str]:
-        return decoder_config.obstacles(arch) if isinstance(arch, Decoder) else ()
+    def unsupported_values(self, arch: Decoder | Clip) -> Iterable[str]:
+        return decoder_config.unsupported_values(arch) if isinstance(arch, Decoder) else ()
 
     def complete_options(self, arch: Any, options: Options) -> Options:
         if options.shards and options.max_shard_size:
@@ -126,7 +126,7 @@ class HuggingFace(HfFiles):
         groups = shards.divide(items, options)
         names = shards.file_names(self.stem, self.suffix, len(groups))
         # A .bin file can hold two names for one storage, which a strict load then finds.
-        shared = arch.shared if isinstance(arch, Opaque) else {}
+        shared = arch.shared if isinstance(arch, Unsupported) else {}
         aliases = shared if self.container == "torch" else {}
         weights = []
         for name, group in zip(names, groups, strict=True):
@@ -170,7 +170,7 @@ def read_config(folder: Place) -> dict[str, Any]:
     return read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
 
 
-def reader_for(config: dict[str, Any], known: Facts) -> Callable[..., ParsedFiles]:
+def reader_for(config: dict[str, Any], known: Settings) -> Callable[..., ParsedFiles]:
     """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
@@ -186,7 +186,7 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
             _set_dtype(config[key], dtype)
 
 
-def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> ParsedFiles:
+def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) -> ParsedFiles:
     first_names: dict[Tensor, str] = {}
     shared = {}
     # transformers keeps the embedding and ties the rest to it, so heads must not come first.
@@ -195,17 +195,19 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) ->
         if tensor.size and (first := first_names.setdefault(tensor, name)) != name:
             shared[name] = first
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    for alias, name in typed(known, "shared", dict, SIDECAR).items():
+    for alias, name in get_typed(known, "shared", dict, SIDECAR).items():
         if isinstance(name, str) and name in tensors and alias != name:
             shapes.setdefault(alias, shapes[name])
             shared[alias] = name
-    facts = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
-    facts["tensors"] = dict(sorted(shapes.items(), key=lambda item: shards.natural_order(item[0])))
+    settings = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
+    settings["tensors"] = dict(
+        sorted(shapes.items(), key=lambda item: shards.natural_order(item[0]))
+    )
     mtp = decoder_names.mtp_keys(tensors, config.get("num_hidden_layers"))
     return ParsedFiles(
-        family=Opaque,
+        architecture_class=Unsupported,
         stored={"": tensors},
-        facts=facts,
+        settings=settings,
         config=CONFIG,
         hf_config=config,
         parts={"mtp": [("", key) for key in mtp]},

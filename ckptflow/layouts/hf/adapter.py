@@ -16,16 +16,16 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 class LoraAdapter(HuggingFace):
     name = "lora"
-    families = ()  # type: ignore[assignment]
+    architectures = ()  # type: ignore[assignment]
 
     @property
-    def allowed(self) -> frozenset[str]:
+    def allowed_settings(self) -> frozenset[str]:
         return frozenset()
 
     def find(self, folder: Place) -> list[Place]:
         return existing(folder, *WEIGHTS)
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return False
 
     def markers(self, files: list[Place]) -> list[Place]:

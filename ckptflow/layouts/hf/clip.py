@@ -5,10 +5,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.clip import Clip
 from ckptflow.layouts.base import TOKEN_IDS, ParsedFiles
-from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
 from ckptflow.layouts.hf import generic_keys
 from ckptflow.layouts.hf.decoder import CONFIG
 from ckptflow.layouts.table import aliased, measure, table, with_biases
@@ -53,7 +53,7 @@ _TOWER_KEYS = {
 _SHARED_KEYS = {"activation": "hidden_act", "norm_eps": "layer_norm_eps"}
 _VISION_KEYS = _TOWER_KEYS | _SHARED_KEYS
 _VISION_KEYS |= {"patch_size": "patch_size", "image_size": "image_size", "channels": "num_channels"}
-_TEXT_KEYS = {f"text_{fact}": key for fact, key in _TOWER_KEYS.items()} | _SHARED_KEYS
+_TEXT_KEYS = {f"text_{setting}": key for setting, key in _TOWER_KEYS.items()} | _SHARED_KEYS
 _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embeddings"}
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 STATES = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
@@ -63,36 +63,40 @@ _KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection
 _KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
 
 
-def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Facts) -> ParsedFiles:
+def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) -> ParsedFiles:
     if "embeddings.class_embedding" in tensors:  # as a freshly built CLIPVisionModel saves
         tensors = {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
     if any(key.startswith("classifier.") for key in tensors):
         raise UnsupportedError("a CLIP with a classifier is not known")
 
     def tower(name: str, heads: int) -> dict[str, Any]:
-        own = typed(config, f"{name}_config", dict, CONFIG)
-        own = own | typed(config, f"{name}_config_dict", dict, CONFIG)
+        own = get_typed(config, f"{name}_config", dict, CONFIG)
+        own = own | get_typed(config, f"{name}_config_dict", dict, CONFIG)
         whole = config["model_type"] == "clip"
         return _DEFAULTS | {"num_attention_heads": heads} | (own if whole else config)
 
     vision, text = tower("vision", 12), tower("text", 8)
     if vision["hidden_act"] not in ("quick_gelu", "gelu"):
         raise UnsupportedError(f"hidden_act={vision['hidden_act']!r} is not supported")
-    measured, facts, token_ids = measure(TABLE, Clip, tensors), stated(vision, _VISION_KEYS), {}
+    measured, settings, token_ids = (
+        measure(TABLE, Clip, tensors),
+        pick_settings(vision, _VISION_KEYS),
+        {},
+    )
     if config["model_type"] == "clip":
-        if stated(text, _SHARED_KEYS) != stated(vision, _SHARED_KEYS):
+        if pick_settings(text, _SHARED_KEYS) != pick_settings(vision, _SHARED_KEYS):
             raise UnsupportedError("its towers differ in activation or epsilon")
-        facts |= {"text_num_layers": measured.get("text_num_layers", 12), "post_norm": True}
-        facts |= stated(text, _TEXT_KEYS)
+        settings |= {"text_num_layers": measured.get("text_num_layers", 12), "post_norm": True}
+        settings |= pick_settings(text, _TEXT_KEYS)
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
     elif "post_norm" not in known:  # only our own record may say that there is none
-        facts["post_norm"] = True
+        settings["post_norm"] = True
     unknown = unknown_settings(config | vision | text, _KNOWN, CONFIG)
     return ParsedFiles(
-        family=Clip,
+        architecture_class=Clip,
         stored={"": tensors},
         measured=measured,
-        facts=facts,
+        settings=settings,
         config=CONFIG,
         unknown_settings=[replace(each, kept_in_hf=True) for each in unknown],
         hf_config=token_ids,

@@ -4,11 +4,17 @@ import json
 from collections.abc import Iterator
 
 from ckptflow.families import Decoder
-from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
+from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.hf import decoder_config, rope
 from ckptflow.layouts.hf.rope import Config
 
-_ROPE_SETTINGS = ("rope_type", "rope_theta", "window_rope_theta", "rotary_fraction", *SCALING_FACTS)
+_ROPE_SETTINGS = (
+    "rope_type",
+    "rope_theta",
+    "window_rope_theta",
+    "rotary_fraction",
+    *SCALING_SETTINGS,
+)
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "original_max_position_embeddings")
 _OUTSIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 _CLASS_SETTINGS = ("model_type", "num_labels", "scores_tokens")
@@ -19,7 +25,9 @@ def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
     """Return the keys that we write for ``arch``, with all that the source's config has besides."""
     if not source:
         return written
-    settings = arch.neutral_facts() | Decoder.simplified(decoder_config.read(source).facts)
+    settings = arch.neutral_settings() | Decoder.normalize_settings(
+        decoder_config.read(source).settings
+    )
 
     def unchanged(names: tuple[str, ...]) -> bool:
         return all(settings[name] == getattr(arch, name) for name in names)

@@ -2,7 +2,7 @@
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder.family import FIRST_FAMILIES, Family
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.hf import decoder_config, decoder_names
@@ -17,7 +17,7 @@ _HEAD_FACTS = ("vocab_size", "num_labels", "score_bias")
 _NEWER_FACTS = ("out_bias", "mlp_bias", "dense_ffn_size", "num_labels", "yarn_beta_fast")
 
 
-def family_of(config: Config, known: Facts) -> Family:
+def family_of(config: Config, known: Settings) -> Family:
     if not config and not known.get("model_type"):
         raise UnsupportedError("there is no config.json beside it")
     return decoder_config.family_in(decoder_config.text_config(config) if config else known)
@@ -28,14 +28,14 @@ def was_opaque(config: Config) -> bool:
     try:
         if family_of(config, {}).model_type not in FIRST_FAMILIES:
             return True
-        facts = Decoder.simplified(decoder_config.read(config).facts)
+        settings = Decoder.normalize_settings(decoder_config.read(config).settings)
     except (CkptflowError, TypeError):  # reading it says what is wrong
         return False
     has_window = config.get("use_sliding_window") and config.get("sliding_window", True)
-    return bool(has_window) or any(map(facts.get, _NEWER_FACTS))
+    return bool(has_window) or any(map(settings.get, _NEWER_FACTS))
 
 
-def read(family: Family, config: Config, saved: Tensors, known: Facts) -> ParsedFiles:
+def read(family: Family, config: Config, saved: Tensors, known: Settings) -> ParsedFiles:
     config, rules = decoder_config.text_config(config), decoder_names.family_table(family)
     embedding, head = (decoder_names.key_of(kind, rules) for kind in ("embed", "head"))
     tied = known.get("tied_embeddings")
@@ -46,38 +46,42 @@ def read(family: Family, config: Config, saved: Tensors, known: Facts) -> Parsed
     tensors = decoder_names.usual_names(saved, family)
     if tied and head in tensors:
         tensors.setdefault(embedding, tensors[head])  # a tied pair may be saved under either name
-    parsed = ParsedFiles(family=Decoder, stored={"": tensors}, defaults={"context_length": 2048})
+    parsed = ParsedFiles(
+        architecture_class=Decoder, stored={"": tensors}, defaults={"context_length": 2048}
+    )
     parsed.renamed = not saved.keys() <= tensors.keys()
     if config:
-        parsed.facts, parsed.unknown_settings, parsed.hf_config = decoder_config.read(config)
+        parsed.settings, parsed.unknown_settings, parsed.hf_config = decoder_config.read(config)
         parsed.config, parsed.whole_config = CONFIG, config
         parsed.implied = {"sliding_window": None, "context_length": family.default_context_length}
         if known.get("tied_embeddings") is False and head in tensors:
-            parsed.facts.pop("tied_embeddings", None)  # the user says that the head is its own
+            parsed.settings.pop("tied_embeddings", None)  # the user says that the head is its own
     else:
         parsed.measured = _measured(family, tensors, known)
         parsed.defaults["tied_embeddings"] = head not in tensors
-    mtp = decoder_names.mtp_keys(tensors, (known | parsed.facts).get("num_layers"))
+    mtp = decoder_names.mtp_keys(tensors, (known | parsed.settings).get("num_layers"))
     if tensors:
         parsed.measured |= _mtp_facts(mtp)
-    tower = decoder_names.tower_keys(tensors) if family.with_vision else []
+    tower = decoder_names.vision_encoder_keys(tensors) if family.with_vision else []
     parsed.parts = {"mtp": [("", key) for key in mtp], "vision": [("", key) for key in tower]}
     return parsed
 
 
-def _measured(family: Family, tensors: Tensors, known: Facts) -> Facts:
-    facts = measure(decoder_names.family_table(family), Decoder, tensors)
+def _measured(family: Family, tensors: Tensors, known: Settings) -> Settings:
+    settings = measure(decoder_names.family_table(family), Decoder, tensors)
     unlike_layers = known.get("dense_ffn_size") or family.model_type not in FIRST_FAMILIES
     if unlike_layers:  # the first does not speak for them all
-        facts = {name: facts[name] for name in _HEAD_FACTS if name in facts}
+        settings = {name: settings[name] for name in _HEAD_FACTS if name in settings}
     else:
-        facts = {"qkv_bias": False, "qk_norm": False} | facts
-    return facts | {"model_type": family.model_type, **family.implied}
+        settings = {"qkv_bias": False, "qk_norm": False} | settings
+    return settings | {"model_type": family.model_type, **family.implied}
 
 
-def _mtp_facts(keys: list[str]) -> Facts:
+def _mtp_facts(keys: list[str]) -> Settings:
     layers = sum(key.endswith((".eh_proj.weight", "mtp.fc.weight")) for key in keys)
-    facts: Facts = {"mtp_layers": layers}
+    settings: Settings = {"mtp_layers": layers}
     if any(key.endswith(".eh_proj.weight") for key in keys):
-        facts["mtp_repeats_vocabulary"] = any(key.endswith(".embed_tokens.weight") for key in keys)
-    return facts
+        settings["mtp_repeats_vocabulary"] = any(
+            key.endswith(".embed_tokens.weight") for key in keys
+        )
+    return settings

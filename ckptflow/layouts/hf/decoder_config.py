@@ -7,13 +7,19 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
-from ckptflow.families.decoder.blocks.rope import SCALING_FACTS, SCALINGS
+from ckptflow.families.base import Settings
+from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS, SCALINGS
 from ckptflow.families.decoder.family import FAMILIES, FIRST_FAMILIES, Family
 from ckptflow.families.decoder.spellings import Spelling, size
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import as_config, shown, stated, typed, unknown_settings
+from ckptflow.layouts.configs import (
+    as_config,
+    format_setting,
+    get_typed,
+    pick_settings,
+    unknown_settings,
+)
 from ckptflow.layouts.hf import generic_keys, rope
 from ckptflow.layouts.hf.rope import Config
 
@@ -60,19 +66,19 @@ _BY_THE_TENSORS = ("mtp_layers", "mtp_repeats_vocabulary")
 
 
 class Stated(NamedTuple):
-    facts: Facts
+    settings: Settings
     unknown: list[UnknownSetting]
     carried: Config  # the keys that are not simply facts
 
 
 def keys_of(family: Family) -> dict[str, str]:
-    return {fact: key for fact, key in (_KEYS | dict(family.keys)).items() if key}
+    return {setting: key for setting, key in (_KEYS | dict(family.keys)).items() if key}
 
 
 def stated_facts() -> frozenset[str]:
     own = (name for family in FAMILIES.values() for name in (*family.states, *family.implied))
     types = (f"rope_type={name}" for name in SCALINGS)
-    shared = (*_KEYS, *SCALING_FACTS, *_SCORE_FACTS, *_BY_THE_TENSORS, "model_type")
+    shared = (*_KEYS, *SCALING_SETTINGS, *_SCORE_FACTS, *_BY_THE_TENSORS, "model_type")
     return frozenset({*own, *types, *shared})
 
 
@@ -83,8 +89,10 @@ def text_config(config: Config) -> Config:
         return config
     whole = family.hf_class.replace("CausalLM", "ConditionalGeneration")
     named = [family.hf_class if n == whole else n for n in _list(config, "architectures")]
-    outer = stated(config, {key: key for key in ("tie_word_embeddings", "auto_map", *TOKEN_IDS)})
-    text = typed(config, "text_config", dict, CONFIG) | outer
+    outer = pick_settings(
+        config, {key: key for key in ("tie_word_embeddings", "auto_map", *TOKEN_IDS)}
+    )
+    text = get_typed(config, "text_config", dict, CONFIG) | outer
     return text | {"model_type": family.model_type, "architectures": named}
 
 
@@ -107,23 +115,28 @@ def read(config: Config) -> Stated:
         config = rope.with_one_rope(config)
     full = _DEFAULTS | dict(family.defaults) | config
     experts = full.get("num_local_experts") or full.get("num_experts")
-    facts = {"model_type": family.model_type, "qkv_bias": False, "qk_norm": False, **family.implied}
-    facts |= stated(full | {"num_experts": experts, "num_local_experts": experts}, keys)
+    settings = {
+        "model_type": family.model_type,
+        "qkv_bias": False,
+        "qk_norm": False,
+        **family.implied,
+    }
+    settings |= pick_settings(full | {"num_experts": experts, "num_local_experts": experts}, keys)
     for spelling in family.spellings:
-        facts |= spelling.read(full)
+        settings |= spelling.read(full)
     scaling = rope.rope_of(config, family.defaults.get("rope_parameters", {}))
-    rope_facts, unknown = rope.rope_facts(scaling, CONFIG)
-    if rope_facts.get("rotary_fraction", 1) != 1 and "rotary_fraction" not in keys:
+    rope_settings, unknown = rope.rope_settings(scaling, CONFIG)
+    if rope_settings.get("rotary_fraction", 1) != 1 and "rotary_fraction" not in keys:
         raise UnsupportedError("partial_rotary_factor is not supported")
-    if rope_facts["rope_type"] != "default" and not family.scales_rope:
+    if rope_settings["rope_type"] != "default" and not family.scales_rope:
         raise UnsupportedError(f"RoPE scaling is not supported in a {family.model_type}")
     carried = {k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}}
     if for_images := {key: scaling[key] for key in rope.FOR_IMAGES if key in scaling}:
         carried["rope_parameters"] = for_images
-    facts |= rope_facts | _head_facts(config, family)
-    _require_aliases_agree(config, family, facts)
+    settings |= rope_settings | _head_facts(config, family)
+    _require_aliases_agree(config, family, settings)
     unknown += _unknown(config, family, read_keys)
-    return Stated(facts, [replace(each, kept_in_hf=True) for each in unknown], carried)
+    return Stated(settings, [replace(each, kept_in_hf=True) for each in unknown], carried)
 
 
 def _with_null_switches_off(config: Config, family: Family) -> Config:
@@ -135,33 +148,35 @@ def _with_null_switches_off(config: Config, family: Family) -> Config:
     return config | dict.fromkeys(nulls, False)
 
 
-def _require_aliases_agree(config: Config, family: Family, facts: Facts) -> None:
+def _require_aliases_agree(config: Config, family: Family, settings: Settings) -> None:
     """transformers lets an alias win over the key that it stands for."""
     for alias, name in family.aliases.items():
         if config.get(alias) is None:
             continue
-        value = facts.get(name)
+        value = settings.get(name)
         if value is None and name == "head_dim":
             value = size(config, "hidden_size") // (size(config, "num_attention_heads") or 1)
         if value is not None and config[alias] != value:
-            contradiction = shown(alias, config[alias])
+            contradiction = format_setting(alias, config[alias])
             raise UnsupportedError(
                 f"{contradiction} contradicts other keys, which give {value!s:.40}"
             )
 
 
 def _list(config: Config, key: str) -> list[Any]:
-    return typed(config, key, list, CONFIG)
+    return get_typed(config, key, list, CONFIG)
 
 
 def _require_supported(config: Config, family: Family, read_keys: set[str]) -> None:
     fixed = {key: value for key, value in _FIXED.items() if key not in read_keys}
     for key, value in (fixed | dict(family.fixed)).items():
         if config.get(key) not in (None, value) and key not in family.harmless.split():
-            raise UnsupportedError(f"{shown(key, config[key])} is not supported")
+            raise UnsupportedError(f"{format_setting(key, config[key])} is not supported")
     unread = {k: v for k, v in config.items() if k not in {*read_keys, *family.harmless.split()}}
     if unread.get("hidden_act") not in (None, "silu", "swish"):
-        raise UnsupportedError(f"{shown('hidden_act', config['hidden_act'])} is not supported")
+        raise UnsupportedError(
+            f"{format_setting('hidden_act', config['hidden_act'])} is not supported"
+        )
     if unread.get("use_sliding_window") and config.get("sliding_window", True):
         raise UnsupportedError("use_sliding_window=True is not supported")
     if any(kind != "full_attention" for kind in _list(unread, "layer_types")):
@@ -172,7 +187,7 @@ def _require_supported(config: Config, family: Family, read_keys: set[str]) -> N
 
 
 def remote_classes(config: Config) -> list[str]:
-    classes = typed(config, "auto_map", dict, CONFIG)
+    classes = get_typed(config, "auto_map", dict, CONFIG)
     return [str(code) for name, code in classes.items() if name.startswith("AutoModelFor")]
 
 
@@ -183,7 +198,8 @@ def _unknown(config: Config, family: Family, read_keys: set[str]) -> list[Unknow
         known.add("sliding_window")
     unknown = unknown_settings(config, known, CONFIG)
     unknown += [
-        UnknownSetting(shown("auto_map", c), CONFIG, True) for c in remote_classes(config)[:1]
+        UnknownSetting(format_setting("auto_map", c), CONFIG, True)
+        for c in remote_classes(config)[:1]
     ]
     return unknown
 
@@ -200,7 +216,7 @@ def _classes(family: Family) -> dict[str, str]:
     return {"": family.hf_class} | scorers
 
 
-def _head_facts(config: Config, family: Family) -> Facts:
+def _head_facts(config: Config, family: Family) -> Settings:
     # The first LLaMA conversions had LLaMAForCausalLM, and the first Ministral had Mistral's class.
     heads = {name.lower(): head for head, name in _classes(family).items()}
     heads.setdefault(FAMILIES[config["model_type"]].hf_class.lower(), "")
@@ -219,7 +235,7 @@ def _head_facts(config: Config, family: Family) -> Facts:
 
 
 def label_count(config: Config) -> int:
-    return size(config, "num_labels") or len(typed(config, "id2label", dict, CONFIG)) or 2
+    return size(config, "num_labels") or len(get_typed(config, "id2label", dict, CONFIG)) or 2
 
 
 def config_of(arch: Decoder, carried: Config) -> Config:
@@ -241,7 +257,7 @@ def config_of(arch: Decoder, carried: Config) -> Config:
 
 def _rope_config(arch: Decoder, family: Family, carried: Config) -> Config:
     scaling = rope.scaling_of(arch)
-    if for_images := typed(carried, "rope_parameters", dict, CONFIG):
+    if for_images := get_typed(carried, "rope_parameters", dict, CONFIG):
         return {"rope_parameters": for_images | scaling | {"rope_theta": arch.rope_theta}}
     goes_without_saying = arch.rope_type == "default" and "rope_parameters" not in family.defaults
     return {"rope_scaling": None if goes_without_saying else scaling}
@@ -263,33 +279,33 @@ def _head_config(arch: Decoder, family: Family, carried: Config) -> Config:
 
 def _spelt(config: Config, spelling: Spelling, arch: Decoder, family: Family) -> Config:
     """Keys that came with the model stay as they are, if they say the right thing."""
-    facts, neutral = arch.facts(), arch.neutral_facts()
-    unsaid = facts | {name: neutral[name] for name in spelling.facts if name in neutral}
+    settings, neutral = arch.settings, arch.neutral_settings()
+    unsaid = settings | {name: neutral[name] for name in spelling.settings if name in neutral}
 
     def is_right(keys: Config) -> bool:
         try:
-            said = Decoder.simplified(unsaid | spelling.read(dict(family.defaults) | keys))
+            said = Decoder.normalize_settings(unsaid | spelling.read(dict(family.defaults) | keys))
         except CkptflowError:
             return False
-        return all(said.get(name) == facts[name] for name in spelling.facts)
+        return all(said.get(name) == settings[name] for name in spelling.settings)
 
     written = spelling.write(arch)
     completed = config | {key: value for key, value in written.items() if key not in config}
-    if is_right(config) and unsaid == facts and family.model_type in FIRST_FAMILIES:
+    if is_right(config) and unsaid == settings and family.model_type in FIRST_FAMILIES:
         return config
     return completed if is_right(config) and is_right(completed) else config | written
 
 
-def obstacles(arch: Decoder) -> Iterator[str]:
+def unsupported_values(arch: Decoder) -> Iterator[str]:
     """What would read back otherwise from its family's config."""
     if arch.settings_beyond(stated_facts()):  # those are named as such
         return
     try:
-        found = Decoder.simplified(read(config_of(arch, {})).facts)
+        found = Decoder.normalize_settings(read(config_of(arch, {})).settings)
     except UnsupportedError as reason:
         yield f"this {arch.model_type} ({reason})"
         return
-    found = arch.neutral_facts() | Decoder.derive(found) | found
+    found = arch.neutral_settings() | Decoder.derive(found) | found
     for name in sorted(stated_facts().intersection(found).difference(_BY_THE_TENSORS)):
         if found[name] != (value := getattr(arch, name)):
             yield f"{name}={value} in a {arch.model_type}"

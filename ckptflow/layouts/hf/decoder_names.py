@@ -98,7 +98,7 @@ def is_headless(keys: Collection[str], family: Family) -> bool:
     )
 
 
-def tower_keys(tensors: Tensors) -> list[str]:
+def vision_encoder_keys(tensors: Tensors) -> list[str]:
     return [key for key in tensors if _TOWER.match(key)]
 
 

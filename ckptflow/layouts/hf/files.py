@@ -30,7 +30,7 @@ class HfFiles(Layout):
             raise CkptflowError(f"{folder} has shards but no {self.index_name}. Download it too.")
         return []
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return True
 
     def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> dict[str, Tensor]:

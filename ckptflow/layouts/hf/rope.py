@@ -5,10 +5,10 @@ from typing import Any
 
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts, Positive
-from ckptflow.families.decoder.spellings import setting
+from ckptflow.families.base import Positive, Settings
+from ckptflow.families.decoder.spellings import config_value
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import as_config, stated, typed, unknown_settings
+from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
 
 Config = dict[str, Any]
 _CONFIG = "config.json"
@@ -41,24 +41,24 @@ KNOWN_KEYS = {
 
 def with_one_rope(config: Config) -> Config:
     """Gemma 3's two sets of ``rope_parameters``, under the keys that it had in transformers 4."""
-    by_layer = typed(config, "rope_parameters", dict, _CONFIG)
+    by_layer = get_typed(config, "rope_parameters", dict, _CONFIG)
     if not by_layer:
         return config
     if not {"full_attention", "sliding_attention"} <= by_layer.keys():
         raise UnsupportedError("rope_parameters needs both full_attention and sliding_attention")
-    local = rope_facts(typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
+    local = rope_settings(get_typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
     if local["rope_type"] != "default":
         raise UnsupportedError("RoPE scaling in the layers with a window is not supported")
-    full = typed(by_layer, "full_attention", dict, _CONFIG)
-    full = full | typed(config, "rope_scaling", dict, _CONFIG)
+    full = get_typed(by_layer, "full_attention", dict, _CONFIG)
+    full = full | get_typed(config, "rope_scaling", dict, _CONFIG)
     base = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
     return config | {"rope_parameters": full, "rope_scaling": None} | base
 
 
 def rope_of(config: Config, default: Config) -> Config:
     """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
-    newer = typed(config, "rope_parameters", dict, _CONFIG)
-    rope = typed(config, "rope_scaling", dict, _CONFIG) or newer or default
+    newer = get_typed(config, "rope_parameters", dict, _CONFIG)
+    rope = get_typed(config, "rope_scaling", dict, _CONFIG) or newer or default
     theta = rope.get("rope_theta") or config.get("rope_theta")
     if theta is None and "rope_theta" in rope:
         raise UnsupportedError("its rope_theta is null")
@@ -68,28 +68,30 @@ def rope_of(config: Config, default: Config) -> Config:
         )
     if rope.get("rope_type", rope.get("type")) == "yarn":
         rope = {_ORIGINAL: config.get("max_position_embeddings")} | rope
-    return rope | stated(config, {_ORIGINAL: _ORIGINAL})
+    return rope | pick_settings(config, {_ORIGINAL: _ORIGINAL})
 
 
-def rope_facts(rope: Config, where: str) -> tuple[Facts, list[UnknownSetting]]:
+def rope_settings(rope: Config, where: str) -> tuple[Settings, list[UnknownSetting]]:
     """What a ``rope_scaling`` or ``rope_parameters`` says."""
-    rope_type = typed(rope, "rope_type", str, where) or typed(rope, "type", str, where) or "default"
+    rope_type = (
+        get_typed(rope, "rope_type", str, where) or get_typed(rope, "type", str, where) or "default"
+    )
     if rope_type not in _SCALING_KEYS:
         raise UnsupportedError(f"the RoPE type {rope_type!r} is not supported")
     if lacking := [key for key in _SCALING_KEYS[rope_type].values() if rope.get(key) is None]:
         raise UnsupportedError(f"its {rope_type} RoPE scaling lacks {lacking[0]}")
-    facts = {"rope_type": rope_type} | stated(rope, _ANY_TYPE | _SCALING_KEYS[rope_type])
+    settings = {"rope_type": rope_type} | pick_settings(rope, _ANY_TYPE | _SCALING_KEYS[rope_type])
     if rope_type == "yarn":
-        facts |= _yarn_facts(rope, where)
-    return facts, unknown_settings(rope, KNOWN_KEYS, where, "rope_scaling.")
+        settings |= _yarn_facts(rope, where)
+    return settings, unknown_settings(rope, KNOWN_KEYS, where, "rope_scaling.")
 
 
-def _yarn_facts(rope: Config, where: str) -> Facts:
+def _yarn_facts(rope: Config, where: str) -> Settings:
     given = {key: value for key, value in rope.items() if value}
-    facts = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0} | stated(given, _YARN_KEYS)
-    factor = setting(rope, "factor", Positive, where=where)
+    settings = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0} | pick_settings(given, _YARN_KEYS)
+    factor = config_value(rope, "factor", Positive, where=where)
     mscale, all_dim = given.get("mscale"), given.get("mscale_all_dim")
-    gain = setting(rope, "attention_factor", Positive | None, where=where)
+    gain = config_value(rope, "attention_factor", Positive | None, where=where)
     if gain is not None and (gain != 1 or factor > 1):
         if gain < 1 or factor <= 1 or all_dim:
             raise UnsupportedError(f"YaRN's attention_factor={gain:g} is not supported here")
@@ -98,7 +100,7 @@ def _yarn_facts(rope: Config, where: str) -> Facts:
         if all_dim or mscale not in (None, 1):  # transformers and DeepSeek's own code then differ
             raise UnsupportedError("YaRN needs both mscale and mscale_all_dim, or neither")
         mscale = 1.0
-    return facts | {
+    return settings | {
         "yarn_mscale": mscale,
         "yarn_mscale_all_dim": all_dim or 0.0,
         "yarn_truncate": bool(rope.get("truncate", True)),

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.families import Opaque
-from ckptflow.families.base import Facts
+from ckptflow.families import Unsupported
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import Companions, ParsedFiles
-from ckptflow.layouts.configs import typed
-from ckptflow.layouts.hf import CONFIG, HuggingFace, Rewrite, as_they_are, torchtitan
+from ckptflow.layouts.configs import get_typed
+from ckptflow.layouts.hf import CONFIG, HuggingFace, Rewrite, no_rewrite, torchtitan
 from ckptflow.layouts.megatron.folders import iteration_folder
 from ckptflow.storage import Place
 from ckptflow.stores import dcp, rank_files, runs, sharded_safetensors, zero
@@ -36,17 +36,17 @@ class _Joined(HuggingFace):
 
 
 class Sharded(HuggingFace):
-    families = ()  # type: ignore[assignment]
+    architectures = ()  # type: ignore[assignment]
     store: ClassVar[Store]
 
     @property
-    def allowed(self) -> frozenset[str]:
+    def allowed_settings(self) -> frozenset[str]:
         return frozenset()
 
     def find(self, folder: Place) -> list[Place]:
         return self.store.find(folder)
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return False
 
     def root(self, path: Place) -> Place:
@@ -68,22 +68,22 @@ class Sharded(HuggingFace):
         config: dict[str, Any],
         files: list[Place],
         root: Place,
-        known: Facts,
-        opaque: str = "",
-        rewrite: Rewrite = as_they_are,
+        known: Settings,
+        keep_source_keys: str = "",
+        rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
         notes: list[str] = []
         tensors = self.saved_tensors(files, root, notes)
         tensors, known = self.prepared(tensors, config, files, known, notes)
         names = unwrapped(tensors, root, known_names=False)
         is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
-        if is_a_decoder and not (config or known.get("model_type") or opaque):
+        if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
             raise CkptflowError(
                 f"{root} has no {CONFIG}, so nothing says what its weights compute. Set "
                 "source.base to the model that it was trained from, or choose a preset with "
                 "model=NAME."
             )
-        found = _Joined(tensors).read_as(config, files, root, known, opaque, rewrite)
+        found = _Joined(tensors).read_as(config, files, root, known, keep_source_keys, rewrite)
         found.notes += notes
         return found
 
@@ -92,9 +92,9 @@ class Sharded(HuggingFace):
         tensors: Tensors,
         config: dict[str, Any],
         files: list[Place],
-        known: Facts,
+        known: Settings,
         notes: list[str],
-    ) -> tuple[Tensors, Facts]:
+    ) -> tuple[Tensors, Settings]:
         """For what a store cannot do without knowing the model."""
         return tensors, known
 
@@ -111,9 +111,9 @@ class Dcp(Sharded):
         tensors: Tensors,
         config: dict[str, Any],
         files: list[Place],
-        known: Facts,
+        known: Settings,
         notes: list[str],
-    ) -> tuple[Tensors, Facts]:
+    ) -> tuple[Tensors, Settings]:
         folder = files[0].parent
         if any(".self_attention.linear_" in key for key in tensors):
             raise CkptflowError(
@@ -121,7 +121,7 @@ class Dcp(Sharded):
                 "metadata.json of torch_dist. If it had that file, copy it too."
             )
         plain = unwrapped(tensors, folder, known_names=False)
-        if torchtitan.has_its_names(plain):
+        if torchtitan.has_torchtitan_names(plain):
             return torchtitan.as_hugging_face(plain, config, known, str(folder), notes)
         return tensors, known
 
@@ -135,9 +135,9 @@ class ShardedSafetensors(Sharded):
         tensors: Tensors,
         config: dict[str, Any],
         files: list[Place],
-        known: Facts,
+        known: Settings,
         notes: list[str],
-    ) -> tuple[Tensors, Facts]:
+    ) -> tuple[Tensors, Settings]:
         _require_last_ranks(tensors, known | config, files)
         return tensors, known
 
@@ -146,12 +146,14 @@ class ShardedSafetensors(Sharded):
         config: dict[str, Any],
         files: list[Place],
         root: Place,
-        known: Facts,
-        opaque: str = "",
-        rewrite: Rewrite = as_they_are,
+        known: Settings,
+        keep_source_keys: str = "",
+        rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
-        found = super().read_as(config, files, root, known, opaque, rewrite)
-        if found.family is Opaque:  # so nothing would miss the tensors of a file that is gone
+        found = super().read_as(config, files, root, known, keep_source_keys, rewrite)
+        if (
+            found.architecture_class is Unsupported
+        ):  # so nothing would miss the tensors of a file that is gone
             sharded_safetensors.require_every_file(files)
         return found
 
@@ -159,7 +161,7 @@ class ShardedSafetensors(Sharded):
 def _require_last_ranks(tensors: Tensors, config: dict[str, Any], files: list[Place]) -> None:
     """Without its last ranks a model is only smaller, so its config must show it to be whole."""
     folder, ranks = files[0].parent, sharded_safetensors.rank_count(files)
-    text_config = typed(config, "text_config", dict, CONFIG)
+    text_config = get_typed(config, "text_config", dict, CONFIG)
     sizes = {key: size for key, size in (config | text_config).items() if type(size) is int}
     width = next((sizes[key] for key in _WIDTH_KEYS if key in sizes), None)
     if width is None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.base import Facts
-from ckptflow.layouts.checkpoint import lacking_facts
+from ckptflow.families.base import Settings
+from ckptflow.layouts.checkpoint import missing_settings_message
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, select
 
 Tensors = dict[str, Tensor]
@@ -35,15 +35,15 @@ _OUTPUT_PROJECTION = "layers.0.attention.wo.weight"
 _ONLY_IN_ITS_CODE = ("num_heads", "norm_eps", "rope_theta", "rope_type")
 
 
-def has_its_names(tensors: Tensors) -> bool:
+def has_torchtitan_names(tensors: Tensors) -> bool:
     """Its other models have tensors besides, and other rotary orders. They keep their names."""
     layers = (_IN_A_LAYER.fullmatch(key) for key in tensors if key not in _OUTER)
     return _OUTPUT_PROJECTION in tensors and all(m and m[2] in _LAYER for m in layers)
 
 
 def as_hugging_face(
-    tensors: Tensors, config: dict[str, Any], known: Facts, path: str, notes: list[str]
-) -> tuple[Tensors, Facts]:
+    tensors: Tensors, config: dict[str, Any], known: Settings, path: str, notes: list[str]
+) -> tuple[Tensors, Settings]:
     """The tensors, and ``known`` with the model's type."""
     model_type = "qwen3" if "layers.0.attention.q_norm.weight" in tensors else "llama"
     if (said := config.get("model_type") or known.get("model_type", model_type)) != model_type:
@@ -51,9 +51,11 @@ def as_hugging_face(
             f"{path} is torchtitan's {model_type}, but is said to be {said!s:.40}. "
             "Check source.base and model.*."
         )
-    if not config and (lacking := [fact for fact in _ONLY_IN_ITS_CODE if fact not in known]):
+    if not config and (
+        lacking := [setting for setting in _ONLY_IN_ITS_CODE if setting not in known]
+    ):
         raise CkptflowError(
-            f"{lacking_facts(path, lacking, {})} torchtitan keeps these in its Python code; "
+            f"{missing_settings_message(path, lacking, {})} torchtitan keeps these in its Python code; "
             "model.rope_type is default, or llama3 with a model.rope_factor."
         )
     heads = config.get("num_attention_heads", known.get("num_heads"))

@@ -47,7 +47,7 @@ def padded_vocab(size: int, tp: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def obstacles(arch: Decoder | Clip) -> Iterator[str]:
+def unsupported_values(arch: Decoder | Clip) -> Iterator[str]:
     if isinstance(arch, Clip):
         return
     if not float(arch.rope_theta).is_integer():

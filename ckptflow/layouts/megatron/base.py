@@ -6,17 +6,17 @@ from typing import Any
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.base import Architecture
 from ckptflow.layouts.base import Companions, Layout, undivided
-from ckptflow.layouts.checkpoint import Options, SideFile
+from ckptflow.layouts.checkpoint import ExtraFile, Options
 from ckptflow.layouts.megatron import arguments, folders, stacks, tables, tokenizer_config
-from ckptflow.layouts.openai_clip import TOWER_FACTS
+from ckptflow.layouts.openai_clip import VISION_ENCODER_SETTINGS
 from ckptflow.layouts.table import Table
 from ckptflow.storage import Place
 
 
 class MegatronLayout(Layout):
-    source = "megatron"
-    states = arguments.STATES | TOWER_FACTS
-    remembers = frozenset(
+    group = "megatron"
+    supported_settings = arguments.STATES | VISION_ENCODER_SETTINGS
+    sidecar_settings = frozenset(
         {"model_type", "activation", "image_size", "window_rope_theta", "scores_tokens"}
         | {"mtp_repeats_vocabulary"}
     )
@@ -41,14 +41,14 @@ class MegatronLayout(Layout):
     def kept(self, arch: Architecture) -> Architecture:
         return arch.tower() if isinstance(arch, Clip) else arch
 
-    def side_files(self, files: dict[str, SideFile]) -> dict[str, SideFile]:
+    def extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
         return tokenizer_config.make_self_contained(files)
 
-    def needless_facts(self, options: Options) -> frozenset[str]:
+    def optional_settings(self, options: Options) -> frozenset[str]:
         return frozenset({"text_num_heads"})
 
-    def obstacles(self, arch: Decoder | Clip) -> Iterable[str]:
-        return arguments.obstacles(arch)
+    def unsupported_values(self, arch: Decoder | Clip) -> Iterable[str]:
+        return arguments.unsupported_values(arch)
 
     def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
         tp, groups = options.tp, arch.num_kv_heads

@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts, Positive, Repeats, RepeatsOrZero
+from ckptflow.families.base import Positive, Repeats, RepeatsOrZero, Settings
 from ckptflow.families.decoder.blocks.attention import FULL, LINEAR, WINDOW
 from ckptflow.families.decoder.blocks.mlp import DENSE, EXPERTS
-from ckptflow.families.decoder.spellings import setting
-from ckptflow.layouts.configs import as_config, shown, stated, switched_on, typed
+from ckptflow.families.decoder.spellings import config_value
+from ckptflow.layouts.configs import as_config, format_setting, get_typed, is_enabled, pick_settings
 
 Args = dict[str, Any]
 _ARGS = "Its record of training"
@@ -69,28 +69,30 @@ def written(arch: Decoder) -> Args:
     return args | (_expert_args(arch) if arch.num_experts else {"num_experts": None})
 
 
-def read(args: Args, has_experts: bool) -> Facts:
+def read(args: Args, has_experts: bool) -> Settings:
     """Raises UnsupportedError with the arguments that cannot be."""
-    facts = _trunk_facts(args) | _attention_facts(args) | _activation_facts(args)
+    settings = _trunk_facts(args) | _attention_facts(args) | _activation_facts(args)
     if args.get("multi_latent_attention"):
-        facts |= _latent_facts(args)
+        settings |= _latent_facts(args)
     if args.get("experimental_attention_variant"):
-        facts |= _delta_net_facts(args)
-    return facts | (_expert_facts(args) if has_experts else {})
+        settings |= _delta_net_facts(args)
+    return settings | (_expert_facts(args) if has_experts else {})
 
 
 def refuse(args: Args, *keys: str) -> NoReturn:
-    raise UnsupportedError(", ".join(shown(key, args.get(key)) for key in keys if key in args))
+    raise UnsupportedError(
+        ", ".join(format_setting(key, args.get(key)) for key in keys if key in args)
+    )
 
 
-def _by_presence(args: Args, keys: dict[str, str]) -> Facts:
-    neutral = Decoder.neutral_facts()
-    return {fact: args[key] or neutral[fact] for fact, key in keys.items() if key in args}
+def _by_presence(args: Args, keys: dict[str, str]) -> Settings:
+    neutral = Decoder.neutral_settings()
+    return {setting: args[key] or neutral[setting] for setting, key in keys.items() if key in args}
 
 
 def _ones(args: Args, key: str, off_at: int) -> list[bool]:
     """A list with a 1 or a 0 for each layer, or a period in which one layer is unlike the rest."""
-    value = setting(args, key, Repeats | list[int | bool], where=_ARGS)
+    value = config_value(args, key, Repeats | list[int | bool], where=_ARGS)
     if isinstance(value, list):
         return [bool(each) for each in value]
     return [number != off_at % value for number in range(value)]
@@ -107,19 +109,19 @@ def _trunk_args(arch: Decoder) -> Args:
     }
 
 
-def _trunk_facts(args: Args) -> Facts:
-    facts = _by_presence(args, {"mtp_layers": "mtp_num_layers"})
+def _trunk_facts(args: Args) -> Settings:
+    settings = _by_presence(args, {"mtp_layers": "mtp_num_layers"})
     offsets = ("apply_layernorm_1p", "layernorm_zero_centered_gamma")
     centred, kind = any(map(args.get, offsets)), args.get("normalization")
     if kind not in (None, "RMSNorm", "LayerNorm") or (centred and kind == "LayerNorm"):
         refuse(args, "normalization", *offsets)
     if kind == "LayerNorm":
-        facts["norm_type"] = "layer"
+        settings["norm_type"] = "layer"
     elif any(key in args for key in offsets):
-        facts["norm_type"] = "zero_centred" if centred else "rms"
+        settings["norm_type"] = "zero_centred" if centred else "rms"
     if (biased := args.get("add_bias_linear")) is not None:
-        facts |= {"out_bias": biased, "mlp_bias": biased}
-    return facts | ({"qkv_bias": True} if biased else {})
+        settings |= {"out_bias": biased, "mlp_bias": biased}
+    return settings | ({"qkv_bias": True} if biased else {})
 
 
 def _attention_args(arch: Decoder) -> Args:
@@ -136,27 +138,27 @@ def _attention_args(arch: Decoder) -> Args:
     return args
 
 
-def _attention_facts(args: Args) -> Facts:
-    facts = _by_presence(args, {"attention_gate": "attention_output_gate"})
+def _attention_facts(args: Args) -> Settings:
+    settings = _by_presence(args, {"attention_gate": "attention_output_gate"})
     if (softmax := args.get("softmax_type")) not in (None, "vanilla", "learnable"):
         refuse(args, "softmax_type")
     if softmax:
-        facts["attention_sinks"] = softmax == "learnable"
+        settings["attention_sinks"] = softmax == "learnable"
     if args.get("softmax_scale"):
-        scale = setting(args, "softmax_scale", Positive, where=_ARGS)
-        facts["query_scalar"] = round(math.exp(-2 * math.log(max(scale, 1e-9))), 6)
+        scale = config_value(args, "softmax_scale", Positive, where=_ARGS)
+        settings["query_scalar"] = round(math.exp(-2 * math.log(max(scale, 1e-9))), 6)
     if window := window_of(args, _ARGS):
-        facts |= {"sliding_window": window, "attention_pattern": ""}
+        settings |= {"sliding_window": window, "attention_pattern": ""}
         if args.get("window_attn_skip_freq") is not None:
             ones = _ones(args, "window_attn_skip_freq", off_at=-1)
-            facts["attention_pattern"] = "".join(WINDOW if one else FULL for one in ones)
-    return facts
+            settings["attention_pattern"] = "".join(WINDOW if one else FULL for one in ones)
+    return settings
 
 
 def window_of(args: Args, where: str) -> int | None:
     """Megatron counts the tokens before the current one, and -1 is all of them."""
-    sides = typed(args, "window_size", list, where) or [-1]
-    before = setting({"window_size": sides[0]}, "window_size", int, where=where)
+    sides = get_typed(args, "window_size", list, where) or [-1]
+    before = config_value({"window_size": sides[0]}, "window_size", int, where=where)
     return before + 1 if before >= 0 else None
 
 
@@ -171,7 +173,7 @@ def _activation_args(arch: Decoder) -> Args:
     return args | ({"gated_linear_unit": True} if arch.mlp_activation == "geglu" else {})
 
 
-def _activation_facts(args: Args) -> Facts:
+def _activation_facts(args: Args) -> Settings:
     """``swiglu`` also stands for a config's ``gated_linear_unit``, beside ``activation``."""
     function, gated = args.get("activation"), args.get("swiglu")
     clamping = ("glu_linear_offset", "activation_func_clamp_value")
@@ -205,11 +207,11 @@ def _latent_args(arch: Decoder) -> Args:
     }
 
 
-def _latent_facts(args: Args) -> Facts:
+def _latent_facts(args: Args) -> Settings:
     if args.get("qk_layernorm") is False:
         refuse(args, "multi_latent_attention", "qk_layernorm")
-    heads = stated(args, {"num_kv_heads": "num_attention_heads"})
-    sizes = stated(args, _LATENT) | _by_presence(args, {"q_rank": "q_lora_rank"})
+    heads = pick_settings(args, {"num_kv_heads": "num_attention_heads"})
+    sizes = pick_settings(args, _LATENT) | _by_presence(args, {"q_rank": "q_lora_rank"})
     return heads | sizes | {"qk_norm": False}
 
 
@@ -222,21 +224,25 @@ def _delta_net_args(arch: Decoder) -> Args:
     }
 
 
-def _delta_net_facts(args: Args) -> Facts:
+def _delta_net_facts(args: Args) -> Settings:
     if args["experimental_attention_variant"] not in ("gated_delta_net", "gdn"):
         refuse(args, "experimental_attention_variant")
     if window_of(args, _ARGS) or args.get("linear_attention_freq") is None:
         refuse(args, "experimental_attention_variant", "window_size", "linear_attention_freq")
     ones = _ones(args, "linear_attention_freq", off_at=-1)
     pattern = "".join(LINEAR if one else FULL for one in ones)
-    return stated(args, _DELTA_NET) | {"attention_pattern": pattern}
+    return pick_settings(args, _DELTA_NET) | {"attention_pattern": pattern}
 
 
 def _expert_args(arch: Decoder) -> Args:
     args = as_config(arch, _EXPERTS)
     args["moe_router_pre_softmax"] = not arch.normalize_router
-    neutral = arch.neutral_facts()
-    args |= {key: v for fact, key in _ROUTER.items() if (v := getattr(arch, fact)) != neutral[fact]}
+    neutral = arch.neutral_settings()
+    args |= {
+        key: v
+        for setting, key in _ROUTER.items()
+        if (v := getattr(arch, setting)) != neutral[setting]
+    }
     if arch.expert_groups > 1:
         args["moe_router_group_topk"] = arch.chosen_groups
     if arch.has_sigmoid_router:
@@ -248,35 +254,35 @@ def _expert_args(arch: Decoder) -> Args:
     return args
 
 
-def _expert_facts(args: Args) -> Facts:
-    facts = stated(args, _EXPERTS) | _by_presence(args, _ROUTER) | _router_facts(args)
-    if not args.get("moe_router_group_topk") and "expert_groups" in facts:
-        facts |= {"expert_groups": 1, "chosen_groups": 1}
-    if switched_on(args.get("moe_layer_freq")):
+def _expert_facts(args: Args) -> Settings:
+    settings = pick_settings(args, _EXPERTS) | _by_presence(args, _ROUTER) | _router_facts(args)
+    if not args.get("moe_router_group_topk") and "expert_groups" in settings:
+        settings |= {"expert_groups": 1, "chosen_groups": 1}
+    if is_enabled(args.get("moe_layer_freq")):
         ones = _ones(args, "moe_layer_freq", off_at=0)
         if not isinstance(args["moe_layer_freq"], list | tuple):  # the first of each period
             ones = [not one for one in ones]
-        facts["mlp_pattern"] = "".join(EXPERTS if one else DENSE for one in ones)
-        facts |= stated(args, {"dense_ffn_size": "ffn_hidden_size"})
-    return facts
+        settings["mlp_pattern"] = "".join(EXPERTS if one else DENSE for one in ones)
+        settings |= pick_settings(args, {"dense_ffn_size": "ffn_hidden_size"})
+    return settings
 
 
-def _router_facts(args: Args) -> Facts:
+def _router_facts(args: Args) -> Settings:
     score, balanced = args.get("moe_router_score_function"), "moe_router_enable_expert_bias"
     if score not in (None, "softmax", "sigmoid"):
         refuse(args, "moe_router_score_function")
     if bool(args.get(balanced)) != (score == "sigmoid"):
         refuse(args, "moe_router_score_function", balanced)
-    facts: Facts = {"router_score": score} if score else {}
+    settings: Settings = {"router_score": score} if score else {}
     chosen, groups = (
-        setting(args, key, RepeatsOrZero, 0, _ARGS)
+        config_value(args, key, RepeatsOrZero, 0, _ARGS)
         for key in ("moe_router_topk", "moe_router_group_topk")
     )
     if score == "sigmoid":
-        facts["normalize_router"] = chosen != 1
+        settings["normalize_router"] = chosen != 1
     elif "moe_router_pre_softmax" in args:
-        facts["normalize_router"] = not args["moe_router_pre_softmax"]
+        settings["normalize_router"] = not args["moe_router_pre_softmax"]
     grouped = groups and groups != args.get("moe_router_num_groups")
     if grouped and chosen // groups != (2 if score == "sigmoid" else 1):
         refuse(args, "moe_router_topk", "moe_router_group_topk")
-    return facts
+    return settings

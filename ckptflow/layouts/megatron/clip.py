@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Clip
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -19,7 +19,7 @@ from ckptflow.layouts.base import (
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.megatron import tables
 from ckptflow.layouts.megatron.base import MegatronLayout
-from ckptflow.layouts.megatron.ranks import tower_note
+from ckptflow.layouts.megatron.ranks import vision_encoder_note
 from ckptflow.layouts.megatron.reading import parse_clip
 from ckptflow.layouts.table import Entry, by_rank, expand, table
 from ckptflow.storage import Place
@@ -29,9 +29,9 @@ FILE = "state_dict_tp_{}.pt"
 
 class MegatronClip(MegatronLayout):
     name = "megatron_clip"
-    families = (Clip,)
-    settings = ("tp", "norms")
-    remembers = frozenset({"num_heads", "norm_eps", "activation", "image_size"})
+    architectures = (Clip,)
+    option_names = ("tp", "norms")
+    sidecar_settings = frozenset({"num_heads", "norm_eps", "activation", "image_size"})
     default_dtype = "float32"
 
     def entries(self, arch: Clip, options: Options) -> Iterable[Entry]:
@@ -40,7 +40,7 @@ class MegatronClip(MegatronLayout):
     def find(self, folder: Place) -> list[Place]:
         return numbered(folder, FILE)
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         ranks = [tables.usual_names(unwrapped(read_state_dict(p, []), p), 0) for p in files]
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:
@@ -61,4 +61,4 @@ class MegatronClip(MegatronLayout):
         for name, held in by_file(items).items():
             states = tables.extra_states((entry.key for entry, _ in held), options.norms)
             weights.append(one_file(name, "torch", held, nones=states))
-        return Package(weights, notes=[tower_note(description.arch, options)])
+        return Package(weights, notes=[vision_encoder_note(description.arch, options)])

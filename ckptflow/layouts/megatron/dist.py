@@ -15,7 +15,7 @@ from ckptflow.containers import distributed, read_tree, torch_file
 from ckptflow.containers.distributed import Address, Chunk
 from ckptflow.containers.state_dict import children, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
@@ -55,8 +55,8 @@ _FILE_BYTES = 2 * 10**9
 
 class MegatronDist(MegatronLayout):
     name = "megatron_dist"
-    families = (Decoder,)
-    settings = ("norms", "iteration", "tokenizer_model")
+    architectures = (Decoder,)
+    option_names = ("norms", "iteration", "tokenizer_model")
 
     def table(self, arch: Any, options: Options) -> Table:
         # With ordinary attention, the local spec saves its norms under Transformer Engine's names.
@@ -108,7 +108,7 @@ class MegatronDist(MegatronLayout):
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         return _common_state(files[0].parent, None), files[0].parent
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         folder = files[0].parent
         index = distributed.Index(folder)
         state = _common_state(folder, index)

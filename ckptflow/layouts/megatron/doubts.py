@@ -1,6 +1,6 @@
 """Settings that a run's ``args`` record, and that Megatron-LM may not have computed."""
 
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.megatron.block_args import Args
 from ckptflow.layouts.megatron.trained_with import Training
 
@@ -12,7 +12,7 @@ _SWIFT_ARGS = ("model_dir", "hf_model_type")
 _LLAMA3_DEFAULT_FACTOR = 8
 
 
-def find_doubtful_settings(trainings: list[Training], facts: Facts) -> dict[str, str]:
+def find_doubtful_settings(trainings: list[Training], settings: Settings) -> dict[str, str]:
     """Return a warning for each such setting, under the setting's name."""
     args = next((training.args for training in trainings if not training.closed), {})
     if not any(map(args.get, _SIGNS_OF_TRAINING)):
@@ -23,11 +23,11 @@ def find_doubtful_settings(trainings: list[Training], facts: Facts) -> dict[str,
         or any(training.closed for training in trainings)
         or any(map(args.get, _SWIFT_ARGS))
     )
-    return _doubt_clamp(args) | ({} if applies_factors else _doubt_rope_factor(facts))
+    return _doubt_clamp(args) | ({} if applies_factors else _doubt_rope_factor(settings))
 
 
-def _doubt_rope_factor(facts: Facts) -> dict[str, str]:
-    kind, factor = facts.get("rope_type"), facts.get("rope_factor")
+def _doubt_rope_factor(settings: Settings) -> dict[str, str]:
+    kind, factor = settings.get("rope_type"), settings.get("rope_factor")
     if kind == "linear":
         name, value, effect = "rope_type", "default", "ignores it"
     elif kind == "llama3" and factor != _LLAMA3_DEFAULT_FACTOR:

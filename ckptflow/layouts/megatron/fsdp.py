@@ -6,7 +6,7 @@ from typing import Any
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.distributed import INDEX, Index
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import dist, folders, reading, stacks, tables
@@ -28,8 +28,8 @@ class MegatronFsdp(dist.MegatronDist):
     """It is only read."""
 
     name = "megatron_fsdp"
-    families = ()  # type: ignore[assignment]
-    settings = ()  # type: ignore[assignment]
+    architectures = ()  # type: ignore[assignment]
+    option_names = ()  # type: ignore[assignment]
 
     def table(self, arch: Any, options: Options) -> Table:
         return tables.table_of(arch, options.norms)
@@ -48,7 +48,7 @@ class MegatronFsdp(dist.MegatronDist):
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
         return _state(Index(files[0].parent)), files[0].parent
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         index = Index(folder := files[0].parent)
         args = stacks.read_args(_state(index))
         saved = index.tensors(lambda key: key.startswith(_MODEL) and "_extra_state" not in key)

@@ -65,7 +65,7 @@ def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> l
         found.append("--sequence-parallel")
     if options.iteration:  # or else Megatron resumes: it skips that many steps and their data
         found += ["--finetune", "--no-load-optim", "--no-load-rng"]
-    if "tokenizer_config.json" in attachments.side_files and not options.tokenizer_model:
+    if "tokenizer_config.json" in attachments.extra_files and not options.tokenizer_model:
         found += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
     return found
 

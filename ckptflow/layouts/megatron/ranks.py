@@ -13,7 +13,7 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten, unwrapped
 from ckptflow.families import Clip, Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -25,7 +25,7 @@ from ckptflow.layouts.base import (
     require_ranks,
 )
 from ckptflow.layouts.checkpoint import Description, Options, StoredTensors
-from ckptflow.layouts.configs import typed
+from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.megatron import (
     arguments,
     folders,
@@ -40,7 +40,7 @@ from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.grid import FILE, chunk_name, rank_file
 from ckptflow.layouts.table import Entry, Placer, expand
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Tensor, shared
+from ckptflow.tensors.recipes import Tensor, interned
 
 _RANK_FOLDER = re.compile(r"mp_rank(_\d{2,3}){1,3}")
 _EXPERT_BIAS = re.compile(r"\.mlp\.experts\..*linear_fc1\.bias")
@@ -48,8 +48,8 @@ _EXPERT_BIAS = re.compile(r"\.mlp\.experts\..*linear_fc1\.bias")
 
 class Megatron(MegatronLayout):
     name = "megatron"
-    families = (Decoder, Clip)
-    settings = (
+    architectures = (Decoder, Clip)
+    option_names = (
         "tp",
         "pp",
         "vpp",
@@ -72,7 +72,7 @@ class Megatron(MegatronLayout):
             rank / FILE for rank in ranks if _RANK_FOLDER.fullmatch(rank.name) and rank.is_dir()
         ]
 
-    def claims(self, keys: Collection[str]) -> bool:
+    def recognizes(self, keys: Collection[str]) -> bool:
         return any(".self_attention.linear_proj.weight" in key for key in keys)
 
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
@@ -80,11 +80,11 @@ class Megatron(MegatronLayout):
         in_a_rank = _RANK_FOLDER.fullmatch(folder.name)
         return children(read_tree(files[0])) or {}, folder.parent if in_a_rank else folder
 
-    def read(self, files: list[Place], root: Place, known: Facts) -> ParsedFiles:
+    def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         first_state, folder = self.common_state(files)
         args = stacks.read_args(first_state)
         options, paths = _split(files, args, first_state)
-        experts = typed(args, "num_experts", int, folder) or typed(
+        experts = get_typed(args, "num_experts", int, folder) or get_typed(
             known, "num_experts", int, "model"
         )
         local_experts = experts // options.ep
@@ -147,7 +147,7 @@ class Megatron(MegatronLayout):
             extras = pickling.pairs(common | {chunk: {} for chunk in chunks if chunk not in filled})
             states = tables.extra_states((entry.key for entry, _ in held), options.norms)
             weights.append(
-                one_file(f"{folder}/{name}", "torch", held, nones=states, extras=shared(extras))
+                one_file(f"{folder}/{name}", "torch", held, nones=states, extras=interned(extras))
             )
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
@@ -159,7 +159,7 @@ class Megatron(MegatronLayout):
                     "For those, set target.mtp_name=mtp_model_layer, or use target=megatron_dist."
                 )
         else:
-            package.notes = [tower_note(arch, options)]
+            package.notes = [vision_encoder_note(arch, options)]
         return package
 
 
@@ -217,7 +217,7 @@ def _placer(arch: Decoder | Clip, options: Options) -> Placer:
     return place
 
 
-def tower_note(arch: Clip, options: Options) -> str:
+def vision_encoder_note(arch: Clip, options: Options) -> str:
     return (
         f"The files do not configure Megatron's CLIPViTModel. Build it with TP {options.tp}, "
         f"{arch.num_heads} heads, {arch.activation}, epsilon {arch.norm_eps:g}, no attention mask "
@@ -230,7 +230,7 @@ def _split(
 ) -> tuple[Options, dict[str, Place]]:
     """The parallel sizes, and the path of every rank file that they call for."""
     names = ("tensor", "pipeline", "expert")
-    tp, pp, ep = (typed(args, f"{name}_model_parallel_size", int, files[0]) for name in names)
+    tp, pp, ep = (get_typed(args, f"{name}_model_parallel_size", int, files[0]) for name in names)
     if min(tp, pp, ep) < 0:
         raise CkptflowError(f"{files[0]} has a negative parallel size in its args.")
     vpp = sum(isinstance(key, str) and bool(re.fullmatch(r"model\d+", key)) for key in state) or 1
@@ -243,7 +243,7 @@ def _split(
         seen.insert(1, 1)
     seen += [1, 1]
     options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
-    etp = typed(args, "expert_tensor_parallel_size", int, files[0])
+    etp = get_typed(args, "expert_tensor_parallel_size", int, files[0])
     # Experts with biases are never split, which shows even where there are no args.
     whole = any(_EXPERT_BIAS.search(str(key)) for key in children(state.get("model")) or ())
     etp = 1 if whole else etp
@@ -295,7 +295,7 @@ def _model_tensors(
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
         weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
         tensors = tables.usual_names(unwrapped(flatten(weights, path), path), local_experts)
-        yield from ((shared(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
+        yield from ((interned(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 
 
 def _layer_count(tensors: dict[str, Tensor]) -> int:

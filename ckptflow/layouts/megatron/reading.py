@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Clip, Decoder
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.families.decoder.architecture import fitting_families
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
 from ckptflow.layouts.checkpoint import Options, StoredTensors
-from ckptflow.layouts.configs import stated, typed
+from ckptflow.layouts.configs import get_typed, pick_settings
 from ckptflow.layouts.megatron import (
     doubts,
     grid,
@@ -53,10 +53,12 @@ def parse_clip(
 ) -> ParsedFiles:
     measured = measure(tables.clip_table(options.norms), Clip, first, options.tp)
     return ParsedFiles(
-        family=Clip,
+        architecture_class=Clip,
         stored=stored,
         measured=measured,
-        facts=stated(args, {"num_heads": "num_attention_heads", "norm_eps": "layernorm_epsilon"}),
+        settings=pick_settings(
+            args, {"num_heads": "num_attention_heads", "norm_eps": "layernorm_epsilon"}
+        ),
         config="args",
         defaults=openai_defaults(measured),
         options=options,
@@ -79,47 +81,49 @@ def parse_decoder(
             f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
         )
     trainings = stacks.trainings(args, folder, root)
-    settings: Args = {}
+    merged_args: Args = {}
     for training in trainings:
-        settings = training.args | settings
+        merged_args = training.args | merged_args
     # A model that is cut short may have only its dense layers left.
     has_experts = any(key.endswith("mlp.router.weight") for key in keys) or bool(
-        settings.get("num_experts") and isinstance(settings.get("moe_layer_freq"), list)
+        merged_args.get("num_experts") and isinstance(merged_args.get("moe_layer_freq"), list)
     )
-    facts = _agreed_facts(trainings, has_experts, str(folder))
-    measured = measuring.measured(stages, options, bool(facts.get("attention_gate")))
+    settings = _agreed_facts(trainings, has_experts, str(folder))
+    measured = measuring.measured(stages, options, bool(settings.get("attention_gate")))
     if not (rows := measured.pop("vocab_size", None)):
         raise CkptflowError(f"{folder} has a {tables.EMBEDDING} that is no matrix.")
     if not measured["mtp_layers"]:  # trainers may leave it out of what they save
-        facts.pop("mtp_layers", None)
+        settings.pop("mtp_layers", None)
     if "num_labels" in measured:
-        facts.pop("tied_embeddings", None)
-    _require_a_family(measured | facts, settings, str(folder))
-    if facts.get("num_layers", measured["num_layers"]) != measured["num_layers"]:
+        settings.pop("tied_embeddings", None)
+    _require_a_family(measured | settings, merged_args, str(folder))
+    if settings.get("num_layers", measured["num_layers"]) != measured["num_layers"]:
         raise CkptflowError(
             f"{folder} holds {measured['num_layers']} layers, but its args say "
-            f"{facts['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
+            f"{settings['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
         )
-    implied = stated(settings, {"context_length": "seq_length"}) | {"parallel_residual": False}
-    implied |= rope_args.implied(settings, facts)
-    if not (granted := _unrecorded_block(trainings)):
+    implied = pick_settings(merged_args, {"context_length": "seq_length"}) | {
+        "parallel_residual": False
+    }
+    implied |= rope_args.implied(merged_args, settings)
+    if not (assumptions_by_setting := _unrecorded_block(trainings)):
         implied |= _UNLESS_STATED
-    if "window_size" in settings:
+    if "window_size" in merged_args:
         implied["sliding_window"] = None
     return ParsedFiles(
-        family=Decoder,
+        architecture_class=Decoder,
         stored=stored,
         measured=measured,
-        facts=facts,
+        settings=settings,
         config=" and ".join(training.name for training in trainings),
         implied=implied,
         defaults={"context_length": 4096, "tied_embeddings": tables.HEAD not in keys},
         placeholders={"vocab_size": rows},
-        granted=granted,
-        doubtful_settings=doubts.find_doubtful_settings(trainings, facts),
+        assumptions_by_setting=assumptions_by_setting,
+        doubtful_settings=doubts.find_doubtful_settings(trainings, settings),
         parts=_parts(stored, options),
         unknown_settings=[each for t in trainings for each in trained_with.unknown_in(t)],
-        vocabulary=_vocabulary(stored, options, rows, settings, folder),
+        vocabulary=_vocabulary(stored, options, rows, merged_args, folder),
         options=replace(options, padded_vocab=rows),
     )
 
@@ -140,37 +144,37 @@ def _parts(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str,
     return parts
 
 
-def _simplified(facts: Facts) -> Facts:
+def _simplified(settings: Settings) -> Settings:
     """Unless a value is of the wrong type, which resolving the facts will name."""
     try:
-        return Decoder.simplified(facts)
+        return Decoder.normalize_settings(settings)
     except (TypeError, OverflowError, MemoryError):
-        return facts
+        return settings
 
 
-def _require_a_family(facts: Facts, settings: Args, where: str) -> None:
-    if not fitting_families(_simplified(facts)):
+def _require_a_family(settings: Settings, merged_args: Args, where: str) -> None:
+    if not fitting_families(_simplified(settings)):
         # All of them, since any one may be the cause.
-        unusual = ", ".join(trained_with.unlike_llama(settings)) or "this mixture of tensors"
+        unusual = ", ".join(trained_with.unlike_llama(merged_args)) or "this mixture of tensors"
         raise trained_with.no_family_has(where, unusual)
 
 
-def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> Facts:
-    facts: Facts = {}
+def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> Settings:
+    settings: Settings = {}
     conflicts = []
     for training in trainings:
         its_own = _simplified(trained_with.decoder_facts(training, has_experts, where))
         for name, value in its_own.items():
-            if facts.setdefault(name, value) != value and name != "context_length":
+            if settings.setdefault(name, value) != value and name != "context_length":
                 conflicts.append(
-                    f"{name} is {facts[name]!r:.40}, and {value!r:.40} in {training.name}"
+                    f"{name} is {settings[name]!r:.40}, and {value!r:.40} in {training.name}"
                 )
     if conflicts:
         raise CkptflowError(
             f"The records of how {where} was trained disagree. Remove the one that is wrong."
             f"{bullets(conflicts)}"
         )
-    return facts
+    return settings
 
 
 def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
@@ -183,19 +187,22 @@ def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
 
 
 def _vocabulary(
-    stored: StoredTensors, options: Options, rows: int, settings: Args, folder: Place
+    stored: StoredTensors, options: Options, rows: int, merged_args: Args, folder: Place
 ) -> PaddedVocabulary:
     whole = (_whole(stored, name, options) for name in (tables.EMBEDDING, tables.HEAD))
     matrices = [matrix for matrix in whole if matrix and matrix.shape[0] == rows]
-    tp = typed(settings, "tensor_model_parallel_size", int, folder)
+    tp = get_typed(merged_args, "tensor_model_parallel_size", int, folder)
     if not tp:  # torch_dist has a chunk for each tensor rank
         tp = len(matrices[0].parts) if matrices and isinstance(matrices[0], Concat) else 1
-    divisor = typed(settings, "make_vocab_size_divisible_by", int, folder)
+    divisor = get_typed(merged_args, "make_vocab_size_divisible_by", int, folder)
     divisors = [divisor] if divisor else [2**n for n in range(VOCAB_MULTIPLE.bit_length())]
     multiples = [each * tp for each in divisors if each > 0 and tp > 0]
-    size, tokenizer = typed(settings, "vocab_size", int, folder), settings.get("tokenizer_type")
+    size, tokenizer = (
+        get_typed(merged_args, "vocab_size", int, folder),
+        merged_args.get("tokenizer_type"),
+    )
     # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
-    if size and tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in settings:
+    if size and tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in merged_args:
         size += 1
     return PaddedVocabulary(
         rows,
@@ -203,7 +210,7 @@ def _vocabulary(
         multiples,
         stated_size=size or None,
         stated_reliably=tokenizer in _SIZED_BY_ARGS,
-        usually_unpadded=any(settings.get(key) for key in _UNPADDED_STACKS),
+        usually_unpadded=any(merged_args.get(key) for key in _UNPADDED_STACKS),
     )
 
 

@@ -2,9 +2,9 @@
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Facts
-from ckptflow.layouts.configs import as_config, stated, typed
-from ckptflow.layouts.hf.rope import rope_facts
+from ckptflow.families.base import Settings
+from ckptflow.layouts.configs import as_config, get_typed, pick_settings
+from ckptflow.layouts.hf.rope import rope_settings
 from ckptflow.layouts.megatron.block_args import Args, refuse
 
 _KIND = "position_embedding_type"
@@ -17,10 +17,12 @@ _YARN = {
     "yarn_mscale": "mscale",
     "yarn_mscale_all_dim": "mscale_all_dim",
 }
-_PREFIXED = {fact: f"yarn_{key}" for fact, key in _YARN.items()}
+_PREFIXED = {setting: f"yarn_{key}" for setting, key in _YARN.items()}
 _PREFIXED["yarn_truncate"] = "yarn_correction_range_round_to_int"
 # Megatron-LM's parser has one flag for both.
-_SHARED = {fact: _YARN[fact] for fact in ("rope_factor", "yarn_mscale", "yarn_mscale_all_dim")}
+_SHARED = {
+    setting: _YARN[setting] for setting in ("rope_factor", "yarn_mscale", "yarn_mscale_all_dim")
+}
 _UNLESS_GIVEN = {
     "rope_original_context": 4096, "yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0,
     "yarn_truncate": True,
@@ -54,16 +56,16 @@ def written(arch: Decoder) -> Args:
     return args
 
 
-def read(args: Args, where: str) -> Facts:
+def read(args: Args, where: str) -> Settings:
     kind = "rope" if args.get("use_rotary_position_embeddings") else args.get(_KIND)
     latent = args.get("multi_latent_attention")
     if kind == "learned_absolute" and args.get("add_position_embedding", True):
         return {"learned_positions": True}
     if kind not in (None, "rope", "none" if latent else "yarn"):
         refuse(args, _KIND)
-    facts = stated(args, {"rotary_fraction": "rotary_percent"})
+    settings = pick_settings(args, {"rotary_fraction": "rotary_percent"})
     if args.get("partial_rotary_factor") not in (None, 1):  # ms-swift
-        facts["rotary_fraction"] = args["partial_rotary_factor"]
+        settings["rotary_fraction"] = args["partial_rotary_factor"]
     scalings = _scalings(args, where)
     if latent and not args.get("rope_scaling"):
         scalings = [_latent_scaling(args)]
@@ -72,28 +74,30 @@ def read(args: Args, where: str) -> Facts:
     real = [s for s in scalings if s["rope_type"] != "default" and s.get("rope_factor") != 1]
     if len(real) > 1:
         raise CkptflowError(f"{where} scales RoPE in two ways at once, which is not supported.")
-    facts |= real[0] if real else {}
-    if facts.get("rotary_fraction", 1) != 1 and (latent or kind == "yarn"):
+    settings |= real[0] if real else {}
+    if settings.get("rotary_fraction", 1) != 1 and (latent or kind == "yarn"):
         refuse(args, _KIND, "multi_latent_attention", "rotary_percent")
-    return ({"rope_type": "default"} if scalings or "use_rope_scaling" in args else {}) | facts
+    return ({"rope_type": "default"} if scalings or "use_rope_scaling" in args else {}) | settings
 
 
-def implied(args: Args, facts: Facts) -> Facts:
+def implied(args: Args, settings: Settings) -> Settings:
     """Before it had a flag, latent attention's original context was its config's default."""
-    has_default = facts.get("rope_type") == "yarn" and args.get("multi_latent_attention")
+    has_default = settings.get("rope_type") == "yarn" and args.get("multi_latent_attention")
     return {"rope_original_context": _UNLESS_GIVEN["rope_original_context"]} if has_default else {}
 
 
-def _yarn(args: Args, *spellings: dict[str, str]) -> Facts:
+def _yarn(args: Args, *spellings: dict[str, str]) -> Settings:
     """None is a flag left at its default. An absent key says nothing: a script may have set it."""
-    recorded = {fact for keys in spellings for fact, key in keys.items() if key in args}
-    facts: Facts = {fact: value for fact, value in _UNLESS_GIVEN.items() if fact in recorded}
+    recorded = {setting for keys in spellings for setting, key in keys.items() if key in args}
+    settings: Settings = {
+        setting: value for setting, value in _UNLESS_GIVEN.items() if setting in recorded
+    }
     for keys in spellings:
-        facts |= stated(args, keys)
-    return facts | {"rope_type": "yarn"}
+        settings |= pick_settings(args, keys)
+    return settings | {"rope_type": "yarn"}
 
 
-def _latent_scaling(args: Args) -> Facts:
+def _latent_scaling(args: Args) -> Settings:
     if args.get("rope_type") in (None, "yarn"):
         return _yarn(args, _YARN)
     # Even without YaRN, these two scale the attention.
@@ -103,16 +107,16 @@ def _latent_scaling(args: Args) -> Facts:
     return {"rope_type": "default"}
 
 
-def _scalings(args: Args, where: str) -> list[Facts]:
-    scalings: list[Facts] = []
+def _scalings(args: Args, where: str) -> list[Settings]:
+    scalings: list[Settings] = []
     if args.get("use_rope_scaling"):
         factor = args.get("rope_scaling_factor", 8.0)
         scalings.append({"rope_type": "llama3", "rope_factor": factor})
     if linear := args.get("rotary_seq_len_interpolation_factor"):
         scalings.append({"rope_type": "linear", "rope_factor": linear})
-    if as_in_hf := typed(args, "rope_scaling", dict, where):  # ms-swift
+    if as_in_hf := get_typed(args, "rope_scaling", dict, where):  # ms-swift
         try:
-            scalings.append(rope_facts(as_in_hf, where)[0])
+            scalings.append(rope_settings(as_in_hf, where)[0])
         except UnsupportedError as reason:
             raise CkptflowError(f"{where} was trained with rope_scaling: {reason}.") from None
     return scalings

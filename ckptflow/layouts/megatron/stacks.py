@@ -9,7 +9,7 @@ from typing import Any
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import children
 from ckptflow.layouts.base import Companions
-from ckptflow.layouts.configs import stated, typed
+from ckptflow.layouts.configs import get_typed, pick_settings
 from ckptflow.layouts.megatron.block_args import Args, window_of
 from ckptflow.layouts.megatron.trained_with import Training
 from ckptflow.storage import Place
@@ -61,7 +61,7 @@ def trainings(args: Args, folder: Place, root: Place) -> list[Training]:
     if (path := folder / RUN_CONFIG).is_file():
         model = _section(path, "model")
         # Latent attention has a rotary_base of its own, beside which the model's is stale.
-        flat = model | typed(model, "transformer", dict, path)
+        flat = model | get_typed(model, "transformer", dict, path)
         flat.pop("transformer", None)
         _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
         _require_plain_class(model, path)
@@ -117,7 +117,7 @@ def _with_swift_overrides(args: Args, root: Place) -> Args:
                 args = args | {key: json.loads(args[key])}
     if isinstance(args.get("rope_scaling"), bool):  # GPTModel's flag, as some scripts record it
         args = _as_arguments({"rope_scaling": args["rope_scaling"]}) | args | {"rope_scaling": None}
-    return args | _as_arguments(typed(args, "megatron_extra_kwargs", dict, root))
+    return args | _as_arguments(get_typed(args, "megatron_extra_kwargs", dict, root))
 
 
 def _section(path: Place, key: str) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def _section(path: Place, key: str) -> dict[str, Any]:
 
 def _require_plain_class(config: dict[str, Any], path: Place) -> None:
     for key in ("_target_", "_builder_"):
-        name = typed(config, key, str, path)
+        name = get_typed(config, key, str, path)
         if name and not _PLAIN_CLASSES.fullmatch(name):
             raise _built_with(name, path)
 
@@ -175,16 +175,18 @@ def _as_arguments(config: dict[Any, Any]) -> Args:
 
 def _from_config(config: dict[str, Any], path: Place) -> Training:
     # NeMo, and Bridge's first providers, state Llama 3's scaling in fields of their own.
-    facts = stated(config, _NEMO_ROPE)
-    if facts or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
-        facts["rope_type"] = "llama3"
+    settings = pick_settings(config, _NEMO_ROPE)
+    if settings or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
+        settings["rope_type"] = "llama3"
     rest = {key: value for key, value in config.items() if key not in _NEMO_ROPE.values()}
-    return Training(path.name, _as_arguments(rest), facts, closed=True)
+    return Training(path.name, _as_arguments(rest), settings, closed=True)
 
 
 def _from_nemo(config: dict[str, Any], path: Place) -> Training:
     _require_plain_class(config, path)
     training = _from_config({"rope_scaling": False} | config, path)
     if window := window_of(training.args, str(path)):
-        training.facts["sliding_window"] = window - 1  # NeMo stores Hugging Face's number as it is
+        training.settings["sliding_window"] = (
+            window - 1
+        )  # NeMo stores Hugging Face's number as it is
     return training

@@ -10,7 +10,7 @@ from ckptflow.containers.base import KeyPath
 from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.megatron import hybrid
 from ckptflow.layouts.table import COLUMNS, RANKS, ROWS, Rule, Table, table, with_biases
-from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, shared, transpose
+from ckptflow.tensors.recipes import Stored, Tensor, interned, reshape, select, transpose
 
 LAYER = "decoder.layers.{layer}."
 MTP = "mtp.layers.{layer}."
@@ -166,7 +166,7 @@ def extra_state_key(key: str) -> str | None:
 def extra_states(keys: Iterable[str], naming: str | None) -> list[KeyPath]:
     """For a rank file, where an entry that the model lacks is an error too."""
     states = map(extra_state_key, keys) if naming == "te" else ()
-    return [shared(tuple(state.split("/"))) for state in states if state]
+    return [interned(tuple(state.split("/"))) for state in states if state]
 
 
 _GROUPED = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")

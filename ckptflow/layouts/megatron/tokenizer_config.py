@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ckptflow.layouts.checkpoint import SIDECAR, SideFile
+from ckptflow.layouts.checkpoint import SIDECAR, ExtraFile
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, optional_json, read_text
 
@@ -42,7 +42,7 @@ class _TokenizerJson(Struct):
     added_tokens: list[_AddedToken] = []
 
 
-def make_self_contained(files: dict[str, SideFile]) -> dict[str, SideFile]:
+def make_self_contained(files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
     """Return the files, with what the tokenizer takes from its model's config written in."""
     names = (JSON, "vocab.json", "tokenizer.model")
     vocabulary = next((files[name] for name in names if name in files and files[name].path), None)
@@ -62,10 +62,10 @@ def make_self_contained(files: dict[str, SideFile]) -> dict[str, SideFile]:
         return files
     content = json_bytes(own | added)
     digest = hashlib.sha256(content).hexdigest()
-    return files | {CONFIG: SideFile(text=content.decode(), sha256=digest)}
+    return files | {CONFIG: ExtraFile(text=content.decode(), sha256=digest)}
 
 
-def _read_object(file: SideFile) -> dict[str, Any] | None:
+def _read_object(file: ExtraFile) -> dict[str, Any] | None:
     """Return None if ckptflow made the file, which is then complete, or if it is not JSON."""
     return optional_json(Place(file.path)) if file.path else None
 
@@ -80,12 +80,12 @@ def _read_model_config(folder: Place) -> dict[str, Any]:
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-def _names_end_token(own: dict[str, Any], files: dict[str, SideFile]) -> bool:
-    legacy = _read_object(files.get("special_tokens_map.json", SideFile())) or {}
+def _names_end_token(own: dict[str, Any], files: dict[str, ExtraFile]) -> bool:
+    legacy = _read_object(files.get("special_tokens_map.json", ExtraFile())) or {}
     return bool(own.get("eos_token") or legacy.get("eos_token"))
 
 
-def _find_end_token(model: dict[str, Any], files: dict[str, SideFile]) -> str | None:
+def _find_end_token(model: dict[str, Any], files: dict[str, ExtraFile]) -> str | None:
     """Return the text of the model's first end token, if tokenizer.json has that id."""
     ids = model.get("eos_token_id")
     end = ids[0] if isinstance(ids, list) and ids else ids

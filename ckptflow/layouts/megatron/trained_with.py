@@ -6,9 +6,9 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError, some
-from ckptflow.families.base import Facts
+from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import shown, stated, switched_on, unknown_settings
+from ckptflow.layouts.configs import format_setting, is_enabled, pick_settings, unknown_settings
 from ckptflow.layouts.megatron import block_args, hybrid, rope_args
 from ckptflow.layouts.megatron.block_args import Args
 
@@ -77,7 +77,7 @@ class Training(NamedTuple):
 
     name: str
     args: Args
-    facts: Facts = {}  # noqa: RUF012 (those that have no such name)
+    settings: Settings = {}  # noqa: RUF012 (those that have no such name)
     closed: bool = False  # it holds only the model's settings, so any unknown switch is suspect
 
 
@@ -103,25 +103,25 @@ def unknown_in(training: Training) -> list[UnknownSetting]:
     ]
 
 
-def decoder_facts(training: Training, has_experts: bool, where: str) -> Facts:
+def decoder_facts(training: Training, has_experts: bool, where: str) -> Settings:
     args = hybrid.as_gpt_args(training.args)
-    facts = stated(args, DECODER)
+    settings = pick_settings(args, DECODER)
     # num_query_groups may be a stale default, and kv_channels is not a latent head's size.
     if args.get("group_query_attention") is False:
-        facts.pop("num_kv_heads", None)
+        settings.pop("num_kv_heads", None)
     if args.get("multi_latent_attention"):
-        facts.pop("head_dim", None)
+        settings.pop("head_dim", None)
     if (untied := args.get("untie_embeddings_and_output_weights")) is not None:
-        facts["tied_embeddings"] = not untied
+        settings["tied_embeddings"] = not untied
     try:
         if refused := _not_covered(args, has_experts):
             raise UnsupportedError(some(refused, 8))
-        facts |= rope_args.read(args, where) | block_args.read(args, has_experts)
+        settings |= rope_args.read(args, where) | block_args.read(args, has_experts)
     except UnsupportedError as reason:
         raise no_family_has(where, str(reason)) from None
     if training.closed and "activation" not in args:  # verl drops the function
-        facts.pop("mlp_activation", None)
-    return facts | training.facts
+        settings.pop("mlp_activation", None)
+    return settings | training.settings
 
 
 def no_family_has(where: str, settings: str) -> CkptflowError:
@@ -130,9 +130,9 @@ def no_family_has(where: str, settings: str) -> CkptflowError:
 
 def unlike_llama(args: Args) -> list[str]:
     return [
-        shown(key, args[key])
+        format_setting(key, args[key])
         for key, usual in (block_args.SWITCHES | _TELLING).items()
-        if args.get(key) not in (None, usual) and (switched_on(args[key]) or usual is True)
+        if args.get(key) not in (None, usual) and (is_enabled(args[key]) or usual is True)
     ]
 
 
@@ -144,20 +144,20 @@ def _not_covered(args: Args, has_experts: bool) -> list[str]:
         for key, neutral in _FIXED.items()
         if any(value not in (None, neutral) for value in _each(args.get(key)))
     ]
-    refused += [key for key in _OFF if any(map(switched_on, _each(args.get(key))))]
+    refused += [key for key in _OFF if any(map(is_enabled, _each(args.get(key))))]
     if any(kind in _OTHER_ROUTINGS for kind in _each(args.get("moe_router_load_balancing_type"))):
         refused.append("moe_router_load_balancing_type")
-    return [shown(key, args[key]) for key in refused] + _custom_specs(args)
+    return [format_setting(key, args[key]) for key in refused] + _custom_specs(args)
 
 
 def _custom_specs(args: Args) -> list[str]:
     """Names are given in full, since their ends are what tells them apart."""
     custom = []
     for key in _SPECS:
-        if not any(map(switched_on, parts := _each(args.get(key)))):
+        if not any(map(is_enabled, parts := _each(args.get(key)))):
             continue
         if not all(isinstance(part, str) for part in parts):
-            custom.append(shown(key, args[key]))
+            custom.append(format_setting(key, args[key]))
         elif not _STOCK_SPECS.fullmatch(name := ".".join(parts)):
             custom.append(f"{key}={name:.200}")
     return custom

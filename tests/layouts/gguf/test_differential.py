@@ -118,7 +118,7 @@ class Comparison:
         description = checkpoint.description
         # Files with the same tensors that are read as the same settings give the same output.
         tensors = sorted(name for name in case if name.endswith((".weight", ".bias", ".scale")))
-        same = repr((description.arch.facts(), description.attachments.hf_config, tensors))
+        same = repr((description.arch.settings, description.attachments.hf_config, tensors))
         if same not in self.converted:
             done = ckptflow.convert(file, self.folder / f"hf-{len(self.converted)}", "hf")
             assert done.manifest["assumptions"] == description.assumptions

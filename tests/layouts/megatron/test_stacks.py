@@ -301,9 +301,13 @@ def test_a_named_bases_code_travels_whole_and_foreign_files_stop_nothing(hf, tmp
 
 
 def test_the_releases_output_of_such_a_run_is_up_to_date(hf, releases, tmp_path):
-    facts = {"num_heads": 12, "num_kv_heads": 2, "norm_eps": 3e-4, "rope_theta": 5e4}
-    facts |= {"vocab_size": 116, "rope_type": "llama3", "rope_factor": 8}
-    call = {"source": bridge(hf, tmp_path / "run")[0], "output": tmp_path / "out", "model": facts}
+    model_settings = {"num_heads": 12, "num_kv_heads": 2, "norm_eps": 3e-4, "rope_theta": 5e4}
+    model_settings |= {"vocab_size": 116, "rope_type": "llama3", "rope_factor": 8}
+    call = {
+        "source": bridge(hf, tmp_path / "run")[0],
+        "output": tmp_path / "out",
+        "model": model_settings,
+    }
     releases["0.1.0"].convert(call)
     done = ckptflow.convert(**call)
     assert done.up_to_date

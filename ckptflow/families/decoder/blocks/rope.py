@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptflow.families.base import Facts, Length, Positive, PositiveOrZero, Share
+from ckptflow.families.base import Length, Positive, PositiveOrZero, Settings, Share
 
 LLAMA3_BANDS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context")
 YARN = (
@@ -17,7 +17,7 @@ SCALINGS = {
     "llama3": ("rope_factor", *LLAMA3_BANDS),
     "yarn": ("rope_factor", *YARN),
 }
-SCALING_FACTS = frozenset(SCALINGS["llama3"] + SCALINGS["yarn"])
+SCALING_SETTINGS = frozenset(SCALINGS["llama3"] + SCALINGS["yarn"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,15 +39,15 @@ class Rope:
         return 1 + 0.1 * mscale * math.log(max(self.rope_factor, 1))
 
 
-def simplified_rope(facts: Facts) -> Facts:
-    facts = dict(facts)
-    if facts.get("learned_positions"):  # nothing turns, whatever a config says
-        facts |= {"rope_theta": 1e4, "rope_type": "default", "rotary_fraction": 1.0}
-    if facts.get("rope_type") in SCALINGS:
-        if facts.get("rope_factor") == 1:
-            facts["rope_type"] = "default"
-        for name in SCALING_FACTS.difference(SCALINGS[facts["rope_type"]]):
-            facts.pop(name, None)
-    if isinstance(facts.get("yarn_mscale"), float):  # it may come from a logarithm
-        facts["yarn_mscale"] = round(facts["yarn_mscale"], 9)
-    return facts
+def simplified_rope(settings: Settings) -> Settings:
+    settings = dict(settings)
+    if settings.get("learned_positions"):  # nothing turns, whatever a config says
+        settings |= {"rope_theta": 1e4, "rope_type": "default", "rotary_fraction": 1.0}
+    if settings.get("rope_type") in SCALINGS:
+        if settings.get("rope_factor") == 1:
+            settings["rope_type"] = "default"
+        for name in SCALING_SETTINGS.difference(SCALINGS[settings["rope_type"]]):
+            settings.pop(name, None)
+    if isinstance(settings.get("yarn_mscale"), float):  # it may come from a logarithm
+        settings["yarn_mscale"] = round(settings["yarn_mscale"], 9)
+    return settings

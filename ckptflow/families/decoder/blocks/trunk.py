@@ -33,8 +33,8 @@ class Block:
         """What a tensor-parallel size must divide."""
         return {}
 
-    def require(self, *facts: str) -> None:
-        if lacking := [f"model.{name}" for name in facts if not getattr(self, name)]:
+    def require(self, *settings: str) -> None:
+        if lacking := [f"model.{name}" for name in settings if not getattr(self, name)]:
             raise ValueError(f"it needs source.base, or {', '.join(lacking)}")
 
 

@@ -3,9 +3,7 @@
 import re
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError
-from ckptflow.families.decoder.family import known_family
-from ckptflow.source.computed.adapter_keys import (
+from ckptflow.adapters.keys import (
     EMBEDDINGS,
     HEAD,
     Adapter,
@@ -13,9 +11,11 @@ from ckptflow.source.computed.adapter_keys import (
     Tensors,
     plain,
 )
-from ckptflow.source.computed.adapter_settings import AdapterSettings
-from ckptflow.source.computed.adapter_targets import find_tied_key
-from ckptflow.source.computed.lora import TOKENS
+from ckptflow.adapters.lora import TOKENS
+from ckptflow.adapters.settings import AdapterSettings
+from ckptflow.adapters.targets import find_tied_key
+from ckptflow.base.errors import CkptflowError
+from ckptflow.families.decoder.family import known_family
 from ckptflow.tensors.recipes import transpose
 from ckptflow.tensors.stream import Reader
 

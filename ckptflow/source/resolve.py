@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, OtherBaseError, bullets
-from ckptflow.families import Opaque
-from ckptflow.families.base import Architecture, Facts
-from ckptflow.families.clip import TOWER_ONLY, Clip
-from ckptflow.families.decoder.blocks.rope import SCALING_FACTS
+from ckptflow.families import Unsupported
+from ckptflow.families.base import Architecture, Settings
+from ckptflow.families.clip import VISION_ENCODER_ONLY, Clip
+from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.base import ParsedFiles
-from ckptflow.layouts.checkpoint import SIDECAR, lacking_facts
+from ckptflow.layouts.checkpoint import SIDECAR, missing_settings_message
 
 GIVEN, OVERRIDE = "model.*", "source.override"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
@@ -22,20 +22,20 @@ _QUIET_DEFAULTS = ("model_type", "tied_embeddings")
 class Statements(NamedTuple):
     """What is said of a source from outside its layout's own files."""
 
-    recorded: Facts  # in ckptflow.json
-    given: Facts  # by a preset or model.*
-    base: Facts
+    recorded: Settings  # in ckptflow.json
+    given: Settings  # by a preset or model.*
+    base: Settings
     base_name: str
     sample: bool = False
-    override: Facts = {}  # noqa: RUF012 (by source.override, which outranks the files)
+    override: Settings = {}  # noqa: RUF012 (by source.override, which outranks the files)
 
 
-class ResolvedFacts(NamedTuple):
+class ResolvedSettings(NamedTuple):
     arch: Any
     origins: dict[str, str]
     assumed: list[str]
-    unstated: list[str]
-    granted: dict[str, str]
+    missing_settings: list[str]
+    assumptions_by_setting: dict[str, str]
     warnings: list[str]
 
 
@@ -44,48 +44,54 @@ class _Ledger:
 
     def __init__(self, family: type[Architecture], path: str) -> None:
         self.family, self.path = family, path
-        self.facts: Facts = {}
+        self.settings: Settings = {}
         self.origins: dict[str, str] = {}
 
-    def add(self, facts: Facts, origin: str) -> dict[str, str]:
+    def add(self, settings: Settings, origin: str) -> dict[str, str]:
         """Take those that are still open. Return, in words, each that is already otherwise."""
-        facts = self.family.simplified(typed(self.family, facts, self.path))
-        held = self.facts.get("rope_type")
-        if held and facts.get("rope_type", held) != held:  # its numbers do not fit another scaling
-            facts = {name: value for name, value in facts.items() if name not in SCALING_FACTS}
+        settings = self.family.normalize_settings(typed(self.family, settings, self.path))
+        held = self.settings.get("rope_type")
+        if (
+            held and settings.get("rope_type", held) != held
+        ):  # its numbers do not fit another scaling
+            settings = {
+                name: value for name, value in settings.items() if name not in SCALING_SETTINGS
+            }
         disagreements = {}
-        for name, value in facts.items():
-            if name not in self.facts:
-                self.facts[name], self.origins[name] = value, origin
-            elif self.facts[name] != value and self.origins[name] != OVERRIDE:
+        for name, value in settings.items():
+            if name not in self.settings:
+                self.settings[name], self.origins[name] = value, origin
+            elif self.settings[name] != value and self.origins[name] != OVERRIDE:
                 disagreements[name] = (
-                    f"{name} is {self.facts[name]!r} in {self._place(name)} and {value!r} in "
+                    f"{name} is {self.settings[name]!r} in {self._place(name)} and {value!r} in "
                     + (f"model.{name}" if origin == GIVEN else origin)
                 )
         return disagreements
 
-    def still_open(self, facts: Facts) -> Facts:
-        return {name: value for name, value in facts.items() if name not in self.facts}
+    def still_open(self, settings: Settings) -> Settings:
+        return {name: value for name, value in settings.items() if name not in self.settings}
 
     def _place(self, name: str) -> str:
         return f"model.{name}" if self.origins[name] == GIVEN else "the files"
 
     def is_size(self, name: str) -> bool:
-        return type(self.facts[name]) is int and name not in (*_FREE, "sliding_window")
+        return type(self.settings[name]) is int and name not in (*_FREE, "sliding_window")
 
 
-def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedFacts:
-    family = parsed.family
-    if family is Opaque:
+def resolve_settings(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedSettings:
+    family = parsed.architecture_class
+    if family is Unsupported:
         if said.given or said.override:
             raise CkptflowError(
-                f"{path} is of no known family ({parsed.no_family}), so model=, model.* and "
+                f"{path} is of no known family ({parsed.unsupported_reason}), so model=, model.* and "
                 "source.override do not apply. Leave them out."
             )
-        return ResolvedFacts(build(family, parsed.facts, path), {}, [], [], {}, [])
+        return ResolvedSettings(build(family, parsed.settings, path), {}, [], [], {}, [])
     ledger = _Ledger(family, path)
     warnings = _add_statements(ledger, parsed, said)
-    granted = family.taken_for_granted(ledger.facts) | ledger.still_open(parsed.granted)
+    assumptions_by_setting = family.taken_for_granted(ledger.settings) | ledger.still_open(
+        parsed.assumptions_by_setting
+    )
     guesses = ledger.still_open(parsed.defaults)
     for name, value in guesses.items():
         if name not in _QUIET_DEFAULTS:
@@ -93,23 +99,29 @@ def resolve_facts(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedF
                 f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
             )
         if name not in (*_QUIET_DEFAULTS, *_FREE):
-            granted[name] = f"{name}={value}"
+            assumptions_by_setting[name] = f"{name}={value}"
     ledger.add(guesses, "assumed")
-    placeholders = family.unknown_without_a_config(ledger.facts) | parsed.placeholders
-    unstated = list(ledger.still_open(placeholders))
-    arch = build(family, placeholders | ledger.facts, path, unstated, granted)
+    placeholders = family.unknown_without_a_config(ledger.settings) | parsed.placeholders
+    missing_settings = list(ledger.still_open(placeholders))
+    arch = build(
+        family, placeholders | ledger.settings, path, missing_settings, assumptions_by_setting
+    )
     _require_overrides_applied(arch, said.override, path)
-    origins = dict.fromkeys(family.fact_types(), "implied") | dict.fromkeys(granted, "assumed")
-    origins |= dict.fromkeys(unstated, "unknown") | ledger.origins
+    origins = dict.fromkeys(family.setting_types(), "implied") | dict.fromkeys(
+        assumptions_by_setting, "assumed"
+    )
+    origins |= dict.fromkeys(missing_settings, "unknown") | ledger.origins
     assumed = [*guesses, *ledger.still_open({"model_type": None})]
-    origins = {name: origins[name] for name in family.fact_types()}
-    return ResolvedFacts(arch, origins, assumed, unstated, granted, warnings)
+    origins = {name: origins[name] for name in family.setting_types()}
+    return ResolvedSettings(
+        arch, origins, assumed, missing_settings, assumptions_by_setting, warnings
+    )
 
 
 def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> list[str]:
     """All that is stated or implied, the most trusted first. Returns the warnings."""
     _add_overrides(ledger, said.override)
-    ledger.add(parsed.facts, parsed.config)
+    ledger.add(parsed.settings, parsed.config)
     ledger.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
     _add_recorded(ledger, said.recorded)
     warnings = _add_given(ledger, said)
@@ -121,8 +133,8 @@ def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> l
     return warnings
 
 
-def _add_overrides(ledger: _Ledger, override: Facts) -> None:
-    if unknown := [name for name in override if name not in ledger.family.fact_types()]:
+def _add_overrides(ledger: _Ledger, override: Settings) -> None:
+    if unknown := [name for name in override if name not in ledger.family.setting_types()]:
         raise CkptflowError(
             f"{ledger.path} holds a {ledger.family.TITLE}, which has no setting {unknown[0]:.80}. "
             "Check source.override."
@@ -130,18 +142,20 @@ def _add_overrides(ledger: _Ledger, override: Facts) -> None:
     ledger.add(override, OVERRIDE)
 
 
-def _require_overrides_applied(arch: Architecture, override: Facts, path: str) -> None:
+def _require_overrides_applied(arch: Architecture, override: Settings, path: str) -> None:
     """An override must not vanish, as a RoPE factor would in a model with no RoPE scaling."""
-    settings = arch.facts()
+    settings = arch.settings
     for name, value in override.items():
-        if settings[name] != value and name not in arch.simplified(settings | {name: value}):
+        if settings[name] != value and name not in arch.normalize_settings(
+            settings | {name: value}
+        ):
             raise CkptflowError(
                 f"source.override.{name}={value} has no effect on {path}, whose other settings "
                 "do not use it. Override those too, or leave it out."
             )
 
 
-def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
+def _add_recorded(ledger: _Ledger, recorded: Settings) -> None:
     conflicts = [text for name, text in ledger.add(recorded, SIDECAR).items() if name not in _FREE]
     if conflicts:
         raise CkptflowError(
@@ -152,7 +166,7 @@ def _add_recorded(ledger: _Ledger, recorded: Facts) -> None:
 
 def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
     family = ledger.family
-    if foreign := [name for name in said.given if name not in family.fact_types()]:
+    if foreign := [name for name in said.given if name not in family.setting_types()]:
         raise CkptflowError(
             f"{ledger.path} holds a {family.TITLE}, which has no {', '.join(foreign[:4])}. "
             "Choose another preset, or model=auto."
@@ -177,7 +191,7 @@ def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
 def _add_base(ledger: _Ledger, said: Statements) -> list[str]:
     disagreements = ledger.add(_of_the_parts_present(ledger, said.base), said.base_name)
     # Fine-tuning may add tokens, drop MTP, or put a score head in the place of a tied one.
-    untied = ["tied_embeddings"] if ledger.facts.get("num_labels") else []
+    untied = ["tied_embeddings"] if ledger.settings.get("num_labels") else []
     for name in (*_FREE, "vocab_size", "mtp_layers", "num_labels", *untied):
         disagreements.pop(name, None)
     if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
@@ -188,28 +202,31 @@ def _add_base(ledger: _Ledger, said: Statements) -> list[str]:
     return [f"{text}; took the first." for text in disagreements.values()]
 
 
-def _of_the_parts_present(ledger: _Ledger, facts: Facts) -> Facts:
+def _of_the_parts_present(ledger: _Ledger, settings: Settings) -> Settings:
     """A preset or a base describes a whole CLIP, and the files may hold the tower alone."""
-    if ledger.family is Clip and not ledger.facts.get("text_num_layers"):
-        return {name: value for name, value in facts.items() if name not in TOWER_ONLY}
-    return facts
+    if ledger.family is Clip and not ledger.settings.get("text_num_layers"):
+        return {name: value for name, value in settings.items() if name not in VISION_ENCODER_ONLY}
+    return settings
 
 
 def _require_rope_type(ledger: _Ledger) -> None:
-    if "rope_type" not in ledger.facts and (factor := ledger.facts.get("rope_factor", 1)) != 1:
+    if (
+        "rope_type" not in ledger.settings
+        and (factor := ledger.settings.get("rope_factor", 1)) != 1
+    ):
         raise CkptflowError(
             f"{ledger.path} is given a RoPE factor of {factor:g}, but no kind of scaling. "
             "Set model.rope_type to linear, llama3 or yarn."
         )
 
 
-def typed(family: type[Architecture], facts: Facts, path: str) -> Facts:
+def typed(family: type[Architecture], settings: Settings, path: str) -> Settings:
     """Checked before anything is derived from them, so that an error names the fact at fault."""
-    checked = dict(facts)
-    for name, kind in family.fact_types().items():
-        if name not in facts or (name == "sliding_window" and not facts[name]):
+    checked = dict(settings)
+    for name, kind in family.setting_types().items():
+        if name not in settings or (name == "sliding_window" and not settings[name]):
             continue
-        value = facts[name]
+        value = settings[name]
         if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
             value = int(value)  # some JSON writers give every number a point
         try:
@@ -230,17 +247,21 @@ def _impossible(path: str, problem: str) -> CkptflowError:
 
 def build(
     family: type[Architecture],
-    facts: Facts,
+    settings: Settings,
     path: str,
-    unstated: list[str] | None = None,
-    granted: dict[str, str] | None = None,
+    missing_settings: list[str] | None = None,
+    assumptions_by_setting: dict[str, str] | None = None,
 ) -> Any:
-    facts = family.simplified(typed(family, facts, path))
-    facts = family.derive(facts) | facts
-    known = facts | family.neutral_facts()
-    if lacking := [name for name in family.fact_types() if name not in known]:
-        raise CkptflowError(lacking_facts(path, lacking + (unstated or []), granted or {}))
+    settings = family.normalize_settings(typed(family, settings, path))
+    settings = family.derive(settings) | settings
+    known = settings | family.neutral_settings()
+    if lacking := [name for name in family.setting_types() if name not in known]:
+        raise CkptflowError(
+            missing_settings_message(
+                path, lacking + (missing_settings or []), assumptions_by_setting or {}
+            )
+        )
     try:
-        return msgspec.convert(facts | {"family": family.family}, family)
+        return msgspec.convert(settings | {"category": family.category}, family)
     except msgspec.ValidationError as error:
         raise _impossible(path, str(error).replace("`$.", "`")) from None

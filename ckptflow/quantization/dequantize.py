@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.base import Size
-from ckptflow.families.decoder.spellings import setting
-from ckptflow.layouts.configs import shown, switched_on, typed
-from ckptflow.source.computed.quantised_modules import CompressedLists, check_skipped_modules
+from ckptflow.families.decoder.spellings import config_value
+from ckptflow.layouts.configs import format_setting, get_typed, is_enabled
+from ckptflow.quantization.skipped_modules import CompressedLists, check_skipped_modules
 from ckptflow.tensors.dtypes import FLOATS, values
 from ckptflow.tensors.recipes import (
     Computed,
@@ -44,9 +44,9 @@ class Scheme(NamedTuple):
 
 def settings_in(config: Config, where: str) -> Config:
     """Empty unless the config says that its weights are quantised."""
-    places = (config, typed(config, "text_config", dict, where))
-    stated = (typed(place, key, dict, where) for place in places for key in _KEYS)
-    return next(filter(None, stated), {})
+    places = (config, get_typed(config, "text_config", dict, where))
+    pick_settings = (get_typed(place, key, dict, where) for place in places for key in _KEYS)
+    return next(filter(None, pick_settings), {})
 
 
 def without_quantisation(config: Config) -> Config:
@@ -59,7 +59,7 @@ def without_quantisation(config: Config) -> Config:
 def method_of(settings: Config, where: str) -> str:
     if (method := settings.get("quant_method")) not in _METHODS:
         raise CkptflowError(
-            f"{where} describes quantised weights with {shown('quant_method', method)}. "
+            f"{where} describes quantised weights with {format_setting('quant_method', method)}. "
             f"source.dequantize decodes only {', '.join(_METHODS)}. Convert the unquantised model."
         )
     return str(method)
@@ -113,13 +113,13 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
 def _schemes(method: str, settings: Config, where: str) -> dict[str, Scheme]:
     """Return the scheme of each group that quantises weights."""
     if method == "fp8":
-        block = setting(settings, "weight_block_size", tuple[Size, Size] | None, where=where)
+        block = config_value(settings, "weight_block_size", tuple[Size, Size] | None, where=where)
         return {method: Scheme("fp8", block or (_WHOLE, _WHOLE))}
     for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
-        if switched_on(settings.get(key)):
+        if is_enabled(settings.get(key)):
             raise CkptflowError(f"{where} has a {key}, which source.dequantize cannot undo.")
-    groups = setting(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
-    weights = {name: typed(group, "weights", dict, where) for name, group in groups.items()}
+    groups = config_value(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
+    weights = {name: get_typed(group, "weights", dict, where) for name, group in groups.items()}
     return {name: _scheme(each, where) for name, each in weights.items() if each}
 
 
@@ -130,14 +130,14 @@ def _scheme(weights: Config, where: str) -> Scheme:
     )
     if kind not in ("float8", "int4") or strategy not in ("tensor", "channel", "group", "block"):
         raise CkptflowError(
-            f"{where} has {kind} weights with {shown('strategy', strategy)}. source.dequantize "
+            f"{where} has {kind} weights with {format_setting('strategy', strategy)}. source.dequantize "
             "decodes compressed-tensors' FP8 and INT4, by tensor, channel, group or block."
         )
     cell = (_WHOLE if strategy == "tensor" else 1, _WHOLE)
     if strategy == "group":
-        cell = (1, setting(weights, "group_size", Size, where=where))
+        cell = (1, config_value(weights, "group_size", Size, where=where))
     elif strategy == "block":
-        cell = setting(weights, "block_structure", tuple[Size, Size], where=where)
+        cell = config_value(weights, "block_structure", tuple[Size, Size], where=where)
     return Scheme(
         "fp8" if kind == "float8" else "int4", cell, weights.get("symmetric") is not False
     )
@@ -211,10 +211,14 @@ def _int4(name: str, left: Tensors, schemes: set[Scheme], reader: Reader) -> Ten
     codes, scales = (
         _as_matrix(name, t) for t in (left[f"{name}_packed"], _take(left, name, f"{name}_scale"))
     )
-    stated = _take(left, name, f"{name}_shape")
-    if codes.dtype != "int32" or stated.shape != (2,) or stated.dtype not in ("int32", "int64"):
+    pick_settings = _take(left, name, f"{name}_shape")
+    if (
+        codes.dtype != "int32"
+        or pick_settings.shape != (2,)
+        or pick_settings.dtype not in ("int32", "int64")
+    ):
         raise CkptflowError(f"{name}_packed is not int32 with a {name}_shape of two numbers.")
-    shape = tuple(map(int, values(reader.read(stated), stated.dtype)))
+    shape = tuple(map(int, values(reader.read(pick_settings), pick_settings.dtype)))
     if shape == (0, 0):  # a dry run has only the headers
         shape = codes.shape[0], 8 * codes.shape[1]
     if _cells(shape, (1, 8)) != codes.shape:

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from ckptflow.adapters.patterns import Patterns
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.families.base import Positive, Size
-from ckptflow.layouts.configs import shown, switched_on
+from ckptflow.layouts.configs import format_setting, is_enabled
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG, places_of_settings
-from ckptflow.source.computed.patterns import Patterns
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
@@ -103,7 +103,7 @@ def file_near(root: Place, weights: Place) -> Place:
 
 def _is_on(key: str, value: object) -> bool:
     """An empty config of a LoRA variant turns that variant on, with its defaults."""
-    return switched_on(value) or (value == {} and key in _VARIANT_CONFIGS)
+    return is_enabled(value) or (value == {} and key in _VARIANT_CONFIGS)
 
 
 def read_settings(path: Place) -> AdapterSettings:
@@ -117,7 +117,7 @@ def read_settings(path: Place) -> AdapterSettings:
         refused = ["init_lora_weights"]
     if refused:
         raise CkptflowError(
-            f"{path} has {some(shown(key, config[key]) for key in refused)}, with which the model "
+            f"{path} has {some(format_setting(key, config[key]) for key in refused)}, with which the model "
             "is not its base plus the adapter's product. Merge it with peft."
         )
     config["has_every_field"] = "target_modules" in stated or "inference_mode" in stated

@@ -2,9 +2,9 @@
 
 import re
 
-from ckptflow.source.computed.adapter_keys import HEAD, plain
-from ckptflow.source.computed.adapter_settings import AdapterSettings
-from ckptflow.source.computed.patterns import Patterns
+from ckptflow.adapters.keys import HEAD, plain
+from ckptflow.adapters.patterns import Patterns
+from ckptflow.adapters.settings import AdapterSettings
 
 # What peft adapts when target_modules is null.
 DEFAULT_TARGETS = {

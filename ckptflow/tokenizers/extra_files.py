@@ -9,7 +9,7 @@ from typing import Any
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import WEIGHT_SUFFIXES
-from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, SideFile
+from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, ExtraFile
 from ckptflow.storage import Place
 from ckptflow.storage.files import hash_of, optional_json, read_text, reject_placeholder
 
@@ -76,7 +76,9 @@ def has_vocabulary(names: Iterable[str]) -> bool:
     return any(_matches(name, _VOCABULARIES) for name in names)
 
 
-def travelling(names: Collection[str], config: dict[str, Any], modules: list[str]) -> list[str]:
+def select_files_to_copy(
+    names: Collection[str], config: dict[str, Any], modules: list[str]
+) -> list[str]:
     """Of the files in a model's own folder, those that it may need.
 
     A model's code is copied as bytes, and never imported.
@@ -116,10 +118,10 @@ def in_model_folder(folder: Place, config: dict[str, Any]) -> dict[str, Place]:
     for path in folder.iterdir():
         wanted = path.name in modules or not _matches(path.name, _NO_PART)
         if wanted and _is_plain_name(path.name) and path.is_dir():
-            inside = list(itertools.islice(path.storage.walk(str(path)), limits.SIDE_FILES + 1))
-            if len(inside) <= limits.SIDE_FILES:  # or else it is data, and no part of a model
+            inside = list(itertools.islice(path.storage.walk(str(path)), limits.EXTRA_FILES + 1))
+            if len(inside) <= limits.EXTRA_FILES:  # or else it is data, and no part of a model
                 names += [f"{path.name}/{name}" for name in inside if (path / name).is_file()]
-    return {name: folder / name for name in travelling(names, config, modules)}
+    return {name: folder / name for name in select_files_to_copy(names, config, modules)}
 
 
 def _is_plain_name(name: str) -> bool:
@@ -147,7 +149,7 @@ def tokenizer_in(path: Place) -> dict[str, Place]:
     return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
 
 
-def left_behind(folder: Place, used: Iterable[Place]) -> list[str]:
+def not_copied(folder: Place, used: Iterable[Place]) -> list[str]:
     """What is in a folder and is not used. A subfolder of which nothing is used is named whole."""
     used = set(used)
     holders = {parent for path in used for parent in path.parents}
@@ -165,13 +167,13 @@ def left_behind(folder: Place, used: Iterable[Place]) -> list[str]:
     return [ascii(name)[1:-1] if not name.isprintable() else name for name in unused(folder)]
 
 
-def described(name: str, path: Place) -> SideFile:
+def described(name: str, path: Place) -> ExtraFile:
     if is_usual(name) and path.size():
         reject_placeholder(path)
-    return SideFile(str(path), hash_of(path))
+    return ExtraFile(str(path), hash_of(path))
 
 
-def placeholders_among(files: dict[str, SideFile]) -> list[str]:
+def placeholders_among(files: dict[str, ExtraFile]) -> list[str]:
     """A part of the model that was not downloaded need not stop the rest."""
     warnings = []
     for name in filter(is_weight_file, files):
@@ -182,7 +184,7 @@ def placeholders_among(files: dict[str, SideFile]) -> list[str]:
     return warnings
 
 
-def size(file: SideFile) -> int:
+def size(file: ExtraFile) -> int:
     """About right for a converted vocabulary, and exact otherwise."""
     if not file.path:
         return len(file.text)

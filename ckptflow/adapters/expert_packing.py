@@ -4,10 +4,10 @@ With E experts of rank r, peft gives expert e the columns e, e + E, e + 2E and s
 September 2026 Unsloth gave it the columns e r to (e + 1) r. The shapes are the same.
 """
 
+from ckptflow.adapters.settings import AdapterSettings, ExpertPacking
 from ckptflow.base.errors import CkptflowError
-from ckptflow.layouts.configs import shown
+from ckptflow.layouts.configs import format_setting
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG
-from ckptflow.source.computed.adapter_settings import AdapterSettings, ExpertPacking
 
 _BY_EXPERT, _AS_PEFT, _MIXED = "grouped_by_expert", "rank_major", "mixed"
 
@@ -21,7 +21,7 @@ def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int,
     for entry in (record, *own):
         if entry.lora_A_layout != _BY_EXPERT:
             raise CkptflowError(
-                f"{ADAPTER_CONFIG} has {shown('lora_A_layout', entry.lora_A_layout)}; expected "
+                f"{ADAPTER_CONFIG} has {format_setting('lora_A_layout', entry.lora_A_layout)}; expected "
                 f"{_BY_EXPERT}. Merge it with Unsloth."
             )
         if entry.num_experts not in (None, experts):
@@ -36,7 +36,7 @@ def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int,
     from_unsloth = settings.unsloth_fused_expert_lora or settings.auto_mapping.get("unsloth_fixed")
     if layouts - {_MIXED} or (layouts and rank > 1):
         raise CkptflowError(
-            f"{ADAPTER_CONFIG} has {shown('lora_B_layout', ' and '.join(sorted(layouts)))} for "
+            f"{ADAPTER_CONFIG} has {format_setting('lora_B_layout', ' and '.join(sorted(layouts)))} for "
             f"{parameter}; expected either {_BY_EXPERT} or {_AS_PEFT}."
         )
     if from_unsloth and rank > 1 and experts > 1:  # otherwise the two orders are one

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
+from ckptflow.adapters.expert_packing import is_packed_by_expert
+from ckptflow.adapters.keys import BaseKeys, Tensors
+from ckptflow.adapters.settings import AdapterSettings, Scales
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.decoder.family import known_family
-from ckptflow.source.computed.adapter_keys import BaseKeys, Tensors
-from ckptflow.source.computed.adapter_settings import AdapterSettings, Scales
-from ckptflow.source.computed.expert_packing import is_packed_by_expert
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import (
     Computed,

@@ -8,12 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError, some
-from ckptflow.layouts.configs import shown
-from ckptflow.source.computed.adapter_keys import HEAD, Adapter, Tensors, plain
-from ckptflow.source.computed.adapter_settings import AdapterSettings
-from ckptflow.source.computed.adapter_targets import Targets, find_tied_key, list_suffixes
-from ckptflow.source.computed.components import (
+from ckptflow.adapters.keys import HEAD, Adapter, Tensors, plain
+from ckptflow.adapters.lora import IN_STACK, TOKENS
+from ckptflow.adapters.module_groups import (
     DECODER,
     EXPERTS,
     MTP,
@@ -22,8 +19,11 @@ from ckptflow.source.computed.components import (
     find_component,
     find_group,
 )
-from ckptflow.source.computed.lora import IN_STACK, TOKENS
-from ckptflow.source.computed.patterns import Patterns
+from ckptflow.adapters.patterns import Patterns
+from ckptflow.adapters.settings import AdapterSettings
+from ckptflow.adapters.targets import Targets, find_tied_key, list_suffixes
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.layouts.configs import format_setting
 
 _STACK = re.compile(r"(.*\.experts)\.(?:(gate_up_proj|down_proj)|0\.(\w+)\.weight)")
 _STACK_OF = {name: stack for stack, parts in IN_STACK.items() for names in parts for name in names}
@@ -74,7 +74,7 @@ class Coverage:
                 f"The adapter lacks the trained tensors of {some(self._adapter.lacking)}, whose "
                 "frozen weights it has under peft's names. Save the adapter again."
             )
-        if not self._targets.are_stated and not self._adapter.has_its_base:
+        if not self._targets.are_stated and not self._adapter.includes_base:
             self._notes.append(
                 f"{self._where} has no target_modules, so the adapter was not checked for "
                 "missing modules."
@@ -96,7 +96,7 @@ class Coverage:
             if key:
                 raise CkptflowError(
                     f"The adapter has tensors for {module}, which peft would skip, because "
-                    f"{self._where} has {shown(key, getattr(settings, key))}. Restore the config "
+                    f"{self._where} has {format_setting(key, getattr(settings, key))}. Restore the config "
                     f"that was saved with the adapter, or correct {key}."
                 )
 
@@ -201,7 +201,7 @@ class Coverage:
         if refused := [key for key in missing if present is None or groups[key] in present]:
             raise CkptflowError(
                 f"The adapter has no tensors for {some(refused)}, which {self._where} selects with "
-                f"{shown(setting, getattr(self._settings, setting))}. Save the adapter again or, "
+                f"{format_setting(setting, getattr(self._settings, setting))}. Save the adapter again or, "
                 f"if that was not trained, correct {setting}."
             )
         if missing:

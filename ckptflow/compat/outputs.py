@@ -6,19 +6,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import some
-from ckptflow.families import Decoder, Opaque
-from ckptflow.families.base import Facts
+from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, gguf, hf
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.layouts.checkpoint import SideFile
+from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.layouts.hf import rope
 from ckptflow.layouts.megatron import bridge_config, tokenizer_config
-from ckptflow.output.manifest import REVISION, Manifest, Settings, settings_of
+from ckptflow.output.manifest import REVISION, Manifest, OutputSettings, settings_of
 from ckptflow.output.outline import Outline
-from ckptflow.source import side_files
-from ckptflow.source.facts import GIVEN
+from ckptflow.source.resolve import GIVEN
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place
+from ckptflow.tokenizers import extra_files
 
 ADVICE = "An earlier ckptflow wrote this output"
 _REBUILT_KEYS = ("architectures", "model_type", "first_k_dense_replace", "full_attention_interval")
@@ -34,9 +34,9 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     lacks = []
     if (rows := outline.output.options.padded_vocab) and "padded_vocab" not in then.options:
         then = replace(then, options=then.options | {"padded_vocab": rows})  # torch_dist had none
-    if rows and rows > outline.output.arch.facts()["vocab_size"]:
+    if rows and rows > outline.output.arch.settings["vocab_size"]:
         lacks.append("padding rows that stay out of Megatron's loss, as rows of zeros may not")
-    if LAYOUTS[now.layout].source == "megatron":
+    if LAYOUTS[now.layout].group == "megatron":
         then, more = _for_training(then, now, outline)
         lacks += more
     if manifest.revision == 1:
@@ -48,7 +48,7 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
         then = replace(then, architecture=then.architecture | {"context_length": length})
     if added := _added_files(now, then, outline, manifest.revision):
         lacks.append(some(added))
-        then = replace(then, side_files=now.side_files)
+        then = replace(then, extra_files=now.extra_files)
     keys = _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config)
     if keys:
         then = replace(then, carried=now.carried)
@@ -61,27 +61,29 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     return now.unlike(then) + [key for key in lost if key == "first_k_dense_replace"], lacks
 
 
-def _for_training(then: Settings, now: Settings, outline: Outline) -> tuple[Settings, list[str]]:
+def _for_training(
+    then: OutputSettings, now: OutputSettings, outline: Outline
+) -> tuple[OutputSettings, list[str]]:
     """Return the settings of a Megatron output with its gaps filled, and name those gaps."""
     lacks, arch, name = [], outline.output.arch, tokenizer_config.CONFIG
     is_torch_dist = now.layout == "megatron_dist"
     if is_torch_dist and isinstance(arch, Decoder) and bridge_config.is_needed(arch):
         lacks.append("the run_config.yaml that Megatron-Bridge needs to build this model")
-    copied = outline.source.attachments.side_files.get(name, SideFile()).sha256 or None
-    if then.side_files.get(name) == copied != now.side_files.get(name):
+    copied = outline.source.attachments.extra_files.get(name, ExtraFile()).sha256 or None
+    if then.extra_files.get(name) == copied != now.extra_files.get(name):
         lacks.append(f"the class or end token that Megatron needs in {name}")
-        then = replace(then, side_files=then.side_files | {name: now.side_files.get(name, "")})
+        then = replace(then, extra_files=then.extra_files | {name: now.extra_files.get(name, "")})
     return then, lacks
 
 
 def _since_first_release(
-    then: Settings, now: Settings, outline: Outline
-) -> tuple[Settings, list[str]]:
+    then: OutputSettings, now: OutputSettings, outline: Outline
+) -> tuple[OutputSettings, list[str]]:
     """Return the settings of a 0.1.0 output with its known gaps filled, and name those gaps."""
     lacks = _in_the_layout(outline)
     architecture = then.architecture
     if isinstance(outline.source.arch, Decoder):
-        architecture = Decoder.simplified(architecture)
+        architecture = Decoder.normalize_settings(architecture)
     if (size := outline.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
         lacks.append(f"the embedding rows past {size:,}, which nothing proves to be padding")
         architecture = architecture | {"vocab_size": now.architecture["vocab_size"]}
@@ -91,16 +93,16 @@ def _since_first_release(
     return replace(then, architecture=architecture), lacks
 
 
-def _has_default_context_length(then: Settings, outline: Outline) -> bool:
+def _has_default_context_length(then: OutputSettings, outline: Outline) -> bool:
     """Earlier releases wrote Llama's default for every family whose config gives none."""
-    now = outline.source.arch.facts().get("context_length")
+    now = outline.source.arch.settings.get("context_length")
     is_implied = outline.source.origins.get("context_length") == "implied"
     return is_implied and then.architecture.get("context_length") == 2048 != now
 
 
 def _keys_lost_from_config(folder: Place, outline: Outline) -> list[str]:
     """Earlier releases rebuilt config.json, and so dropped or changed keys that servers read."""
-    if LAYOUTS[outline.output.layout].source != "hf":
+    if LAYOUTS[outline.output.layout].group != "hf":
         return []
     then, now = hf.read_config(folder), hf.output_config(outline.output)
     lost = [key for key in _REBUILT_KEYS if key in now and then.get(key) != now[key]]
@@ -119,7 +121,7 @@ def advice(lacks: list[str]) -> str:
 
 def _in_the_layout(outline: Outline) -> list[str]:
     description, layout, lacks = outline.output, LAYOUTS[outline.output.layout], []
-    if layout.source == "megatron" and (
+    if layout.group == "megatron" and (
         description.options.norms == "te" or layout.name == "megatron_dist"
     ):
         lacks.append("the _extra_state entries that a strict load with Transformer Engine needs")
@@ -127,7 +129,7 @@ def _in_the_layout(outline: Outline) -> list[str]:
         lacks.append("the args that Megatron-Bridge reads")
     if layout.name == "mistral":
         lacks.append("max_position_embeddings in params.json")
-    if isinstance(arch := description.arch, Opaque):
+    if isinstance(arch := description.arch, Unsupported):
         dropped = [name for name in arch.shared if name not in layout.omitted(description)]
         if outline.dtype.endswith("16") and any(map(arch.keeps_float32, arch.tensors)):
             lacks.append("float32 in the routers and delta nets that had it")
@@ -136,25 +138,29 @@ def _in_the_layout(outline: Outline) -> list[str]:
     return lacks
 
 
-def _labels_found_since(then: Facts, outline: Outline) -> list[str]:
+def _labels_found_since(then: Settings, outline: Outline) -> list[str]:
     """0.1.0 guessed these where Megatron's args lack them. They change no output."""
-    now, origins = outline.source.arch.facts(), outline.source.origins
-    if LAYOUTS[outline.source.layout].source != "megatron":
+    now, origins = outline.source.arch.settings, outline.source.origins
+    if LAYOUTS[outline.source.layout].group != "megatron":
         return []
     labels = ("context_length", "model_type", "tied_embeddings")
     return [n for n in labels if then.get(n) != now.get(n) and origins.get(n) != GIVEN]
 
 
-def _added_files(now: Settings, then: Settings, outline: Outline, revision: int) -> list[str]:
+def _added_files(
+    now: OutputSettings, then: OutputSettings, outline: Outline, revision: int
+) -> list[str]:
     """Return the files that were there for that release, and that it skipped or wrote wrongly."""
-    originals = outline.source.attachments.side_files  # before a layout adds keys to one
-    files = {n: originals.get(n, file) for n, file in outline.output.attachments.side_files.items()}
+    originals = outline.source.attachments.extra_files  # before a layout adds keys to one
+    files = {
+        n: originals.get(n, file) for n, file in outline.output.attachments.extra_files.items()
+    }
     if any(
-        now.side_files.get(name) != sha256 and not (name in files and files[name].text)
-        for name, sha256 in then.side_files.items()
+        now.extra_files.get(name) != sha256 and not (name in files and files[name].text)
+        for name, sha256 in then.extra_files.items()
     ):
         return []
-    added = [name for name in files if now.side_files.get(name) != then.side_files.get(name)]
+    added = [name for name in files if now.extra_files.get(name) != then.extra_files.get(name)]
     if revision > 1:
         is_known_gap = all(name in _NEWLY_USUAL or files[name].text for name in added)
         return added if is_known_gap else []
@@ -163,7 +169,7 @@ def _added_files(now: Settings, then: Settings, outline: Outline, revision: int)
     for name in added:
         file = files[name]
         lay_there = Place(file.path) == looked_in / name or file.named
-        was_usual = side_files.is_usual(name) and name not in _NEWLY_USUAL
+        was_usual = extra_files.is_usual(name) and name not in _NEWLY_USUAL
         if was_usual and lay_there and not file.renamed:
             return []
     return added

@@ -26,7 +26,7 @@ _INNER = re.compile(r"\.(vision_model|text_model)(?=\.(encoder|embeddings|head|\
 class Adapter(NamedTuple):
     updates: dict[str, Tensors]  # module -> part, such as lora_A
     whole: Tensors  # under the names that they have in a plain model
-    has_its_base: bool
+    includes_base: bool
     lacking: list[str]  # what peft wrapped, by the frozen weights' names, but has no trained part
 
 
@@ -34,7 +34,7 @@ def is_adapter(tensors: Tensors) -> bool:
     return any(".lora_" in key and _PART.fullmatch(key) for key in tensors)
 
 
-def sort_out(tensors: Tensors, where: str) -> Adapter:
+def parse_adapter(tensors: Tensors, where: str) -> Adapter:
     updates: dict[str, Tensors] = defaultdict(dict)
     originals: Tensors = {}
     frozen: Tensors = {}
@@ -52,12 +52,12 @@ def sort_out(tensors: Tensors, where: str) -> Adapter:
         if held.setdefault(name, tensor) is not tensor:
             raise CkptflowError(f"{where} holds several adapters ({stored}). Save one alone.")
     with_weights = {name.rpartition(".")[0] for name in frozen if not name.endswith("bias")}
-    has_its_base = all(_FROZEN.sub("", f"{module}.")[:-1] in with_weights for module in updates)
+    includes_base = all(_FROZEN.sub("", f"{module}.")[:-1] in with_weights for module in updates)
     wrapped = {module for key in tensors for module in _list_wrappers(key.removeprefix(_WRAPPER))}
     lacking = sorted(
         (wrapped - updates.keys()) | (originals.keys() - trained.keys() - frozen.keys())
     )
-    return Adapter(dict(updates), originals | frozen | trained, has_its_base, lacking)
+    return Adapter(dict(updates), originals | frozen | trained, includes_base, lacking)
 
 
 def _list_wrappers(key: str) -> list[str]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ckptflow.adapters import ties
+from ckptflow.adapters.coverage import Coverage
+from ckptflow.adapters.keys import EMBEDDINGS, HEAD, Adapter, BaseKeys, Tensors
+from ckptflow.adapters.lora import Merger
+from ckptflow.adapters.module_groups import get_text_config
+from ckptflow.adapters.settings import AdapterSettings, Scales
 from ckptflow.base.errors import CkptflowError
-from ckptflow.source.computed import ties
-from ckptflow.source.computed.adapter_coverage import Coverage
-from ckptflow.source.computed.adapter_keys import EMBEDDINGS, HEAD, Adapter, BaseKeys, Tensors
-from ckptflow.source.computed.adapter_settings import AdapterSettings, Scales
-from ckptflow.source.computed.components import get_text_config
-from ckptflow.source.computed.lora import Merger
 from ckptflow.tensors.recipes import cast
 
 Config = dict[str, Any]

@@ -8,10 +8,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError, some
-from ckptflow.families.decoder.spellings import setting
-from ckptflow.source.computed.adapter_keys import HEAD, Tensors, plain
-from ckptflow.source.computed.components import (
+from ckptflow.adapters.keys import HEAD, Tensors, plain
+from ckptflow.adapters.module_groups import (
     DECODER,
     MTP,
     PROJECTION,
@@ -19,7 +17,9 @@ from ckptflow.source.computed.components import (
     find_group,
     get_text_config,
 )
-from ckptflow.source.computed.patterns import Patterns
+from ckptflow.adapters.patterns import Patterns
+from ckptflow.base.errors import CkptflowError, some
+from ckptflow.families.decoder.spellings import config_value
 
 Config = dict[str, Any]
 _LITERAL, _CLASS = re.compile(r"[\w.]*"), re.compile(r"[A-Z]\w*")
@@ -78,7 +78,7 @@ class CompressedLists:
     def __init__(self, settings: Config, where: str) -> None:
         self._where, patterns = where, Patterns(where)
         self._ignored = _Selection(_read_list(settings, "ignore", where), patterns)
-        groups = setting(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
+        groups = config_value(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
         self._targets = {
             name: _Selection(_read_list(group, "targets", where), patterns)
             for name, group in groups.items()
@@ -176,7 +176,7 @@ def _list_matrices(tensors: Tensors) -> list[str]:
 
 
 def _read_list(settings: Config, key: str, where: str) -> list[str]:
-    entries: list[str] = setting(settings, key, list[str], [], where)
+    entries: list[str] = config_value(settings, key, list[str], [], where)
     return entries
 
 

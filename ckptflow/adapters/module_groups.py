@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ckptflow.source.computed.adapter_keys import plain
+from ckptflow.adapters.keys import plain
 
 DECODER, MTP, EXPERTS, ROUTERS = "decoder", "mtp", "routed experts", "routers"
 _DECODER_LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.")

@@ -4,14 +4,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ckptflow.adapters import keys as adapter_keys
+from ckptflow.adapters import settings as adapter_settings
+from ckptflow.adapters.keys import Tensors
+from ckptflow.adapters.merge import adapt
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Computations
 from ckptflow.layouts.hf.adapter import LoraAdapter
-from ckptflow.source.computed import adapter_keys, adapter_settings, quantised
-from ckptflow.source.computed.adapted import adapt
-from ckptflow.source.computed.adapter_keys import Tensors
+from ckptflow.quantization import dequantize
 from ckptflow.source.locate import SourceFiles, locate_base, locate_weights
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, Stamp
@@ -20,23 +22,23 @@ from ckptflow.storage.files import stamps
 Config = dict[str, Any]
 
 
-def lacks_its_base(source: Source) -> bool:
+def needs_base_weights(source: Source) -> bool:
     """Whether it is an adapter that needs the base's weights."""
     located = locate_weights(source)
     layout, root = LAYOUTS[located.layout], Place(located.root)
     if not isinstance(layout, hf.HuggingFace) or isinstance(layout, LoraAdapter):
         return isinstance(layout, LoraAdapter)
     saved = layout.saved_tensors(list(map(Place, located.weights)), root, [])
-    return adapter_keys.is_adapter(saved) and not _sorted_out(saved, located).has_its_base
+    return adapter_keys.is_adapter(saved) and not _parse_adapter(saved, located).includes_base
 
 
-def _sorted_out(saved: Tensors, located: SourceFiles) -> adapter_keys.Adapter:
-    return adapter_keys.sort_out(
+def _parse_adapter(saved: Tensors, located: SourceFiles) -> adapter_keys.Adapter:
+    return adapter_keys.parse_adapter(
         unwrapped(saved, Place(located.root), known_names=False), located.path
     )
 
 
-class Rewriter:
+class WeightRewriter:
     """Called with Hugging Face's tensors and config. It records what it did, and from what."""
 
     def __init__(self, located: SourceFiles, source: Source) -> None:
@@ -53,12 +55,12 @@ class Rewriter:
         path = adapter_settings.file_near(root, Place(next(iter(located.weights))))
         settings = adapter_settings.read_settings(path)
         self.files |= stamps([path])
-        adapter = _sorted_out(saved, located)
-        if adapter.has_its_base and not in_its_folder:
+        adapter = _parse_adapter(saved, located)
+        if adapter.includes_base and not in_its_folder:
             base, name = adapter.whole, "the weights beside it"
         else:
             base, base_config, name = self._base()
-            config = quantised.without_quantisation(config) or base_config
+            config = dequantize.without_quantisation(config) or base_config
         scales = adapter_settings.Scales(settings, path)
         adapted = adapt(base, config, adapter, settings, scales, self._source.target_dtype)
         self.done = replace(self.done, merged=adapted.changed, base=name)
@@ -68,7 +70,7 @@ class Rewriter:
     def _base(self) -> tuple[Tensors, Config, str]:
         base = locate_base(self._source, self._located.path)
         layout, root, files = LAYOUTS[base.layout], Place(base.root), list(map(Place, base.weights))
-        if not isinstance(layout, hf.HuggingFace) or not layout.families:
+        if not isinstance(layout, hf.HuggingFace) or not layout.architectures:
             raise CkptflowError(
                 f"An adapter's base must be a Hugging Face folder, and {base.path} is not. "
                 "Convert that to target=hf, and set source.base to the result."
@@ -81,16 +83,16 @@ class Rewriter:
 
     def _decoded(self, saved: Tensors, config: Config, root: Place) -> tuple[Tensors, Config]:
         where = root / hf.CONFIG
-        if not (settings := quantised.settings_in(config, str(where))):
+        if not (settings := dequantize.settings_in(config, str(where))):
             return saved, config
-        method = quantised.method_of(settings, str(where))
+        method = dequantize.method_of(settings, str(where))
         if not self._source.dequantize:
             raise CkptflowError(
                 f"{where} describes quantised weights ({method}). Set source.dequantize=true to "
                 "decode them."
             )
         dtype = self._source.target_dtype.replace("keep", "bfloat16")
-        tensors, count = quantised.decode(saved, config, dtype, str(root))
+        tensors, count = dequantize.decode(saved, config, dtype, str(root))
         self.done = replace(self.done, decoded=count, quantisation=method, decoded_to=dtype)
         self.files |= stamps([where] if where.is_file() else [])
-        return tensors, quantised.without_quantisation(config)
+        return tensors, dequantize.without_quantisation(config)

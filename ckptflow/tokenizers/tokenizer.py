@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import sentencepiece, tiktoken
-from ckptflow.layouts.checkpoint import SideFile
+from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json, read_text
 
@@ -142,7 +142,7 @@ class Tokenizer:
         assert self._model
         return len(tiktoken.read_ranks(self._model))
 
-    def declarations(self, vocab_size: int) -> dict[str, SideFile]:
+    def declarations(self, vocab_size: int) -> dict[str, ExtraFile]:
         """The files that transformers needs besides, to load a publisher's bare tokenizer."""
         if JSON in self._files:
             return {}
@@ -152,7 +152,7 @@ class Tokenizer:
             return {}
         files = {}
         if MODEL not in self._files:
-            files[MODEL] = SideFile(str(self._model), renamed=True)
+            files[MODEL] = ExtraFile(str(self._model), renamed=True)
         if CONFIG in self._files:
             return files
         if not sentencepiece.is_one(self._model):
@@ -161,14 +161,14 @@ class Tokenizer:
             declared = self._declare_sentencepiece(self._model)
         return files | declared if declared else {}
 
-    def _declare_tiktoken(self, path: Place, vocab_size: int) -> dict[str, SideFile]:
+    def _declare_tiktoken(self, path: Place, vocab_size: int) -> dict[str, ExtraFile]:
         count = self._ranks + tiktoken.SPECIAL_COUNT
         if self._ranks != tiktoken.LLAMA3_RANKS and count != vocab_size:
             return self._undeclared(path, "is a tiktoken vocabulary, but not Llama 3's")
         self.tokens = Tokens(count, tiktoken.token_ids(self._ranks))
-        return {CONFIG: _as_file(tiktoken.CONFIG), JSON: SideFile(str(path), from_tiktoken=True)}
+        return {CONFIG: _as_file(tiktoken.CONFIG), JSON: ExtraFile(str(path), from_tiktoken=True)}
 
-    def _declare_sentencepiece(self, path: Place) -> dict[str, SideFile]:
+    def _declare_sentencepiece(self, path: Place) -> dict[str, ExtraFile]:
         try:
             proto = sentencepiece.read(path)
         except CkptflowError:
@@ -189,7 +189,7 @@ class Tokenizer:
             config["add_prefix_space"] = False
         return {CONFIG: _as_file(config)}
 
-    def _undeclared(self, path: Place, why: str) -> dict[str, SideFile]:
+    def _undeclared(self, path: Place, why: str) -> dict[str, ExtraFile]:
         self.warnings.append(
             f"{path.name} {why}. It is copied, but transformers will not load it rightly as it is. "
             "Set source.tokenizer to a folder with its tokenizer.json."
@@ -197,5 +197,5 @@ class Tokenizer:
         return {}
 
 
-def _as_file(config: Mapping[str, Any]) -> SideFile:
-    return SideFile(text=json_bytes(config).decode())
+def _as_file(config: Mapping[str, Any]) -> ExtraFile:
+    return ExtraFile(text=json_bytes(config).decode())

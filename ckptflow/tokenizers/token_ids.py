@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.source.tokenizers import Tokenizer
+from ckptflow.tokenizers.tokenizer import Tokenizer
 
 EOS = "eos_token_id"
 Config = dict[str, Any]

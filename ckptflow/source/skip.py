@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count
-from ckptflow.families import Opaque
+from ckptflow.families import Unsupported
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.checkpoint import in_rank
 from ckptflow.layouts.hf.decoder_config import MTP_KEYS
@@ -14,30 +14,32 @@ _WORDS = {"vision": "the vision tower", "mtp": "MTP"}
 
 
 class Parts(NamedTuple):
-    tower: dict[str, Tensor]  # unless it is skipped
+    vision_encoder: dict[str, Tensor]  # unless it is skipped
     skipped: list[str]  # in words
 
 
-def take_apart(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> Parts:
+def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> Parts:
     """Remove the tower, and whatever is skipped, from what was parsed."""
-    if "vision" in skip and parsed.family is Opaque:
+    if "vision" in skip and parsed.architecture_class is Unsupported:
         raise CkptflowError(
             f"source.skip cannot tell the vision tower of {path}, which is of no known family "
-            f"({parsed.no_family})."
+            f"({parsed.unsupported_reason})."
         )
     taken = {
         part: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in places}
         for part, places in parsed.parts.items()
         if places and (part in skip or part == "vision")
     }
-    if "mtp" in taken and parsed.family is Opaque:
-        shapes = parsed.facts["tensors"].items()
-        parsed.facts["tensors"] = {key: shape for key, shape in shapes if key not in taken["mtp"]}
-        shared = parsed.facts["shared"].items()
-        parsed.facts["shared"] = {key: name for key, name in shared if key not in taken["mtp"]}
+    if "mtp" in taken and parsed.architecture_class is Unsupported:
+        shapes = parsed.settings["tensors"].items()
+        parsed.settings["tensors"] = {
+            key: shape for key, shape in shapes if key not in taken["mtp"]
+        }
+        shared = parsed.settings["shared"].items()
+        parsed.settings["shared"] = {key: name for key, name in shared if key not in taken["mtp"]}
         parsed.hf_config = _without_mtp(parsed.hf_config)
     elif "mtp" in taken:
-        parsed.facts["mtp_layers"] = 0
+        parsed.settings["mtp_layers"] = 0
     skipped = [f"{_WORDS[p]} ({count(len(taken[p]), 'tensor')})" for p in taken if p in skip]
     return Parts({} if "vision" in skip else taken.get("vision", {}), skipped)
 

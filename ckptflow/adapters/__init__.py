@@ -1,0 +1,1 @@
+"""Reads a LoRA adapter that peft saved, and merges it into its base model."""

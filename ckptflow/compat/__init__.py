@@ -1,0 +1,1 @@
+"""Rules that exist only because an earlier release behaved so."""

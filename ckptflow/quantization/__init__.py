@@ -1,0 +1,1 @@
+"""Reads quantised weights, and decodes them to floats."""

@@ -1,0 +1,1 @@
+"""Reads tokenizers, and chooses the files that are copied with the weights."""

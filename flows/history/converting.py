@@ -1,0 +1,65 @@
+"""Runs conversions, and records them in Prefect unless history=false."""
+
+from ckptflow import conversion
+from ckptflow.base.errors import CkptflowError, TransientError, is_retryable
+from ckptflow.checks import published
+from ckptflow.output.outline import outline_of
+from ckptflow.output.settings import Request
+from ckptflow.source import hub
+from flows.cli import terminal
+from flows.cli.job import job_of
+from flows.cli.results import Result
+from flows.cli.running import without_history
+from flows.history import recording
+
+
+def _rehearse(request: Request) -> None:
+    """Meet the mistakes that headers can show before waiting for a server. It plans nothing."""
+    try:
+        if hub.is_remote(request.source):
+            return
+        source = conversion.read(conversion.adapt_source_to_target(request).source).description
+        outline = outline_of(source, request.target)
+        folder = conversion.output_folder(request, source)
+        if not folder.storage.destination(str(folder)).is_half_published():
+            published.same_conversion_in(folder, outline, request.overwrite)
+    except (OSError, TransientError) as error:
+        if not is_retryable(error):  # the flow tries again where that may help
+            raise
+
+
+def convert_each(results: list[Result]) -> None:
+    """A mistake is shown at once, and recorded afterwards."""
+    recorded = [r for r in results if r.config["history"] and not r.config["dry_run"]]
+    for result in results:
+        if result not in recorded:
+            result.restart()
+            without_history(result)
+            result.ended().show()
+            continue
+        try:
+            _rehearse(job_of(result.config).request)
+        except (CkptflowError, OSError) as error:
+            result.error = error
+            result.ended().show()
+    if recorded:
+        _with_history(recorded)
+
+
+def _with_history(results: list[Result]) -> None:
+    sound = [result for result in results if not result.error]
+    try:
+        with recording.recorded_runs([result.config for result in results]) as log:
+            from flows.history.pipelines import run_job
+
+            for result in results:
+                if len(results) > 1:
+                    result.restart()
+                result.log = log
+                run_job(result)
+                if result in sound:
+                    result.ended().show()
+    except (CkptflowError, OSError) as error:
+        if sound:
+            raise
+        terminal.warn(f"This failure is not in the history. {terminal.message_of(error)}")
