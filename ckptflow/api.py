@@ -18,8 +18,8 @@ from ckptflow.base.units import count, show_size
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
 from ckptflow.checks.published import verify_folder
-from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import Model
+from ckptflow.model.settings import Settings
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.source import hub

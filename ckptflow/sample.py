@@ -6,9 +6,11 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner
 from ckptflow.checks import published
 from ckptflow.conversion import Conversion, Outcome
-from ckptflow.families.base import Architecture, Settings
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Attachments, Description, Model
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import TensorSpec
+from ckptflow.model.settings import Settings
 from ckptflow.output.settings import Request, Target
 from ckptflow.source.resolve import build
 from ckptflow.source.settings import Source
@@ -28,18 +30,21 @@ def random_model(settings: Settings, target: Target, seed: int = 0) -> Model:
     arch = build(fitting[0], settings, "the preset")
     ties = arch.ties()
     tensors = {
-        name: _noise(arch, ties.get(name, name), shape, target.dtype, seed)
-        for name, shape in arch.shapes().items()
+        name: _noise(arch, ties.get(name, name), spec, shape, target.dtype, seed)
+        for name, spec, shape in arch.logical_tensors()
     }
     marked = Attachments(random_weights=True)
     description = Description(path=f"seed {seed}", layout="random", arch=arch, attachments=marked)
     return Model(description, tensors, layout.rotary_order(arch))
 
 
-def _noise(arch: Architecture, name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
-    """Scaled so that activations stay near 1, and every tensor matters to the logits."""
-    centred = getattr(arch, "norm_type", "") == "zero_centred" and not name.endswith("delta_norm")
-    mean, deviation = (1.0 if name.endswith("norm") and not centred else 0.0), 0.1
+def _noise(
+    arch: Architecture, name: str, spec: TensorSpec, shape: Shape, dtype: str, seed: int
+) -> Tensor:
+    """Return weights that keep activations near 1, so that every tensor matters to the logits."""
+    is_centred = arch.settings.get("norm_type") == "zero_centred" and not spec.never_centred
+    mean = 1.0 if name.endswith("norm") and not is_centred else 0.0
+    deviation = 0.1
     if arch.keeps_float32(name):
         dtype = "float32"
     if len(shape) == 2:

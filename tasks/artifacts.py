@@ -12,9 +12,9 @@ from prefect import artifacts
 
 from ckptflow.base.text import printable
 from ckptflow.base.units import show_size
-from ckptflow.families.base import name_pattern
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Description
+from ckptflow.model.architecture import name_pattern
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
 from ckptflow.report import words

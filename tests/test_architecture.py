@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 import ckptflow
-from ckptflow.families.decoder.family import FAMILIES
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts import LAYOUTS
 from tests import models, support
 from tests.flows.harness import ROOT

@@ -23,7 +23,7 @@ from ckptflow.adapters.patterns import Patterns
 from ckptflow.adapters.settings import AdapterSettings
 from ckptflow.adapters.targets import Targets, find_tied_key, list_suffixes
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.layouts.configs import format_setting
+from ckptflow.model.config import format_setting
 
 _STACK = re.compile(r"(.*\.experts)\.(?:(gate_up_proj|down_proj)|0\.(\w+)\.weight)")
 _STACK_OF = {name: stack for stack, parts in IN_STACK.items() for names in parts for name in names}

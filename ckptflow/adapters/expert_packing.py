@@ -6,8 +6,8 @@ September 2026 Unsloth gave it the columns e r to (e + 1) r. The shapes are the 
 
 from ckptflow.adapters.settings import AdapterSettings, ExpertPacking
 from ckptflow.base.errors import CkptflowError
-from ckptflow.layouts.configs import format_setting
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG
+from ckptflow.model.config import format_setting
 
 _BY_EXPERT, _AS_PEFT, _MIXED = "grouped_by_expert", "rank_major", "mixed"
 

@@ -8,7 +8,7 @@ from ckptflow.adapters.keys import BaseKeys, Tensors
 from ckptflow.adapters.settings import AdapterSettings, Scales
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.decoder.family import known_family
+from ckptflow.families.registry import find_family
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import (
     Computed,
@@ -131,7 +131,7 @@ class Merger:
         self, module: str, weight: Tensor, left: Tensor, right: Tensor
     ) -> bool:
         """peft goes by the layer's class, whatever fan_in_fan_out says."""
-        if known_family(self._model_type):
+        if find_family(self._model_type):
             return self._model_type == "gpt2" and ".c_" in module
         is_conv1d = module.rpartition(".")[2] in _CONV1D_NAMES
         if len(set(weight.shape)) > 1:
@@ -212,7 +212,7 @@ class Merger:
         version = tuple(map(int, re.findall(r"\d{1,6}", self._settings.peft_version)[:3]))
         if version < (0, 19, 1):
             return True
-        if known_family(self._model_type) or not stacked:
+        if find_family(self._model_type) or not stacked:
             return self._model_type == "gpt_oss"
         if expert.shape[0] == expert.shape[1]:
             raise CkptflowError(

@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 
 from ckptflow.adapters.patterns import Patterns
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.families.base import Positive, Size
-from ckptflow.layouts.configs import format_setting, is_enabled
 from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG, places_of_settings
+from ckptflow.model.config import format_setting, is_enabled
+from ckptflow.model.settings import Positive, Size
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 

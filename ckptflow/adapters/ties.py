@@ -15,7 +15,7 @@ from ckptflow.adapters.lora import TOKENS
 from ckptflow.adapters.settings import AdapterSettings
 from ckptflow.adapters.targets import find_tied_key
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.decoder.family import known_family
+from ckptflow.families.registry import find_family
 from ckptflow.tensors.recipes import transpose
 from ckptflow.tensors.stream import Reader
 
@@ -32,8 +32,8 @@ def _is_tied(config: dict[str, Any], stores_head: bool) -> bool | None:
             return bool(holder[_FLAG])
     if not stores_head:
         return True
-    family = known_family(config.get("model_type"))
-    return bool(family.defaults.get(_FLAG)) if family else None
+    family = find_family(config.get("model_type"))
+    return bool(family.config_defaults.get(_FLAG)) if family else None
 
 
 def _share_a_factor(of_embedding: Tensors, of_head: Tensors) -> bool:

@@ -6,7 +6,7 @@ import xxhash
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.checks.fingerprint import digest_all
-from ckptflow.families.base import Architecture, name_pattern
+from ckptflow.model.architecture import Architecture, name_pattern
 from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.dtypes import FLOATS, as_bytes
 from ckptflow.tensors.recipes import Tensor, cast, rotary

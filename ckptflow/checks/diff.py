@@ -13,8 +13,8 @@ from ckptflow.base.threads import on_threads
 from ckptflow.checks import causes, offsets
 from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
-from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.checkpoint import Description, Model
+from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.source.settings import REPLICA_TOLERANCE
 from ckptflow.tensors.recipes import Shifted, Tensor, narrow
 from ckptflow.tensors.stream import Reader

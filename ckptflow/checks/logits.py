@@ -1,4 +1,4 @@
-"""``verify=logits``: one fp32 forward pass of source and output, streamed by slices of rows."""
+"""``verify=logits``: one float32 forward pass of source and output, streamed by slices of rows."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,12 @@ import numpy as np
 
 from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.base.runner import Tick, no_tick
-from ckptflow.checks import forward as passes
-from ckptflow.checks.consumers import Consumer, consumer_for
-from ckptflow.checks.forward import Step
+from ckptflow.checks.reference import decoder
+from ckptflow.checks.reference.decoder import ForwardPass, Operation
+from ckptflow.checks.reference.megatron import MegatronModel
+from ckptflow.checks.reference.registry import BY_BLOCK
+from ckptflow.checks.reference.weights import StoredModel
 from ckptflow.families import Decoder
-from ckptflow.families.decoder.blocks import Mtp, Trunk
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.output.manifest import Logits
@@ -18,58 +19,70 @@ from ckptflow.tensors.dtypes import Array
 from ckptflow.tensors.stream import Reader
 
 TOKENS = 16
-# Of a step's largest output. Summing in another order gives about 1e-6.
+# As a share of an operation's largest output. Summing in another order gives about 1e-6.
 TOLERANCE = 5e-4
-_BETWEEN_GELUS = 2e-5  # the two forms differ by less than TOLERANCE
+_GELU_TOLERANCE = 2e-5  # its exact and tanh forms differ by less than TOLERANCE
 
 
 def require_runnable(description: Description) -> None:
+    """Raise an error if the model has a block or a setting that no reference follows."""
     arch = description.arch
     if not isinstance(arch, Decoder):
         raise CkptflowError(
             f"verify=logits covers the decoder families, and this is a {arch.TITLE}. "
             "Use verify=exact."
         )
-    blocks = (each for each in arch.all_blocks() if each not in (Trunk, Mtp, *passes.BLOCKS))
-    if beyond := [*arch.settings_beyond(passes.RUNS), *(each.__name__ for each in blocks)]:
-        raise CkptflowError(f"verify=logits cannot run {' or '.join(beyond)}. Use verify=exact.")
+    followed, missing = set(decoder.SETTINGS), []
+    for block in arch.family.blocks:
+        if reference := BY_BLOCK.get(block):
+            followed.update(reference.settings or block.setting_types())
+        else:
+            missing.append(block.__name__)
+    if unsupported := missing or arch.settings_beyond(followed):
+        raise CkptflowError(
+            f"verify=logits cannot run {' or '.join(unsupported)}. Use verify=exact."
+        )
 
 
-def consumer_of(
+def open_model(
     checkpoint: Checkpoint, reader: Reader, dtype: str = "keep", tick: Tick = no_tick
-) -> Consumer:
-    description = checkpoint.description
-    require_runnable(description)
-    kind = consumer_for(LAYOUTS[description.layout].group, description.arch.settings["model_type"])
-    return kind(checkpoint, dtype, reader, tick)
+) -> StoredModel:
+    require_runnable(checkpoint.description)
+    is_megatron = LAYOUTS[checkpoint.description.layout].group == "megatron"
+    return (MegatronModel if is_megatron else StoredModel)(checkpoint, dtype, reader, tick)
 
 
-def forward(model: Consumer, tokens: Array, positions: Array) -> Array:
-    x = passes.embedded(model, tokens, positions)
-    return model.logits(passes.through(passes.trunk(model, positions), x)[0])
+def forward(model: StoredModel, tokens: Array, positions: Array) -> Array:
+    """Return the logits of one sequence."""
+    forward_pass = ForwardPass(model, tokens, positions)
+    hidden = decoder.run(forward_pass.text_operations(), forward_pass.embed())
+    return forward_pass.logits(hidden[0])
 
 
 def check_logits(
     source: Checkpoint, output: Checkpoint, dtype: str, tick: Tick = no_tick
 ) -> Logits:
     with Reader() as reader, np.errstate(all="ignore"):
-        expected = consumer_of(source, reader, dtype, tick)
-        found = consumer_of(output, reader, "keep", tick)
-        expected.rounds_as_centred = found.centres_delta_norm
-        tokens, positions = _inputs(expected.arch)
-        logits, own = _compare(expected, found, tokens, positions)
-        # The figures say what a cast and the norm's offset cost.
-        offset = expected.centres_delta_norm != found.centres_delta_norm
-        if dtype != "keep" or (offset and expected.arch.delta_key_heads):
-            logits = forward(consumer_of(source, reader, "keep", tick), tokens, positions)
+        expected = open_model(source, reader, dtype, tick)
+        found = open_model(output, reader, "keep", tick)
+        expected.rounds_like = found.layout
+        tokens, positions = _make_inputs(expected.arch)
+        source_logits, output_logits = _compare(
+            ForwardPass(expected, tokens, positions), ForwardPass(found, tokens, positions)
+        )
+        # The source was rounded like the output. The figures must say what that rounding costs.
+        rounds = any(BY_BLOCK[block].rounds_by_layout for block in expected.arch.family.blocks)
+        if dtype != "keep" or (rounds and expected.layout != found.layout):
+            source_logits = forward(open_model(source, reader, "keep", tick), tokens, positions)
         return Logits(
-            largest=float(np.abs(logits).max()),
-            max_difference=float(np.abs(logits - own).max()),
-            same_top_token=float(np.mean(logits.argmax(-1) == own.argmax(-1))),
+            largest=float(np.abs(source_logits).max()),
+            max_difference=float(np.abs(source_logits - output_logits).max()),
+            same_top_token=float(np.mean(source_logits.argmax(-1) == output_logits.argmax(-1))),
         )
 
 
-def _inputs(arch: Decoder) -> tuple[Array, Array]:
+def _make_inputs(arch: Decoder) -> tuple[Array, Array]:
+    """Return the tokens and their positions."""
     random = np.random.default_rng(0)
     tokens = np.append(random.integers(arch.vocab_size, size=TOKENS - 2), [0, arch.vocab_size - 1])
     # Spread over the whole context: a wrong RoPE scaling shows only at a distance.
@@ -78,30 +91,31 @@ def _inputs(arch: Decoder) -> tuple[Array, Array]:
     return tokens, positions % arch.context_length if arch.learned_positions else positions
 
 
-def _compare(
-    expected: Consumer, found: Consumer, tokens: Array, positions: Array
-) -> tuple[Array, Array]:
-    """The logits of both, if all their steps agree."""
-    arch, models = expected.arch, (expected, found)
-    in_mlps = _BETWEEN_GELUS if arch.mlp_activation.startswith("gelu") else TOLERANCE
+def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
+    """Return the logits of both, or raise an error at the first operation on which they differ."""
+    has_gelu = source.model.arch.settings["mlp_activation"].startswith("gelu")
 
-    def in_step(both: Iterable[Iterable[Step]], x: Array, own: Array) -> tuple[Array, Array]:
-        """Each step of the output also gets the source's input, so that noise cannot pile up."""
-        for reference, step in zip(*both, strict=True):
-            wanted = reference.function(x)
-            on_same_input, on_own = np.split(step.function(np.concatenate([x, own])), 2)
-            tolerance = in_mlps if step.name.endswith("MLP") else TOLERANCE
-            _require_close(step.name, wanted, on_same_input, tolerance)
-            x, own = (x + wanted, own + on_own) if step.residual else (wanted, on_own)
-        return x, own
+    def run_both(
+        references: Iterable[Operation], operations: Iterable[Operation], x: Array, y: Array
+    ) -> tuple[Array, Array]:
+        """Run the source on x and the output on y. The output also gets x, to be compared."""
+        for reference, operation in zip(references, operations, strict=True):
+            expected = reference.function(x)
+            on_x, on_y = np.split(operation.function(np.concatenate([x, y])), 2)
+            is_gelu = has_gelu and operation.name.endswith("MLP")
+            _require_close(
+                operation.name, expected, on_x, _GELU_TOLERANCE if is_gelu else TOLERANCE
+            )
+            x, y = (x + expected, y + on_y) if operation.is_residual else (expected, on_y)
+        return x, y
 
-    x, own = (passes.embedded(model, tokens, positions) for model in models)
-    _require_close("the embedding", x, own, TOLERANCE)
-    x, own = in_step((passes.trunk(model, positions) for model in models), x, own)
-    logits = in_step(([Step("the head", model.logits)] for model in models), x, own)
-    for layer in range(arch.num_layers, arch.num_layers + arch.mtp_layers):
-        x, own = in_step((passes.mtp(model, layer, tokens, positions) for model in models), x, own)
-    return logits[0][0], logits[1][0]
+    x, y = source.embed(), output.embed()
+    _require_close("the embedding", x, y, TOLERANCE)
+    x, y = run_both(source.text_operations(), output.text_operations(), x, y)
+    heads = [Operation("the head", source.logits)], [Operation("the head", output.logits)]
+    source_logits, output_logits = run_both(*heads, x, y)
+    run_both(source.mtp_operations(), output.mtp_operations(), x, y)
+    return source_logits[0], output_logits[0]
 
 
 def _require_close(name: str, expected: Array, found: Array, tolerance: float) -> None:

@@ -33,7 +33,7 @@ def cost_of(pairs: list[tuple[Tensor, Tensor]]) -> Offsets | None:
 
 
 def in_words(offsets: Offsets) -> str:
-    what = f"{offsets.tensors:,} of the delta net's norms {'plus' if offsets.by > 0 else 'minus'} 1"
+    what = f"{offsets.tensors:,} norm weights {'plus' if offsets.by > 0 else 'minus'} 1"
     if not offsets.lost:
         return f"{what}, all of whose values would return"
     return (

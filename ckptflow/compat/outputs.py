@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import some
 from ckptflow.families import Decoder, Unsupported
-from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, gguf, hf
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.layouts.hf import rope
 from ckptflow.layouts.megatron import bridge_config, tokenizer_config
+from ckptflow.model.settings import Settings
 from ckptflow.output.manifest import REVISION, Manifest, OutputSettings, settings_of
 from ckptflow.output.outline import Outline
 from ckptflow.source.resolve import GIVEN

@@ -1,13 +1,17 @@
-"""A family lists a model's logical tensors, with named axes, from its architecture."""
+"""A family builds a model's components from its settings, and says how transformers names them."""
 
-from ckptflow.families.base import Architecture
+from ckptflow.families import built_in
 from ckptflow.families.clip import Clip
 from ckptflow.families.codegeex import CodeGeeX
-from ckptflow.families.decoder.architecture import Decoder
-from ckptflow.families.opaque import Unsupported
+from ckptflow.families.decoder import Decoder
+from ckptflow.families.registry import register_families
+from ckptflow.families.unsupported import Unsupported
+from ckptflow.model.architecture import Architecture
 
 __all__ = ["ARCHITECTURES", "Clip", "CodeGeeX", "Decoder", "Unsupported"]
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     each.category: each for each in (Decoder, Clip, CodeGeeX, Unsupported)
 }
+
+register_families(built_in.list_families())

@@ -1,22 +1,27 @@
-"""CLIP with a ViT: a vision tower, and optionally its last norm, the projections and the text."""
+"""CLIP with a ViT: a vision encoder, and maybe its last norm, projections and text encoder."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
-from ckptflow.families.base import (
-    Architecture,
-    Kind,
+from ckptflow.blocks.classic import ClassicAttention, ClassicMlp, layer_norm_tensors
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import Block, TensorSpec
+from ckptflow.model.component import Component
+from ckptflow.model.rule import TEXT
+from ckptflow.model.settings import (
+    NOT_A_SETTING,
+    Count,
+    CountOrZero,
     Positive,
-    Repeats,
-    RepeatsOrZero,
     Settings,
     Size,
     SizeOrZero,
-    kinds,
 )
 
-# With these values, a model is the bare vision tower that Megatron keeps.
+VISION, SIMILARITY = "vision", "similarity"  # its components, besides the text encoder
+# With these values, a model is the bare vision encoder that Megatron keeps.
 VISION_ENCODER_ONLY: Settings = {
     "post_norm": False,
     "embed_size": 0,
@@ -27,55 +32,65 @@ VISION_ENCODER_ONLY: Settings = {
     "vocab_size": 0,
     "context_length": 0,
 }
+_SIZES_OF_EACH_ENCODER = ("num_layers", "hidden_size", "ffn_size", "num_heads")
 
 
-def _norm(name: str, width: str) -> dict[str, str]:
-    return {name: width, f"{name}_bias": width}
+class _VisionEnds(Block):
+    """What comes before and after the vision encoder's layers."""
 
-
-def _block(width: str, ffn: str) -> dict[str, str]:
-    linears = dict.fromkeys("qkvo", (width, width)) | {"up": (ffn, width), "down": (width, ffn)}
-    return {
-        **_norm("attention_norm", width),
-        **_norm("mlp_norm", width),
-        **{name: " ".join(axes) for name, axes in linears.items()},
-        **{f"{name}_bias": axes[0] for name, axes in linears.items()},
+    TENSORS = {
+        "class_token": TensorSpec("hidden_size"),
+        "patches": TensorSpec("hidden_size", "channels", "patch_size", "patch_size"),
+        "positions": TensorSpec("positions", "hidden_size"),
+        **layer_norm_tensors("pre_norm"),
+        **layer_norm_tensors("post_norm", when="post_norm"),
+        "projection": TensorSpec("embed_size", "hidden_size", when="embed_size"),
     }
 
+    patch_size: Size
+    image_size: Size
+    channels: Size
+    post_norm: bool
+    embed_size: SizeOrZero
 
-_VISION = {
-    "class_token": "hidden_size",
-    "patches": "hidden_size channels patch_size patch_size",
-    "positions": "positions hidden_size",
-    **_norm("pre_norm", "hidden_size"),
-}
-_TEXT = {
-    "embed": "vocab_size text_hidden_size",
-    "positions": "context_length text_hidden_size",
-    **_norm("final_norm", "text_hidden_size"),
-    "projection": "embed_size text_hidden_size",
-}
-_TEXT_BLOCK = _block("text_hidden_size", "text_ffn_size")
+    @property
+    def positions(self) -> int:
+        return (self.image_size // self.patch_size) ** 2 + 1
+
+
+class _TextEnds(Block):
+    """What comes before and after the text encoder's layers."""
+
+    TENSORS = {
+        "embed": TensorSpec("vocab_size", "hidden_size"),
+        "positions": TensorSpec("context_length", "hidden_size"),
+        **layer_norm_tensors("final_norm"),
+        "projection": TensorSpec("embed_size", "hidden_size"),
+    }
+
+    vocab_size: SizeOrZero
+    context_length: SizeOrZero
+    embed_size: SizeOrZero
+
+
+class _LogitScale(Block):
+    TENSORS = {"logit_scale": TensorSpec()}
+
+
+def _build_encoder(ends: type[Block], settings: Settings, prefix: str) -> Component:
+    layer = ClassicAttention.from_settings(settings), ClassicMlp.from_settings(settings)
+    return Component((ends.from_settings(settings),), (layer,) * settings["num_layers"], prefix)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip(Architecture):
     TITLE: ClassVar[str] = "CLIP model"
-    KINDS: ClassVar[dict[str, Kind]] = {
-        **kinds("vision.", _VISION),
-        **kinds("vision.layers.{layer}.", _block("hidden_size", "ffn_size")),
-        **kinds("vision.", _norm("post_norm", "hidden_size"), "post_norm"),
-        **kinds("vision.", {"projection": "embed_size hidden_size"}, "embed_size"),
-        **kinds("text.", _TEXT, "text_num_layers", alias="text_"),
-        **kinds("text.layers.{text_layer}.", _TEXT_BLOCK, "text_num_layers", alias="text_"),
-        **kinds("", {"logit_scale": ""}, "text_num_layers"),
-    }
 
-    category: str = "clip"
-    num_layers: Repeats
+    category: str = field(default="clip", metadata=NOT_A_SETTING)
+    num_layers: Count
     hidden_size: Size
     ffn_size: Size
-    num_heads: Repeats
+    num_heads: Count
     patch_size: Size
     image_size: Size
     channels: Size = 3
@@ -83,42 +98,51 @@ class Clip(Architecture):
     norm_eps: Positive
     post_norm: bool = False
     embed_size: SizeOrZero = 0
-    text_num_layers: RepeatsOrZero = 0
+    text_num_layers: CountOrZero = 0
     text_hidden_size: SizeOrZero = 0
     text_ffn_size: SizeOrZero = 0
-    text_num_heads: RepeatsOrZero = 0
+    text_num_heads: CountOrZero = 0
     vocab_size: SizeOrZero = 0
     context_length: SizeOrZero = 0
 
     def __post_init__(self) -> None:
-        towers = [(self.hidden_size, self.num_heads)]
-        towers += [(self.text_hidden_size, self.text_num_heads)] if self.text_num_layers else []
-        for width, heads in towers:
-            if not heads or width % heads:
-                raise ValueError(f"{heads} heads do not divide a width of {width}")
+        for block in self.distinct_blocks():
+            block.check()
 
     @classmethod
-    def derive(cls, settings: Settings) -> Settings:
+    def derive_settings(cls, settings: Settings) -> Settings:
         if settings.get("positions") and settings.get("patch_size"):
             return {"image_size": math.isqrt(settings["positions"] - 1) * settings["patch_size"]}
         return {}
 
-    @property
-    def positions(self) -> int:
-        return (self.image_size // self.patch_size) ** 2 + 1
+    @classmethod
+    def block_classes(cls, component: str) -> Collection[type[Block]]:
+        ends = {VISION: _VisionEnds, TEXT: _TextEnds, SIMILARITY: _LogitScale}[component]
+        return ends, ClassicAttention, ClassicMlp
 
-    @property
-    def num_kv_heads(self) -> int:
-        return self.num_heads
+    @classmethod
+    def setting_name(cls, component: str, attribute: str) -> str:
+        is_text_size = component == TEXT and attribute in _SIZES_OF_EACH_ENCODER
+        return f"text_{attribute}" if is_text_size else attribute
 
-    def tower(self) -> Self:
+    def build_components(self) -> dict[str, Component]:
+        settings = self.settings
+        components = {VISION: _build_encoder(_VisionEnds, settings, "vision.")}
+        if self.text_num_layers:
+            text_sizes = {name: settings[f"text_{name}"] for name in _SIZES_OF_EACH_ENCODER}
+            components[TEXT] = _build_encoder(_TextEnds, settings | text_sizes, "text.")
+            components[SIMILARITY] = Component((_LogitScale.from_settings(settings),))
+        return components
+
+    def vision_encoder_alone(self) -> Self:
         return replace(self, **VISION_ENCODER_ONLY)
 
-    def split_counts(self) -> dict[str, int]:
+    def tp_dimensions(self) -> dict[str, int]:
+        """Only the vision encoder is ever split."""
         return {"attention heads": self.num_heads, "MLP rows": self.ffn_size}
 
     def summary(self) -> str:
         return (
-            f"CLIP {'ViT' if self.text_num_layers else 'vision tower'}, {self.num_layers} layers, "
-            f"width {self.hidden_size}, {self.num_heads} heads, patch {self.patch_size}"
+            f"CLIP {'ViT' if self.text_num_layers else 'vision encoder'}, {self.num_layers} layers, "
+            f"hidden size {self.hidden_size}, {self.num_heads} heads, patch {self.patch_size}"
         )

@@ -1,58 +1,68 @@
 """CodeGeeX: a GPT with learned positions, a top query layer, and the embedding as its head."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ckptflow.families.base import Architecture, Kind, Repeats, Settings, Size, kinds
+from ckptflow.blocks.classic import ClassicAttention, ClassicMlp, layer_norm_tensors
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import Block, TensorSpec
+from ckptflow.model.component import Component
+from ckptflow.model.rule import TEXT
+from ckptflow.model.settings import NOT_A_SETTING, Count, Settings, Size
 
-_BLOCK = {
-    **dict.fromkeys(("attention_norm", "attention_norm_bias"), "hidden_size"),
-    **dict.fromkeys("qkvo", "hidden_size hidden_size"),
-    **dict.fromkeys(("q_bias", "k_bias", "v_bias", "o_bias"), "hidden_size"),
-    **dict.fromkeys(("mlp_norm", "mlp_norm_bias"), "hidden_size"),
-    "up": "ffn_size hidden_size",
-    "up_bias": "ffn_size",
-    "down": "hidden_size ffn_size",
-    "down_bias": "hidden_size",
-}
-_OUTER = {
-    "embed": "vocab_size hidden_size",
-    "positions": "context_length hidden_size",
-    "top_positions": "context_length hidden_size",
-    "final_norm": "hidden_size",
-    "final_norm_bias": "hidden_size",
-}
+TOP = "top"  # the component with the top query layer
+
+
+class _Embeddings(Block):
+    TENSORS = {
+        "embed": TensorSpec("vocab_size", "hidden_size"),
+        "positions": TensorSpec("context_length", "hidden_size"),
+        "top_positions": TensorSpec("context_length", "hidden_size"),
+        **layer_norm_tensors("final_norm"),
+    }
+
+    vocab_size: Size
+    context_length: Size
+
+    def tp_dimensions(self) -> dict[str, int]:
+        return {"tokens": self.vocab_size, "positions": self.context_length}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CodeGeeX(Architecture):
     TITLE: ClassVar[str] = "CodeGeeX model"
-    KINDS: ClassVar[dict[str, Kind]] = {
-        **kinds("", _OUTER),
-        **kinds("layers.{layer}.", _BLOCK),
-        **kinds("top.", _BLOCK, alias="top_"),
-    }
-    PLACEHOLDERS: ClassVar[Settings] = {"num_heads": 1}
 
-    category: str = "codegeex"
-    num_layers: Repeats  # without the top query layer
+    category: str = field(default="codegeex", metadata=NOT_A_SETTING)
+    num_layers: Count  # without the top query layer
     hidden_size: Size
     ffn_size: Size
-    num_heads: Repeats
+    num_heads: Count
     vocab_size: Size
     context_length: Size
 
     def __post_init__(self) -> None:
-        if self.hidden_size % self.num_heads:
-            raise ValueError(f"{self.num_heads} heads do not divide a width of {self.hidden_size}")
+        for block in self.distinct_blocks():
+            block.check()
 
-    def split_counts(self) -> dict[str, int]:
+    @classmethod
+    def placeholders_for(cls, settings: Settings) -> Settings:
+        return {"num_heads": 1}
+
+    @classmethod
+    def block_classes(cls, component: str) -> Collection[type[Block]]:
+        return _Embeddings, ClassicAttention, ClassicMlp
+
+    def build_components(self) -> dict[str, Component]:
+        settings = self.settings
+        layer = ClassicAttention.from_settings(settings), ClassicMlp.from_settings(settings)
         return {
-            "attention heads": self.num_heads,
-            "MLP rows": self.ffn_size,
-            "tokens": self.vocab_size,
-            "positions": self.context_length,
+            TEXT: Component((_Embeddings.from_settings(settings),), (layer,) * self.num_layers),
+            TOP: Component(layer, prefix="top."),
         }
 
+    def tp_dimensions(self) -> dict[str, int]:
+        return {"attention heads": self.num_heads} | super().tp_dimensions()
+
     def summary(self) -> str:
-        return f"CodeGeeX, {self.num_layers} + 1 layers, width {self.hidden_size}"
+        return f"CodeGeeX, {self.num_layers} + 1 layers, hidden size {self.hidden_size}"

@@ -1,4 +1,4 @@
-"""What a layout must say, and the checks that all layouts share."""
+"""What a layout must define, and the checks that all layouts share."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.base import FileSpec, Item
-from ckptflow.families.base import Architecture, Settings
 from ckptflow.layouts.checkpoint import (
     Description,
     ExtraFile,
@@ -19,7 +18,11 @@ from ckptflow.layouts.checkpoint import (
     StoredTensors,
     UnknownSetting,
 )
-from ckptflow.layouts.table import Entry, Table, expand, unranked
+from ckptflow.layouts.table import Entry, expand, place_in_one_file
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import Block
+from ckptflow.model.rule import Rules, Table
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, interned
 
@@ -56,20 +59,21 @@ class ParsedFiles(Struct, kw_only=True):
     stored: StoredTensors
     measured: Settings = {}  # from the tensors' shapes
     settings: Settings = {}  # from the config
-    config: str = "the files"  # its name
+    config: str = "the files"  # the config's name
     implied: Settings = {}  # what the format or its loader takes, where the config is silent
-    defaults: Settings = {}  # fair guesses at facts that the files do not state
-    placeholders: Settings = {}  # as ``Architecture.PLACEHOLDERS``
-    assumptions_by_setting: dict[str, str] = {}  # as ``Architecture.taken_for_granted``
+    defaults: Settings = {}  # fair guesses at settings that the files lack
+    placeholders: Settings = {}  # as from ``Architecture.placeholders_for``
+    assumptions_by_setting: dict[str, str] = {}  # as from ``Architecture.assumptions_about``
     # A warning for each setting that the files may record wrongly. source.override silences it.
     doubtful_settings: dict[str, str] = {}
     unknown_settings: list[UnknownSetting] = []
     vocabulary: PaddedVocabulary | None = None
     options: Options = field(default_factory=Options)
-    hf_config: dict[str, Any] = {}
+    hf_config: dict[str, Any] = {}  # the keys of config.json that are no settings
     whole_config: dict[str, Any] = {}  # config.json with every key, for a supported architecture
-    parts: dict[str, list[tuple[str, str]]] = {}  # the ranks and keys of what source.skip can name
-    renamed: bool = False  # these two are as in ``Checkpoint``
+    # The ranks and keys of each component that source.skip can name.
+    components: dict[str, list[tuple[str, str]]] = {}
+    renamed: bool = False  # this and the next are as in ``Checkpoint``
     replicas: list[Replica] = []
     extras: bytes = b""
     unsupported_reason: str = ""
@@ -90,29 +94,33 @@ class Package(Struct):
 class Layout:
     name: ClassVar[str]
     group: ClassVar[str]  # the value of ``source=`` that covers it
-    architectures: ClassVar[tuple[type[Architecture], ...]]
+    architectures: ClassVar[tuple[type[Architecture], ...]]  # that it can be written with
     option_names: ClassVar[tuple[str, ...]] = ()  # the options that a user may set
     rotary: ClassVar[RotaryOrder] = "halves"
     latent_norm_eps: ClassVar[float | None] = None  # if its loader has one of its own for these
     default_dtype: ClassVar[str] = "keep"
     launch_label: ClassVar[str] = "Launch with"
-    # The facts that its files state, as ``name`` or ``name=value``, and those that they cannot
-    # state and ckptflow.json keeps. A model with any other fact that is not neutral is refused.
+    # The settings that its files store, as ``name`` or ``name=value``, and those that only
+    # ckptflow.json keeps. A model with any other setting that is not neutral is refused.
     supported_settings: ClassVar[frozenset[str]] = frozenset()
     sidecar_settings: ClassVar[frozenset[str]] = frozenset()
+    # The blocks that its loader computes in a decoder's layers. With None, each block's mapping says.
+    layer_blocks: ClassVar[tuple[type[Block], ...] | None] = ()
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        # A fact that is listed by its values is allowed with those alone.
-        return self.supported_settings | (
-            self.sidecar_settings - {each.partition("=")[0] for each in self.supported_settings}
-        )
+        # A setting that is listed by its values is allowed with those alone.
+        listed = {setting.partition("=")[0] for setting in self.supported_settings}
+        return self.supported_settings | (self.sidecar_settings - listed)
 
     def table(self, arch: Any, options: Options) -> Table:
         raise NotImplementedError
 
+    def rules(self, arch: Any, options: Options) -> Rules:
+        return list(self.table(arch, options).items())
+
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
-        return expand(self.table(arch, options), arch, options, unranked)
+        return expand(self.rules(arch, options), arch, options, place_in_one_file)
 
     def rotary_order(self, arch: Any) -> RotaryOrder:
         return self.rotary
@@ -136,15 +144,15 @@ class Layout:
         return self.find(file.parent) == [file]
 
     def recognizes(self, keys: Collection[str]) -> bool:
-        """Whether a lone file with these keys is in this layout."""
+        """Return whether a lone file with these keys is in this layout."""
         return False
 
     def root(self, path: Place) -> Place:
-        """The folder of the config and side files that go with a source path."""
+        """Return the folder with the config and tokenizer files of a source path."""
         return path if path.is_dir() else path.parent
 
     def markers(self, files: list[Place]) -> list[Place]:
-        """Other files that belong to the format, and so are not left behind."""
+        """Return the format's other files, so that they are not reported as not copied."""
         return []
 
     def companions(self, files: list[Place], root: Place) -> Companions:
@@ -156,24 +164,24 @@ class Layout:
 
     # Writing
 
-    def kept(self, arch: Architecture) -> Architecture:
-        """The part of a model that this layout has room for."""
+    def select_components(self, arch: Architecture) -> Architecture:
+        """Return the architecture without the components that this layout has no place for."""
         return arch
 
     def unsupported_values(self, arch: Any) -> Iterable[str]:
-        """Values that this layout cannot state, of facts that it can."""
+        """Describe each value that this layout cannot store, of settings that it supports."""
         return ()
 
-    def extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
-        """Those that its loader can bear."""
+    def supported_extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
+        """Return the tokenizer and config files that this layout's loader can use."""
         return files
 
     def optional_settings(self, options: Options) -> frozenset[str]:
-        """Facts that may stay unstated when writing."""
+        """Return the settings that need not be known to write this layout."""
         return frozenset()
 
     def tp_problem(self, arch: Any, options: Options) -> str | None:
-        return undivided(arch.split_counts(), options.tp)
+        return find_undivided(arch.tp_dimensions(), options.tp)
 
     def ep_problem(self, arch: Any, options: Options) -> str | None:
         experts = getattr(arch, "num_experts", 0)
@@ -181,14 +189,15 @@ class Layout:
         return None if fits else f"does not divide the {experts} experts"
 
     def complete_options(self, arch: Any, options: Options) -> Options:
-        """A target's options with the derived ones filled in."""
+        """Return a target's options with the derived ones filled in."""
         return options
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         raise NotImplementedError
 
 
-def undivided(counts: Mapping[str, int], tp: int) -> str | None:
+def find_undivided(counts: Mapping[str, int], tp: int) -> str | None:
+    """Describe the first size that TP does not divide."""
     return next((f"does not divide the {n} {what}" for what, n in counts.items() if n % tp), None)
 
 
@@ -197,7 +206,7 @@ def one_file(name: str, container: str, items: Items, **more: Any) -> WeightFile
 
 
 def by_file(items: Items) -> dict[str, Items]:
-    """Items by rank file, with keys nested at each slash."""
+    """Group the items by rank file, with keys nested at each slash."""
     files: dict[str, Items] = {}
     for entry, item in items:
         nested = interned(replace(item, key=tuple(entry.key.split("/"))))
@@ -206,13 +215,13 @@ def by_file(items: Items) -> dict[str, Items]:
 
 
 def existing(folder: Place, *names: str) -> list[Place]:
-    """The first of these files that is there, even as a broken link."""
+    """Return the first of these files that is there, even as a broken link, in a list."""
     paths = (folder / name for name in names)
     return next(([path] for path in paths if path.exists()), [])
 
 
 def numbered(folder: Place, name: str) -> list[Place]:
-    """The files ``name.format(0)``, ``name.format(1)``..., which must have no gap."""
+    """Return the files ``name.format(0)``, ``name.format(1)``..., which must have no gap."""
     before, after = re.split(r"{.*}", name)
     pattern = re.compile(re.escape(before) + r"(\d{1,4})" + re.escape(after))
     present = [int(m[1]) for path in folder.iterdir() if (m := pattern.fullmatch(path.name))]
@@ -229,7 +238,7 @@ def require_files(folder: Place, paths: Iterable[Place]) -> None:
 
 
 def require_ranks(files: list[Place], expected: int) -> None:
-    """For rank files whose shapes show how many there should be."""
+    """Raise an error unless there are as many rank files as their shapes call for."""
     if expected != len(files):
         raise CkptflowError(
             f"{files[0]} is one of {expected} shards, but {len(files)} were found. Set source.path "
@@ -238,7 +247,7 @@ def require_ranks(files: list[Place], expected: int) -> None:
 
 
 def main_dtype(items: Items) -> str:
-    """The dtype of most of the bytes."""
+    """Return the dtype of most of the bytes."""
     sizes: dict[str, int] = {}
     for _, item in items:
         sizes[item.dtype] = sizes.get(item.dtype, 0) + item.nbytes

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.base import Architecture
+from ckptflow.model.architecture import Architecture
 from ckptflow.storage import Stamp
 from ckptflow.tensors.recipes import Tensor
 
@@ -127,7 +127,7 @@ class Description(Struct, frozen=True, kw_only=True):
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     computed: Computations = Computations()
-    has_vision_encoder: bool = False  # a vision tower, beside the architecture's own tensors
+    has_vision_encoder: bool = False  # a vision encoder, beside the architecture's own tensors
     skipped: list[str] = []  # the parts that source.skip left out, in words
     unsupported_reason: str = ""  # why, for a model of no known family
     completeness_unchecked: str = ""  # why nothing shows that the tensors are a whole model

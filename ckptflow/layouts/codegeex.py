@@ -7,8 +7,7 @@ from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten
 from ckptflow.containers.unpickling import unpickle
-from ckptflow.families.base import Settings
-from ckptflow.families.codegeex import CodeGeeX
+from ckptflow.families.codegeex import TOP, CodeGeeX
 from ckptflow.layouts.base import (
     Items,
     Layout,
@@ -20,20 +19,11 @@ from ckptflow.layouts.base import (
     require_ranks,
 )
 from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.layouts.measuring import measure
 from ckptflow.layouts.megatron.folders import TRACKER
-from ckptflow.layouts.table import (
-    COLUMNS,
-    ROWS,
-    Entry,
-    Rule,
-    Table,
-    aliased,
-    by_rank,
-    expand,
-    measure,
-    table,
-    with_biases,
-)
+from ckptflow.layouts.table import Entry, expand, place_by_tensor_rank
+from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, in_component, table, with_biases
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import check_nesting, read_text
 
@@ -60,7 +50,7 @@ _OUTER = {
 TABLE = {
     **table(_MODEL, _OUTER),
     **table(_MODEL + "transformer/layers.{layer}.", _BLOCK),
-    **table(_MODEL + "transformer/topQueryLayer.", aliased("top_", _BLOCK)),
+    **in_component(TOP, _BLOCK, _MODEL + "transformer/topQueryLayer."),
 }
 
 
@@ -78,7 +68,7 @@ class CodeGeeXLayout(Layout):
         return TABLE
 
     def entries(self, arch: CodeGeeX, options: Options) -> Iterable[Entry]:
-        return expand(TABLE, arch, options, by_rank(FILE))
+        return expand(self.rules(arch, options), arch, options, place_by_tensor_rank(FILE))
 
     def find(self, folder: Place) -> list[Place]:
         if (folder / TRACKER).is_file():
@@ -108,7 +98,7 @@ class CodeGeeXLayout(Layout):
             measured=measure(TABLE, CodeGeeX, ranks[0], len(files)),
             options=Options(tp=len(files)),
             extras=pickling.dumps(plain),
-            notes=[f"Passed over {some(dropped)}: not plain values."] if dropped else [],
+            notes=[f"Skipped {some(dropped)}: not plain values."] if dropped else [],
         )
 
     def optional_settings(self, options: Options) -> frozenset[str]:

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Layout,
@@ -16,24 +17,18 @@ from ckptflow.layouts.base import (
     ParsedFiles,
     by_file,
     existing,
+    find_undivided,
     numbered,
     one_file,
     require_ranks,
-    undivided,
 )
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
-from ckptflow.layouts.configs import as_config, format_setting, pick_settings, unknown_settings
-from ckptflow.layouts.table import (
-    COLUMNS,
-    ROWS,
-    Entry,
-    Rule,
-    Table,
-    by_rank,
-    expand,
-    measure,
-    table,
-)
+from ckptflow.layouts.configs import unknown_settings
+from ckptflow.layouts.measuring import measure
+from ckptflow.layouts.table import Entry, expand, place_by_tensor_rank
+from ckptflow.model.config import as_config, format_setting, pick_settings
+from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, table
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor
@@ -109,7 +104,7 @@ def read_params(root: Place) -> dict[str, Any]:
 
 
 def params_settings(params: dict[str, Any], root: Place) -> Settings:
-    """What Meta's and Mistral's params.json state alike."""
+    """Return the settings that Meta's and Mistral's params.json store alike."""
     settings = pick_settings(params, KEYS | _SCALING_KEYS | {"tied_embeddings": "tied_embeddings"})
     if params.get("use_scaled_rope"):
         settings["rope_type"] = "llama3"
@@ -136,15 +131,18 @@ def unknown_params(params: dict[str, Any]) -> list[UnknownSetting]:
     return unknown_settings(params, _KNOWN, PARAMS)
 
 
-def fixed_head_size(arch: Decoder) -> Iterator[str]:
-    if arch.q_size != arch.hidden_size:
-        yield f"head_dim={arch.head_dim}, which is not hidden_size / num_heads"
+def describe_unusual_head_dim(arch: Decoder) -> Iterator[str]:
+    """Meta's code and MindFormers take the head size to be hidden_size / num_heads."""
+    head_dim = arch.settings["head_dim"]
+    if head_dim * arch.settings["num_heads"] != arch.hidden_size:
+        yield f"head_dim={head_dim}, which is not hidden_size / num_heads"
 
 
 class Meta(Layout):
     name = "meta"
     group = "meta"
     architectures = (Decoder,)
+    layer_blocks = (Attention, GatedMlp)
     option_names: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
     rotary = "pairs"
     supported_settings = frozenset({*KEYS, "head_dim", "ffn_size", "rope_type=llama3"})
@@ -158,7 +156,9 @@ class Meta(Layout):
         return TABLE | {EMBEDDING: Rule("embed", axis)}
 
     def entries(self, arch: Decoder, options: Options) -> Iterable[Entry]:
-        return expand(self.table(arch, options), arch, options, by_rank(self.file_name))
+        return expand(
+            self.rules(arch, options), arch, options, place_by_tensor_rank(self.file_name)
+        )
 
     def find(self, folder: Place) -> list[Place]:
         return numbered(folder, self.file_name)
@@ -191,38 +191,38 @@ class Meta(Layout):
         )
 
     def unsupported_values(self, arch: Decoder) -> Iterator[str]:
-        yield from fixed_head_size(arch)
-        if arch.rope_type == "llama3" and arch.rope_factor not in (8, 32):
-            yield f"rope_factor={arch.rope_factor:g}"
+        yield from describe_unusual_head_dim(arch)
+        if arch.rope.rope_type == "llama3" and arch.rope.rope_factor not in (8, 32):
+            yield f"rope_factor={arch.rope.rope_factor:g}"
 
     def tp_problem(self, arch: Decoder, options: Options) -> str | None:
-        counts = arch.split_counts() | {"tokens": arch.vocab_size}
-        if options.tp % arch.num_kv_heads:
-            counts["KV heads"] = arch.num_kv_heads
-        return undivided(counts, options.tp)
+        counts = arch.tp_dimensions() | {"tokens": arch.vocab_size}
+        if options.tp % arch.settings["num_kv_heads"]:
+            counts["KV heads"] = arch.settings["num_kv_heads"]
+        return find_undivided(counts, options.tp)
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
-        older = arch.rope_theta in (1e4, 1e6) and arch.rope_type == "default"
+        older = arch.rope.rope_theta in (1e4, 1e6) and arch.rope.rope_type == "default"
         usual = "width" if older and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
         return replace(
             options,
             embedding_split=(options.embedding_split or usual) if options.tp > 1 else None,
-            kv_copies=max(options.tp // arch.num_kv_heads, 1),
+            kv_copies=max(options.tp // arch.settings["num_kv_heads"], 1),
         )
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        params = as_config(arch, KEYS) | ffn_params(arch)
+        params = as_config(arch.settings, KEYS) | ffn_params(arch)
         params["n_kv_heads"] *= options.kv_copies
-        if params["n_kv_heads"] == arch.num_heads:
+        if params["n_kv_heads"] == arch.settings["num_heads"]:
             del params["n_kv_heads"]
         warnings = []
-        if arch.rope_type == "llama3":
+        if arch.rope.rope_type == "llama3":
             params["use_scaled_rope"] = True
-            if arch.rope_factor != 8:
+            if arch.rope.rope_factor != 8:
                 warnings.append(
-                    f"params.json cannot state the RoPE factor {arch.rope_factor:g}, and Meta's "
+                    f"params.json cannot store the RoPE factor {arch.rope.rope_factor:g}, and Meta's "
                     "code uses 8, as it does for Meta's own Llama 3.2. ckptflow.json keeps it."
                 )
         weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
@@ -265,10 +265,10 @@ def _usual_context(settings: Settings) -> int:
 
 
 def ffn_params(arch: Decoder) -> dict[str, Any]:
-    """Values from which Meta's formula gives the MLP's width back."""
-    base = 8 * arch.hidden_size // 3
-    if -(-base // 256) * 256 == arch.ffn_size:
+    """Return the values from which Meta's formula gives the MLP's size back."""
+    base, ffn_size = 8 * arch.hidden_size // 3, arch.settings["ffn_size"]
+    if -(-base // 256) * 256 == ffn_size:
         return {"multiple_of": 256}
-    if arch.ffn_size >= base:
-        return {"multiple_of": arch.ffn_size}
-    return {"multiple_of": arch.ffn_size, "ffn_dim_multiplier": (arch.ffn_size + 0.5) / base}
+    if ffn_size >= base:
+        return {"multiple_of": ffn_size}
+    return {"multiple_of": ffn_size, "ffn_dim_multiplier": (ffn_size + 0.5) / base}

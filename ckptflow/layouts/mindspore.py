@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import (
     Items,
@@ -17,9 +18,12 @@ from ckptflow.layouts.base import (
     one_file,
 )
 from ckptflow.layouts.checkpoint import Description, Options
-from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
+from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf.rope import LLAMA3_KEYS
-from ckptflow.layouts.table import Table, measure, table
+from ckptflow.layouts.measuring import measure
+from ckptflow.model.config import as_config, get_typed, pick_settings
+from ckptflow.model.rule import Table, table
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 
@@ -64,6 +68,7 @@ class MindSpore(Layout):
     name = "mindspore"
     group = "mindspore"
     architectures = (Decoder,)
+    layer_blocks = (Attention, GatedMlp)
     supported_settings = frozenset({*KEYS, *LLAMA3_KEYS, "head_dim", "rope_type=llama3"})
     sidecar_settings = frozenset({"model_type", "tied_embeddings"})
 
@@ -110,17 +115,20 @@ class MindSpore(Layout):
         )
 
     def unsupported_values(self, arch: Decoder) -> Iterator[str]:
-        return meta.fixed_head_size(arch)
+        return meta.describe_unusual_head_dim(arch)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
         # Left out, these would be float16 and LLaMA 1's token ids.
-        config = as_config(arch, KEYS) | pick_settings(
+        config = as_config(arch.settings, KEYS) | pick_settings(
             description.attachments.hf_config, _TOKEN_IDS
         )
         config |= dict.fromkeys(("param_init_type", "compute_dtype"), main_dtype(items))
-        if arch.rope_type == "llama3":
-            config |= {"extend_method": "LLAMA3", "scaling_factor": as_config(arch, LLAMA3_KEYS)}
+        if arch.rope.rope_type == "llama3":
+            config |= {
+                "extend_method": "LLAMA3",
+                "scaling_factor": as_config(arch.settings, LLAMA3_KEYS),
+            }
         weights = [one_file(FILE, "mindspore", items)]
         return Package(weights, {CONFIG: json_bytes(config)}, notes=[_PADDING_NOTE])

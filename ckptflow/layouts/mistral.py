@@ -1,14 +1,19 @@
 """Mistral's own layout: Meta's names and rotary order, with explicit sizes."""
 
+from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.experts import Experts
+from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, ExtraFile, Options
-from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
+from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf import shards
-from ckptflow.layouts.table import Table, measure, table
+from ckptflow.layouts.measuring import measure
+from ckptflow.model.config import as_config, get_typed, pick_settings
+from ckptflow.model.rule import Table, table
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes
 
@@ -18,9 +23,9 @@ TABLE = meta.TABLE | table(
     "layers.{layer}.feed_forward.",
     {
         "gate.weight": "router",
-        "experts.{expert}.w1.weight": "expert_gate",
-        "experts.{expert}.w3.weight": "expert_up",
-        "experts.{expert}.w2.weight": "expert_down",
+        "experts.{expert}.w1.weight": "experts.{expert}.gate",
+        "experts.{expert}.w3.weight": "experts.{expert}.up",
+        "experts.{expert}.w2.weight": "experts.{expert}.down",
     },
 )
 KEYS = meta.KEYS | {"head_dim": "head_dim", "ffn_size": "hidden_dim"}
@@ -31,6 +36,7 @@ class Mistral(Layout):
     name = "mistral"
     group = "meta"
     architectures = (Decoder,)
+    layer_blocks = (Attention, GatedMlp, Experts)
     rotary = "pairs"
     supported_settings = frozenset({*KEYS, *MOE_KEYS, "sliding_window", "context_length"})
     sidecar_settings = frozenset({"model_type", "tied_embeddings"})
@@ -79,16 +85,16 @@ class Mistral(Layout):
             notes=notes,
         )
 
-    def extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
+    def supported_extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
         """Mistral's loader insists on finding one tokenizer."""
         return {name: file for name, file in files.items() if not file.renamed}
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        params = as_config(arch, KEYS) | {"max_position_embeddings": arch.context_length}
-        if arch.sliding_window:
-            params["sliding_window"] = arch.sliding_window
+        params = as_config(arch.settings, KEYS) | {"max_position_embeddings": arch.context_length}
+        if window := arch.settings["sliding_window"]:
+            params["sliding_window"] = window
         if arch.num_experts:
-            params["moe"] = as_config(arch, MOE_KEYS)
+            params["moe"] = as_config(arch.settings, MOE_KEYS)
         return Package([one_file(FILE, "safetensors", items)], {meta.PARAMS: json_bytes(params)})

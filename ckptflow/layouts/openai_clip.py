@@ -6,12 +6,14 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
-from ckptflow.families.base import Settings
-from ckptflow.families.clip import Clip
+from ckptflow.families.clip import SIMILARITY, VISION, Clip
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
-from ckptflow.layouts.configs import format_setting, get_typed, unknown_settings
-from ckptflow.layouts.table import Rule, Table, aliased, measure, table, with_biases
+from ckptflow.layouts.configs import unknown_settings
+from ckptflow.layouts.measuring import measure
+from ckptflow.model.config import format_setting, get_typed
+from ckptflow.model.rule import TEXT, Rule, Table, in_component, with_biases
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 
@@ -19,7 +21,7 @@ FILE, CONFIG = "open_clip_pytorch_model.bin", "open_clip_config.json"
 _BLOCK = with_biases(
     {
         "ln_1.weight": Rule("attention_norm"),
-        "attn.in_proj_weight": Rule("q k v"),
+        "attn.in_proj_weight": Rule(("q", "k", "v")),
         "attn.out_proj.weight": Rule("o"),
         "ln_2.weight": Rule("mlp_norm"),
         "mlp.c_fc.weight": Rule("up"),
@@ -27,22 +29,22 @@ _BLOCK = with_biases(
     }
 )
 _NORMS = {
-    "visual.ln_pre.weight": "pre_norm",
-    "visual.ln_post.weight": "post_norm",
-    "ln_final.weight": "text_final_norm",
+    "visual.ln_pre.weight": Rule("pre_norm", component=VISION),
+    "visual.ln_post.weight": Rule("post_norm", component=VISION),
+    "ln_final.weight": Rule("final_norm", component=TEXT),
 }
 TABLE = {
-    "visual.class_embedding": Rule("class_token"),
-    "visual.conv1.weight": Rule("patches"),
-    "visual.positional_embedding": Rule("positions"),
-    "visual.proj": Rule("projection", transposed=True),
-    "token_embedding.weight": Rule("text_embed"),
-    "positional_embedding": Rule("text_positions"),
-    "text_projection": Rule("text_projection", transposed=True),
-    "logit_scale": Rule("logit_scale"),
-    **with_biases(table("", _NORMS)),
-    **table("visual.transformer.resblocks.{layer}.", _BLOCK),
-    **table("transformer.resblocks.{text_layer}.", aliased("text_", _BLOCK)),
+    "visual.class_embedding": Rule("class_token", component=VISION),
+    "visual.conv1.weight": Rule("patches", component=VISION),
+    "visual.positional_embedding": Rule("positions", component=VISION),
+    "visual.proj": Rule("projection", transposed=True, component=VISION),
+    "token_embedding.weight": Rule("embed", component=TEXT),
+    "positional_embedding": Rule("positions", component=TEXT),
+    "text_projection": Rule("projection", transposed=True, component=TEXT),
+    "logit_scale": Rule("logit_scale", component=SIMILARITY),
+    **with_biases(_NORMS),
+    **in_component(VISION, _BLOCK, "visual.transformer.resblocks.{layer}."),
+    **in_component(TEXT, _BLOCK, "transformer.resblocks.{layer}."),
 }
 _NO_WEIGHTS = re.compile(r"input_resolution|context_length|vocab_size|(.*\.)?attn_mask")
 _HEAD_SIZE = 64
@@ -50,7 +52,7 @@ VISION_ENCODER_SETTINGS = frozenset(
     {"num_layers", "hidden_size", "ffn_size", "num_heads", "patch_size", "image_size", "channels"}
     | {"norm_eps", "activation=quick_gelu", "activation=gelu"}
 )
-# Keys of a tower's config that change outputs, with the values that the family covers.
+# Keys of an encoder's config that change outputs, with the values that the family covers.
 _FIXED = {
     "pool_type": ("tok", "argmax"),
     "no_causal_mask": (False,),
@@ -75,14 +77,17 @@ def openai_defaults(settings: Settings) -> Settings:
     return defaults
 
 
-def lacking_parts(rules: Table, arch: Clip) -> list[str]:
-    """The warning for a tower that is less than a loader expects, as one from Megatron is."""
+def warn_of_missing_parts(rules: Table, arch: Clip) -> list[str]:
+    """Return the warning for a vision encoder that has less than a loader expects."""
+    present = {
+        name for placed in arch.components[VISION].placed_blocks() for name in placed.block.shapes
+    }
     keys = [
         key
         for key, rule in rules.items()
-        if not rule.kinds.startswith(("text_", "logit")) and not arch.has(rule.kinds.split()[0])
+        if rule.component == VISION and rule.names[0] not in present
     ]
-    absent = ", ".join(keys if arch.text_num_layers else [*keys, "the text tower"])
+    absent = ", ".join(keys if arch.text_num_layers else [*keys, "the text encoder"])
     return [f"The source lacks {absent}. Nothing was made up, so the output lacks it too."]
 
 
@@ -166,7 +171,9 @@ class OpenAIClip(Layout):
                 "heads": arch.text_num_heads,
                 "mlp_ratio": _ratio(arch.text_ffn_size, arch.text_hidden_size),
             }
-        warnings = [] if arch.post_norm and arch.text_num_layers else lacking_parts(TABLE, arch)
+        warnings = (
+            [] if arch.post_norm and arch.text_num_layers else warn_of_missing_parts(TABLE, arch)
+        )
         if not config["quick_gelu"] or any(width != n * _HEAD_SIZE for width, n in heads):
             warnings.append(
                 f"OpenAI's loader assumes QuickGELU and heads of {_HEAD_SIZE}, which this model "
@@ -200,10 +207,12 @@ def _config_settings(
         get_typed(model, "vision_cfg", dict, path),
         get_typed(model, "text_cfg", dict, path),
     )
-    for tower in (vision, text):
+    for encoder in (vision, text):
         for key, allowed_settings in _FIXED.items():
-            if key in tower and tower[key] not in allowed_settings:
-                raise CkptflowError(f"{path}: {format_setting(key, tower[key])} is not supported.")
+            if key in encoder and encoder[key] not in allowed_settings:
+                raise CkptflowError(
+                    f"{path}: {format_setting(key, encoder[key])} is not supported."
+                )
     head_size = get_typed(vision, "head_width", int, path) or _HEAD_SIZE
     settings: Settings = {
         "activation": "quick_gelu" if model.get("quick_gelu") else "gelu",

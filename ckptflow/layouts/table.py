@@ -1,48 +1,21 @@
-"""Layout tables, and their expansion into entries: writing follows those, reading inverts them."""
+"""Expands a layout's rules into entries. Writing follows the entries, and reading inverts them."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.families.base import COUNTERS, Architecture, Settings
-from ckptflow.families.rule import COLUMNS, RANKS, ROW_BY_ROW, ROWS, Rule
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.tensors.recipes import Shape, Tensor, interned, resized, rows
-
-__all__ = ["COLUMNS", "RANKS", "ROWS", "ROW_BY_ROW", "Rule"]
-
-Table = dict[str, Rule]  # by key template
-
-
-def table(prefix: str, rules: Mapping[str, Rule | str]) -> Table:
-    return {prefix + key: r if isinstance(r, Rule) else Rule(r) for key, r in rules.items()}
-
-
-def with_biases(rules: Table) -> Table:
-    """Add a ``bias`` beside each ``weight``. Where columns are split, each rank has all of it."""
-    biases = {
-        key.removesuffix("weight") + "bias": rule._replace(
-            kinds=" ".join(f"{kind}_bias" for kind in rule.kinds.split()),
-            split=ROWS if rule.split == ROWS else None,
-        )
-        for key, rule in rules.items()
-    }
-    return rules | biases
-
-
-def aliased(alias: str, rules: Table) -> Table:
-    """The same rules for a second set of kinds, such as a text tower's."""
-    return {
-        key: rule._replace(kinds=" ".join(alias + kind for kind in rule.kinds.split()))
-        for key, rule in rules.items()
-    }
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import Block
+from ckptflow.model.component import PlacedBlock
+from ckptflow.model.rule import COLUMNS, RANKS, ROW_BY_ROW, Rule, Rules
+from ckptflow.tensors.recipes import Shape, interned, resized, rows
 
 
 class Box(Struct, frozen=True, gc=False):
-    """A box of a logical tensor. Rows past the tensor's end are padding."""
+    """Some rows of a logical tensor, and maybe only some columns. Rows past its end are padding."""
 
     name: str
     start: int
@@ -51,7 +24,7 @@ class Box(Struct, frozen=True, gc=False):
 
 
 class Entry(Struct, frozen=True, gc=False):
-    """A stored tensor: its parts, one under another."""
+    """A stored tensor: its boxes, one under another."""
 
     rank: str
     key: str
@@ -65,98 +38,149 @@ class Entry(Struct, frozen=True, gc=False):
         return self.boxes[0].name
 
 
-class Cut(NamedTuple):
-    """One tensor rank's share of a rule: its shape, and its boxes, named by kind."""
+class _Shard(NamedTuple):
+    """One tensor rank's share of a rule. Its boxes have the block's own names for the tensors."""
 
     shape: Shape
     boxes: list[Box]
 
 
-# (key template, layer and expert numbers, tensor rank) -> each (rank file, key) that gets it
+class _Binding(NamedTuple):
+    """A rule, applied to one block of the model."""
+
+    template: str
+    rule: Rule
+    placed: PlacedBlock
+    shards: list[_Shard]  # by tensor rank
+
+
+# Given a key's template, its layer and expert numbers and a tensor rank, a placer returns each
+# (rank file, key) that stores that shard.
 Placer = Callable[[str, dict[str, int], int], Iterable[tuple[str, str]]]
 
 
-def unranked(template: str, index: dict[str, int], _: int) -> Iterable[tuple[str, str]]:
-    return [("", template.format_map(index))]
+def place_in_one_file(template: str, numbers: dict[str, int], _: int) -> list[tuple[str, str]]:
+    return [("", template.format_map(numbers))]
 
 
-def by_rank(file_name: str) -> Placer:
-    return lambda template, index, rank: [(file_name.format(rank), template.format_map(index))]
+def place_by_tensor_rank(file_name: str) -> Placer:
+    return lambda template, numbers, rank: [(file_name.format(rank), template.format_map(numbers))]
 
 
-def expand(rules: Table, arch: Architecture, options: Options, place: Placer) -> Iterator[Entry]:
-    """The entries of a model, layer by layer. Kinds that it lacks are passed over."""
-    rules = {key: narrowed for key, rule in rules.items() if (narrowed := _for(arch, rule))}
-    cuts = {key: _cuts(rule, arch, options) for key, rule in rules.items()}
-    instances = [
-        (template, index)
-        for template, rule in rules.items()
-        for index in arch.indices(rule.beside or rule.kinds.split()[0])
-        if not (rule.stacked and index["expert"])
+def _find_tensors(rule: Rule, block: Block) -> list[str]:
+    """Return the rule's tensors that the block has."""
+    if rule.block not in (None, type(block)):
+        return []
+    return [name for name in rule.names if name in block.shapes]
+
+
+def list_unplaced_tensors(rules: Rules, arch: Architecture) -> dict[str, list[str]]:
+    """Return, by component, the names of the tensors that none of the rules stores."""
+    unplaced: dict[str, list[str]] = {}
+    for name, component in arch.components.items():
+        own_rules = [rule for _, rule in rules if rule.component == name]
+        for block in dict.fromkeys(placed.block for placed in component.placed_blocks()):
+            stored = {tensor for rule in own_rules for tensor in _find_tensors(rule, block)}
+            for tensor in block.shapes:
+                if tensor not in stored and tensor not in unplaced.setdefault(name, []):
+                    unplaced[name].append(tensor)
+    return unplaced
+
+
+def expand(rules: Rules, arch: Architecture, options: Options, place: Placer) -> Iterator[Entry]:
+    """Yield a model's entries layer by layer, and within a layer in the order of the rules."""
+    uses = [
+        (numbers, binding)
+        for binding in _bind(rules, arch, options)
+        for numbers in _list_numbers(binding, arch)
     ]
-    for template, index in sorted(instances, key=lambda instance: tuple(instance[1].values())):
-        rule, held = rules[template], [index]
+    uses.sort(key=lambda use: tuple(use[0].values()))
+    for numbers, (template, rule, placed, shards) in uses:
+        experts: Iterable[int | None] = [numbers.get("expert")]
+        leading: Shape = ()
         if rule.stacked:
-            held = [index | {"expert": n} for n in range(getattr(arch, COUNTERS["expert"]))]
-        templates = {kind: arch.KINDS[kind].template for kind in rule.kinds.split()}
-        names = [{kind: t.format_map(each) for kind, t in templates.items()} for each in held]
-        for tensor_rank, (shape, boxes) in enumerate(cuts[template]):
-            parts = tuple(
-                Box(name[box.name], box.start, box.stop, box.columns)
-                for name in names
-                for box in boxes
+            leading = (placed.block.settings["num_experts"],)
+            experts = range(leading[0])
+        logical_names = [
+            {name: placed.prefix + name.format(expert=expert) for name in rule.names}
+            for expert in experts
+        ]
+        for tensor_rank, shard in enumerate(shards):
+            boxes = tuple(
+                Box(names[box.name], box.start, box.stop, box.columns)
+                for names in logical_names
+                for box in shard.boxes
             )
-            whole = (len(held), *shape) if rule.stacked else shape
-            for rank, key in place(template, index, tensor_rank):
-                yield Entry(interned(rank), interned(key), whole, parts, rule)
+            for rank, key in place(template, numbers, tensor_rank):
+                yield Entry(interned(rank), interned(key), leading + shard.shape, boxes, rule)
 
 
-def _for(arch: Architecture, rule: Rule) -> Rule | None:
-    kinds = [kind for kind in rule.kinds.split() if arch.has(kind)]
-    return rule._replace(kinds=" ".join(kinds)) if kinds else None
+def _bind(rules: Rules, arch: Architecture, options: Options) -> Iterator[_Binding]:
+    blocks = {name: component.placed_blocks() for name, component in arch.components.items()}
+    for template, rule in rules:
+        shards: dict[Block, list[_Shard]] = {}  # most layers have equal blocks
+        for placed in blocks.get(rule.component, []):
+            if names := _find_tensors(rule, placed.block):
+                if placed.block not in shards:
+                    shards[placed.block] = _split(rule, names, placed.block, options)
+                yield _Binding(template, rule, placed, shards[placed.block])
 
 
-def _cuts(rule: Rule, arch: Architecture, options: Options) -> list[Cut]:
-    kind = arch.KINDS[rule.kinds.split()[0]]
-    ranks = options.expert_tp if "{expert}" in kind.template else options.tp
-    whole = _fused(rule, arch, options.padded_vocab, ranks)
+def _list_numbers(binding: _Binding, arch: Architecture) -> list[dict[str, int]]:
+    """Return the layer and expert numbers of each key that a binding stands for."""
+    rule, placed = binding.rule, binding.placed
+    if rule.repeated_in:
+        component = arch.components[rule.repeated_in]
+        return [{"layer": component.first_layer + n} for n in range(len(component.layers))]
+    numbers = {} if placed.layer is None else {"layer": placed.layer}
+    if not rule.is_for_experts:
+        return [numbers]
+    count = 1 if rule.stacked else placed.block.settings["num_experts"]
+    return [numbers | {"expert": expert} for expert in range(count)]
+
+
+def _split(rule: Rule, names: list[str], block: Block, options: Options) -> list[_Shard]:
+    ranks = options.expert_tp if rule.is_for_experts else options.tp
+    whole = _fuse(rule, names, block, options.padded_vocab, ranks)
     if rule.split is None or ranks == 1:
         shape = whole.shape[::-1] if rule.transposed else whole.shape
         return [whole._replace(shape=(1,) * rule.unit_axes + shape)] * ranks
-    # Neighbours may get the same share of the KV heads.
-    copies = options.kv_copies if kind.axes[0] == "kv_size" else 1
+    # With more ranks than KV heads, neighbouring ranks may store the same head.
+    copies = options.kv_copies if block.TENSORS[names[0]].axes[0] == "kv_size" else 1
     length = whole.shape[rule.split] // (ranks // copies)
-    cuts = []
+    shards = []
     for rank in range(ranks):
         start = rank // copies * length
         if rule.split == COLUMNS:
             boxes = [replace(box, columns=(start, start + length)) for box in whole.boxes]
         else:
-            boxes = _between(whole.boxes, start, start + length)
-        cuts.append(Cut(resized(whole.shape, rule.split, length), boxes))
-    return cuts
+            boxes = _take_rows(whole.boxes, start, start + length)
+        shards.append(_Shard(resized(whole.shape, rule.split, length), boxes))
+    return shards
 
 
-def _fused(rule: Rule, arch: Architecture, padded_vocab: int | None, ranks: int) -> Cut:
-    """The rule's kinds as one tensor, before any split: padded, and taking turns by rows."""
-    shapes = {kind: arch.shape(kind) for kind in rule.kinds.split()}
-    for kind, shape in shapes.items():
-        if padded_vocab and arch.KINDS[kind].axes[:1] == ("vocab_size",):
-            shapes[kind] = resized(shape, 0, padded_vocab)
-    turns = 1  # ROW_BY_ROW would take a box for each row, so a recipe does that
+def _fuse(
+    rule: Rule, names: list[str], block: Block, padded_vocab: int | None, ranks: int
+) -> _Shard:
+    """Return the tensors as one, before any split: padded, and interleaved by groups of rows."""
+    shapes = {name: block.shapes[name] for name in names}
+    for name, shape in shapes.items():
+        if padded_vocab and block.TENSORS[name].axes[:1] == ("vocab_size",):
+            shapes[name] = resized(shape, 0, padded_vocab)
+    groups = 1  # ROW_BY_ROW would take a box for each row, so a recipe does that instead
     if rule.interleave and rule.interleave != ROW_BY_ROW:
-        turns = ranks if rule.interleave == RANKS else getattr(arch, rule.interleave)
+        groups = ranks if rule.interleave == RANKS else getattr(block, rule.interleave)
     boxes = [
-        Box(kind, rows(shape) * turn // turns, rows(shape) * (turn + 1) // turns)
-        for turn in range(turns)
-        for kind, shape in shapes.items()
+        Box(name, rows(shape) * group // groups, rows(shape) * (group + 1) // groups)
+        for group in range(groups)
+        for name, shape in shapes.items()
     ]
     first, *others = shapes.values()
-    return Cut(resized(first, 0, sum(map(rows, shapes.values()))) if others else first, boxes)
+    return _Shard(resized(first, 0, sum(map(rows, shapes.values()))) if others else first, boxes)
 
 
-def _between(boxes: list[Box], start: int, stop: int) -> list[Box]:
-    """Rows ``start`` to ``stop`` of the stacked boxes."""
+def _take_rows(boxes: list[Box], start: int, stop: int) -> list[Box]:
+    """Return rows ``start`` to ``stop`` of the stacked boxes."""
     kept = []
     for box in boxes:
         height = box.stop - box.start
@@ -164,37 +188,3 @@ def _between(boxes: list[Box], start: int, stop: int) -> list[Box]:
             kept.append(Box(box.name, box.start + max(start, 0), box.start + min(stop, height)))
         start, stop = start - height, stop - height
     return kept
-
-
-def measure(
-    rules: Table, family: type[Architecture], tensors: Mapping[str, Tensor], tp: int = 1
-) -> Settings:
-    """The sizes that one rank's tensors show, by axis name. The first rule to show one wins."""
-    settings: Settings = {}
-    for template, rule in rules.items():
-        tensor = tensors.get(template.format_map(dict.fromkeys(COUNTERS, 0)))
-        if tensor is None or not tensor.size:
-            continue
-        first, *fused_with = rule.kinds.split()
-        kind, shape = family.KINDS[first], _logical_shape(tensor, rule, tp)
-        if not fused_with and not rule.stacked and len(shape) == len(kind.axes):
-            settings = dict(zip(kind.axes, shape, strict=True)) | settings
-        if kind.when and family.setting_types().get(kind.when) is bool:
-            settings[kind.when] = True
-        for counter, setting in COUNTERS.items():
-            if f"{{{counter}}}" in template and setting not in settings:
-                settings[setting] = _count(template, counter, tensors)
-    return settings
-
-
-def _logical_shape(tensor: Tensor, rule: Rule, tp: int) -> list[int]:
-    shape = [n * tp if axis == rule.split else n for axis, n in enumerate(tensor.shape)]
-    shape = shape[rule.unit_axes :]
-    return shape[::-1] if rule.transposed else shape
-
-
-def _count(template: str, counter: str, keys: Iterable[str]) -> int:
-    """How many layers, or experts of the first layer, these keys are numbered for."""
-    before = template.partition(f"{{{counter}}}")[0].format(layer=0)
-    numbered = re.compile(re.escape(before) + r"(\d{1,9})\.")
-    return 1 + max(int(match[1]) for match in map(numbered.match, keys) if match)

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
-from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
+from ckptflow.model.settings import Settings
 from ckptflow.output.outline import Outline
 from ckptflow.output.settings import LEVELS, Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned

@@ -4,10 +4,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets, some
+from ckptflow.blocks.latent_attention import LatentAttention
 from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.decoder import MTP
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.layouts.table import list_unplaced_tensors
+from ckptflow.model.rule import TEXT
 from ckptflow.output import changes
 from ckptflow.output.settings import Target
 from ckptflow.storage import Place
@@ -42,10 +46,10 @@ def describe_output(source: Description, target: Target) -> Description:
         )
     if source.has_vision_encoder:
         raise CkptflowError(
-            f"target={layout.name} cannot hold the vision tower of {source.path}. To convert the "
+            f"target={layout.name} cannot hold the vision encoder of {source.path}. To convert the "
             "text model alone, set source.skip=[vision]."
         )
-    arch, options = layout.kept(source.arch), target.options
+    arch, options = layout.select_components(source.arch), target.options
     source.require_settings(but=layout.optional_settings(options))
     if problem := layout.tp_problem(arch, options):
         valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
@@ -55,14 +59,15 @@ def describe_output(source: Description, target: Target) -> Description:
         unknown = [setting for setting in unknown if not setting.kept_in_hf]
     notes = list(source.notes)
     if others := [setting.text for setting in unknown if not setting.may_change_outputs]:
-        notes.append(f"Passed over settings that ckptflow does not know: {some(others, 6)}.")
+        notes.append(f"Skipped settings that ckptflow does not know: {some(others, 6)}.")
     return replace(
         source,
         layout=layout.name,
         arch=arch,
         options=replace(layout.complete_options(arch, options), **changes.asked_in(options)),
         attachments=replace(
-            source.attachments, extra_files=layout.extra_files(source.attachments.extra_files)
+            source.attachments,
+            extra_files=layout.supported_extra_files(source.attachments.extra_files),
         ),
         unknown_settings=unknown,
         assumptions_by_setting=source.assumptions_by_setting | _latent_epsilon(source, layout),
@@ -73,7 +78,9 @@ def describe_output(source: Description, target: Target) -> Description:
 def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
     """transformers gives latent attention's two norms 1e-6, and Megatron the model's epsilon."""
     arch = source.arch
-    if not isinstance(arch, Decoder) or not arch.kv_rank or source.layout not in LAYOUTS:
+    if not isinstance(arch, Decoder) or source.layout not in LAYOUTS:
+        return {}
+    if not any(arch.blocks_by_layer(LatentAttention)):
         return {}
     old, new = (each.latent_norm_eps or arch.norm_eps for each in (LAYOUTS[source.layout], layout))
     if old == new:
@@ -83,7 +90,9 @@ def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
             f"target={layout.name} cannot hold {source.path}: its latent norms would get an "
             f"epsilon of {new:g} in place of {old:g} (norm_eps), and outputs would change."
         )
-    return {"latent_eps": f"that the latent norms bear an epsilon of {new:g} in place of {old:g}"}
+    return {
+        "latent_eps": f"that the latent norms can have an epsilon of {new:g} in place of {old:g}"
+    }
 
 
 def targets_of(description: Description) -> list[str]:
@@ -98,7 +107,7 @@ def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
         or "num_heads" in description.missing_settings
     ):
         return []
-    sizes = range(1, min(description.arch.split_counts().values()) + 1)
+    sizes = range(1, min(description.arch.tp_dimensions().values()) + 1)
     return [tp for tp in sizes if not layout.tp_problem(description.arch, Options(tp=tp))]
 
 
@@ -116,19 +125,24 @@ def _refusal(description: Description, layout: Layout) -> str | None:
         return f"it is a {description.arch.TITLE}{why}"
     if isinstance(description.arch, Unsupported):
         return None
-    arch = layout.kept(description.arch)
-    placed = {
-        kind for rule in layout.table(arch, Options()).values() for kind in rule.kinds.split()
-    }
-    if homeless := [kind for kind in arch.KINDS if arch.has(kind) and kind not in placed]:
-        if all(kind.startswith("mtp_") for kind in homeless):
-            return "that layout has no place for its MTP layer, which source.skip=[mtp] leaves out"
-        return f"that layout has no place for {some(homeless)}"
+    arch = layout.select_components(description.arch)
+    unplaced = list_unplaced_tensors(layout.rules(arch, Options()), arch)
+    if unplaced.keys() == {MTP}:
+        return "that layout has no place for its MTP layer, which source.skip=[mtp] leaves out"
+    if unplaced:
+        names = dict.fromkeys(
+            name.format(expert="N") for each in unplaced.values() for name in each
+        )
+        return f"that layout has no place for {some(names)}"
+    if isinstance(arch, Decoder) and layout.layer_blocks is not None:
+        classes = {type(block) for layer in arch.components[TEXT].layers for block in layer}
+        if unknown := sorted(each.__name__ for each in classes.difference(layout.layer_blocks)):
+            return f"that layout's loader does not have {some(unknown)}"
     if unsupported_values := [
         *layout.unsupported_values(arch),
         *arch.settings_beyond(layout.allowed_settings),
     ]:
         return (
-            f"that layout cannot state {' or '.join(unsupported_values)}, and outputs would change"
+            f"that layout cannot store {' or '.join(unsupported_values)}, and outputs would change"
         )
     return None

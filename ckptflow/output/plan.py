@@ -12,12 +12,12 @@ from ckptflow import containers
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.base.threads import even_runs
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
-from ckptflow.families.base import name_pattern
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
 from ckptflow.layouts.checkpoint import SIDECAR, Model
-from ckptflow.layouts.entries import rearranged
+from ckptflow.layouts.entries import build_rearranged
 from ckptflow.layouts.table import Box, Entry
+from ckptflow.model.architecture import name_pattern
 from ckptflow.output.outline import Outline, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.source.rename import permute_heads
@@ -174,7 +174,7 @@ class _Copies:
     def _stretches(self, entry: Entry) -> list[_Stretch]:
         if not entry.rule.rearranges:
             return [self._stretch(box) for box in entry.boxes]
-        copies = [Copy(tensor, []) for tensor in rearranged(entry, self._tensors)]
+        copies = [Copy(tensor, []) for tensor in build_rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
         return [_Stretch(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.base import Size
-from ckptflow.families.decoder.spellings import config_value
-from ckptflow.layouts.configs import format_setting, get_typed, is_enabled
+from ckptflow.model.config import config_value, format_setting, get_typed, is_enabled
+from ckptflow.model.settings import Size
 from ckptflow.quantization.skipped_modules import CompressedLists, check_skipped_modules
 from ckptflow.tensors.dtypes import FLOATS, values
 from ckptflow.tensors.recipes import (

@@ -19,7 +19,7 @@ from ckptflow.adapters.module_groups import (
 )
 from ckptflow.adapters.patterns import Patterns
 from ckptflow.base.errors import CkptflowError, some
-from ckptflow.families.decoder.spellings import config_value
+from ckptflow.model.config import config_value
 
 Config = dict[str, Any]
 _LITERAL, _CLASS = re.compile(r"[\w.]*"), re.compile(r"[A-Z]\w*")

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Settings
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Description, UnknownSetting
+from ckptflow.model.settings import Settings
 from ckptflow.quantization.dequantize import without_quantisation
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
@@ -29,7 +29,7 @@ def base_from_config(path: Place, name: str) -> Base:
     """Its weights are not needed, so they may be absent or quantised."""
     config = without_quantisation(read_json(path))
     try:
-        found = hf.reader_for(config, {})(config, {}, {})
+        found = hf.choose_reader(config, {})(config, {}, {})
     except UnsupportedError as reason:
         return Base(name, "opaque", {}, config, config, [], str(reason))
     settings = found.implied | found.settings

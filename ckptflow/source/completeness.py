@@ -47,7 +47,7 @@ def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
     """Read the tensors as their family's, with only the settings that decide keys and shapes."""
     path = checkpoint.description.path
     config = shape_settings(checkpoint.description.attachments.hf_config, checkpoint.stored[""])
-    reader = hf.reader_for(config, {})
+    reader = hf.choose_reader(config, {})
     stored = checkpoint.stored[""]
     # An output of ours stores a shared tensor once, and records its other names.
     ties = checkpoint.description.arch.ties()

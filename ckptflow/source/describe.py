@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, OtherBaseError
 from ckptflow.families import Decoder, Unsupported
-from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles, existing
 from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
@@ -15,6 +14,7 @@ from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.repairs import repair
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
+from ckptflow.model.settings import Settings
 from ckptflow.source import attachments, resolve, skip
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.computed import WeightRewriter

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, is_retryable, some
+from ckptflow.compat.first_release import was_unsupported_in_0_1
 from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Checkpoint
@@ -104,7 +105,7 @@ def _always_kept_its_keys(located: SourceFiles, source: Source) -> bool:
         return False
     if located.layout not in (hf.HuggingFace.name, hf.HuggingFaceBin.name):
         return False
-    return hf.decoder.was_opaque(hf.read_config(Place(located.root)))
+    return was_unsupported_in_0_1(hf.read_config(Place(located.root)))
 
 
 def _has_other_keys(checkpoint: Checkpoint) -> bool:

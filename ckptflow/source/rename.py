@@ -10,8 +10,9 @@ from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
-from ckptflow.layouts.entries import pieces
-from ckptflow.layouts.table import COLUMNS, Box, Entry
+from ckptflow.layouts.entries import split_into_boxes
+from ckptflow.layouts.table import Box, Entry
+from ckptflow.model.rule import COLUMNS
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, shift
 
@@ -73,7 +74,7 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
             continue
         assert stored is not None
-        for box, piece in pieces(entry, stored):
+        for box, piece in split_into_boxes(entry, stored):
             if entry.rule.offset:
                 offsets[box.name] = entry.rule.offset
             first = boxes.setdefault(box.name, {}).setdefault(box, piece)

@@ -6,11 +6,12 @@ import msgspec
 
 from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, OtherBaseError, bullets
 from ckptflow.families import Unsupported
-from ckptflow.families.base import Architecture, Settings
 from ckptflow.families.clip import VISION_ENCODER_ONLY, Clip
-from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.base import ParsedFiles
 from ckptflow.layouts.checkpoint import SIDECAR, missing_settings_message
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.rope import SCALING_SETTINGS
+from ckptflow.model.settings import Settings
 
 GIVEN, OVERRIDE = "model.*", "source.override"
 # Facts that say nothing about the weights themselves, so training or a user may change them.
@@ -89,7 +90,7 @@ def resolve_settings(parsed: ParsedFiles, said: Statements, path: str) -> Resolv
         return ResolvedSettings(build(family, parsed.settings, path), {}, [], [], {}, [])
     ledger = _Ledger(family, path)
     warnings = _add_statements(ledger, parsed, said)
-    assumptions_by_setting = family.taken_for_granted(ledger.settings) | ledger.still_open(
+    assumptions_by_setting = family.assumptions_about(ledger.settings) | ledger.still_open(
         parsed.assumptions_by_setting
     )
     guesses = ledger.still_open(parsed.defaults)
@@ -101,7 +102,7 @@ def resolve_settings(parsed: ParsedFiles, said: Statements, path: str) -> Resolv
         if name not in (*_QUIET_DEFAULTS, *_FREE):
             assumptions_by_setting[name] = f"{name}={value}"
     ledger.add(guesses, "assumed")
-    placeholders = family.unknown_without_a_config(ledger.settings) | parsed.placeholders
+    placeholders = family.placeholders_for(ledger.settings) | parsed.placeholders
     missing_settings = list(ledger.still_open(placeholders))
     arch = build(
         family, placeholders | ledger.settings, path, missing_settings, assumptions_by_setting
@@ -112,7 +113,7 @@ def resolve_settings(parsed: ParsedFiles, said: Statements, path: str) -> Resolv
     )
     origins |= dict.fromkeys(missing_settings, "unknown") | ledger.origins
     assumed = [*guesses, *ledger.still_open({"model_type": None})]
-    origins = {name: origins[name] for name in family.setting_types()}
+    origins = {name: origins[name] for name in arch.settings}
     return ResolvedSettings(
         arch, origins, assumed, missing_settings, assumptions_by_setting, warnings
     )
@@ -252,16 +253,13 @@ def build(
     missing_settings: list[str] | None = None,
     assumptions_by_setting: dict[str, str] | None = None,
 ) -> Any:
+    """Return the architecture with these settings, or raise an error that says what is wrong."""
     settings = family.normalize_settings(typed(family, settings, path))
-    settings = family.derive(settings) | settings
-    known = settings | family.neutral_settings()
-    if lacking := [name for name in family.setting_types() if name not in known]:
-        raise CkptflowError(
-            missing_settings_message(
-                path, lacking + (missing_settings or []), assumptions_by_setting or {}
-            )
-        )
+    settings = typed(family, family.derive_settings(settings) | settings, path)
+    if lacking := [name for name in family.required_settings(settings) if name not in settings]:
+        lacking += missing_settings or []
+        raise CkptflowError(missing_settings_message(path, lacking, assumptions_by_setting or {}))
     try:
-        return msgspec.convert(settings | {"category": family.category}, family)
-    except msgspec.ValidationError as error:
+        return family.from_settings(settings)
+    except (ValueError, msgspec.ValidationError) as error:
         raise _impossible(path, str(error).replace("`$.", "`")) from None

@@ -3,8 +3,8 @@
 from msgspec import Struct, field
 
 from ckptflow.base.errors import CkptflowError, one_of
-from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS
+from ckptflow.model.settings import Settings
 
 SOURCES = ("auto", *dict.fromkeys(layout.group for layout in LAYOUTS.values()))
 PARTS = ("vision", "mtp")

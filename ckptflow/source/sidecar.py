@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import SIDECAR, Description
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 

@@ -27,7 +27,7 @@ def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> 
         )
     taken = {
         part: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in places}
-        for part, places in parsed.parts.items()
+        for part, places in parsed.components.items()
         if places and (part in skip or part == "vision")
     }
     if "mtp" in taken and parsed.architecture_class is Unsupported:
@@ -45,7 +45,7 @@ def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> 
 
 
 def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:
-    config = config | {key: 0 for key in MTP_KEYS.values() if key in config}
+    config = config | {key: 0 for key in MTP_KEYS if key in config}
     if isinstance(text := config.get("text_config"), dict):
-        config["text_config"] = text | {key: 0 for key in MTP_KEYS.values() if key in text}
+        config["text_config"] = text | {key: 0 for key in MTP_KEYS if key in text}
     return config

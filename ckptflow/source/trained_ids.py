@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.families.base import Architecture
 from ckptflow.layouts.checkpoint import Attachments, ExtraFile
+from ckptflow.model.architecture import Architecture
 from ckptflow.source.surroundings import Surroundings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, optional_json

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckptflow.base.errors import CkptflowError, bullets, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.conversion import ITERATION
-from ckptflow.families.base import Settings
+from ckptflow.model.settings import Settings
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
 from ckptflow.source.settings import Source

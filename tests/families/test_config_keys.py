@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import ckptflow
-from ckptflow.families.decoder.family import FAMILIES
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts import hf
 from ckptflow.output.outline import describe_output
 from ckptflow.output.settings import make_target

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckptflow
-from ckptflow.families.decoder.family import FAMILIES
+from ckptflow.families.registry import FAMILIES
 from ckptflow.output.outline import targets_of
 from tests import models, support
 from tests.flows.harness import ROOT

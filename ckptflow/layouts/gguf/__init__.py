@@ -1,19 +1,24 @@
 """GGUF in floats, as llama.cpp loads it."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, is_retryable, some
+from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.experts import Experts
+from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.containers import WEIGHT_SUFFIXES, gguf
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import OUTPUT, Items, Layout, Package, ParsedFiles, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options, Replica, RotaryOrder
-from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.gguf import metadata, model_keys, pooling, tokenizer
-from ckptflow.layouts.table import Rule, Table, measure, table, with_biases
+from ckptflow.layouts.measuring import measure
+from ckptflow.model.config import get_typed
+from ckptflow.model.rule import Rule, Table, table, with_biases
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, cast
 
@@ -27,7 +32,7 @@ _OTHERS: dict[str, Rule | str] = {
     "attn_k_norm.weight": "k_norm",
     "ffn_norm.weight": "mlp_norm",
     "ffn_gate_inp.weight": "router",
-    **{f"ffn_{n}_exps.weight": Rule(f"expert_{n}", stacked=True) for n in _MATRICES},
+    **{f"ffn_{n}_exps.weight": Rule("experts.{expert}." + n, stacked=True) for n in _MATRICES},
 }
 _RULES = {
     **table("", {"token_embd.weight": "embed", "output_norm.weight": "final_norm"}),
@@ -37,7 +42,7 @@ _RULES = {
 }
 # In 16 bits, llama.cpp aborts on a norm or a bias, and a router chooses other experts.
 TABLE = {
-    key: rule._replace(widened=rule.kinds.endswith(("norm", "bias", "router")))
+    key: dataclasses.replace(rule, widened=rule.names[0].endswith(("norm", "bias", "router")))
     for key, rule in _RULES.items()
 }
 _WIDENED = "ckptflow.widened_from."
@@ -48,8 +53,9 @@ _QUANTISE = f"llama-quantize {OUTPUT}/{FILE} model-Q4_K_M.gguf Q4_K_M"
 class Gguf(Layout):
     name = group = "gguf"
     architectures = (Decoder,)
+    layer_blocks = (Attention, GatedMlp, Experts)
     option_names = ("tokenizer_pre",)
-    supported_settings = metadata.STATES
+    supported_settings = metadata.SUPPORTED_SETTINGS
     launch_label = "Quantise with"
 
     def table(self, arch: Decoder, options: Options) -> Table:

@@ -10,10 +10,10 @@ import numpy as np
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.gguf import Value
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
-from ckptflow.families.decoder.blocks.rope import LLAMA3_BANDS
-from ckptflow.layouts.configs import as_config, format_setting, get_typed, pick_settings
 from ckptflow.layouts.gguf.model_keys import EXPERT_WIDTH, Keys
+from ckptflow.model.config import as_config, format_setting, get_typed, pick_settings
+from ckptflow.model.rope import LLAMA3_BANDS
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import Array, values
 from ckptflow.tensors.recipes import Tensor
@@ -49,7 +49,7 @@ _OLDER_FACTOR, _GAIN = "rope.scale_linear", "rope.scaling.attn_factor"
 _FLOATS = ("norm_eps", "rope_theta", "rope_factor")
 _LLAMA3 = ("rope_factor", *LLAMA3_BANDS)
 _PUBLISHED = ((8.0, 1.0, 4.0, 8192), (32.0, 1.0, 4.0, 8192))  # Llama 3.1's, and 3.2's
-STATES = frozenset({
+SUPPORTED_SETTINGS = frozenset({
     *_KEYS, *_EXPERTS, *_LLAMA3, *(f"model_type={name}" for name in ARCHITECTURES),
     *(f"rope_type={name}" for name in (*_SCALINGS, "llama3")),
     "tied_embeddings", "qkv_bias", "out_bias", "mlp_bias", "qk_norm", "sliding_window",
@@ -57,13 +57,18 @@ STATES = frozenset({
 
 
 def unsupported_values(arch: Decoder) -> Iterator[str]:
-    if arch.sliding_window and arch.sliding_window < arch.context_length:  # llama.cpp ignores it
-        yield f"sliding_window={arch.sliding_window} in a longer context (target.context_length)"
-    if arch.model_type.startswith("qwen") and (arch.out_bias or arch.rope_type == "llama3"):
-        yield f"{'out_bias' if arch.out_bias else 'llama3 RoPE scaling'} in a {arch.model_type}"
-    if arch.model_type == "qwen2" and arch.q_size != arch.hidden_size:
-        yield f"head_dim={arch.head_dim} in a qwen2"
-    if not all(getattr(arch, name) > 1e-37 for name in _FLOATS):
+    settings = arch.settings
+    window, head_dim = settings["sliding_window"], settings["head_dim"]
+    if window and window < arch.context_length:  # llama.cpp ignores it
+        yield f"sliding_window={window} in a longer context (target.context_length)"
+    if arch.model_type.startswith("qwen"):
+        if settings["out_bias"]:
+            yield f"out_bias in a {arch.model_type}"
+        elif arch.rope.rope_type == "llama3":
+            yield f"llama3 RoPE scaling in a {arch.model_type}"
+    if arch.model_type == "qwen2" and head_dim * settings["num_heads"] != arch.hidden_size:
+        yield f"head_dim={head_dim} in a qwen2"
+    if not all(arch.settings[name] > 1e-37 for name in _FLOATS):
         yield "a number too small for float32"
     if problem := _find_yarn_problem(arch.settings):
         yield problem
@@ -84,11 +89,14 @@ def _find_yarn_problem(settings: Settings) -> str | None:
 
 def keys_of(arch: Decoder) -> dict[str, Value]:
     name = ARCHITECTURES[arch.model_type]
-    keys = as_config(arch, _KEYS) | dict.fromkeys(_ALSO_HEAD_DIM, arch.head_dim)
+    keys = as_config(arch.settings, _KEYS)
+    keys |= {key: arch.settings["head_dim"] for key in _ALSO_HEAD_DIM}
     if arch.num_experts:
-        keys |= as_config(arch, _EXPERTS | (_EXPERT_WIDTH if name == "qwen3moe" else {}))
-    if arch.rope_type in _SCALINGS:
-        keys |= {_TYPE: arch.rope_type} | as_config(arch, _SCALINGS[arch.rope_type])
+        keys |= as_config(arch.settings, _EXPERTS | (_EXPERT_WIDTH if name == "qwen3moe" else {}))
+    if arch.rope.rope_type in _SCALINGS:
+        keys |= {_TYPE: arch.rope.rope_type} | as_config(
+            arch.settings, _SCALINGS[arch.rope.rope_type]
+        )
     for key in keys.keys() & {(_KEYS | _FACTOR)[setting] for setting in _FLOATS}:
         keys[key] = float(keys[key])
     optional = ("tied_embeddings", "rope_type")  # these say which optional tensors were written
@@ -96,16 +104,20 @@ def keys_of(arch: Decoder) -> dict[str, Value]:
     return {
         "general.architecture": name,
         **{f"{name}.{key}": value for key, value in keys.items()},
-        _RECORD: json.dumps({setting: getattr(arch, setting) for setting in recorded}),
+        _RECORD: json.dumps({setting: arch.settings[setting] for setting in recorded}),
     }
 
 
 def vectors_of(arch: Decoder) -> dict[str, bytes]:
     """Llama 3's scaling has no keys: it is a divisor for each frequency."""
-    if arch.rope_type != "llama3":
+    if arch.rope.rope_type != "llama3":
         return {}
-    scaling = (getattr(arch, setting) for setting in _LLAMA3)
-    return {DIVISORS: _divisors(arch.head_dim, arch.rope_theta, *scaling).astype("<f4").tobytes()}
+    scaling = (arch.settings[setting] for setting in _LLAMA3)
+    return {
+        DIVISORS: _divisors(arch.settings["head_dim"], arch.rope.rope_theta, *scaling)
+        .astype("<f4")
+        .tobytes()
+    }
 
 
 def _divisors(size: int, theta: float, *scaling: float) -> Array:

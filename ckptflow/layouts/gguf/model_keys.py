@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import format_setting
+from ckptflow.model.config import format_setting
 from ckptflow.storage import Place
 
 Keys = dict[str, Any]

@@ -7,9 +7,9 @@ from msgspec import Struct
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers import WEIGHT_SUFFIXES
 from ckptflow.layouts.checkpoint import ExtraFile, UnknownSetting
-from ckptflow.layouts.configs import format_setting
 from ckptflow.layouts.gguf.model_keys import POOLING
 from ckptflow.layouts.gguf.tokenizer_files import MODULES, TokenizerFiles
+from ckptflow.model.config import format_setting
 from ckptflow.storage import Place
 
 _SETTINGS = "config_sentence_transformers.json"

@@ -12,7 +12,6 @@ from ckptflow.base.errors import CkptflowError, UnsupportedError, some
 from ckptflow.containers.base import Item
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families import Clip, Decoder, Unsupported
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -22,11 +21,13 @@ from ckptflow.layouts.base import (
     one_file,
 )
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
-from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.hf import clip, config_patch, decoder, decoder_config, decoder_names, shards
 from ckptflow.layouts.hf.files import HfFiles
-from ckptflow.layouts.openai_clip import lacking_parts
-from ckptflow.layouts.table import Box, Entry, Rule, Table, expand
+from ckptflow.layouts.openai_clip import warn_of_missing_parts
+from ckptflow.layouts.table import Box, Entry
+from ckptflow.model.config import get_typed
+from ckptflow.model.rule import Rule, Rules
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Tensor, rows
@@ -35,7 +36,7 @@ CONFIG = decoder.CONFIG
 _HEADS = re.compile(r"(.*\.)?(lm_head|decoder|embed_out|proj_out)\.(weight|bias)")
 _TIED_BY_THE_FLAG = re.compile(_HEADS.pattern + r"|(.*\.)?(en|de)coder\.embed_tokens\.weight")
 
-# Makes other recipes and another config of those in the files.
+# Takes the tensors and config that were saved, and returns those to read in their place.
 Rewrite = Callable[[dict[str, Tensor], dict[str, Any]], tuple[dict[str, Tensor], dict[str, Any]]]
 
 
@@ -51,18 +52,19 @@ class HuggingFace(HfFiles):
     architectures = (Decoder, Clip, Unsupported)
     option_names = ("max_shard_size", "shards")
     latent_norm_eps = 1e-6
+    layer_blocks = None
     sidecar_settings = frozenset({"post_norm", "shared"})
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        return decoder_config.stated_facts() | clip.STATES | self.sidecar_settings
+        return decoder_config.supported_settings() | clip.SUPPORTED_SETTINGS | self.sidecar_settings
 
-    def table(self, arch: Decoder | Clip, options: Options) -> Table:
-        return decoder_names.table_of(arch) if isinstance(arch, Decoder) else clip.TABLE
+    def rules(self, arch: Decoder | Clip, options: Options) -> Rules:
+        if isinstance(arch, Decoder):
+            return decoder_names.list_rules(arch)
+        return list(clip.TABLE.items())
 
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
-        if isinstance(arch, Decoder):
-            return expand(self.table(arch, options), arch, options, decoder_names.placer(arch))
         if not isinstance(arch, Unsupported):
             return super().entries(arch, options)
         return [
@@ -90,18 +92,18 @@ class HuggingFace(HfFiles):
         files: list[Place],
         root: Place,
         known: Settings,
-        keep_source_keys: str = "",
+        unsupported_reason: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
-        """``opaque`` is a reason to read it as a model of no known family, whatever it is."""
+        """With an ``unsupported_reason``, any model is read as an unsupported architecture."""
         notes: list[str] = []
         saved, config = rewrite(self.saved_tensors(files, root, notes), config)
         try:
-            if keep_source_keys:
-                raise UnsupportedError(keep_source_keys)
-            found = reader_for(config, known)(config, unwrapped(saved, root), known)
+            if unsupported_reason:
+                raise UnsupportedError(unsupported_reason)
+            found = choose_reader(config, known)(config, unwrapped(saved, root), known)
         except UnsupportedError as reason:
-            found = _opaque(config, unwrapped(saved, root, known_names=False), known)
+            found = _read_unsupported(config, unwrapped(saved, root, known_names=False), known)
             found.unsupported_reason = str(reason)
         found.notes += notes
         return found
@@ -119,7 +121,7 @@ class HuggingFace(HfFiles):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch, config, warnings = description.arch, output_config(description), []
         if isinstance(arch, Clip) and not arch.post_norm:
-            warnings = lacking_parts(clip.TABLE, arch)
+            warnings = warn_of_missing_parts(clip.TABLE, arch)
         dtype = main_dtype(items)
         if config and "float" in dtype:
             _set_dtype(config, dtype)
@@ -158,10 +160,10 @@ def output_config(description: Description) -> dict[str, Any]:
     """Return the config.json of an output, but for its dtype."""
     arch, attachments = description.arch, description.attachments
     if isinstance(arch, Decoder):
-        written = decoder_config.config_of(arch, attachments.hf_config)
+        written = decoder_config.build_config(arch, attachments.hf_config)
         return config_patch.patch_decoder(attachments.whole_config, written, arch)
     if isinstance(arch, Clip):
-        written = clip.config_of(arch, attachments.hf_config)
+        written = clip.build_config(arch, attachments.hf_config)
         return config_patch.patch_clip(attachments.whole_config, written)
     return attachments.hf_config
 
@@ -170,11 +172,11 @@ def read_config(folder: Place) -> dict[str, Any]:
     return read_json(folder / CONFIG) if existing(folder, CONFIG) else {}
 
 
-def reader_for(config: dict[str, Any], known: Settings) -> Callable[..., ParsedFiles]:
-    """Chosen before any key is unwrapped: an unknown model may have a part called ``module``."""
+def choose_reader(config: dict[str, Any], known: Settings) -> Callable[..., ParsedFiles]:
+    """Choose it before any key is unwrapped: an unknown model may have a real ``module``."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
-    return partial(decoder.read, decoder.family_of(config, known))
+    return partial(decoder.read, decoder.identify_family(config, known))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:
@@ -186,7 +188,9 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
             _set_dtype(config[key], dtype)
 
 
-def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) -> ParsedFiles:
+def _read_unsupported(
+    config: dict[str, Any], tensors: dict[str, Tensor], known: Settings
+) -> ParsedFiles:
     first_names: dict[Tensor, str] = {}
     shared = {}
     # transformers keeps the embedding and ties the rest to it, so heads must not come first.
@@ -210,5 +214,5 @@ def _opaque(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings)
         settings=settings,
         config=CONFIG,
         hf_config=config,
-        parts={"mtp": [("", key) for key in mtp]},
+        components={"mtp": [("", key) for key in mtp]},
     )

@@ -1,17 +1,19 @@
-"""CLIP in transformers: whole, or the vision tower with or without its projection."""
+"""CLIP in transformers: whole, or the vision encoder with or without its projection."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.base import Settings
-from ckptflow.families.clip import Clip
+from ckptflow.families.clip import SIMILARITY, VISION, Clip
 from ckptflow.layouts.base import TOKEN_IDS, ParsedFiles
-from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
+from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf import generic_keys
 from ckptflow.layouts.hf.decoder import CONFIG
-from ckptflow.layouts.table import aliased, measure, table, with_biases
+from ckptflow.layouts.measuring import measure
+from ckptflow.model.config import as_config, get_typed, pick_settings
+from ckptflow.model.rule import TEXT, Rule, in_component, with_biases
+from ckptflow.model.settings import Settings
 from ckptflow.tensors.recipes import Tensor
 
 TYPES = ("clip", "clip_vision_model")
@@ -24,40 +26,43 @@ _BLOCK = {
     "mlp.fc2.weight": "down",
 }
 _NORMS = {
-    "vision_model.pre_layrnorm.weight": "pre_norm",  # so spelt
-    "vision_model.post_layernorm.weight": "post_norm",
-    "text_model.final_layer_norm.weight": "text_final_norm",
+    "vision_model.pre_layrnorm.weight": Rule("pre_norm", component=VISION),  # so spelt
+    "vision_model.post_layernorm.weight": Rule("post_norm", component=VISION),
+    "text_model.final_layer_norm.weight": Rule("final_norm", component=TEXT),
 }
-_OUTER = {
+_VISION_ENDS = {
     "vision_model.embeddings.class_embedding": "class_token",
     "vision_model.embeddings.patch_embedding.weight": "patches",
     "vision_model.embeddings.position_embedding.weight": "positions",
     "visual_projection.weight": "projection",
-    "text_model.embeddings.token_embedding.weight": "text_embed",
-    "text_model.embeddings.position_embedding.weight": "text_positions",
-    "text_projection.weight": "text_projection",
-    "logit_scale": "logit_scale",
+}
+_TEXT_ENDS = {
+    "text_model.embeddings.token_embedding.weight": "embed",
+    "text_model.embeddings.position_embedding.weight": "positions",
+    "text_projection.weight": "projection",
 }
 TABLE = {
-    **table("", _OUTER),
-    **with_biases(table("", _NORMS)),
-    **with_biases(table("vision_model.encoder.layers.{layer}.", _BLOCK)),
-    **with_biases(aliased("text_", table("text_model.encoder.layers.{text_layer}.", _BLOCK))),
+    **in_component(VISION, _VISION_ENDS),
+    **in_component(TEXT, _TEXT_ENDS),
+    "logit_scale": Rule("logit_scale", component=SIMILARITY),
+    **with_biases(_NORMS),
+    **in_component(VISION, with_biases(_BLOCK), "vision_model.encoder.layers.{layer}."),
+    **in_component(TEXT, with_biases(_BLOCK), "text_model.encoder.layers.{layer}."),
 }
-_TOWER_KEYS = {
+_SIZE_KEYS = {
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
     "ffn_size": "intermediate_size",
     "num_heads": "num_attention_heads",
 }
 _SHARED_KEYS = {"activation": "hidden_act", "norm_eps": "layer_norm_eps"}
-_VISION_KEYS = _TOWER_KEYS | _SHARED_KEYS
+_VISION_KEYS = _SIZE_KEYS | _SHARED_KEYS
 _VISION_KEYS |= {"patch_size": "patch_size", "image_size": "image_size", "channels": "num_channels"}
-_TEXT_KEYS = {f"text_{setting}": key for setting, key in _TOWER_KEYS.items()} | _SHARED_KEYS
+_TEXT_KEYS = {f"text_{setting}": key for setting, key in _SIZE_KEYS.items()} | _SHARED_KEYS
 _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embeddings"}
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-STATES = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
-STATES |= {"activation=quick_gelu", "activation=gelu"}
+SUPPORTED_SETTINGS = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
+SUPPORTED_SETTINGS |= {"activation=quick_gelu", "activation=gelu"}
 _KNOWN = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.HARMLESS}
 _KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection_dim"}
 _KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
@@ -69,23 +74,20 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) ->
     if any(key.startswith("classifier.") for key in tensors):
         raise UnsupportedError("a CLIP with a classifier is not known")
 
-    def tower(name: str, heads: int) -> dict[str, Any]:
+    def encoder(name: str, heads: int) -> dict[str, Any]:
         own = get_typed(config, f"{name}_config", dict, CONFIG)
         own = own | get_typed(config, f"{name}_config_dict", dict, CONFIG)
         whole = config["model_type"] == "clip"
         return _DEFAULTS | {"num_attention_heads": heads} | (own if whole else config)
 
-    vision, text = tower("vision", 12), tower("text", 8)
+    vision, text = encoder("vision", 12), encoder("text", 8)
     if vision["hidden_act"] not in ("quick_gelu", "gelu"):
         raise UnsupportedError(f"hidden_act={vision['hidden_act']!r} is not supported")
-    measured, settings, token_ids = (
-        measure(TABLE, Clip, tensors),
-        pick_settings(vision, _VISION_KEYS),
-        {},
-    )
+    measured = measure(TABLE, Clip, tensors)
+    settings, token_ids = pick_settings(vision, _VISION_KEYS), {}
     if config["model_type"] == "clip":
         if pick_settings(text, _SHARED_KEYS) != pick_settings(vision, _SHARED_KEYS):
-            raise UnsupportedError("its towers differ in activation or epsilon")
+            raise UnsupportedError("its encoders differ in activation or epsilon")
         settings |= {"text_num_layers": measured.get("text_num_layers", 12), "post_norm": True}
         settings |= pick_settings(text, _TEXT_KEYS)
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
@@ -104,18 +106,20 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) ->
     )
 
 
-def config_of(arch: Clip, carried: dict[str, Any]) -> dict[str, Any]:
+def build_config(arch: Clip, other_keys: dict[str, Any]) -> dict[str, Any]:
     projection = {"projection_dim": arch.embed_size} if arch.embed_size else {}
-    vision = as_config(arch, _VISION_KEYS) | projection | {"model_type": "clip_vision_model"}
+    vision = (
+        as_config(arch.settings, _VISION_KEYS) | projection | {"model_type": "clip_vision_model"}
+    )
     if not arch.text_num_layers:
         name = "CLIPVisionModelWithProjection" if projection else "CLIPVisionModel"
         return vision | {"architectures": [name]}
-    # OpenAI's text tower pools at the end-of-text token, which is the vocabulary's last.
+    # OpenAI's text encoder pools at the end-of-text token, which is the vocabulary's last.
     ids = {"bos_token_id": arch.vocab_size - 2, "eos_token_id": arch.vocab_size - 1}
-    ids |= {key: carried[key] for key in TOKEN_IDS if key in carried}
+    ids |= {key: other_keys[key] for key in TOKEN_IDS if key in other_keys}
     return projection | {
         "architectures": ["CLIPModel"],
         "model_type": "clip",
         "vision_config": vision,
-        "text_config": as_config(arch, _TEXT_KEYS) | projection | ids,
+        "text_config": as_config(arch.settings, _TEXT_KEYS) | projection | ids,
     }

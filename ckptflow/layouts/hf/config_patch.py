@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from ckptflow.families import Decoder
-from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS
 from ckptflow.layouts.hf import decoder_config, rope
 from ckptflow.layouts.hf.rope import Config
+from ckptflow.model.rope import SCALING_SETTINGS
 
 _ROPE_SETTINGS = (
     "rope_type",
@@ -30,7 +30,7 @@ def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
     )
 
     def unchanged(names: tuple[str, ...]) -> bool:
-        return all(settings[name] == getattr(arch, name) for name in names)
+        return all(settings[name] == arch.settings[name] for name in names)
 
     patched = source | written
     if unchanged(_CLASS_SETTINGS):  # Ministral 8B, for one, has Mistral's class
@@ -54,7 +54,7 @@ def _rope_with_source_keys(source: Config, written: Config) -> Config:
     if written.get("rope_scaling") and not source.get("rope_scaling"):
         hidden = source.get("rope_parameters") or {}
         if "full_attention" in hidden:
-            hidden = rope.with_one_rope(source)["rope_parameters"]
+            hidden = rope.flatten_rope_parameters(source)["rope_parameters"]
         others = {key: value for key, value in hidden.items() if key not in _OUTSIDE_SCALING}
         kept["rope_scaling"] = written["rope_scaling"] | others
     return kept

@@ -7,38 +7,27 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
-from ckptflow.families.decoder.blocks.rope import SCALING_SETTINGS, SCALINGS
-from ckptflow.families.decoder.family import FAMILIES, FIRST_FAMILIES, Family
-from ckptflow.families.decoder.spellings import Spelling, size
+from ckptflow.families.family import Family
+from ckptflow.families.registry import FAMILIES, find_family
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import (
+from ckptflow.layouts.configs import unknown_settings
+from ckptflow.layouts.hf import generic_keys, rope
+from ckptflow.layouts.hf.rope import Config
+from ckptflow.model.config import (
+    ConfigMapping,
     as_config,
     format_setting,
     get_typed,
     pick_settings,
-    unknown_settings,
+    read_size,
 )
-from ckptflow.layouts.hf import generic_keys, rope
-from ckptflow.layouts.hf.rope import Config
+from ckptflow.model.rope import SCALING_SETTINGS, SCALINGS
+from ckptflow.model.settings import Settings
 
 CONFIG = "config.json"
-_KEYS = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "num_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn_size": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "norm_eps": "rms_norm_eps",
-    "rope_theta": "rope_theta",
-    "context_length": "max_position_embeddings",
-    "tied_embeddings": "tie_word_embeddings",
-}
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
-# Keys that change outputs, with the only value that is covered, unless a family reads them.
+# Keys that change outputs, with the only value that is supported, unless a family reads them.
 _FIXED = {
     "attention_bias": False,
     "mlp_bias": False,
@@ -48,55 +37,52 @@ _FIXED = {
     "mlp_only_layers": [],
     "is_causal": True,
 }
-# transformers keeps these when it drops the layer, so only the tensors tell.
-MTP_KEYS = {"numbered on": "num_nextn_predict_layers", "apart": "mtp_num_hidden_layers"}
+# transformers keeps these when it drops the MTP layers, so only the tensors tell.
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _REWRITTEN = {
     "architectures", "model_type", "hidden_act", "rope_scaling", "rope_parameters", "dtype",
     "torch_dtype", "num_local_experts", "num_experts", "transformers_version", "_name_or_path",
 }  # fmt: skip
-# They bear on training alone, or _require_supported has looked at them.
-_HARMLESS = {
+# They only affect training, or _require_supported has looked at them.
+_IGNORED = {
     "attention_dropout", "auto_map", "classifier_dropout", "intermediate_size", "is_llama_config",
     "layer_types", "max_window_layers", "num_labels", "num_mtp_layers", "output_router_logits",
     "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise", "token_classification_bias",
-    "use_sliding_window", *MTP_KEYS.values(),
+    "use_sliding_window", *MTP_KEYS,
 }  # fmt: skip
-_SCORE_FACTS = ("num_labels", "score_bias", "scores_tokens")
-_BY_THE_TENSORS = ("mtp_layers", "mtp_repeats_vocabulary")
+_SCORE_SETTINGS = ("num_labels", "score_bias", "scores_tokens")
+_SHOWN_BY_TENSORS = ("mtp_layers", "mtp_repeats_vocabulary")
 
 
-class Stated(NamedTuple):
+class ParsedConfig(NamedTuple):
     settings: Settings
     unknown: list[UnknownSetting]
-    carried: Config  # the keys that are not simply facts
+    other_keys: Config  # those that are not simply a setting
 
 
-def keys_of(family: Family) -> dict[str, str]:
-    return {setting: key for setting, key in (_KEYS | dict(family.keys)).items() if key}
-
-
-def stated_facts() -> frozenset[str]:
-    own = (name for family in FAMILIES.values() for name in (*family.states, *family.implied))
-    types = (f"rope_type={name}" for name in SCALINGS)
-    shared = (*_KEYS, *SCALING_SETTINGS, *_SCORE_FACTS, *_BY_THE_TENSORS, "model_type")
-    return frozenset({*own, *types, *shared})
+def supported_settings() -> frozenset[str]:
+    """Return the settings that some family's config can store."""
+    names = {*SCALING_SETTINGS, *_SCORE_SETTINGS, *_SHOWN_BY_TENSORS, "model_type"}
+    for family in FAMILIES.values():
+        names |= {*family.config_settings, *family.fixed_settings}
+    return frozenset(names | {f"rope_type={name}" for name in SCALINGS})
 
 
 def text_config(config: Config) -> Config:
-    """A vision model's text model, as if it stood alone; any other config as it is."""
-    towered = {each.with_vision: each for each in FAMILIES.values() if each.with_vision}
-    if (family := towered.get(str(config.get("model_type")))) is None:
+    """Return a multimodal model's text config, as if it stood alone. Others stay as they are."""
+    model_type = config.get("model_type")
+    family = find_family(model_type)
+    if family is None or model_type != family.multimodal_type:
         return config
-    whole = family.hf_class.replace("CausalLM", "ConditionalGeneration")
-    named = [family.hf_class if n == whole else n for n in _list(config, "architectures")]
-    outer = pick_settings(
-        config, {key: key for key in ("tie_word_embeddings", "auto_map", *TOKEN_IDS)}
-    )
-    text = get_typed(config, "text_config", dict, CONFIG) | outer
-    return text | {"model_type": family.model_type, "architectures": named}
+    multimodal_class = family.hf_class.replace("CausalLM", "ConditionalGeneration")
+    classes = _get_list(config, "architectures")
+    classes = [family.hf_class if name == multimodal_class else name for name in classes]
+    outer_keys = {key: key for key in ("tie_word_embeddings", "auto_map", *TOKEN_IDS)}
+    text = get_typed(config, "text_config", dict, CONFIG) | pick_settings(config, outer_keys)
+    return text | {"model_type": family.model_type, "architectures": classes}
 
 
-def family_in(config: Config) -> Family:
+def get_family(config: Config) -> Family:
     model_type = config.get("model_type")
     if model_type == "mistral" and config.get("layer_types") and config.get("sliding_window", 1):
         return FAMILIES["ministral"]  # as transformers reads it
@@ -105,43 +91,50 @@ def family_in(config: Config) -> Family:
     return FAMILIES[model_type]
 
 
-def read(config: Config) -> Stated:
-    family = family_in(config)
-    config = _with_null_switches_off(config, family)
-    keys = keys_of(family)
-    read_keys = {*keys.values(), *(key for each in family.spellings for key in each.keys)}
+def read(config: Config) -> ParsedConfig:
+    family = get_family(config)
+    config = _turn_null_switches_off(config, family)
+    keys = family.all_config_keys
+    read_keys = {*keys.values(), *(key for each in family.config_mappings for key in each.keys)}
     _require_supported(config, family, read_keys)
     if "window_rope_theta" in keys:
-        config = rope.with_one_rope(config)
-    full = _DEFAULTS | dict(family.defaults) | config
-    experts = full.get("num_local_experts") or full.get("num_experts")
-    settings = {
-        "model_type": family.model_type,
-        "qkv_bias": False,
-        "qk_norm": False,
-        **family.implied,
-    }
-    settings |= pick_settings(full | {"num_experts": experts, "num_local_experts": experts}, keys)
-    for spelling in family.spellings:
-        settings |= spelling.read(full)
-    scaling = rope.rope_of(config, family.defaults.get("rope_parameters", {}))
-    rope_settings, unknown = rope.rope_settings(scaling, CONFIG)
-    if rope_settings.get("rotary_fraction", 1) != 1 and "rotary_fraction" not in keys:
-        raise UnsupportedError("partial_rotary_factor is not supported")
-    if rope_settings["rope_type"] != "default" and not family.scales_rope:
-        raise UnsupportedError(f"RoPE scaling is not supported in a {family.model_type}")
-    carried = {k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}}
-    if for_images := {key: scaling[key] for key in rope.FOR_IMAGES if key in scaling}:
-        carried["rope_parameters"] = for_images
-    settings |= rope_settings | _head_facts(config, family)
+        config = rope.flatten_rope_parameters(config)
+    scaling = rope.get_scaling(config, family.config_defaults.get("rope_parameters", {}))
+    rope_settings, unknown = _read_rope(scaling, family)
+    settings = _read_settings(config, family) | rope_settings | _read_head(config, family)
     _require_aliases_agree(config, family, settings)
-    unknown += _unknown(config, family, read_keys)
-    return Stated(settings, [replace(each, kept_in_hf=True) for each in unknown], carried)
+
+    other_keys = {k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}}
+    if mrope := {key: scaling[key] for key in rope.MROPE_KEYS if key in scaling}:
+        other_keys["rope_parameters"] = mrope
+    unknown += _list_unknown_keys(config, family, read_keys)
+    return ParsedConfig(settings, [replace(each, kept_in_hf=True) for each in unknown], other_keys)
 
 
-def _with_null_switches_off(config: Config, family: Family) -> Config:
+def _read_settings(config: Config, family: Family) -> Settings:
+    config = _DEFAULTS | dict(family.config_defaults) | config
+    experts = config.get("num_local_experts") or config.get("num_experts")
+    either_name = {"num_experts": experts, "num_local_experts": experts}
+    settings = {"model_type": family.model_type, "qkv_bias": False, "qk_norm": False}
+    settings |= family.fixed_settings
+    settings |= pick_settings(config | either_name, family.all_config_keys)
+    for mapping in family.config_mappings:
+        settings |= mapping.read(config)
+    return settings
+
+
+def _read_rope(scaling: Config, family: Family) -> tuple[Settings, list[UnknownSetting]]:
+    settings, unknown = rope.read_scaling(scaling, CONFIG)
+    if settings.get("rotary_fraction", 1) != 1 and "rotary_fraction" not in family.all_config_keys:
+        raise UnsupportedError("partial_rotary_factor is not supported")
+    if settings["rope_type"] != "default" and not family.supports_rope_scaling:
+        raise UnsupportedError(f"RoPE scaling is not supported in a {family.model_type}")
+    return settings, unknown
+
+
+def _turn_null_switches_off(config: Config, family: Family) -> Config:
     """transformers takes a null switch as false, or rejects it. It never gives it the default."""
-    defaults = {**family.defaults, **family.fixed}
+    defaults = {**family.config_defaults, **family.fixed_config}
     nulls = [key for key in defaults if type(defaults[key]) is bool and config.get(key, 0) is None]
     if on_by_default := [key for key in nulls if defaults[key]]:
         raise UnsupportedError(f"{on_by_default[0]} is null; set it to true or false")
@@ -150,12 +143,13 @@ def _with_null_switches_off(config: Config, family: Family) -> Config:
 
 def _require_aliases_agree(config: Config, family: Family, settings: Settings) -> None:
     """transformers lets an alias win over the key that it stands for."""
-    for alias, name in family.aliases.items():
+    for alias, name in family.config_aliases.items():
         if config.get(alias) is None:
             continue
         value = settings.get(name)
         if value is None and name == "head_dim":
-            value = size(config, "hidden_size") // (size(config, "num_attention_heads") or 1)
+            heads = read_size(config, "num_attention_heads") or 1
+            value = read_size(config, "hidden_size") // heads
         if value is not None and config[alias] != value:
             contradiction = format_setting(alias, config[alias])
             raise UnsupportedError(
@@ -163,151 +157,158 @@ def _require_aliases_agree(config: Config, family: Family, settings: Settings) -
             )
 
 
-def _list(config: Config, key: str) -> list[Any]:
+def _get_list(config: Config, key: str) -> list[Any]:
     return get_typed(config, key, list, CONFIG)
 
 
 def _require_supported(config: Config, family: Family, read_keys: set[str]) -> None:
     fixed = {key: value for key, value in _FIXED.items() if key not in read_keys}
-    for key, value in (fixed | dict(family.fixed)).items():
-        if config.get(key) not in (None, value) and key not in family.harmless.split():
+    for key, value in (fixed | dict(family.fixed_config)).items():
+        if config.get(key) not in (None, value) and key not in family.ignored_config_keys:
             raise UnsupportedError(f"{format_setting(key, config[key])} is not supported")
-    unread = {k: v for k, v in config.items() if k not in {*read_keys, *family.harmless.split()}}
-    if unread.get("hidden_act") not in (None, "silu", "swish"):
-        raise UnsupportedError(
-            f"{format_setting('hidden_act', config['hidden_act'])} is not supported"
-        )
+    handled = {*read_keys, *family.ignored_config_keys, *family.fixed_config}
+    unread = {key: value for key, value in config.items() if key not in handled}
+    if (activation := unread.get("hidden_act")) not in (None, "silu", "swish"):
+        raise UnsupportedError(f"{format_setting('hidden_act', activation)} is not supported")
     if unread.get("use_sliding_window") and config.get("sliding_window", True):
         raise UnsupportedError("use_sliding_window=True is not supported")
-    if any(kind != "full_attention" for kind in _list(unread, "layer_types")):
+    if any(each != "full_attention" for each in _get_list(unread, "layer_types")):
         raise UnsupportedError("layer_types other than full_attention are not supported")
-    for code in remote_classes(config):
-        if not family.own_code or code.rpartition(".")[2] not in _classes(family).values():
-            raise UnsupportedError("it runs its own code (auto_map)")
+    for remote_class in list_remote_classes(config):
+        is_known_class = remote_class.rpartition(".")[2] in _list_classes(family).values()
+        if not (family.has_remote_code and is_known_class):
+            raise UnsupportedError("it needs remote code (auto_map)")
 
 
-def remote_classes(config: Config) -> list[str]:
+def list_remote_classes(config: Config) -> list[str]:
     classes = get_typed(config, "auto_map", dict, CONFIG)
-    return [str(code) for name, code in classes.items() if name.startswith("AutoModelFor")]
+    return [str(path) for name, path in classes.items() if name.startswith("AutoModelFor")]
 
 
-def _unknown(config: Config, family: Family, read_keys: set[str]) -> list[UnknownSetting]:
-    known = {*_REWRITTEN, *read_keys, *_FIXED, *family.fixed, *family.harmless.split()}
-    known |= family.aliases.keys() | _HARMLESS | generic_keys.HARMLESS
+def _list_unknown_keys(config: Config, family: Family, read_keys: set[str]) -> list[UnknownSetting]:
+    known = {*_REWRITTEN, *read_keys, *_FIXED, *family.fixed_config, *family.ignored_config_keys}
+    known |= family.config_aliases.keys() | _IGNORED | generic_keys.HARMLESS
     if "use_sliding_window" in config:  # which is off, or was read
         known.add("sliding_window")
     unknown = unknown_settings(config, known, CONFIG)
-    unknown += [
-        UnknownSetting(format_setting("auto_map", c), CONFIG, True)
-        for c in remote_classes(config)[:1]
-    ]
+    if remote_classes := list_remote_classes(config):
+        unknown.append(UnknownSetting(format_setting("auto_map", remote_classes[0]), CONFIG, True))
     return unknown
 
 
 def class_stem(family: Family) -> str:
     """Return what the names of the family's classes begin with, such as ``Llama``."""
     stem = family.hf_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    return stem + "Text" if family.with_vision else stem
+    return stem + "Text" if family.multimodal_type else stem
 
 
-def _classes(family: Family) -> dict[str, str]:
-    """By the kind of head."""
-    scorers = {head: f"{class_stem(family)}For{head}Classification" for head in family.scorers}
-    return {"": family.hf_class} | scorers
+def _list_classes(family: Family) -> dict[str, str]:
+    """Return the family's classes by their head: "" for the LM head, "Sequence" or "Token"."""
+    stem = class_stem(family)
+    classifiers = {head: f"{stem}For{head}Classification" for head in family.classifiers}
+    return {"": family.hf_class} | classifiers
 
 
-def _head_facts(config: Config, family: Family) -> Settings:
+def _read_head(config: Config, family: Family) -> Settings:
     # The first LLaMA conversions had LLaMAForCausalLM, and the first Ministral had Mistral's class.
-    heads = {name.lower(): head for head, name in _classes(family).items()}
+    heads = {name.lower(): head for head, name in _list_classes(family).items()}
     heads.setdefault(FAMILIES[config["model_type"]].hf_class.lower(), "")
     head = ""
-    for name in _list(config, "architectures"):
+    for name in _get_list(config, "architectures"):
         if str(name).lower() not in heads:
             raise UnsupportedError(f"the architecture {name!r} is not known")
         head = heads[str(name).lower()]
     if not head:
         return {}
     return {
-        "num_labels": label_count(config),
+        "num_labels": count_labels(config),
         "scores_tokens": head == "Token",
         "score_bias": head == "Token" and bool(config.get("token_classification_bias", True)),
     }
 
 
-def label_count(config: Config) -> int:
-    return size(config, "num_labels") or len(get_typed(config, "id2label", dict, CONFIG)) or 2
+def count_labels(config: Config) -> int:
+    return read_size(config, "num_labels") or len(get_typed(config, "id2label", dict, CONFIG)) or 2
 
 
-def config_of(arch: Decoder, carried: Config) -> Config:
-    """RoPE is stated under the older keys, which every version of transformers reads alike."""
-    family = FAMILIES[arch.model_type]
-    config = dict(carried) | as_config(arch, keys_of(family))
-    config |= {key: value for key, value in family.fixed.items() if key not in carried}
-    config |= {"model_type": arch.model_type} | _head_config(arch, family, carried)
-    if "swiglu" in arch.mlp_activation:
-        config["hidden_act"] = "silu"
+def build_config(arch: Decoder, other_keys: Config) -> Config:
+    """Return the config.json of a decoder, given the keys that came with it and are no settings."""
+    family = arch.family
+    config = dict(other_keys) | as_config(arch.settings, family.all_config_keys)
+    config |= {key: value for key, value in family.fixed_config.items() if key not in other_keys}
+    config |= {"model_type": arch.model_type} | _write_head(arch, other_keys)
+    if "swiglu" in arch.settings["mlp_activation"]:
+        config.setdefault("hidden_act", "silu")
     if not arch.learned_positions:
-        config |= _rope_config(arch, family, carried)
+        config |= _write_rope(arch, other_keys)
     if family.mtp:
-        config[MTP_KEYS[family.mtp]] = arch.mtp_layers
-    for spelling in family.spellings:
-        config = _spelt(config, spelling, arch, family)
+        config[family.mtp.config_key] = arch.mtp_layers
+    for mapping in family.config_mappings:
+        config = _write_mapping(config, mapping, arch)
     return config
 
 
-def _rope_config(arch: Decoder, family: Family, carried: Config) -> Config:
-    scaling = rope.scaling_of(arch)
-    if for_images := get_typed(carried, "rope_parameters", dict, CONFIG):
-        return {"rope_parameters": for_images | scaling | {"rope_theta": arch.rope_theta}}
-    goes_without_saying = arch.rope_type == "default" and "rope_parameters" not in family.defaults
-    return {"rope_scaling": None if goes_without_saying else scaling}
+def _write_rope(arch: Decoder, other_keys: Config) -> Config:
+    """RoPE goes under the older keys if it can, which every version of transformers reads alike."""
+    scaling = rope.write_scaling(arch.rope)
+    if mrope := get_typed(other_keys, "rope_parameters", dict, CONFIG):
+        return {"rope_parameters": mrope | scaling | {"rope_theta": arch.rope.rope_theta}}
+    scales_by_default = "rope_parameters" in arch.family.config_defaults
+    is_implied = arch.rope.rope_type == "default" and not scales_by_default
+    return {"rope_scaling": None if is_implied else scaling}
 
 
-def _head_config(arch: Decoder, family: Family, carried: Config) -> Config:
+def _write_head(arch: Decoder, other_keys: Config) -> Config:
+    family = arch.family
     if not arch.num_labels:
         return {"architectures": [family.hf_class]}
-    head = "Token" if arch.scores_tokens else "Sequence"
-    config: Config = {"architectures": [_classes(family).get(head, family.hf_class)]}
-    if arch.scores_tokens:
-        config["token_classification_bias"] = arch.score_bias
-    if label_count(carried) != arch.num_labels:
+    head = "Token" if arch.settings["scores_tokens"] else "Sequence"
+    config: Config = {"architectures": [_list_classes(family).get(head, family.hf_class)]}
+    if head == "Token":
+        config["token_classification_bias"] = arch.settings["score_bias"]
+    if count_labels(other_keys) != arch.num_labels:
         labels = {str(number): f"LABEL_{number}" for number in range(arch.num_labels)}
         config |= {"id2label": labels, "label2id": {v: int(k) for k, v in labels.items()}}
         config["num_labels"] = arch.num_labels
     return config
 
 
-def _spelt(config: Config, spelling: Spelling, arch: Decoder, family: Family) -> Config:
-    """Keys that came with the model stay as they are, if they say the right thing."""
+def _write_mapping(config: Config, mapping: ConfigMapping, arch: Decoder) -> Config:
+    """Add a mapping's keys. Keys that came with the model stay, if they give the same settings."""
     settings, neutral = arch.settings, arch.neutral_settings()
-    unsaid = settings | {name: neutral[name] for name in spelling.settings if name in neutral}
+    with_neutral = settings | {name: neutral[name] for name in mapping.settings if name in neutral}
 
-    def is_right(keys: Config) -> bool:
+    def reads_back(candidate: Config) -> bool:
         try:
-            said = Decoder.normalize_settings(unsaid | spelling.read(dict(family.defaults) | keys))
+            read_back = mapping.read(dict(arch.family.config_defaults) | candidate)
+            read_back = Decoder.normalize_settings(with_neutral | read_back)
         except CkptflowError:
             return False
-        return all(said.get(name) == settings[name] for name in spelling.settings)
+        return all(read_back.get(name) == settings[name] for name in mapping.settings)
 
-    written = spelling.write(arch)
-    completed = config | {key: value for key, value in written.items() if key not in config}
-    if is_right(config) and unsaid == settings and family.model_type in FIRST_FAMILIES:
+    written = mapping.write(settings)
+    if not reads_back(config):
+        return config | written
+    if with_neutral == settings and arch.family.is_llama_like:
         return config
-    return completed if is_right(config) and is_right(completed) else config | written
+    completed = config | {key: value for key, value in written.items() if key not in config}
+    return completed if reads_back(completed) else config | written
 
 
 def unsupported_values(arch: Decoder) -> Iterator[str]:
-    """What would read back otherwise from its family's config."""
-    if arch.settings_beyond(stated_facts()):  # those are named as such
+    """Describe each setting that would read back differently from its family's config."""
+    if arch.settings_beyond(supported_settings()):  # the caller names those
         return
     try:
-        found = Decoder.normalize_settings(read(config_of(arch, {})).settings)
+        found = Decoder.normalize_settings(read(build_config(arch, {})).settings)
     except UnsupportedError as reason:
         yield f"this {arch.model_type} ({reason})"
         return
-    found = arch.neutral_settings() | Decoder.derive(found) | found
-    for name in sorted(stated_facts().intersection(found).difference(_BY_THE_TENSORS)):
-        if found[name] != (value := getattr(arch, name)):
-            yield f"{name}={value} in a {arch.model_type}"
-    if arch.mtp_layers > 1 and FAMILIES[arch.model_type].mtp == "apart":
+    found = arch.neutral_settings() | Decoder.derive_settings(found) | found
+    compared = (supported_settings() & found.keys() & arch.settings.keys()) - {*_SHOWN_BY_TENSORS}
+    for name in sorted(compared):
+        if found[name] != arch.settings[name]:
+            yield f"{name}={arch.settings[name]} in a {arch.model_type}"
+    mtp = arch.family.mtp
+    if arch.mtp_layers > 1 and mtp and "{layer}" not in mtp.layer_prefix:
         yield f"mtp_layers={arch.mtp_layers} in a {arch.model_type}"

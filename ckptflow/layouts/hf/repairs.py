@@ -1,6 +1,7 @@
 """Mends what trainers are known to save wrongly, where the files leave no doubt of the model."""
 
-from ckptflow.families.decoder.family import FAMILIES, Family
+from ckptflow.families.family import Family
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts.hf import decoder_config, decoder_names
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.rope import Config
@@ -14,7 +15,7 @@ def repair(tensors: Tensors, config: Config, notes: list[str]) -> tuple[Tensors,
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None or config.get("architectures") != [family.hf_class]:
         return tensors, config
-    if decoder_config.remote_classes(config) and not family.own_code:
+    if decoder_config.list_remote_classes(config) and not family.has_remote_code:
         return tensors, config
     tensors = _without_wrapper_prefix(tensors, family, notes)
     return tensors, _with_scorer_class(tensors, config, family, notes)
@@ -32,7 +33,7 @@ def _without_fsdp_class(config: Config, notes: list[str]) -> Config:
 
 def _without_wrapper_prefix(tensors: Tensors, family: Family, notes: list[str]) -> Tensors:
     """A training module that holds the model as an attribute puts its name before every key."""
-    embedding = decoder_names.key_of("embed", decoder_names.family_table(family))
+    embedding = decoder_names.find_key("embed", family)
     prefixes = [key.removesuffix(embedding) for key in tensors if key.endswith(f".{embedding}")]
     if len(prefixes) != 1 or not all(key.startswith(prefixes[0]) for key in tensors):
         return tensors
@@ -45,14 +46,14 @@ def _with_scorer_class(
 ) -> Config:
     """verl saves a critic with the config of the language model that it was made from."""
     score = tensors.get("score.weight")
-    head = decoder_names.key_of("head", decoder_names.family_table(family))
+    head = decoder_names.find_key("head", family)
     # Only transformers' token classifiers have a bias.
     kind = "Token" if "score.bias" in tensors else "Sequence"
-    if score is None or not score.shape or head in tensors or kind not in family.scorers:
+    if score is None or not score.shape or head in tensors or kind not in family.classifiers:
         return config
     name = f"{decoder_config.class_stem(family)}For{kind}Classification"
     notes.append(f"It has a score head and no {head}, so it was read as a {name}.")
-    if decoder_config.label_count(config) != score.shape[0]:
+    if decoder_config.count_labels(config) != score.shape[0]:
         config = {
             key: value for key, value in config.items() if key not in ("id2label", "label2id")
         }

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families import Decoder
-from ckptflow.families.base import Positive, Settings
-from ckptflow.families.decoder.spellings import config_value
 from ckptflow.layouts.checkpoint import UnknownSetting
-from ckptflow.layouts.configs import as_config, get_typed, pick_settings, unknown_settings
+from ckptflow.layouts.configs import unknown_settings
+from ckptflow.model.config import as_config, config_value, get_typed, pick_settings
+from ckptflow.model.rope import Rope
+from ckptflow.model.settings import Positive, Settings
 
 Config = dict[str, Any]
 _CONFIG = "config.json"
@@ -32,21 +32,21 @@ _YARN_KEYS = {
 }
 _ANY_TYPE = {"rope_theta": "rope_theta", "rotary_fraction": "partial_rotary_factor"}
 # How images are given positions. For text, all three of their axes are the same.
-FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 KNOWN_KEYS = {
-    "rope_type", "type", "attention_factor", "mscale", "mscale_all_dim", "truncate", *FOR_IMAGES,
+    "rope_type", "type", "attention_factor", "mscale", "mscale_all_dim", "truncate", *MROPE_KEYS,
     *_ANY_TYPE.values(), *_YARN_KEYS.values(), *LLAMA3_KEYS.values(),
 }  # fmt: skip
 
 
-def with_one_rope(config: Config) -> Config:
-    """Gemma 3's two sets of ``rope_parameters``, under the keys that it had in transformers 4."""
+def flatten_rope_parameters(config: Config) -> Config:
+    """Put Gemma 3's two sets of ``rope_parameters`` under its keys of transformers 4."""
     by_layer = get_typed(config, "rope_parameters", dict, _CONFIG)
     if not by_layer:
         return config
     if not {"full_attention", "sliding_attention"} <= by_layer.keys():
         raise UnsupportedError("rope_parameters needs both full_attention and sliding_attention")
-    local = rope_settings(get_typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
+    local = read_scaling(get_typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
     if local["rope_type"] != "default":
         raise UnsupportedError("RoPE scaling in the layers with a window is not supported")
     full = get_typed(by_layer, "full_attention", dict, _CONFIG)
@@ -55,7 +55,7 @@ def with_one_rope(config: Config) -> Config:
     return config | {"rope_parameters": full, "rope_scaling": None} | base
 
 
-def rope_of(config: Config, default: Config) -> Config:
+def get_scaling(config: Config, default: Config) -> Config:
     """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
     newer = get_typed(config, "rope_parameters", dict, _CONFIG)
     rope = get_typed(config, "rope_scaling", dict, _CONFIG) or newer or default
@@ -71,8 +71,8 @@ def rope_of(config: Config, default: Config) -> Config:
     return rope | pick_settings(config, {_ORIGINAL: _ORIGINAL})
 
 
-def rope_settings(rope: Config, where: str) -> tuple[Settings, list[UnknownSetting]]:
-    """What a ``rope_scaling`` or ``rope_parameters`` says."""
+def read_scaling(rope: Config, where: str) -> tuple[Settings, list[UnknownSetting]]:
+    """Return the settings in a ``rope_scaling`` or ``rope_parameters``, and its unknown keys."""
     rope_type = (
         get_typed(rope, "rope_type", str, where) or get_typed(rope, "type", str, where) or "default"
     )
@@ -82,11 +82,11 @@ def rope_settings(rope: Config, where: str) -> tuple[Settings, list[UnknownSetti
         raise UnsupportedError(f"its {rope_type} RoPE scaling lacks {lacking[0]}")
     settings = {"rope_type": rope_type} | pick_settings(rope, _ANY_TYPE | _SCALING_KEYS[rope_type])
     if rope_type == "yarn":
-        settings |= _yarn_facts(rope, where)
+        settings |= _read_yarn(rope, where)
     return settings, unknown_settings(rope, KNOWN_KEYS, where, "rope_scaling.")
 
 
-def _yarn_facts(rope: Config, where: str) -> Settings:
+def _read_yarn(rope: Config, where: str) -> Settings:
     given = {key: value for key, value in rope.items() if value}
     settings = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0} | pick_settings(given, _YARN_KEYS)
     factor = config_value(rope, "factor", Positive, where=where)
@@ -107,13 +107,17 @@ def _yarn_facts(rope: Config, where: str) -> Settings:
     }
 
 
-def scaling_of(arch: Decoder) -> Config:
-    scaling = {"rope_type": arch.rope_type} | as_config(arch, _SCALING_KEYS[arch.rope_type])
-    if arch.rope_type != "yarn":
+def write_scaling(rope: Rope) -> Config:
+    scaling = {"rope_type": rope.rope_type} | as_config(
+        rope.settings, _SCALING_KEYS[rope.rope_type]
+    )
+    if rope.rope_type != "yarn":
         return scaling
-    scaling |= {"type": "yarn"} | as_config(arch, _YARN_KEYS)  # DeepSeek's own code reads "type"
-    if arch.yarn_mscale_all_dim:
-        scaling |= {"mscale": arch.yarn_mscale, "mscale_all_dim": arch.yarn_mscale_all_dim}
-    elif arch.yarn_mscale != 1:
-        scaling["attention_factor"] = arch.yarn_gain(arch.yarn_mscale)
-    return scaling if arch.yarn_truncate else scaling | {"truncate": False}
+    scaling |= {"type": "yarn"} | as_config(
+        rope.settings, _YARN_KEYS
+    )  # DeepSeek's own code reads "type"
+    if rope.yarn_mscale_all_dim:
+        scaling |= {"mscale": rope.yarn_mscale, "mscale_all_dim": rope.yarn_mscale_all_dim}
+    elif rope.yarn_mscale != 1:
+        scaling["attention_factor"] = rope.yarn_gain(rope.yarn_mscale)
+    return scaling if rope.yarn_truncate else scaling | {"truncate": False}

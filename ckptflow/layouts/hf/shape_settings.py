@@ -1,8 +1,9 @@
 """Reduces a config.json to the settings that decide which tensors a model has, and their shapes."""
 
+import re
 from collections.abc import Collection
 
-from ckptflow.families.decoder.family import known_family
+from ckptflow.families.registry import find_family
 from ckptflow.layouts.hf import clip, decoder_config, decoder_names
 from ckptflow.layouts.hf.rope import Config
 
@@ -15,7 +16,10 @@ _FORWARD_ONLY = (
     "use_bidirectional_attention", "use_parallel_residual", "use_sliding_window",
 )  # fmt: skip
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
-_ACTIVATIONS_WITH_WEIGHTS = ("prelu", "xielu")
+# transformers has other activations that have parameters, and so add tensors.
+_WITHOUT_PARAMETERS = re.compile(
+    r"(quick_)?gelu\w*|(leaky_)?relu\d?|silu|(hard)?swish|mish|tanh|sigmoid|linear|laplace"
+)
 _PLAIN_ROUTING = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 1}
 _PLAIN_ROPE = {"partial_rotary_factor": 1.0, "rotary_pct": 1.0}
 
@@ -24,15 +28,15 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
     """Return a config that ckptflow can read, and that calls for the same tensors as this one."""
     if config.get("model_type") in clip.TYPES:
         return _without_activations(config)
-    family = known_family(config.get("model_type"))
+    family = find_family(config.get("model_type"))
     if family is None:
         return config
     config = _without_activations(decoder_config.text_config(config))
     plain = {key: value for key, value in config.items() if key not in _FORWARD_ONLY}
     plain |= _PLAIN_ROUTING | _PLAIN_ROPE
-    if family.needs == "kv_rank":  # latent attention has no separate KV heads
-        plain["num_key_value_heads"] = plain.get("num_attention_heads")
-    if "head_dim" in family.aliases:  # there it only sizes RoPE
+    for block in family.blocks:
+        plain |= {key: plain.get(other) for key, other in block.hf.redundant_keys.items()}
+    if "head_dim" in family.config_aliases:  # there it only sizes RoPE
         plain["head_dim"] = None
     if "linear_attention" not in str(plain.get("layer_types")):
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
@@ -51,5 +55,5 @@ def _without_activations(config: Config) -> Config:
     return {
         key: _without_activations(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _ACTIVATIONS or value in _ACTIVATIONS_WITH_WEIGHTS
+        if key not in _ACTIVATIONS or (value and not _WITHOUT_PARAMETERS.fullmatch(str(value)))
     }

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import unwrapped
 from ckptflow.families import Unsupported
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import Companions, ParsedFiles
-from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.hf import CONFIG, HuggingFace, Rewrite, no_rewrite, torchtitan
 from ckptflow.layouts.megatron.folders import iteration_folder
+from ckptflow.model.config import get_typed
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.stores import dcp, rank_files, runs, sharded_safetensors, zero
 from ckptflow.stores.base import COPY_AGAIN, Store

@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.families.base import Settings
 from ckptflow.layouts.checkpoint import missing_settings_message
+from ckptflow.model.settings import Settings
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, select
 
 Tensors = dict[str, Tensor]

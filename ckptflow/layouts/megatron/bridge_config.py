@@ -6,7 +6,8 @@ From ``args`` it builds no YaRN and no clamped activation, and it drops RoPE fac
 from typing import Any
 
 from ckptflow.families import Decoder
-from ckptflow.layouts.megatron.block_args import Args
+from ckptflow.layouts.megatron.tables import list_blocks_with_own_spec
+from ckptflow.model.mappings import Args
 
 _PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
 _BLOCK_SPEC = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
@@ -35,12 +36,13 @@ _RENAMED = {
 
 def is_needed(arch: Decoder) -> bool:
     """Return whether ``args`` fall short for this model, and the plain provider can build it."""
-    has_own_layers = arch.kv_rank or arch.delta_key_heads or arch.post_norms or arch.num_labels
-    if has_own_layers or arch.mlp_activation not in _ACTIVATIONS:
+    has_own_layers = list_blocks_with_own_spec(arch) or arch.settings["post_norms"]
+    activation = arch.settings["mlp_activation"]
+    if has_own_layers or arch.num_labels or activation not in _ACTIVATIONS:
         return False
-    has_usual_factor = arch.rope_type == "llama3" and arch.rope_factor == 8
-    rope_is_built = arch.rope_type == "default" or has_usual_factor
-    return not rope_is_built or arch.mlp_activation == "clamped_swiglu"
+    has_usual_factor = arch.rope.rope_type == "llama3" and arch.rope.rope_factor == 8
+    rope_is_built = arch.rope.rope_type == "default" or has_usual_factor
+    return not rope_is_built or activation == "clamped_swiglu"
 
 
 def run_config_bytes(arch: Decoder, args: Args) -> bytes:
@@ -54,10 +56,11 @@ def run_config_bytes(arch: Decoder, args: Args) -> bytes:
         ):
             model[_RENAMED.get(key, key)] = value
     dtype = "bfloat16" if args["bf16"] else "float16" if args["fp16"] else "float32"
+    activation = arch.settings["mlp_activation"]
     model |= {
-        "activation_func": _reference(_ACTIVATIONS[arch.mlp_activation]),
+        "activation_func": _reference(_ACTIVATIONS[activation]),
         "gated_linear_unit": True,
-        "bias_activation_fusion": arch.mlp_activation == "swiglu",
+        "bias_activation_fusion": activation == "swiglu",
         "share_embeddings_and_output_weights": arch.tied_embeddings,
         "params_dtype": _reference(f"torch.{dtype}"),
         "transformer_layer_spec": {

@@ -1,4 +1,4 @@
-"""The CLIP vision tower as loose state_dict_tp_N.pt files, which Megatron's LLaVA example loads."""
+"""The CLIP vision encoder as loose state_dict_tp_N.pt files, which Megatron's LLaVA example loads."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from ckptflow.containers.state_dict import read_state_dict, unwrapped
 from ckptflow.families import Clip
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -17,11 +16,12 @@ from ckptflow.layouts.base import (
     require_ranks,
 )
 from ckptflow.layouts.checkpoint import Description, Options
-from ckptflow.layouts.megatron import tables
+from ckptflow.layouts.megatron import key_variants, tables
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.ranks import vision_encoder_note
 from ckptflow.layouts.megatron.reading import parse_clip
-from ckptflow.layouts.table import Entry, by_rank, expand, table
+from ckptflow.layouts.table import Entry, expand, place_by_tensor_rank
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 
 FILE = "state_dict_tp_{}.pt"
@@ -35,13 +35,16 @@ class MegatronClip(MegatronLayout):
     default_dtype = "float32"
 
     def entries(self, arch: Clip, options: Options) -> Iterable[Entry]:
-        return expand(table("model/", self.table(arch, options)), arch, options, by_rank(FILE))
+        rules = [(f"model/{key}", rule) for key, rule in self.rules(arch, options)]
+        return expand(rules, arch, options, place_by_tensor_rank(FILE))
 
     def find(self, folder: Place) -> list[Place]:
         return numbered(folder, FILE)
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
-        ranks = [tables.usual_names(unwrapped(read_state_dict(p, []), p), 0) for p in files]
+        ranks = [
+            key_variants.normalize_keys(unwrapped(read_state_dict(p, []), p), 0) for p in files
+        ]
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:
             require_ranks(files, projection.shape[0] // projection.shape[1])
@@ -49,7 +52,7 @@ class MegatronClip(MegatronLayout):
             FILE.format(rank): {f"model/{key}": tensor for key, tensor in tensors.items()}
             for rank, tensors in enumerate(ranks)
         }
-        options = Options(tp=len(files), norms=tables.naming_of(ranks[0]))
+        options = Options(tp=len(files), norms=tables.detect_norms(ranks[0]))
         return parse_clip(stored, ranks[0], {}, options)
 
     def complete_options(self, arch: Clip, options: Options) -> Options:
@@ -59,6 +62,6 @@ class MegatronClip(MegatronLayout):
         assert isinstance(description.arch, Clip)
         weights = []
         for name, held in by_file(items).items():
-            states = tables.extra_states((entry.key for entry, _ in held), options.norms)
+            states = tables.list_extra_states((entry.key for entry, _ in held), options.norms)
             weights.append(one_file(name, "torch", held, nones=states))
         return Package(weights, notes=[vision_encoder_note(description.arch, options)])

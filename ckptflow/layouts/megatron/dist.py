@@ -15,7 +15,6 @@ from ckptflow.containers import distributed, read_tree, torch_file
 from ckptflow.containers.distributed import Address, Chunk
 from ckptflow.containers.state_dict import children, unwrapped
 from ckptflow.families import Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
@@ -23,13 +22,17 @@ from ckptflow.layouts.megatron import (
     arguments,
     bridge_config,
     folders,
+    key_variants,
     launch,
     reading,
     stacks,
     tables,
 )
 from ckptflow.layouts.megatron.base import MegatronLayout
-from ckptflow.layouts.table import Entry, Rule, Table, expand, table, with_biases
+from ckptflow.layouts.megatron.model_args import VOCAB_MULTIPLE
+from ckptflow.layouts.table import Entry, expand
+from ckptflow.model.rule import TEXT, Rules
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
 from ckptflow.tensors.recipes import Shape, Tensor, concat, select
@@ -58,27 +61,16 @@ class MegatronDist(MegatronLayout):
     architectures = (Decoder,)
     option_names = ("norms", "iteration", "tokenizer_model")
 
-    def table(self, arch: Any, options: Options) -> Table:
-        # With ordinary attention, the local spec saves its norms under Transformer Engine's names.
-        as_te = not arch.kv_rank and not arch.delta_key_heads
-        rules = tables.table_of(arch, "te" if as_te else options.norms)
-        if as_te and options.norms == "local":  # even before experts, where that has the local one
-            for suffix in ("weight", "bias"):
-                del rules[f"{tables.LAYER}pre_mlp_layernorm.{suffix}"]
-            key = tables.LAYER + tables.TE_MLP_NORM
-            rules |= with_biases({key: Rule("mlp_norm")})
-        for key, parts in tables.DELTA_PARTS.items():
-            rules.pop(tables.LAYER + key, None)
-            rules |= table(f"{tables.LAYER}{key}.", parts)
-        return rules
+    def rules(self, arch: Any, options: Options) -> Rules:
+        return tables.decoder_rules(arch, options.norms, torch_dist=True, mtp_name=None)
 
     def entries(self, arch: Decoder, options: Options) -> Iterable[Entry]:
-        def place(template: str, index: dict[str, int], _: int) -> list[tuple[str, str]]:
-            if (ahead := index.get("layer", 0) - arch.num_layers) >= 0:
-                template, index = tables.mtp_template(template), index | {"layer": ahead}
-            return [("", template.format_map(index))]
+        def place(template: str, numbers: dict[str, int], _: int) -> list[tuple[str, str]]:
+            if numbers.get("layer", 0) >= arch.num_layers:  # MTP's layers count from 0 again
+                numbers = numbers | {"layer": numbers["layer"] - arch.num_layers}
+            return [("", template.format_map(numbers))]
 
-        return expand(self.table(arch, options), arch, options, place)
+        return expand(self.rules(arch, options), arch, options, place)
 
     def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
@@ -106,18 +98,18 @@ class MegatronDist(MegatronLayout):
         return [files[0].parent / MARKER]
 
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
-        return _common_state(files[0].parent, None), files[0].parent
+        return _read_common_state(files[0].parent, None), files[0].parent
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         folder = files[0].parent
         index = distributed.Index(folder)
-        state = _common_state(folder, index)
+        state = _read_common_state(folder, index)
         stacked = index.tensors(
             lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
         )
-        tensors = _unstacked(_with_whole_fc1(tables.plain_names(unwrapped(stacked, folder))))
+        tensors = _unstack(_join_gate_and_up(key_variants.as_gpt_model(unwrapped(stacked, folder))))
         layers = {match[2] for match in map(_UNSTACKED.fullmatch, tensors) if match and match[2]}
-        options = Options(norms=_naming_of(tensors), stage_layers=(len(layers),))
+        options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         args = stacks.read_args(state)
         found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
         found.notes += reading.training_notes([*state, *index.shapes])
@@ -131,24 +123,23 @@ class MegatronDist(MegatronLayout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        args = arguments.written_args(arch, options, main_dtype(items), "torch_dist")
+        args = arguments.build_args(arch, options, main_dtype(items), "torch_dist")
         extra_state = torch_file.saved([None])
         folder = folders.iteration_name(options.iteration)
         weights, indexed, values = [], [], {}
         dtypes: dict[str, str] = {}
-        # Megatron goes by its arguments, and not by whether the layers really differ.
-        stacks_layers = "moe_layer_freq" not in args and "linear_attention_freq" not in args
+        stacks_layers, te_weight = _stacks_layers(arch, args), tables.te_weight_pattern()
         for number, group in enumerate(
             shards.divide(items, Options(max_shard_size=_FILE_BYTES)), 1
         ):
             chunks, held = [], []
             for entry, item in group:
-                key, corner, counts = _stacked(entry.key, arch, stacks_layers)
+                key, corner, counts = _locate_in_stack(entry.key, arch, stacks_layers)
                 if dtypes.setdefault(key, item.dtype) != item.dtype:
                     raise CkptflowError(f"{key} stacks layers of unlike dtypes. Set target.dtype.")
                 chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
                 held.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
-                for state in _extra_states(key, corner, counts):
+                for state in _list_extra_states(te_weight, key, corner, counts):
                     values[state] = Address("__0_0.distcp", 0, len(extra_state))
             file, entries = one_file(f"__0_{number}.distcp", "distcp", held)
             indexed.append((file, chunks))
@@ -175,22 +166,31 @@ class MegatronDist(MegatronLayout):
         return Package(weights, small_files, warnings, notes, flags)
 
 
+def _stacks_layers(arch: Decoder, args: dict[str, Any]) -> bool:
+    """Megatron numbers the layers if an argument lists their kinds, even if they are all alike."""
+    if any(block.megatron.layer_mask_arg in args for block in arch.family.blocks):
+        return False
+    layers = arch.components[TEXT].layers
+    return all([b.shapes for b in layer] == [b.shapes for b in layers[0]] for layer in layers)
+
+
 def _padding_notes(arch: Decoder) -> list[str]:
     """Name the TP sizes at which a loader would add rows of zeros to the stored ones."""
     rows = arguments.padded_vocab(arch.vocab_size, tp=1)
-    sizes = [tp for tp in range(2, arch.num_heads + 1) if arch.num_heads % tp == 0]
+    heads = arch.settings["num_heads"]
+    sizes = [tp for tp in range(2, heads + 1) if heads % tp == 0]
     exposed = [tp for tp in sizes if arguments.padded_vocab(arch.vocab_size, tp) > rows]
     if not exposed:
         return []
     return [
         f"The embedding is stored with {rows:,} rows, and with the printed flags Megatron-LM adds "
-        f"none at any TP that divides that. A loader that pads to {arguments.VOCAB_MULTIPLE} x TP "
+        f"none at any TP that divides that. A loader that pads to {VOCAB_MULTIPLE} x TP "
         f"adds rows of zeros at TP {', '.join(map(str, exposed))}, which can raise the loss."
     ]
 
 
-def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:
-    """A file of its own before Megatron 0.19, and an entry of the index since."""
+def _read_common_state(folder: Place, index: distributed.Index | None) -> dict[Any, Any]:
+    """Read the args and iteration: a file before Megatron 0.19, and an entry of the index since."""
     if existing(folder, COMMON):
         return children(read_tree(folder / COMMON)) or {}
     index = index or distributed.Index(folder)
@@ -198,24 +198,29 @@ def _common_state(folder: Place, index: distributed.Index | None) -> dict[Any, A
     return children(common[0] if isinstance(common, list) and common else common) or {}
 
 
-def _extra_states(key: str, corner: tuple[int, ...], counts: tuple[int, ...]) -> list[str]:
-    """A missing entry stops a load and a spare one is never read, so these are for any release."""
-    states = [tables.extra_state_key(key)]
+def _list_extra_states(
+    te_weight: re.Pattern[str], key: str, corner: Shape, counts: Shape
+) -> list[str]:
+    """A missing entry stops a load and a spare one is never read, so these suit any release."""
+    match = te_weight.fullmatch(key)
+    states = [f"{match[1]}_extra_state"] if match else []
     module, _, name = key.rpartition("linear_")
     if name in ("qkv.weight", "kv_up_proj.weight"):  # asked for up to 0.14, and later with sinks
         states.append(f"{module}core_attention._extra_state")
     shard = "_".join(".".join(map(str, numbers)) for numbers in (corner or [0], counts or [1]))
-    return [f"{state}/shard_{shard}" for state in states if state]
+    return [f"{state}/shard_{shard}" for state in states]
 
 
-def _naming_of(tensors: dict[str, Tensor]) -> Any:
+def _detect_norms(tensors: dict[str, Tensor]) -> Any:
     routed = (key.removesuffix("mlp.router.weight") for key in tensors if "router.weight" in key)
-    renamed_by_local_spec = any(layer + tables.TE_MLP_NORM in tensors for layer in routed)
-    return "local" if renamed_by_local_spec else tables.naming_of(tensors)
+    renamed_by_local_spec = any(
+        layer + tables.TE_NORMS["pre_mlp_layernorm"] in tensors for layer in routed
+    )
+    return "local" if renamed_by_local_spec else tables.detect_norms(tensors)
 
 
-def _stacked(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, Shape]:
-    """The key that stacks this one, the place in the stack, and the stack's sizes."""
+def _locate_in_stack(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, Shape]:
+    """Return the key of the stack that has this tensor, its place there, and the stack's sizes."""
     match = _UNSTACKED.fullmatch(key)
     if not match:
         return key, (), ()
@@ -229,7 +234,7 @@ def _stacked(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, 
     return prefix + name, tuple(corner), tuple(counts)
 
 
-def _with_whole_fc1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _join_gate_and_up(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """With ``singleton_local_shards``, gate and up are saved apart, as weight_w and weight_v."""
     joined = dict(tensors)
     for key in (key.removesuffix("_w") for key in tensors if key.endswith(_GATES)):
@@ -244,7 +249,7 @@ def _with_whole_fc1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
-def _unstacked(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unstack(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
     """A key that keeps its layer's or expert's number is not stacked over those."""
     tensors: dict[str, Tensor] = {}
 

@@ -1,8 +1,8 @@
 """Settings that a run's ``args`` record, and that Megatron-LM may not have computed."""
 
-from ckptflow.families.base import Settings
-from ckptflow.layouts.megatron.block_args import Args
-from ckptflow.layouts.megatron.trained_with import Training
+from ckptflow.layouts.megatron.trained_with import TrainingRecord
+from ckptflow.model.mappings import Args
+from ckptflow.model.settings import Settings
 
 # A converter's args, ckptflow's among them, leave all of these out or off.
 _SIGNS_OF_TRAINING = ("consumed_train_samples", "train_iters", "train_samples", "lr")
@@ -12,15 +12,15 @@ _SWIFT_ARGS = ("model_dir", "hf_model_type")
 _LLAMA3_DEFAULT_FACTOR = 8
 
 
-def find_doubtful_settings(trainings: list[Training], settings: Settings) -> dict[str, str]:
+def find_doubtful_settings(records: list[TrainingRecord], settings: Settings) -> dict[str, str]:
     """Return a warning for each such setting, under the setting's name."""
-    args = next((training.args for training in trainings if not training.closed), {})
+    args = next((record.args for record in records if not record.is_model_config), {})
     if not any(map(args.get, _SIGNS_OF_TRAINING)):
         return {}
     # A model's config is what it was built from, and ms-swift builds RoPE itself.
     applies_factors = (
         _SINCE_0_19 in args
-        or any(training.closed for training in trainings)
+        or any(record.is_model_config for record in records)
         or any(map(args.get, _SWIFT_ARGS))
     )
     return _doubt_clamp(args) | ({} if applies_factors else _doubt_rope_factor(settings))

@@ -1,17 +1,19 @@
 """Megatron-FSDP's ``fsdp_dtensor``: a plain distributed checkpoint with the names of one rank."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError, some
 from ckptflow.containers.distributed import INDEX, Index
 from ckptflow.containers.state_dict import unwrapped
-from ckptflow.families.base import Settings
+from ckptflow.families import registry
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.layouts.megatron import dist, folders, reading, stacks, tables
-from ckptflow.layouts.megatron.block_args import Args
-from ckptflow.layouts.table import Table
+from ckptflow.layouts.megatron import dist, folders, key_variants, reading, stacks, tables
+from ckptflow.model.mappings import Args
+from ckptflow.model.rule import RANKS, Rules
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import pieces_of
 from ckptflow.stores.dcp import refuse_copied_files
@@ -20,8 +22,6 @@ from ckptflow.tensors.recipes import Tensor, concat
 _MODEL = "model."
 _MARK = re.compile(rb"model\.(module\.)*decoder\.layers\.\d+\.self_attention\.linear_")
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
-# Each tensor rank fuses its own share of these, and only gate and up are taken apart for saving.
-_FUSED_BY_RANK = re.compile(r".*(linear_fc1\.(weight|bias)\d*|\.(in_proj|conv1d)\.(weight|bias))")
 
 
 class MegatronFsdp(dist.MegatronDist):
@@ -31,8 +31,8 @@ class MegatronFsdp(dist.MegatronDist):
     architectures = ()  # type: ignore[assignment]
     option_names = ()  # type: ignore[assignment]
 
-    def table(self, arch: Any, options: Options) -> Table:
-        return tables.table_of(arch, options.norms)
+    def rules(self, arch: Any, options: Options) -> Rules:
+        return tables.rank_file_rules(arch, options.norms)
 
     def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
@@ -55,9 +55,9 @@ class MegatronFsdp(dist.MegatronDist):
         refuse_copied_files(saved.values())
         saved = unwrapped({key.removeprefix(_MODEL): t for key, t in saved.items()}, folder)
         _require_whole_tensors(saved, args, folder)
-        tensors = tables.usual_names(_with_gate_and_up_joined(saved), local_experts=0)
+        tensors = key_variants.normalize_keys(_with_gate_and_up_joined(saved), local_experts=0)
         layers = {match[1] for match in map(_LAYER.match, tensors) if match}
-        options = Options(norms=tables.naming_of(tensors), stage_layers=(len(layers),))
+        options = Options(norms=tables.detect_norms(tensors), stage_layers=(len(layers),))
         found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
         found.notes += reading.training_notes(index.shapes)
         return found
@@ -78,13 +78,21 @@ def _with_gate_and_up_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
+def _list_keys_fused_by_rank(keys: Iterable[str]) -> list[str]:
+    """Each tensor rank fuses its own share of these. Only gate and up may be saved apart."""
+    rules = tables.layer_rules(registry.block_classes(), "te")
+    modules = {key.split(".")[-2] for key, rule in rules if rule.interleave == RANKS}
+    pattern = re.compile(rf".*\.({'|'.join(map(re.escape, modules))})\.(weight|bias)\d*")
+    return list(filter(pattern.fullmatch, keys))
+
+
 def _require_whole_tensors(tensors: dict[str, Tensor], args: Args, folder: Place) -> None:
     if args.get("ckpt_format") == "torch_dcp":
         raise CkptflowError(
             f"{folder} is in Megatron's torch_dcp format, which is not supported. "
             "Save it as torch_dist."
         )
-    fused = [key for key in tensors if _FUSED_BY_RANK.fullmatch(key)]
+    fused = _list_keys_fused_by_rank(tensors)
     if fused and args.get("tensor_model_parallel_size") != 1:
         raise CkptflowError(
             f"{folder} is an fsdp_dtensor checkpoint that may have had tensor ranks, and so does "

@@ -7,6 +7,7 @@ from typing import Any
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import Attachments, Options
+from ckptflow.layouts.megatron import model_args, tables
 
 _SPLIT = {
     "tensor_model_parallel_size": "--tensor-model-parallel-size",
@@ -17,26 +18,20 @@ _SPLIT = {
     "expert_model_parallel_size": "--expert-model-parallel-size",
 }
 # What --use-checkpoint-args does not restore, in some release. Each flag is its argument's name.
-_UNRESTORED = """
-expert_tensor_parallel_size pipeline_model_parallel_layout transformer_impl norm_epsilon
-use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor window_size
-window_attn_skip_freq qk_layernorm softmax_type attention_output_gate apply_layernorm_1p
-multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type
-rotary_scaling_factor original_max_position_embeddings mscale mscale_all_dim
-yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow experimental_attention_variant
-linear_attention_freq linear_num_key_heads linear_num_value_heads linear_key_head_dim
-linear_value_head_dim linear_conv_kernel_dim quick_geglu glu_linear_offset
-activation_func_clamp_value moe_router_score_function moe_router_enable_expert_bias moe_router_dtype
-moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk
-moe_shared_expert_intermediate_size moe_shared_expert_gate mtp_num_layers
-no_persist_layer_norm bf16 fp16
-"""
+_UNRESTORED = (
+    "expert_tensor_parallel_size", "pipeline_model_parallel_layout", "transformer_impl",
+    "norm_epsilon", "use_rope_scaling", "rope_scaling_factor",
+    "rotary_seq_len_interpolation_factor", "qk_layernorm", "apply_layernorm_1p", "rope_type",
+    "rotary_scaling_factor", "original_max_position_embeddings", "mscale", "mscale_all_dim",
+    "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow",
+)  # fmt: skip
+_UNRESTORED_LAST = ("mtp_num_layers", "no_persist_layer_norm", "bf16", "fp16")
 _UNLESS_OFF = ("bias_gelu_fusion", "bias_dropout_fusion", "yarn_correction_range_round_to_int")
 # Only newer releases have a flag for this, so it is left out where they all take it anyway.
 _DEFAULTS = {"original_max_position_embeddings": 4096}
 
 
-def _flag(name: str, value: Any) -> str:
+def _format_flag(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         value = ",".join(map(str, value))
     elif isinstance(value, list):
@@ -49,11 +44,12 @@ def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
         is_size = key.endswith("parallel_size")
         from_the_layout = options.pipeline and key.startswith("virtual")
         if args.get(key) and not (is_size and args[key] == 1) and not from_the_layout:
-            yield _flag(name, args[key])
-    for key in _UNRESTORED.split():
+            yield _format_flag(name, args[key])
+    of_blocks = (key for mapping in model_args.list_all_mappings() for key in mapping.flags)
+    for key in dict.fromkeys((*_UNRESTORED, *of_blocks, *_UNRESTORED_LAST)):
         value = args.get(key)
         if value is not None and value is not False and value != _DEFAULTS.get(key):
-            yield _flag("--" + key.replace("_", "-"), value)
+            yield _format_flag("--" + key.replace("_", "-"), value)
     yield from ("--no-" + key.replace("_", "-") for key in _UNLESS_OFF if args.get(key) is False)
 
 
@@ -72,11 +68,11 @@ def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> l
 
 def notes(arch: Decoder) -> list[str]:
     """Say which release the flags need, where 0.16 does not have them."""
-    if arch.rope_type != "yarn":
+    if arch.rope.rope_type != "yarn":
         return []
-    if not arch.kv_rank:
+    if "rope_type" not in model_args.write_args(arch):  # only latent attention has that one
         return ["The --yarn-* flags need Megatron-LM 0.19 or later."]
-    if arch.rope_original_context == _DEFAULTS["original_max_position_embeddings"]:
+    if arch.rope.rope_original_context == _DEFAULTS["original_max_position_embeddings"]:
         return []
     return [
         "Megatron-LM 0.21 has --original-max-position-embeddings, and 0.19 and earlier do not. "
@@ -85,31 +81,12 @@ def notes(arch: Decoder) -> list[str]:
 
 
 def warnings(arch: Decoder, options: Options, is_torch_dist: bool = False) -> list[str]:
-    found = _lost_rope_factor(arch)
+    found = _warn_of_ignored_rope_factor(arch)
     if options.norms == "local":
-        found += _limits_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
-    if arch.kv_rank and (arch.yarn_beta_fast, arch.yarn_beta_slow) != (32, 1):
-        found.append(
-            f"Make sure that your script sets beta_fast={arch.yarn_beta_fast:g} and beta_slow="
-            f"{arch.yarn_beta_slow:g} in MLATransformerConfig. They have no flag."
-        )
-    if arch.kv_rank and not arch.q_rank and options.norms == "te":
-        found.append(
-            "megatron-core 0.21 adds a norm to linear_q_proj that this model does not have. "
-            "Use 0.16, or Megatron-Bridge, which removes it."
-        )
-    if arch.attention_gate and options.tp > arch.num_kv_heads:
-        found.append(
-            "megatron-core 0.16 cannot run a gated attention at a TP above its "
-            f"{arch.num_kv_heads} KV groups. Use a newer one, such as 0.21."
-        )
-    if arch.num_experts and not any(map(arch.has_experts_at, range(arch.num_layers))):
-        found.append(
-            f"The config gives {arch.num_experts} experts, but every layer is dense, and "
-            "Megatron-LM 0.21 then fails after its first step. To train this model, set the "
-            "number of experts in the source's config.json to 0."
-        )
-    if arch.post_norms:
+        found += _warn_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
+    for block in model_args.list_family_blocks(arch):
+        found += block.megatron.warnings(block, arch, options.tp, options.norms)
+    if arch.settings["post_norms"]:
         found.append(
             "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
             "norms, its scaled embedding, its activation or the RoPE base of its windows."
@@ -122,11 +99,14 @@ def warnings(arch: Decoder, options: Options, is_torch_dist: bool = False) -> li
     return found
 
 
-def _limits_of_local_layers(arch: Decoder, may_be_split: bool) -> list[str]:
-    if arch.kv_rank or arch.delta_key_heads or arch.norm_type == "zero_centred":
+def _warn_of_local_layers(arch: Decoder, may_be_split: bool) -> list[str]:
+    unsupported = list({block.TITLE: None for block in tables.list_blocks_with_own_spec(arch)})
+    if arch.norm_type == "zero_centred":
+        unsupported.append("zero-centred norms")
+    if unsupported:
         return [
-            "Megatron's local layers cannot run latent attention, Gated DeltaNet or "
-            "zero-centred norms. To train this model, set target.norms=te."
+            f"Megatron's local layers cannot run {' or '.join(unsupported)}. To train this "
+            "model, set target.norms=te."
         ]
     if arch.num_experts and may_be_split:
         return [
@@ -136,11 +116,11 @@ def _limits_of_local_layers(arch: Decoder, may_be_split: bool) -> list[str]:
     return []
 
 
-def _lost_rope_factor(arch: Decoder) -> list[str]:
-    if arch.rope_type == "linear":
-        keyword = f"seq_len_interpolation_factor={arch.rope_factor:g}"
-    elif arch.rope_type == "llama3" and arch.rope_factor != 8:
-        keyword = f"rope_scaling_factor={arch.rope_factor:g}"
+def _warn_of_ignored_rope_factor(arch: Decoder) -> list[str]:
+    if arch.rope.rope_type == "linear":
+        keyword = f"seq_len_interpolation_factor={arch.rope.rope_factor:g}"
+    elif arch.rope.rope_type == "llama3" and arch.rope.rope_factor != 8:
+        keyword = f"rope_scaling_factor={arch.rope.rope_factor:g}"
     else:
         return []
     return [

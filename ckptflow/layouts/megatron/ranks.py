@@ -13,7 +13,6 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten, unwrapped
 from ckptflow.families import Clip, Decoder
-from ckptflow.families.base import Settings
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -25,11 +24,11 @@ from ckptflow.layouts.base import (
     require_ranks,
 )
 from ckptflow.layouts.checkpoint import Description, Options, StoredTensors
-from ckptflow.layouts.configs import get_typed
 from ckptflow.layouts.megatron import (
     arguments,
     folders,
     grid,
+    key_variants,
     launch,
     reading,
     stacks,
@@ -39,6 +38,8 @@ from ckptflow.layouts.megatron import (
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.grid import FILE, chunk_name, rank_file
 from ckptflow.layouts.table import Entry, Placer, expand
+from ckptflow.model.config import get_typed
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, interned
 
@@ -64,7 +65,7 @@ class Megatron(MegatronLayout):
     )
 
     def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
-        return expand(self.table(arch, options), arch, options, _placer(arch, options))
+        return expand(self.rules(arch, options), arch, options, _build_placer(arch, options))
 
     def find(self, folder: Place) -> list[Place]:
         ranks = sorted(folders.iteration_folder(folder).iterdir())
@@ -83,7 +84,7 @@ class Megatron(MegatronLayout):
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         first_state, folder = self.common_state(files)
         args = stacks.read_args(first_state)
-        options, paths = _split(files, args, first_state)
+        options, paths = _detect_parallel_sizes(files, args, first_state)
         experts = get_typed(args, "num_experts", int, folder) or get_typed(
             known, "num_experts", int, "model"
         )
@@ -100,8 +101,8 @@ class Megatron(MegatronLayout):
         with_mtp = [n for n, chunk in enumerate(chunks) if any(k.startswith("mtp.") for k in chunk)]
         options = replace(
             options,
-            norms=tables.naming_of(key for chunk in chunks for key in chunk),
-            stage_layers=tuple(map(_layer_count, chunks)),
+            norms=tables.detect_norms(key for chunk in chunks for key in chunk),
+            stage_layers=tuple(map(_count_layers, chunks)),
             mtp_stage=with_mtp[0] if with_mtp else None,
         )
         if "class_token" in chunks[0]:
@@ -114,14 +115,17 @@ class Megatron(MegatronLayout):
     def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
         if problem := super().tp_problem(arch, options):
             return problem
-        splits_experts = isinstance(arch, Decoder) and arch.num_experts and not arch.mlp_bias
-        if splits_experts and not options.etp and arch.ffn_size % options.tp:
-            return f"does not divide the {arch.ffn_size} MLP rows of each expert (see target.etp)"
+        settings = arch.settings
+        splits_experts = settings.get("num_experts") and not settings["mlp_bias"]
+        if splits_experts and not options.etp and (rows := settings["ffn_size"]) % options.tp:
+            return f"does not divide the {rows} MLP rows of each expert (see target.etp)"
         return None
 
     def complete_options(self, arch: Decoder | Clip, options: Options) -> Options:
         if isinstance(arch, Clip) and options.pp > 1:
-            raise CkptflowError("Megatron keeps a CLIP tower on one stage. Leave target.pp at 1.")
+            raise CkptflowError(
+                "Megatron keeps CLIP's vision encoder on one stage. Leave target.pp at 1."
+            )
         if problem := self.ep_problem(arch, options):
             sizes = range(1, getattr(arch, "num_experts", 0) + 2)
             valid = ", ".join(str(n) for n in sizes if not self.ep_problem(arch, Options(ep=n)))
@@ -129,7 +133,7 @@ class Megatron(MegatronLayout):
         options = stages.with_stages(options, arch.num_layers, getattr(arch, "mtp_layers", 0))
         return replace(
             options,
-            etp=_expert_tp(arch, options),
+            etp=_choose_expert_tp(arch, options),
             norms=options.norms or "te",
             padded_vocab=arguments.padded_vocab(arch.vocab_size, options.tp) or None,
         )
@@ -137,17 +141,25 @@ class Megatron(MegatronLayout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder | Clip)
-        args = arguments.written_args(arch, options, main_dtype(items), "torch")
+        args = arguments.build_args(arch, options, main_dtype(items), "torch")
         common = arguments.common_state(args, options)
         folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
         for name in grid.rank_files(options):
-            held = files.get(name, [])
-            filled = {item.key[0] for _, item in held}
+            tensors_of_rank = files.get(name, [])
+            filled = {item.key[0] for _, item in tensors_of_rank}
             chunks = (chunk_name(options, number) for number in range(options.vpp))
             extras = pickling.pairs(common | {chunk: {} for chunk in chunks if chunk not in filled})
-            states = tables.extra_states((entry.key for entry, _ in held), options.norms)
+            states = tables.list_extra_states(
+                (entry.key for entry, _ in tensors_of_rank), options.norms
+            )
             weights.append(
-                one_file(f"{folder}/{name}", "torch", held, nones=states, extras=interned(extras))
+                one_file(
+                    f"{folder}/{name}",
+                    "torch",
+                    tensors_of_rank,
+                    nones=states,
+                    extras=interned(extras),
+                )
             )
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
@@ -163,23 +175,21 @@ class Megatron(MegatronLayout):
         return package
 
 
-def _expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
+def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
     if not isinstance(arch, Decoder) or not arch.num_experts:
         return None
-    # Megatron cannot split experts that have biases.
-    sizes = range(1, 2 if arch.mlp_bias else options.tp + 1)
-    valid = [size for size in sizes if not options.tp % size and not arch.ffn_size % size]
+    has_biases, rows = arch.settings["mlp_bias"], arch.settings["ffn_size"]
+    largest = 1 if has_biases else options.tp  # Megatron cannot split experts that have biases
+    valid = [size for size in range(1, largest + 1) if not options.tp % size and not rows % size]
     if (etp := options.etp or valid[-1]) not in valid:
-        why = (
-            "split experts that have biases" if arch.mlp_bias else "divide TP and an expert's rows"
-        )
+        why = "split experts that have biases" if has_biases else "divide TP and an expert's rows"
         raise CkptflowError(
             f"target.etp={etp} cannot {why}. Valid sizes: {', '.join(map(str, valid))}."
         )
     return None if etp == options.tp else etp
 
 
-def _placer(arch: Decoder | Clip, options: Options) -> Placer:
+def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
     routes, last = stages.routes(options.stage_layers), len(options.stage_layers) - 1
     has_mtp = bool(getattr(arch, "mtp_layers", 0))
     mtp_stage = last if options.mtp_stage is None else options.mtp_stage
@@ -197,21 +207,21 @@ def _placer(arch: Decoder | Clip, options: Options) -> Placer:
             return {routes[-1][0]}
         return {last}
 
-    def place(template: str, index: dict[str, int], share: int) -> Iterator[tuple[str, str]]:
-        local, expert_rank = dict(index), None
-        if "layer" not in index:
-            on = outer_stages(template)
-        elif index["layer"] < arch.num_layers:
-            stage, local["layer"] = routes[index["layer"]]
-            on = {stage}
+    def place(template: str, numbers: dict[str, int], shard: int) -> Iterator[tuple[str, str]]:
+        local, expert_rank = dict(numbers), None
+        if "layer" not in numbers:
+            on_stages = outer_stages(template)
+        elif numbers["layer"] < arch.num_layers:
+            stage, local["layer"] = routes[numbers["layer"]]
+            on_stages = {stage}
         else:
-            template, on = tables.mtp_template(template, options.mtp_name), {mtp_stage}
+            on_stages = {mtp_stage}
             local["layer"] -= arch.num_layers
-        if "expert" in index:
-            expert_rank, local["expert"] = divmod(index["expert"], experts_each)
-        for chunk, pp in (divmod(stage, options.pp) for stage in sorted(on)):
+        if "expert" in numbers:
+            expert_rank, local["expert"] = divmod(numbers["expert"], experts_each)
+        for chunk, pp in (divmod(stage, options.pp) for stage in sorted(on_stages)):
             key = f"{chunk_name(options, chunk)}/{template.format_map(local)}"
-            for tp, ep in holders[share, expert_rank]:
+            for tp, ep in holders[shard, expert_rank]:
                 yield rank_file(options, tp, pp, ep), key
 
     return place
@@ -225,10 +235,10 @@ def vision_encoder_note(arch: Clip, options: Options) -> str:
     )
 
 
-def _split(
+def _detect_parallel_sizes(
     files: list[Place], args: dict[str, Any], state: dict[Any, Any]
 ) -> tuple[Options, dict[str, Place]]:
-    """The parallel sizes, and the path of every rank file that they call for."""
+    """Return the parallel sizes, and the path of every rank file that they call for."""
     names = ("tensor", "pipeline", "expert")
     tp, pp, ep = (get_typed(args, f"{name}_model_parallel_size", int, files[0]) for name in names)
     if min(tp, pp, ep) < 0:
@@ -276,11 +286,16 @@ def _replace_unused_heads(stored: StoredTensors, options: Options) -> None:
 
 
 def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[dict[str, Tensor]]:
-    """In running order, under the keys of a model."""
+    """Return each stage's tensors on its first rank, in running order and without a chunk's prefix."""
     chunks = []
     for chunk, pp in itertools.product(range(options.vpp), range(options.pp)):
-        prefix, held = f"{chunk_name(options, chunk)}/", stored[rank_file(options, 0, pp, 0)]
-        chunks.append({k.removeprefix(prefix): t for k, t in held.items() if k.startswith(prefix)})
+        prefix, tensors_of_rank = (
+            f"{chunk_name(options, chunk)}/",
+            stored[rank_file(options, 0, pp, 0)],
+        )
+        chunks.append(
+            {k.removeprefix(prefix): t for k, t in tensors_of_rank.items() if k.startswith(prefix)}
+        )
     return chunks
 
 
@@ -294,10 +309,12 @@ def _model_tensors(
         if (saved := children(state.get(chunk))) is None:
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
         weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
-        tensors = tables.usual_names(unwrapped(flatten(weights, path), path), local_experts)
+        tensors = key_variants.normalize_keys(
+            unwrapped(flatten(weights, path), path), local_experts
+        )
         yield from ((interned(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 
 
-def _layer_count(tensors: dict[str, Tensor]) -> int:
+def _count_layers(tensors: dict[str, Tensor]) -> int:
     pattern = re.compile(r"decoder\.layers\.(\d{1,4})\.")
     return 1 + max((int(m[1]) for m in map(pattern.match, tensors) if m), default=-1)

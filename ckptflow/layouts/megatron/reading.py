@@ -1,4 +1,4 @@
-"""From a Megatron checkpoint's tensors and the records of its training, to what it states."""
+"""From a Megatron checkpoint's tensors and the records of its training, to its settings."""
 
 import re
 from collections.abc import Iterable
@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Clip, Decoder
-from ckptflow.families.base import Settings
-from ckptflow.families.decoder.architecture import fitting_families
+from ckptflow.families.matching import list_matching_families
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
 from ckptflow.layouts.checkpoint import Options, StoredTensors
-from ckptflow.layouts.configs import get_typed, pick_settings
+from ckptflow.layouts.measuring import measure
 from ckptflow.layouts.megatron import (
     doubts,
     grid,
@@ -22,18 +21,19 @@ from ckptflow.layouts.megatron import (
     tables,
     trained_with,
 )
-from ckptflow.layouts.megatron.arguments import VOCAB_MULTIPLE
-from ckptflow.layouts.megatron.block_args import Args
-from ckptflow.layouts.megatron.trained_with import Training
+from ckptflow.layouts.megatron.model_args import VOCAB_MULTIPLE
+from ckptflow.layouts.megatron.trained_with import TrainingRecord
 from ckptflow.layouts.openai_clip import openai_defaults
-from ckptflow.layouts.table import measure
 from ckptflow.layouts.unsupported import refuse_special_tensors
+from ckptflow.model.config import get_typed, pick_settings
+from ckptflow.model.mappings import Args
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Concat, Tensor, concat
 
 TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
 # A whole record that lacks these is from before Megatron had them.
-_UNLESS_STATED = {
+_OLDER_DEFAULTS = {
     "router_scale": 1.0, "expert_groups": 1, "chosen_groups": 1, "rotary_fraction": 1.0,
     "query_scalar": 0.0,
 }  # fmt: skip
@@ -44,7 +44,7 @@ _UNPADDED_STACKS = ("model_dir", "hf_model_type", "patch_tokenizer_type")  # ms-
 
 def training_notes(keys: Iterable[Any]) -> list[str]:
     if any(isinstance(key, str) and key.startswith(TRAINING_STATE) for key in keys):
-        return ["Optimizer and RNG state were passed over without being read."]
+        return ["Optimizer and RNG state were skipped without being read."]
     return []
 
 
@@ -80,23 +80,23 @@ def parse_decoder(
         raise CkptflowError(
             f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
         )
-    trainings = stacks.trainings(args, folder, root)
+    records = stacks.list_training_records(args, folder, root)
     merged_args: Args = {}
-    for training in trainings:
-        merged_args = training.args | merged_args
+    for record in records:
+        merged_args = record.args | merged_args
     # A model that is cut short may have only its dense layers left.
     has_experts = any(key.endswith("mlp.router.weight") for key in keys) or bool(
         merged_args.get("num_experts") and isinstance(merged_args.get("moe_layer_freq"), list)
     )
-    settings = _agreed_facts(trainings, has_experts, str(folder))
-    measured = measuring.measured(stages, options, bool(settings.get("attention_gate")))
+    settings = _merge_records(records, has_experts, str(folder))
+    measured = measuring.measure_decoder(stages, options)
     if not (rows := measured.pop("vocab_size", None)):
         raise CkptflowError(f"{folder} has a {tables.EMBEDDING} that is no matrix.")
     if not measured["mtp_layers"]:  # trainers may leave it out of what they save
         settings.pop("mtp_layers", None)
     if "num_labels" in measured:
         settings.pop("tied_embeddings", None)
-    _require_a_family(measured | settings, merged_args, str(folder))
+    _require_matching_family(measured | settings, merged_args, str(folder))
     if settings.get("num_layers", measured["num_layers"]) != measured["num_layers"]:
         raise CkptflowError(
             f"{folder} holds {measured['num_layers']} layers, but its args say "
@@ -105,9 +105,9 @@ def parse_decoder(
     implied = pick_settings(merged_args, {"context_length": "seq_length"}) | {
         "parallel_residual": False
     }
-    implied |= rope_args.implied(merged_args, settings)
-    if not (assumptions_by_setting := _unrecorded_block(trainings)):
-        implied |= _UNLESS_STATED
+    implied |= rope_args.implied_settings(merged_args, settings)
+    if not (assumptions_by_setting := _list_assumptions(records)):
+        implied |= _OLDER_DEFAULTS
     if "window_size" in merged_args:
         implied["sliding_window"] = None
     return ParsedFiles(
@@ -115,21 +115,21 @@ def parse_decoder(
         stored=stored,
         measured=measured,
         settings=settings,
-        config=" and ".join(training.name for training in trainings),
+        config=" and ".join(record.name for record in records),
         implied=implied,
         defaults={"context_length": 4096, "tied_embeddings": tables.HEAD not in keys},
         placeholders={"vocab_size": rows},
         assumptions_by_setting=assumptions_by_setting,
-        doubtful_settings=doubts.find_doubtful_settings(trainings, settings),
-        parts=_parts(stored, options),
-        unknown_settings=[each for t in trainings for each in trained_with.unknown_in(t)],
-        vocabulary=_vocabulary(stored, options, rows, merged_args, folder),
+        doubtful_settings=doubts.find_doubtful_settings(records, settings),
+        components=_list_components(stored, options),
+        unknown_settings=[each for t in records for each in trained_with.list_unknown_args(t)],
+        vocabulary=_describe_vocabulary(stored, options, rows, merged_args, folder),
         options=replace(options, padded_vocab=rows),
     )
 
 
-def _parts(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
-    parts: dict[str, list[tuple[str, str]]] = {"mtp": [], "vision": []}
+def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
+    components: dict[str, list[tuple[str, str]]] = {"mtp": [], "vision": []}
     pp, chunk = (options.mtp_stage or 0) % options.pp, (options.mtp_stage or 0) // options.pp
     with_mtp = {grid.rank_file(options, tp, pp, ep) for tp, ep in grid.ranks_of_a_stage(options)}
     second_embedding = f"{grid.chunk_name(options, chunk)}/embedding."
@@ -138,36 +138,38 @@ def _parts(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str,
             name = key.rpartition("/")[2]
             copied = options.mtp_stage and rank in with_mtp and key.startswith(second_embedding)
             if name.startswith("mtp.") or copied:
-                parts["mtp"].append((rank, key))
+                components["mtp"].append((rank, key))
             elif name.startswith(("vision_model.", "visual.")):
-                parts["vision"].append((rank, key))
-    return parts
+                components["vision"].append((rank, key))
+    return components
 
 
-def _simplified(settings: Settings) -> Settings:
-    """Unless a value is of the wrong type, which resolving the facts will name."""
+def _normalize(settings: Settings) -> Settings:
+    """Normalise them, unless a value is of the wrong type, which is named when they are resolved."""
     try:
         return Decoder.normalize_settings(settings)
     except (TypeError, OverflowError, MemoryError):
         return settings
 
 
-def _require_a_family(settings: Settings, merged_args: Args, where: str) -> None:
-    if not fitting_families(_simplified(settings)):
+def _require_matching_family(settings: Settings, merged_args: Args, where: str) -> None:
+    if not list_matching_families(_normalize(settings)):
         # All of them, since any one may be the cause.
-        unusual = ", ".join(trained_with.unlike_llama(merged_args)) or "this mixture of tensors"
-        raise trained_with.no_family_has(where, unusual)
+        unusual = (
+            ", ".join(trained_with.list_args_unlike_llama(merged_args)) or "this mixture of tensors"
+        )
+        raise trained_with.unsupported_training_error(where, unusual)
 
 
-def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> Settings:
+def _merge_records(records: list[TrainingRecord], has_experts: bool, where: str) -> Settings:
     settings: Settings = {}
     conflicts = []
-    for training in trainings:
-        its_own = _simplified(trained_with.decoder_facts(training, has_experts, where))
-        for name, value in its_own.items():
+    for record in records:
+        own_settings = _normalize(trained_with.read_settings(record, has_experts, where))
+        for name, value in own_settings.items():
             if settings.setdefault(name, value) != value and name != "context_length":
                 conflicts.append(
-                    f"{name} is {settings[name]!r:.40}, and {value!r:.40} in {training.name}"
+                    f"{name} is {settings[name]!r:.40}, and {value!r:.40} in {record.name}"
                 )
     if conflicts:
         raise CkptflowError(
@@ -177,19 +179,19 @@ def _agreed_facts(trainings: list[Training], has_experts: bool, where: str) -> S
     return settings
 
 
-def _unrecorded_block(trainings: list[Training]) -> dict[str, str]:
+def _list_assumptions(records: list[TrainingRecord]) -> dict[str, str]:
     """No tensor shows the activation or the kind of positions. A known ``model_type`` does."""
-    for training in trainings:
-        activation = "activation" if training.closed else "swiglu"
-        if activation in training.args and "position_embedding_type" in training.args:
+    for record in records:
+        activation = "activation" if record.is_model_config else "swiglu"
+        if activation in record.args and "position_embedding_type" in record.args:
             return {}
     return {"model_type": "Llama's SiLU and whole RoPE"}
 
 
-def _vocabulary(
+def _describe_vocabulary(
     stored: StoredTensors, options: Options, rows: int, merged_args: Args, folder: Place
 ) -> PaddedVocabulary:
-    whole = (_whole(stored, name, options) for name in (tables.EMBEDDING, tables.HEAD))
+    whole = (_join_tensor_ranks(stored, name, options) for name in (tables.EMBEDDING, tables.HEAD))
     matrices = [matrix for matrix in whole if matrix and matrix.shape[0] == rows]
     tp = get_typed(merged_args, "tensor_model_parallel_size", int, folder)
     if not tp:  # torch_dist has a chunk for each tensor rank
@@ -214,7 +216,7 @@ def _vocabulary(
     )
 
 
-def _whole(stored: StoredTensors, name: str, options: Options) -> Tensor | None:
+def _join_tensor_ranks(stored: StoredTensors, name: str, options: Options) -> Tensor | None:
     """A matrix over all tensor ranks; None if it is absent, or its pieces do not fit."""
     by_tensor_rank: dict[str, Tensor] = {}
     for rank, tensors in stored.items():

@@ -9,9 +9,9 @@ from typing import Any
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import children
 from ckptflow.layouts.base import Companions
-from ckptflow.layouts.configs import get_typed, pick_settings
-from ckptflow.layouts.megatron.block_args import Args, window_of
-from ckptflow.layouts.megatron.trained_with import Training
+from ckptflow.layouts.megatron.trained_with import TrainingRecord
+from ckptflow.model.config import get_typed, pick_settings
+from ckptflow.model.mappings import Args, read_sliding_window
 from ckptflow.storage import Place
 from ckptflow.storage.files import optional_json, read_json, read_yaml
 
@@ -53,11 +53,11 @@ def read_args(state: dict[Any, Any]) -> Args:
     return args
 
 
-def trainings(args: Args, folder: Place, root: Place) -> list[Training]:
+def list_training_records(args: Args, folder: Place, root: Place) -> list[TrainingRecord]:
     """Every record of the settings of the iteration in ``folder``."""
     found = []
     if args := _with_swift_overrides(args, root):
-        found.append(Training("args", args))
+        found.append(TrainingRecord("args", args))
     if (path := folder / RUN_CONFIG).is_file():
         model = _section(path, "model")
         # Latent attention has a rotary_base of its own, beside which the model's is stale.
@@ -75,8 +75,8 @@ def trainings(args: Args, folder: Place, root: Place) -> list[Training]:
 
 def companions(args: Args, folder: Place, root: Place) -> Companions:
     settings: Args = {}
-    for training in trainings(args, folder, root):
-        settings = training.args | settings
+    for record in list_training_records(args, folder, root):
+        settings = record.args | settings
     inside = (
         folder / "hf",
         folder / "tokenizer",
@@ -173,20 +173,18 @@ def _as_arguments(config: dict[Any, Any]) -> Args:
     return args
 
 
-def _from_config(config: dict[str, Any], path: Place) -> Training:
+def _from_config(config: dict[str, Any], path: Place) -> TrainingRecord:
     # NeMo, and Bridge's first providers, state Llama 3's scaling in fields of their own.
     settings = pick_settings(config, _NEMO_ROPE)
     if settings or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
         settings["rope_type"] = "llama3"
     rest = {key: value for key, value in config.items() if key not in _NEMO_ROPE.values()}
-    return Training(path.name, _as_arguments(rest), settings, closed=True)
+    return TrainingRecord(path.name, _as_arguments(rest), settings, is_model_config=True)
 
 
-def _from_nemo(config: dict[str, Any], path: Place) -> Training:
+def _from_nemo(config: dict[str, Any], path: Place) -> TrainingRecord:
     _require_plain_class(config, path)
-    training = _from_config({"rope_scaling": False} | config, path)
-    if window := window_of(training.args, str(path)):
-        training.settings["sliding_window"] = (
-            window - 1
-        )  # NeMo stores Hugging Face's number as it is
-    return training
+    record = _from_config({"rope_scaling": False} | config, path)
+    if window := read_sliding_window(record.args, str(path)):
+        record.settings["sliding_window"] = window - 1  # NeMo stores Hugging Face's number as it is
+    return record

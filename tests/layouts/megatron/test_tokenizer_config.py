@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import ckptflow
-from ckptflow.families.decoder.family import FAMILIES
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts.megatron.tokenizer_config import CLASSES
 from tests import models, support
 

@@ -1,0 +1,38 @@
+"""Functions that several blocks use."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ckptflow.tensors.dtypes import Array
+
+
+def concatenate_features(parts: Iterable[Array]) -> Array:
+    return np.concatenate(list(parts), axis=-1)
+
+
+def split_grouped_features(x: Array, groups: int, sizes: list[int]) -> list[Array]:
+    """Separate features that come group by group, where each group has parts of these sizes."""
+    parts = np.split(x.reshape(*x.shape[:-1], groups, -1), np.cumsum(sizes)[:-1], axis=-1)
+    return [part.reshape(*x.shape[:-1], -1) for part in parts]
+
+
+def rms_normalize(x: Array, eps: float) -> Array:
+    normalized: Array = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)
+    return normalized
+
+
+def sigmoid(x: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
+
+
+def silu(x: Array) -> Array:
+    result: Array = x / (1 + np.exp(-x))
+    return result
+
+
+def softmax(scores: Array) -> Array:
+    exponentials: Array = np.exp(scores - scores.max(-1, keepdims=True))
+    exponentials /= exponentials.sum(-1, keepdims=True)
+    return exponentials

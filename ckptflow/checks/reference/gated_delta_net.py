@@ -1,0 +1,156 @@
+"""Gated DeltaNet, a token at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptflow.blocks.gated_delta_net import GatedDeltaNet
+from ckptflow.checks.reference.functions import (
+    concatenate_features,
+    rms_normalize,
+    sigmoid,
+    silu,
+    split_grouped_features,
+)
+from ckptflow.checks.reference.registry import FamilyKeys, Reference
+from ckptflow.checks.reference.weights import LayerWeights, RankWeights
+from ckptflow.tensors.dtypes import Array
+from ckptflow.tensors.recipes import Tensor, shift
+
+_PROJECTIONS = ("query", "key", "value", "z", "beta", "alpha")  # torch_dist's names for the parts
+_FILTERS = _PROJECTIONS[:3]
+
+
+class _Projections(NamedTuple):
+    """The input, projected for one rank's heads."""
+
+    qkv: Array
+    z: Array
+    b: Array
+    a: Array
+
+
+def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
+    x = layer.norm(x, "attention_norm")
+    value_heads = block.delta_value_heads // len(layer.ranks)
+    results = []
+    for rank in layer.ranks:  # each runs its own heads
+        filters = np.concatenate([rank.model.read(t) for t in _parts(rank, "conv", _FILTERS)])
+        inputs = _project(block, rank, x, len(filters), value_heads)
+        heads = _run_delta_rule(block, rank, inputs, filters[:, 0])
+        heads = rms_normalize(heads, block.norm_eps) * _read_norm_weight(rank)
+        results.append(heads.reshape(inputs.z.shape) * silu(inputs.z))
+    return layer.row_parallel(results, "delta_out")
+
+
+def _parts(rank: RankWeights, role: str, parts: tuple[str, ...]) -> list[Tensor]:
+    """Return a fused tensor, or the parts that torch_dist stores apart and loads in this order."""
+    return [rank.tensor(role)] if rank.has(role) else [rank.tensor(f"{role}_{p}") for p in parts]
+
+
+def _project(
+    block: GatedDeltaNet, rank: RankWeights, x: Array, qkv_size: int, value_heads: int
+) -> _Projections:
+    if rank.model.layout == "megatron":
+        weights = _parts(rank, "in_proj", _PROJECTIONS)
+        fused = concatenate_features(rank.model.multiply(x, weight) for weight in weights)
+        sizes = [qkv_size, value_heads * block.delta_value_dim, value_heads, value_heads]
+        return _Projections(*split_grouped_features(fused, 1, sizes))
+    if "in_proj_qkvz" not in rank.keys:
+        return _Projections(*(rank.linear(x, f"in_proj_{name}") for name in _Projections._fields))
+    groups = block.delta_key_heads
+    per_group = value_heads // groups
+    sizes = [block.delta_key_dim] * 2 + [per_group * block.delta_value_dim] * 2
+    *qkv, z = split_grouped_features(rank.linear(x, "in_proj_qkvz"), groups, sizes)
+    b, a = split_grouped_features(rank.linear(x, "in_proj_ba"), groups, [per_group, per_group])
+    return _Projections(concatenate_features(qkv), z, b, a)
+
+
+def _read_norm_weight(rank: RankWeights) -> Array:
+    """Megatron stores this weight minus 1, which rounds it. A comparison rounds both sides alike."""
+    stored_minus = int(rank.model.layout == "megatron")
+    rounded_minus = int(rank.model.rounds_like == "megatron")
+    weight = shift(rank.tensor("delta_norm", keep_float32=True), stored_minus - rounded_minus)
+    return rank.model.read(weight) + np.float32(rounded_minus)
+
+
+def _run_delta_rule(
+    block: GatedDeltaNet, rank: RankWeights, inputs: _Projections, filters: Array
+) -> Array:
+    batch, length, heads = inputs.b.shape
+    qkv = silu(_convolve(inputs.qkv, filters))
+    qk, v = np.split(qkv, [-heads * block.delta_value_dim], axis=-1)
+    repeats = block.delta_value_heads // block.delta_key_heads
+    q, k = (
+        np.repeat(_l2_normalize(part.reshape(batch, length, -1, block.delta_key_dim)), repeats, 2)
+        for part in np.split(qk, 2, axis=-1)
+    )
+    v = v.reshape(batch, length, heads, -1)
+    rate = np.exp(rank.read("a_log", keep_float32=True))
+    decay = np.exp(-rate * np.logaddexp(0, inputs.a + rank.read("dt_bias")))
+    state = np.zeros((batch, heads, block.delta_key_dim, block.delta_value_dim), np.float32)
+    outputs = np.empty_like(v)
+    for t in range(length):
+        state *= decay[:, t, :, None, None]
+        delta = v[:, t] - np.einsum("bhkv,bhk->bhv", state, k[:, t])
+        state += np.einsum("bhk,bhv->bhkv", k[:, t], delta * sigmoid(inputs.b[:, t, :, None]))
+        outputs[:, t] = np.einsum("bhkv,bhk->bhv", state, q[:, t]) * block.delta_key_dim**-0.5
+    return outputs
+
+
+def _convolve(x: Array, filters: Array) -> Array:
+    """Convolve each feature over the last few tokens, with a filter of its own."""
+    padded = np.pad(x, ((0, 0), (filters.shape[1] - 1, 0), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, filters.shape[1], axis=1)
+    convolved: Array = (windows * filters).sum(-1)
+    return convolved
+
+
+def _l2_normalize(x: Array) -> Array:
+    normalized: Array = x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+    return normalized
+
+
+REFERENCES = [
+    Reference(
+        block=GatedDeltaNet,
+        forward=forward,
+        keys={
+            "hf": {
+                "attention_norm": "input_layernorm.weight",
+                **{f"in_proj_{n}": f"linear_attn.in_proj_{n}.weight" for n in _Projections._fields},
+                "conv": "linear_attn.conv1d.weight",
+                "a_log": "linear_attn.A_log",
+                "dt_bias": "linear_attn.dt_bias",
+                "delta_norm": "linear_attn.norm.weight",
+                "delta_out": "linear_attn.out_proj.weight",
+            },
+            "megatron": {
+                "attention_norm": (
+                    "input_layernorm.weight",
+                    "self_attention.in_proj.layer_norm_weight",
+                ),
+                "in_proj": "self_attention.in_proj.weight",
+                **{f"in_proj_{p}": f"self_attention.in_proj.weight.{p}" for p in _PROJECTIONS},
+                "conv": "self_attention.conv1d.weight",
+                **{f"conv_{p}": f"self_attention.conv1d.weight.{p}" for p in _FILTERS},
+                "a_log": "self_attention.A_log",
+                "dt_bias": "self_attention.dt_bias",
+                "delta_norm": "self_attention.out_norm.weight",
+                "delta_out": "self_attention.out_proj.weight",
+            },
+        },
+        settings=(
+            "delta_key_heads",
+            "delta_value_heads",
+            "delta_key_dim",
+            "delta_value_dim",
+            "delta_conv_size",
+        ),
+        rounds_by_layout=True,
+    ),
+    FamilyKeys(
+        model_types=("qwen3_next",),
+        keys={f"in_proj_{name}": f"linear_attn.in_proj_{name}.weight" for name in ("qkvz", "ba")},
+    ),
+]

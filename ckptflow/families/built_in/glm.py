@@ -1,0 +1,89 @@
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts with ordinary attention, or with latent in 4.7-Flash."""
+
+from dataclasses import replace
+from typing import Any
+
+from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.experts import Experts, choose_mlp
+from ckptflow.blocks.mlp import GatedMlp
+from ckptflow.blocks.patterns import DENSE, EXPERTS, has_experts
+from ckptflow.families.built_in import deepseek
+from ckptflow.families.config_mappings import boolean_key, layer_numbers
+from ckptflow.families.family import Family
+from ckptflow.model.config import Config, ConfigMapping, config_value, read_size
+from ckptflow.model.settings import Settings
+
+
+def _read_mlp_types(config: Config) -> Settings:
+    default = ["sparse" if layer else "dense" for layer in layer_numbers(config)]
+    mlp_types = config_value(config, "mlp_layer_types", list[str], default)
+    return {
+        "mlp_pattern": "".join(EXPERTS if each == "sparse" else DENSE for each in mlp_types),
+        "dense_ffn_size": read_size(config, "intermediate_size"),
+    }
+
+
+def _write_mlp_types(settings: Settings) -> dict[str, Any]:
+    layers = range(settings["num_layers"])
+    mlp_types = ["sparse" if has_experts(settings, layer) else "dense" for layer in layers]
+    return deepseek.FIRST_LAYERS_DENSE.write(settings) | {"mlp_layer_types": mlp_types}
+
+
+_MLP_TYPES = ConfigMapping(
+    settings=(*deepseek.FIRST_LAYERS_DENSE.settings, "mlp_pattern"),
+    keys=(*deepseek.FIRST_LAYERS_DENSE.keys, "mlp_layer_types"),
+    read=_read_mlp_types,
+    write=_write_mlp_types,
+)
+_DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "norm_topk_prob": True}
+
+FAMILIES = [
+    Family(
+        model_type="glm4_moe",
+        hf_class="Glm4MoeForCausalLM",
+        blocks=(Attention, GatedMlp, Experts),
+        choose_blocks=lambda settings, layer: (Attention, choose_mlp(settings, layer)),
+        fixed_settings={"router_score": "sigmoid"},
+        config_keys={
+            **deepseek.EXPERT_KEYS,
+            "qk_norm": "use_qk_norm",
+            "rotary_fraction": "partial_rotary_factor",
+        },
+        config_mappings=(
+            deepseek.EXPERT_GROUPS,
+            deepseek.SHARED_EXPERTS,
+            deepseek.FIRST_LAYERS_DENSE,
+            boolean_key("attention_bias", "qkv_bias"),
+        ),
+        config_defaults={
+            **_DEFAULTS,
+            "partial_rotary_factor": 0.5,
+            "first_k_dense_replace": 1,
+            "use_qk_norm": False,
+            "routed_scaling_factor": 1.0,
+            "num_key_value_heads": 8,
+        },
+        default_context_length=131072,
+        config_aliases={"num_local_experts": "num_experts"},
+        fixed_config=deepseek.SIGMOID_ROUTER,
+        classifiers=(),
+        mtp=deepseek.MTP,
+        is_preferred=True,
+    ),
+    replace(
+        deepseek.V3,
+        model_type="glm4_moe_lite",
+        hf_class="Glm4MoeLiteForCausalLM",
+        config_mappings=(
+            deepseek.Q_RANK,
+            deepseek.EXPERT_GROUPS,
+            deepseek.SHARED_EXPERTS,
+            _MLP_TYPES,
+        ),
+        config_defaults=_DEFAULTS | {"q_lora_rank": 768, "routed_scaling_factor": 1.8},
+        default_context_length=202752,
+        classifiers=(),
+        has_remote_code=False,
+        is_preferred=False,
+    ),
+]

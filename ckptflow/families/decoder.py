@@ -1,0 +1,228 @@
+"""A decoder-only language model: a text component, and maybe MTP layers or a score head."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from ckptflow.base import limits
+from ckptflow.blocks.embedding import Embedding, FinalNorm, LmHead, ScoreHead
+from ckptflow.blocks.mtp import MtpProjection
+from ckptflow.families import registry
+from ckptflow.families.family import Family
+from ckptflow.families.matching import choose_family, invisible_settings, list_mismatches
+from ckptflow.families.registry import FAMILIES
+from ckptflow.model.architecture import Architecture
+from ckptflow.model.block import Block, NormType
+from ckptflow.model.component import Component
+from ckptflow.model.rope import LLAMA3_BANDS, Rope
+from ckptflow.model.rule import TEXT
+from ckptflow.model.settings import (
+    NOT_A_SETTING,
+    Count,
+    CountOrZero,
+    Length,
+    Positive,
+    SettingGroup,
+    Settings,
+    Size,
+    SizeOrZero,
+)
+
+MTP, SCORE = "mtp", "score"  # the names of components
+# What a decoder may have outside its layers, by component.
+OUTER_BLOCKS: dict[str, tuple[type[Block], ...]] = {
+    TEXT: (Embedding, FinalNorm, LmHead),
+    SCORE: (ScoreHead,),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelWideSettings(SettingGroup):
+    """What every decoder has, whatever its blocks."""
+
+    num_layers: Count
+    hidden_size: Size
+    vocab_size: Size
+    model_type: str
+    norm_eps: Positive
+    context_length: Length
+    rope: Rope
+    tied_embeddings: bool = False
+    norm_type: NormType = "rms"
+    parallel_residual: bool = False  # a layer's blocks all get the layer's input
+    learned_positions: bool = False
+    num_labels: SizeOrZero = 0
+    mtp_layers: CountOrZero = 0
+    mtp_repeats_vocabulary: bool = True  # DeepSeek's files store the embedding and head again
+
+
+def _setting_table(*families: Family) -> registry.SettingTable:
+    """Return the settings of these families or, with none, of any family."""
+    groups = registry.setting_groups(families or None)
+    return registry.combine_settings((ModelWideSettings, *groups))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder(ModelWideSettings, Architecture):
+    TITLE: ClassVar[str] = "decoder"
+    SETTINGS_IN_WORDS: ClassVar[dict[str, str]] = {
+        "rope_type=linear": "this linear RoPE scaling",
+        "rope_type=llama3": "llama3 RoPE scaling",
+        "rope_type=yarn": "YaRN",
+        "parallel_residual": "use_parallel_residual",
+        **dict.fromkeys(LLAMA3_BANDS[:2], "RoPE scaling with other bands than Llama 3's"),
+    }
+
+    category: str = field(default="decoder", metadata=NOT_A_SETTING)
+    # The rest of its settings. Its family builds each layer's blocks from them.
+    block_settings: Settings = field(hash=False, metadata=NOT_A_SETTING)
+
+    def __post_init__(self) -> None:
+        if 3 * (self.num_layers + self.mtp_layers) * self.num_experts > limits.TENSORS:
+            raise ValueError(f"it has more tensors than the limit of {limits.TENSORS:,}")
+        ScoreHead.from_settings(self.settings).check()
+        for block in self.distinct_blocks():
+            block.check()
+
+    @classmethod
+    def from_settings(cls, settings: Settings, **other_fields: Any) -> Self:
+        family = FAMILIES.get(model_type := settings["model_type"])
+        if family is None:
+            raise ValueError(f"it is not of model_type {model_type}")
+        table = _setting_table(family)
+        settings = table.neutral | settings
+        if mismatches := list_mismatches(family, settings):
+            raise ValueError(f"it is not of model_type {model_type}, by {', '.join(mismatches)}")
+        model_wide = ModelWideSettings.setting_types()
+        of_blocks = {name: settings[name] for name in table.types if name not in model_wide}
+        return super().from_settings(settings, block_settings=of_blocks)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return super().settings | self.block_settings
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def num_experts(self) -> int:
+        return int(self.block_settings["num_experts"])
+
+    def build_components(self) -> dict[str, Component]:
+        settings, count = self.settings, self.num_layers
+        layers = [self.family.build_layer(settings, n) for n in range(count + self.mtp_layers)]
+        outer_classes = (
+            (Embedding, FinalNorm) if self.num_labels else (Embedding, FinalNorm, LmHead)
+        )
+        outer = tuple(block_class.from_settings(settings) for block_class in outer_classes)
+        components = {TEXT: Component(outer, tuple(layers[:count]))}
+        if self.num_labels:
+            components[SCORE] = Component((ScoreHead.from_settings(settings),))
+        if self.mtp_layers:
+            projection = MtpProjection.from_settings(settings)
+            mtp_layers = tuple((projection, *layer) for layer in layers[count:])
+            components[MTP] = Component(layers=mtp_layers, first_layer=count)
+        return components
+
+    def ties(self) -> dict[str, str]:
+        return {"head": "embed"} if self.tied_embeddings else {}
+
+    def tp_dimensions(self) -> dict[str, int]:
+        return {"attention heads": self.settings["num_heads"]} | super().tp_dimensions()
+
+    def summary(self) -> str:
+        parts = [
+            f"{self.model_type}, {self.num_layers} layers, hidden size {self.hidden_size}",
+            f"{self.settings['num_heads']} heads, {self.settings['num_kv_heads']} KV heads",
+        ]
+        if self.num_experts:
+            parts.append(f"{self.num_experts} experts")
+        if self.mtp_layers:
+            parts.append("MTP")
+        if self.num_labels:
+            parts.append("a score head")
+        return ", ".join(parts)
+
+    # Working out the settings, before the family is known
+
+    @classmethod
+    def setting_types(cls) -> dict[str, Any]:
+        return _setting_table().types
+
+    @classmethod
+    def neutral_settings(cls) -> Settings:
+        return _setting_table().neutral
+
+    @classmethod
+    def block_classes(cls, component: str) -> Collection[type[Block]]:
+        return registry.block_classes()
+
+    @classmethod
+    def required_settings(cls, settings: Settings) -> list[str]:
+        table = _setting_table(choose_family(settings))
+        return [name for name in table.types if name not in table.neutral]
+
+    @classmethod
+    def derive_settings(cls, settings: Settings) -> Settings:
+        family = choose_family(settings)
+        derived = {"model_type": family.model_type, **family.fixed_settings}
+        for block in registry.block_classes([family]):
+            derived |= block.derive_settings(dict(family.fixed_settings) | settings)
+        return derived | {"scores_tokens": settings.get("score_bias", False)}
+
+    @classmethod
+    def normalize_settings(cls, settings: Settings) -> Settings:
+        for group in (Rope, *registry.setting_groups()):
+            settings = group.normalize_settings(settings)
+        if settings.get("mtp_layers") == 0:
+            settings = settings | {"mtp_repeats_vocabulary": True}
+        if settings.get("num_labels"):  # there is no LM head to tie
+            settings = settings | {"tied_embeddings": False}
+        return settings
+
+    @classmethod
+    def assumptions_about(cls, settings: Settings) -> dict[str, str]:
+        if not choose_family(settings).is_llama_like:
+            return {}
+        named_family = FAMILIES.get(settings.get("model_type", ""))
+        possible = named_family.config_settings if named_family else cls.setting_types()
+        words = {"rope_type": "no RoPE scaling"}
+        if settings.get("rope_type") == "linear":
+            words["rope_factor"] = "a RoPE factor of 1"
+        if "sliding_window" in possible:
+            words["sliding_window"] = "no sliding window"
+        if settings.get("num_experts") and "normalize_router" in possible:
+            words["normalize_router"] = "a normalised router"
+        return {name: text for name, text in words.items() if name not in settings}
+
+    @classmethod
+    def placeholders_for(cls, settings: Settings) -> Settings:
+        family = choose_family(settings)
+        placeholders: Settings = {"norm_eps": 1e-5, "rope_theta": 1e4}
+        if settings.get("rope_type") in ("llama3", "yarn"):
+            placeholders["rope_factor"] = 8.0
+        if settings.get("rope_type") == "yarn":
+            placeholders["rope_original_context"] = 4096
+            if "kv_rank" in family.config_settings:  # it scales latent attention's scores
+                placeholders["yarn_mscale_all_dim"] = 0.0
+        if family.is_llama_like:
+            return placeholders
+        return placeholders | _invisible_placeholders(family, settings)
+
+
+def _invisible_placeholders(family: Family, settings: Settings) -> Settings:
+    """Return stand-ins for the settings of the family's config that no tensor shows."""
+    neutral = Decoder.neutral_settings()
+    names = sorted(family.config_settings & invisible_settings(family))
+    placeholders = {name: neutral[name] for name in names} | {"rope_type": "default"}
+    if settings.get("num_experts"):
+        placeholders["experts_per_token"] = 1
+    elif "kv_rank" in family.config_settings:  # DeepSeek with dense MLPs has no router
+        placeholders.pop("normalize_router", None)
+    if not settings.get("sliding_window", True):
+        placeholders.pop("attention_pattern", None)
+    if "mlp_activation" in placeholders:
+        placeholders["mlp_activation"] = "gelu"
+    return placeholders

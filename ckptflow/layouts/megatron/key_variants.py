@@ -1,0 +1,52 @@
+"""Renames the keys that training leaves to the ones in ckptflow's Megatron tables."""
+
+import re
+
+from ckptflow.base import limits
+from ckptflow.base.errors import CkptflowError
+from ckptflow.layouts.megatron import hybrid
+from ckptflow.layouts.megatron.tables import MTP_NAME
+from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, transpose
+
+_GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")
+_LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")
+
+
+def as_gpt_model(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors under the keys of a GPTModel that is not inside another model."""
+    for key in tensors:
+        if "language_model." in key and "encoder.layers." in key:
+            raise CkptflowError(
+                f"{key} is a name of Megatron's legacy (non-Core) models, which are not supported."
+            )
+    renamed = {
+        key.removeprefix("language_model.").replace(".mtp_model_layer.", f".{MTP_NAME}."): tensor
+        for key, tensor in tensors.items()
+    }
+    return hybrid.as_gpt_tensors(renamed if len(renamed) == len(tensors) else tensors)
+
+
+def normalize_keys(tensors: dict[str, Tensor], local_experts: int) -> dict[str, Tensor]:
+    """Return a rank's tensors without ``_extra_state``, and with grouped experts one by one."""
+    result: dict[str, Tensor] = {}
+    for key, tensor in as_gpt_model(tensors).items():
+        if "_extra_state" in key:
+            continue
+        legacy = _LEGACY_GROUPED_GEMM.fullmatch(key)
+        if legacy and isinstance(tensor, Stored) and len(tensor.shape) == 2 and local_experts:
+            limits.enforce("The number of tensors", len(result) + local_experts, limits.TENSORS)
+            result |= _split_legacy_experts(tensor, legacy[1], legacy[2], local_experts)
+        else:
+            result[_GROUPED_GEMM.sub(r"\1.local_experts.\4.\2.\3", key)] = tensor
+    return result
+
+
+def _split_legacy_experts(tensor: Stored, mlp: str, fc: str, experts: int) -> dict[str, Tensor]:
+    """The tensor is declared as hidden x (experts * ffn) or the reverse, but used as a stack."""
+    rows, columns = tensor.shape
+    shape = (rows, columns // experts) if fc == "1" else (rows // experts, columns)
+    stack = reshape(tensor, (experts, *shape))
+    return {
+        f"{mlp}experts.local_experts.{n}.linear_fc{fc}.weight": transpose(select(stack, n))
+        for n in range(experts)
+    }

@@ -1,0 +1,1 @@
+"""What a model is made of: components, layers, blocks and their settings. It names no block."""

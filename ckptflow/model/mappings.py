@@ -1,0 +1,138 @@
+"""How a block is stored by Hugging Face and by Megatron. Those two layouts follow these."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
+
+from ckptflow.base.errors import UnsupportedError
+from ckptflow.model.config import as_config, config_value, format_setting, get_typed, pick_settings
+from ckptflow.model.rule import ShortTable, Table, table
+from ckptflow.model.settings import Count, SettingGroup, Settings
+from ckptflow.tensors.recipes import Shape
+
+Args = dict[str, Any]  # Megatron-LM's arguments
+ARGS_IN_MESSAGES = "Its record of training"
+B = TypeVar("B", bound=SettingGroup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HfMapping:
+    """A block's usual names in transformers. A family may override any of them."""
+
+    tensors: ShortTable = field(default_factory=dict)  # by key under the layer
+    config: Mapping[str, str] = field(default_factory=dict)  # setting -> key of config.json
+    # Config keys that change no tensor of this block -> the key whose value they must have.
+    redundant_keys: Mapping[str, str] = field(default_factory=dict)
+
+
+class InputNorm(NamedTuple):
+    """The norm before a block, which Transformer Engine keeps inside the next linear layer."""
+
+    tensor: str  # its logical name
+    module: str  # its own module: input_layernorm or pre_mlp_layernorm
+    fused_into: str = ""  # that linear layer, if there is just one
+
+
+class ModelView(Protocol):
+    """What a mapping may ask about the whole model."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def blocks_by_layer(self, block_class: type[B]) -> list[B | None]: ...
+
+
+class FoundBlock(NamedTuple):
+    """What a Megatron checkpoint's tensors show of one class of block."""
+
+    in_layers: list[bool]  # whether each layer has it
+    shapes: dict[str, Shape]  # on the first rank, by key under a layer
+    tp: int
+    sizes: Settings  # by the names of its tensors' axes
+    expert_sizes: Settings  # the same, from the tensors that it has for each expert
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronMapping(Generic[B]):
+    """A block in megatron-core. Subclass it for settings that are not one argument each."""
+
+    tensors: ShortTable = field(default_factory=dict)  # by key under the layer
+    input_norm: InputNorm | None = None
+    marker: str = ""  # a key that shows that a layer has this block
+    args: Mapping[str, str] = field(default_factory=dict)  # setting -> argument
+    switch: Mapping[str, Any] = field(default_factory=dict)  # arguments that select this block
+    # For a subclass: the other settings that it writes, and the other arguments that it reads.
+    other_settings: tuple[str, ...] = ()
+    other_args: tuple[str, ...] = ()
+    llama_values: Mapping[str, Any] = field(default_factory=dict)  # to name what is unlike Llama
+    flags: tuple[str, ...] = ()  # arguments that --use-checkpoint-args does not restore
+    layer_mask_arg: str = ""  # the argument that lists which layers have the block
+    hybrid_symbol: str = ""  # its character in a HybridModel's layer pattern
+    has_own_layer_spec: bool = False  # Megatron's ordinary layer spec cannot build it
+    # Transformer Engine modules, besides linear_* and *_layernorm. Each has an ``_extra_state``.
+    te_modules: tuple[str, ...] = ()
+    # For fused keys whose logical tensors torch_dist stores apart: the suffix of each.
+    torch_dist_suffixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def rules(self, transformer_engine: bool) -> Table:
+        """Return the rules for all of the block's tensors but its input norm."""
+        return table("", self.tensors)
+
+    def write_args(self, block: B, model: ModelView) -> Args:
+        """Return the block's arguments. ``block`` has the model's settings, not a layer's."""
+        if not any(model.blocks_by_layer(type(block))):
+            return {}
+        return as_config(block.settings, self.args) | dict(self.switch)
+
+    def is_selected(self, args: Args) -> bool:
+        return all(args.get(key) == value for key, value in self.switch.items())
+
+    def read_args(self, args: Args) -> Settings:
+        """Return the block's settings, or raise UnsupportedError. Every run's args come here."""
+        return pick_settings(args, self.args) if self.is_selected(args) else {}
+
+    def measure(self, found: FoundBlock, measured: Settings) -> Settings:
+        """Return the settings measured so far, with those that this block's tensors show."""
+        return found.sizes | measured
+
+    def tp_dimensions(self, block: B, transformer_engine: bool) -> dict[str, int]:
+        """Return the sizes that TP must divide in Megatron, besides the block's own."""
+        return {}
+
+    def unsupported_values(self, block: B) -> Iterator[str]:
+        """Describe each setting whose value Megatron cannot express."""
+        yield from ()
+
+    def warnings(self, block: B, model: ModelView, tp: int, norms: str | None) -> Iterator[str]:
+        """Say what the user must do to train this block, beyond the printed flags."""
+        yield from ()
+
+
+def refuse_args(args: Args, *keys: str) -> NoReturn:
+    """Raise an error that names these arguments with their values."""
+    raise UnsupportedError(", ".join(format_setting(key, args[key]) for key in keys if key in args))
+
+
+def pick_optional_args(args: Args, keys: Mapping[str, str], neutral: Settings) -> Settings:
+    """Return the settings of arguments for which None means the setting's neutral value."""
+    return {name: args[key] or neutral[name] for name, key in keys.items() if key in args}
+
+
+def read_layer_mask(args: Args, key: str, odd_one_out: int) -> list[bool]:
+    """Read a list with a 1 or a 0 for each layer, or a period in which one layer has the 0."""
+    value = config_value(args, key, Count | list[int | bool], where=ARGS_IN_MESSAGES)
+    if isinstance(value, list):
+        return [bool(each) for each in value]
+    return [number != odd_one_out % value for number in range(value)]
+
+
+def write_layer_mask(model: ModelView, block: SettingGroup) -> list[int]:
+    """Return a 1 for each layer that has a block of this class, and a 0 for each other."""
+    return [int(found is not None) for found in model.blocks_by_layer(type(block))]
+
+
+def read_sliding_window(args: Args, where: str = ARGS_IN_MESSAGES) -> int | None:
+    """Return the window's size. Megatron counts the tokens before the current one; -1 is all."""
+    sides = get_typed(args, "window_size", list, where) or [-1]
+    before = config_value({"window_size": sides[0]}, "window_size", int, where=where)
+    return before + 1 if before >= 0 else None
