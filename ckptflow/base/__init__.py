@@ -1,1 +1,1 @@
-"""What every other part uses: errors, limits, units, threads."""
+"""What every other package uses: errors, limits, units and threads."""

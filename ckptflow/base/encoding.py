@@ -8,23 +8,25 @@ import msgspec
 
 
 def json_pieces(value: Any, depth: int = 2) -> Iterator[bytes]:
-    """Each thing at ``depth`` is one piece."""
+    """Yield the JSON of a value in pieces. Each value ``depth`` levels down is one piece."""
     if depth and isinstance(value, msgspec.Struct) and not value.__struct_config__.array_like:
         value = msgspec.structs.asdict(value)
     if not depth or not value or not isinstance(value, dict | list | tuple):
         yield msgspec.json.encode(value)
         return
-    before, end = (b"{", b"}") if isinstance(value, dict) else (b"[", b"]")
+    prefix, closing = (b"{", b"}") if isinstance(value, dict) else (b"[", b"]")
     for member in value:
         if isinstance(value, dict):
-            before, member = before + msgspec.json.encode(member) + b":", value[member]
-        yield before
+            prefix += msgspec.json.encode(member) + b":"
+            member = value[member]
+        yield prefix
         yield from json_pieces(member, depth - 1)
-        before = b","
-    yield end
+        prefix = b","
+    yield closing
 
 
 def digest_of(*values: Any) -> str:
+    """Return the SHA-256 of the values' JSON, in hexadecimal."""
     digest = hashlib.sha256()
     for piece in json_pieces(values, depth=3):
         digest.update(piece)

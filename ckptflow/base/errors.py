@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterable
 
 BULLET = "\n  - "  # the only line break in a message; any other comes from a file
-_LASTING = {
+_PERMANENT_ERRNOS = {
     errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ELOOP,
     errno.ENAMETOOLONG, errno.ENOENT, errno.ENOSPC, errno.ENOTDIR, errno.EPERM, errno.EROFS,
 }  # fmt: skip
@@ -15,7 +15,7 @@ class CkptflowError(Exception):
 
 
 class UnsupportedError(CkptflowError):
-    """A sound model with a feature that no family describes."""
+    """A valid model with a feature that no model family supports."""
 
 
 class ImpossibleSettingsError(CkptflowError):
@@ -35,7 +35,7 @@ class TransientError(CkptflowError):
 
 
 class BusyError(CkptflowError):
-    """Another run holds the output."""
+    """Another run has locked the output."""
 
 
 class StoppedError(CkptflowError):
@@ -43,30 +43,33 @@ class StoppedError(CkptflowError):
 
 
 def is_retryable(error: BaseException) -> bool:
-    """Whether trying again may help."""
+    """Return whether trying the failed step again may help."""
     if isinstance(error, OSError):
-        return error.errno not in _LASTING
+        return error.errno not in _PERMANENT_ERRNOS
     return isinstance(error, TransientError)
 
 
 def is_final(error: CkptflowError) -> bool:
-    """Whether running again would get no further, so that unfinished work is of no use."""
+    """Return whether a new run would fail in the same way, so that unfinished work is useless."""
     return not isinstance(error, TransientError | StoppedError)
 
 
 def bullets(lines: Iterable[str], most: int = 8) -> str:
-    """An indented list, cut short so that 19,000 problems still make a readable message."""
+    """Format an indented list, cut short so that 19,000 problems still make a readable message."""
     items = list(lines)
-    shown = [*items[:most], f"... and {len(items) - most} more"] if len(items) > most else items
-    return "".join(BULLET + line.replace("\n", "\\n") for line in shown)
+    if len(items) > most:
+        items = [*items[:most], f"... and {len(items) - most} more"]
+    return "".join(BULLET + line.replace("\n", "\\n") for line in items)
 
 
 def some(names: Iterable[str], most: int = 4) -> str:
-    """A few names on one line."""
+    """Join the first few names with commas, and say how many more there are."""
     items = list(names)
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 
 
 def one_of(key: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raise unless the value of the config key is one of the choices."""
     if value not in choices:
         raise CkptflowError(f"{key}={value} is not one of: {', '.join(choices)}.")

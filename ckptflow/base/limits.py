@@ -7,7 +7,7 @@ CONFIG_BYTES = 64 << 20
 TENSORS = 500_000
 NESTING = 32
 PICKLE_NESTING = 1024
-PICKLE_STEPS = 1 << 26  # torch spends about 30 on a tensor
+PICKLE_STEPS = 1 << 26  # pickle instructions; torch needs about 30 for each tensor
 EXPANDED_BYTES = 1 << 30
 DIMENSIONS = 16
 ELEMENTS = 1 << 40
@@ -18,5 +18,6 @@ EXTRA_FILES = 1000  # in one subfolder
 
 
 def enforce(what: str, value: int, limit: int) -> None:
+    """Raise if the value is above the limit. ``what`` is the subject of the message."""
     if value > limit:
         raise CkptflowError(f"{what} is {value:,}, above the limit of {limit:,}.")

@@ -1,4 +1,4 @@
-"""What a conversion's steps are run by. This one uses plain threads; tasks/ has Prefect's."""
+"""Runs the steps of a conversion on plain threads. tasks/ has a subclass that uses Prefect."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +9,9 @@ from ckptflow.base.threads import cores, on_threads
 A = TypeVarTuple("A")
 T = TypeVar("T")
 
-# Told of each stretch of bytes done. It may raise to stop the work.
+# A progress callback, given the number of bytes just processed. It may raise to stop the work.
 Tick = Callable[[int], None]
-# Given a label and a number of bytes, shows how far they are.
+# Opens a progress display, given its label and the total number of bytes.
 Progress = Callable[[str, int], AbstractContextManager[Tick]]
 
 
@@ -20,13 +20,13 @@ def no_tick(_: int) -> None:
 
 
 class WorkItem(NamedTuple):
-    """One of many calls that may run side by side."""
+    """One of many calls that may run in parallel."""
 
     step: Callable[..., Any]
     arguments: tuple[Any, ...]  # all but the last, which is a tick
     nbytes: int
     read: Any = None  # the stamps of the files that it reads; a result is stale once they change
-    still_holds: Callable[[Any], bool] | None = None  # asked of a result from an earlier run
+    still_holds: Callable[[Any], bool] | None = None  # whether an earlier run's result is valid
 
 
 class Runner:
@@ -43,12 +43,15 @@ class Runner:
     def map(
         self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
     ) -> list[Any]:
-        """The jobs' results. ``waves`` number them; each begins when the one before has ended."""
+        """Run the jobs in parallel, and return their results in the order of the jobs.
+
+        Each of the ``waves`` lists indices of jobs, and starts when the wave before it has ended.
+        """
         results: dict[int, Any] = {}
         with self.progress(label, sum(job.nbytes for job in jobs)) as tick:
             for wave in waves or [list(range(len(jobs)))]:
-                done = on_threads(
-                    lambda n: jobs[n].step(*jobs[n].arguments, tick), wave, self.workers
+                wave_results = on_threads(
+                    lambda index: jobs[index].step(*jobs[index].arguments, tick), wave, self.workers
                 )
-                results |= dict(zip(wave, done, strict=True))
-        return [results[number] for number in range(len(jobs))]
+                results |= dict(zip(wave, wave_results, strict=True))
+        return [results[index] for index in range(len(jobs))]

@@ -6,31 +6,34 @@ import shlex
 
 from ckptflow.base.errors import BULLET
 
-_SECRETS = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-# A token of the Hub's, unless it is a folder's name; and the credentials in a URL.
+_SECRET_VARIABLES = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# Matches a Hugging Face token (unless it is a folder's name), or the user and password in a URL.
 _CREDENTIALS = re.compile(r"(?<![\w/])hf_[A-Za-z]{34}(?![\w/])|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 
 
 def printable(text: str) -> str:
-    """One line, with no control characters and no credentials."""
+    """Return the text as one line, with control characters escaped and credentials masked."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    for name in _SECRETS:
-        if len(secret := os.environ.get(name, "")) >= 8:
+    for name in _SECRET_VARIABLES:
+        secret = os.environ.get(name, "")
+        if len(secret) >= 8:
             shown = shown.replace(secret, "***")
     return _CREDENTIALS.sub("***", shown)
 
 
 def printable_message(text: str) -> str:
-    """The same, but a list stays one."""
+    """Apply ``printable`` to an error message, but keep the line breaks of its bulleted list."""
     return BULLET.join(map(printable, text.split(BULLET)))
 
 
 def shell_word(text: str) -> str:
-    """For bash and zsh. ``printable`` leaves it as it is."""
+    """Quote the text as one word for bash and zsh, in a form that ``printable`` does not change."""
     if text.isprintable():
         return shlex.quote(text)
-    escaped = (
-        c if c.isprintable() and c not in "'\\" else "".join(f"\\x{b:02x}" for b in os.fsencode(c))
-        for c in text
-    )
-    return f"$'{''.join(escaped)}'"
+    escaped = ""
+    for character in text:
+        if character.isprintable() and character not in "'\\":
+            escaped += character
+        else:
+            escaped += "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+    return f"$'{escaped}'"

@@ -9,51 +9,64 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 32  # each has a few megabytes of buffers and up to 16 open files
-_MOST_BATCHES = 512  # Prefect's server spends some 45 ms on each task
+_MAX_THREADS = 32  # each has a few megabytes of buffers and up to 16 open files
+_MAX_BATCHES = 512  # Prefect's server spends some 45 ms on each task
 
 
 def cores() -> int:
+    """Return the default number of threads: one for each usable core, up to a limit."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
+    return min(usable or 1, _MAX_THREADS)
 
 
-def even_runs(things: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
-    """Runs of neighbours of about ``batch_bytes``, even in size and in number."""
-    sizes = list(map(size_of, things))
+def even_runs(items: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
+    """Split the items, in order, into batches of similar size, of about ``batch_bytes`` each.
+
+    If one batch is not enough, the number of batches is rounded up to an even number.
+    """
+    sizes = list(map(size_of, items))
     total = max(sum(sizes), 1)
-    count = 1 if total <= batch_bytes else min(2 * -(-total // (2 * batch_bytes)), _MOST_BATCHES)
-    runs: dict[int, list[T]] = {}
-    for thing, size, end in zip(things, sizes, itertools.accumulate(sizes), strict=True):
-        runs.setdefault(min((end - size // 2) * count // total, count - 1), []).append(thing)
-    return list(runs.values())
+    batch_count = 1
+    if total > batch_bytes:
+        pair_count = -(-total // (2 * batch_bytes))
+        batch_count = min(2 * pair_count, _MAX_BATCHES)
+    batches: dict[int, list[T]] = {}
+    for item, size, end in zip(items, sizes, itertools.accumulate(sizes), strict=True):
+        midpoint = end - size // 2
+        index = min(midpoint * batch_count // total, batch_count - 1)
+        batches.setdefault(index, []).append(item)
+    return list(batches.values())
 
 
-def dealt(things: list[T], size_of: Callable[[T], int], lanes: int) -> list[list[T]]:
-    """At most ``lanes`` heaps of about one size: the largest thing left goes to the lowest."""
-    heaps: list[list[T]] = [[] for _ in range(lanes)]
-    heights = [0] * lanes
-    for thing in sorted(things, key=size_of, reverse=True):
-        lowest = heights.index(min(heights))
-        heaps[lowest].append(thing)
-        heights[lowest] += size_of(thing)
-    return [heap for heap in heaps if heap]
+def dealt(items: list[T], size_of: Callable[[T], int], group_count: int) -> list[list[T]]:
+    """Divide the items into at most ``group_count`` groups of similar total size.
+
+    The largest remaining item always goes to the smallest group.
+    """
+    groups: list[list[T]] = [[] for _ in range(group_count)]
+    totals = [0] * group_count
+    for item in sorted(items, key=size_of, reverse=True):
+        smallest = totals.index(min(totals))
+        groups[smallest].append(item)
+        totals[smallest] += size_of(item)
+    return [group for group in groups if group]
 
 
-def far_apart(things: list[T], lanes: int) -> list[T]:
-    """An order in which those that run together come from distant parts of the list.
+def far_apart(items: list[T], workers: int) -> list[T]:
+    """Reorder the items so that those that run together come from distant parts of the list.
 
     Neighbouring slabs often share a file, and the kernel lets one thread at a time write to it.
     """
-    stride = -(-len(things) // lanes)
-    return [thing for start in range(stride) for thing in things[start::stride]]
+    stride = -(-len(items) // workers)
+    return [item for start in range(stride) for item in items[start::stride]]
 
 
-def on_threads(function: Callable[[T], R], things: Iterable[T], workers: int = 0) -> list[R]:
+def on_threads(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
+    """Map the function over the items on a thread pool. ``workers=0`` uses all cores."""
     if workers == 1:
-        return list(map(function, things))
+        return list(map(function, items))
     pool = ThreadPoolExecutor(workers or cores())
     try:
-        return list(pool.map(function, things))
+        return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)

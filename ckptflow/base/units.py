@@ -8,19 +8,20 @@ _PREFIXES = ("", "K", "M", "G", "T")
 
 
 def parse_size(text: str | int, key: str) -> int:
-    """Bytes in ``5GB``, ``512MiB`` or a plain number."""
+    """Return the bytes in ``5GB``, ``512MiB`` or a plain number. An error names the ``key``."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(text).strip().upper())
     size = 0
     if match:
-        size = int(
-            float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or "")
-        )
+        number, prefix, is_binary = match.groups(default="")
+        base = 1024 if is_binary else 1000
+        size = int(float(number) * base ** _PREFIXES.index(prefix))
     if size < 1:
         raise CkptflowError(f"{key}={text} is not a size. Write it like 5GB or 512MiB.")
     return size
 
 
 def show_size(size: float) -> str:
+    """Format a number of bytes in decimal units, such as ``1.5 GB``."""
     for prefix in _PREFIXES:
         if size < 999.95 or prefix == _PREFIXES[-1]:
             break
@@ -29,4 +30,5 @@ def show_size(size: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with its noun, such as ``1 file`` or ``2,000 files``."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
