@@ -1,7 +1,7 @@
-"""Writes weight files to a bucket, as the parts of a fixed grid.
+"""Writes weight files to a bucket as multipart uploads, with parts of a fixed size.
 
-A slab sends the parts that it can fill alone. What it has of the others goes into small objects,
-the fragments, which are joined with the frame once every slab is done.
+A slab uploads the parts that it can fill alone. Its share of any other part goes into a small
+object, a fragment. Once every slab is done, the fragments are joined with the frame's bytes.
 """
 
 import bisect
@@ -22,20 +22,20 @@ from ckptflow.containers.base import Crc, Frame, length_of
 from ckptflow.output.plan import Plan, Write, writes_of
 from ckptflow.storage import Place
 from ckptflow.storage.place import remote_storage
-from ckptflow.storage.remote import buffer_of, requests
+from ckptflow.storage.remote import allocate_buffer, request_pool
 from ckptflow.storage.s3 import uploads
 from ckptflow.storage.s3.client import call
-from ckptflow.storage.s3.destination import FRAGMENTS
+from ckptflow.storage.s3.destination import FRAGMENTS_SUFFIX
 from ckptflow.storage.s3.uploads import Upload, part_size
 
 HELD_BYTES = 88 << 20  # at TP 8, each file has a part that waits for a CRC and one that fills
-_IN_FLIGHT = 3
-PartName = tuple[str, int]  # a file, and a number in its grid
+_MAX_IN_FLIGHT = 3
+PartName = tuple[str, int]  # a file, and the number of one of its parts
 Segments = list[tuple[int, bytes]]  # each with its offset in the file
 
 
-class Margin(Struct, frozen=True, array_like=True):
-    """Bytes of a frame, or the place in it of an item's CRC."""
+class FramePiece(Struct, frozen=True, array_like=True):
+    """Some bytes of a file's frame, or the position in it of an item's CRC."""
 
     file: str
     offset: int
@@ -44,13 +44,15 @@ class Margin(Struct, frozen=True, array_like=True):
 
 
 class Grid(Struct, frozen=True):
-    """What one slab needs to know of the files."""
+    """The sizes of the files that one slab writes to, and the frame's bytes that it must upload."""
 
     sizes: dict[str, int]
-    margins: list[Margin]  # in the parts that no other slab writes to
+    frame_pieces: list[FramePiece]  # in the parts that no other slab writes to
 
 
 class Fragment(Struct, frozen=True, array_like=True):
+    """A temporary object with one slab's share of a part."""
+
     path: str
     file: str
     part: int
@@ -58,12 +60,14 @@ class Fragment(Struct, frozen=True, array_like=True):
 
 
 class Sent(Struct, frozen=True):
+    """What one slab has uploaded."""
+
     parts: list[tuple[str, int, str]] = []  # file, number and ETag
     fragments: list[Fragment] = []
 
 
-def _cut(offset: int, length: int, file_size: int) -> Iterator[tuple[int, int, slice]]:
-    """For each part that a stretch lies in: its number, the offset, and which of the bytes."""
+def _split_by_part(offset: int, length: int, file_size: int) -> Iterator[tuple[int, int, slice]]:
+    """Split a byte range by part. Yield each part's number, file offset and slice of the data."""
     size, start = part_size(file_size), offset
     while start < offset + length:
         stop = min((start // size + 1) * size, offset + length)
@@ -71,11 +75,12 @@ def _cut(offset: int, length: int, file_size: int) -> Iterator[tuple[int, int, s
         start = stop
 
 
-def _length_of(part: int, file_size: int) -> int:
+def _part_length(part: int, file_size: int) -> int:
     return min(part_size(file_size), file_size - part * part_size(file_size))
 
 
-def _bytes_of(frame: Frame) -> Iterator[tuple[int, bytes]]:
+def _frame_segments(frame: Frame) -> Iterator[tuple[int, bytes]]:
+    """Yield the offset and bytes of everything in a frame but its holes."""
     offset = 0
     for piece in frame:
         if isinstance(piece, bytes):
@@ -83,52 +88,58 @@ def _bytes_of(frame: Frame) -> Iterator[tuple[int, bytes]]:
         offset += length_of(piece)
 
 
-def grids(plan: Plan) -> list[Grid]:
-    """One for each slab."""
-    found = [Grid({}, []) for _ in plan.slabs]
-    owners: dict[PartName, Grid | None] = {}
-    for slab, grid in zip(plan.slabs, found, strict=True):
+def plan_grids(plan: Plan) -> list[Grid]:
+    """Return a grid for each slab, with the frame's bytes in the parts that only it writes to."""
+    grids = [Grid({}, []) for _ in plan.slabs]
+    owners: dict[PartName, Grid | None] = {}  # None for a part that several slabs write to
+    for slab, grid in zip(plan.slabs, grids, strict=True):
         for write in writes_of(slab):
             size = grid.sizes[write.file] = plan.sizes[write.file]
-            for part, *_ in _cut(write.offset, write.length, size):
+            for part, *_ in _split_by_part(write.offset, write.length, size):
                 if owners.setdefault((write.file, part), grid) is not grid:
                     owners[write.file, part] = None
     for file in plan.weights:
-        for offset, piece in _bytes_of(containers.frame(file)):
+        for offset, piece in _frame_segments(containers.frame(file)):
             crc_of = (piece.item, file.items[piece.item].nbytes) if isinstance(piece, Crc) else None
-            for part, start, some in _cut(offset, len(piece), plan.sizes[file.name]):
+            for part, start, within in _split_by_part(offset, len(piece), plan.sizes[file.name]):
                 owner = owners.get((file.name, part))
-                if owner and (not crc_of or len(piece[some]) == 4):  # a cut CRC is left for last
-                    owner.margins.append(Margin(file.name, start, bytes(piece[some]), crc_of))
-    return found
+                data = bytes(piece[within])
+                is_split_crc = crc_of is not None and len(data) != 4  # left for ``complete``
+                if owner and not is_split_crc:
+                    owner.frame_pieces.append(FramePiece(file.name, start, data, crc_of))
+    return grids
 
 
-def _open_uploads(folder: str) -> dict[str, Upload | None]:
-    """By file. None for one that an earlier run completed."""
+def _find_uploads(folder: str) -> dict[str, Upload | None]:
+    """Return the upload of each file in the folder: None if an earlier run completed it."""
     place = Place(folder)
     # In this order, since an upload that completes between the two must not be missed.
-    found = {each.path.removeprefix(f"{folder}/"): each for each in uploads.open_under(folder)}
+    unfinished = {
+        upload.path.removeprefix(f"{folder}/"): upload for upload in uploads.list_unfinished(folder)
+    }
     place.storage.forget()
-    return found | dict.fromkeys(place.listing())
+    return unfinished | dict.fromkeys(place.listing())
 
 
-def _upload_of(file: str, folder: str, found: dict[str, Upload | None]) -> Upload | None:
-    if file not in found:
+def _require_upload(
+    file: str, folder: str, upload_by_file: dict[str, Upload | None]
+) -> Upload | None:
+    if file not in upload_by_file:
         raise TransientError(f"The upload of {folder}/{file} was aborted. Run the same command.")
-    return found[file]
+    return upload_by_file[file]
 
 
 class _Part:
+    """The buffer of one part, while it is being filled."""
+
     def __init__(self, number: int, file_size: int) -> None:
-        self.start, self.body = (
-            number * part_size(file_size),
-            buffer_of(_length_of(number, file_size)),
-        )
+        self.start = number * part_size(file_size)
+        self.body = allocate_buffer(_part_length(number, file_size))
         self.missing = len(self.body)
         self.weights: list[tuple[int, int]] = []  # offsets in the file, and lengths
 
-    def place(self, offset: int, data: bytes | memoryview) -> None:
-        """Whatever of these bytes of the file lies in this part."""
+    def fill(self, offset: int, data: bytes | memoryview) -> None:
+        """Copy in whatever lies inside this part of the data at this file offset."""
         inside = data[max(self.start - offset, 0) : self.start + len(self.body) - offset]
         self.body.seek(max(offset - self.start, 0))
         self.missing -= self.body.write(inside)
@@ -136,85 +147,92 @@ class _Part:
 
 
 class PartWriter:
-    """For one slab."""
+    """Collects the writes of one slab into parts, and uploads them."""
 
     def __init__(self, folder: str, grid: Grid) -> None:
-        found = _open_uploads(folder)
-        self._uploads = {file: _upload_of(file, folder, found) for file in grid.sizes}
+        upload_by_file = _find_uploads(folder)
+        self._uploads = {file: _require_upload(file, folder, upload_by_file) for file in grid.sizes}
         self._folder, self._sizes = folder, grid.sizes
-        self._parts: dict[PartName, _Part] = {}  # the one that was written to last is last
-        self._held = 0
-        self._crcs: dict[tuple[str, int], tuple[int, int]] = {}  # so far, and of how many bytes
-        self._margins: dict[PartName, Segments] = defaultdict(list)
-        self._crc_places: dict[tuple[str, int, int], list[int]] = defaultdict(list)
-        for each in grid.margins:
-            if each.crc_of:
-                self._crc_places[each.file, *each.crc_of].append(each.offset)
+        self._parts: dict[PartName, _Part] = {}  # the least recently written comes first
+        self._held_bytes = 0
+        self._crcs: dict[tuple[str, int], tuple[int, int]] = {}  # by item: CRC and bytes so far
+        self._frame_pieces: dict[PartName, Segments] = defaultdict(list)
+        self._crc_offsets: dict[tuple[str, int, int], list[int]] = defaultdict(list)
+        for piece in grid.frame_pieces:
+            if piece.crc_of:
+                self._crc_offsets[piece.file, *piece.crc_of].append(piece.offset)
             else:
-                self._margins[self._name(each.file, each.offset)].append((each.offset, each.data))
+                self._frame_pieces[self._part_at(piece.file, piece.offset)].append(
+                    (piece.offset, piece.data)
+                )
         self._in_flight: deque[Future[None]] = deque()
         self.sent = Sent()
 
-    def _name(self, file: str, offset: int) -> PartName:
+    def _part_at(self, file: str, offset: int) -> PartName:
         return file, offset // part_size(self._sizes[file])
 
     def write(self, file: str, data: memoryview, offset: int) -> None:
         if not self._uploads[file]:
             return
-        for number, start, some in _cut(offset, len(data), self._sizes[file]):
-            known = (file, number) in self._parts
-            part = self._parts.pop((file, number)) if known else _Part(number, self._sizes[file])
-            self._parts[file, number] = part
-            part.place(start, data[some])
-            part.weights.append((start, len(data[some])))
-            self._held += len(data[some])
-            self._send_if_whole((file, number))
-        while self._held > HELD_BYTES:
+        for number, start, within in _split_by_part(offset, len(data), self._sizes[file]):
+            part = self._parts.pop((file, number), None) or _Part(number, self._sizes[file])
+            self._parts[file, number] = part  # now the most recently written
+            part.fill(start, data[within])
+            part.weights.append((start, len(data[within])))
+            self._held_bytes += len(data[within])
+            self._send_if_complete((file, number))
+        while self._held_bytes > HELD_BYTES:
             self._spill(next(iter(self._parts)))
 
     def written(self, write: Write, crc: int) -> None:
-        """Once all of an item is written, its CRC fills its places in the frame."""
-        so_far, length = self._crcs.get((write.file, write.item), (0, 0))
-        so_far, length = so_far ^ zlib_ng.crc32_combine(crc, 0, write.after), length + write.length
-        self._crcs[write.file, write.item] = so_far, length
-        for offset in self._crc_places.pop((write.file, write.item, length), []):
-            name = self._name(write.file, offset)
-            self._margins[name].append((offset, so_far.to_bytes(4, "little")))
-            self._send_if_whole(name)
+        """Record a finished write. Once its whole item is written, put the CRC into the frame."""
+        item_crc, length = self._crcs.get((write.file, write.item), (0, 0))
+        item_crc ^= zlib_ng.crc32_combine(crc, 0, write.after)
+        length += write.length
+        self._crcs[write.file, write.item] = item_crc, length
+        for offset in self._crc_offsets.pop((write.file, write.item, length), []):
+            name = self._part_at(write.file, offset)
+            self._frame_pieces[name].append((offset, item_crc.to_bytes(4, "little")))
+            self._send_if_complete(name)
 
-    def _send_if_whole(self, name: PartName) -> None:
-        if (part := self._parts.get(name)) is None:
+    def _send_if_complete(self, name: PartName) -> None:
+        part = self._parts.get(name)
+        if part is None:
             return
-        while self._margins.get(name):
-            part.place(*self._margins[name].pop())
+        while self._frame_pieces.get(name):
+            part.fill(*self._frame_pieces[name].pop())
         if not part.missing:
-            self._start(self._send, name)
+            self._submit(self._send, name)
 
     def _spill(self, name: PartName) -> None:
-        self._start(self._put_fragment, name)
+        """Upload an incomplete part as a fragment, to free its memory."""
+        self._submit(self._put_fragment, name)
 
-    def _start(self, sending: Callable[[PartName, _Part], None], name: PartName) -> None:
-        if len(self._in_flight) == _IN_FLIGHT:
+    def _submit(self, send: Callable[[PartName, _Part], None], name: PartName) -> None:
+        if len(self._in_flight) == _MAX_IN_FLIGHT:
             self._in_flight.popleft().result()
         part = self._parts.pop(name)
-        self._held -= sum(length for _, length in part.weights)
-        self._in_flight.append(requests.submit(sending, name, part))
+        self._held_bytes -= sum(length for _, length in part.weights)
+        self._in_flight.append(request_pool.submit(send, name, part))
 
     def _send(self, name: PartName, part: _Part) -> None:
-        if upload := self._uploads[name[0]]:
-            self.sent.parts.append((*name, upload.send(name[1], part.body)))
+        file, number = name
+        if upload := self._uploads[file]:
+            etag = upload.send(number, part.body)
+            self.sent.parts.append((file, number, etag))
 
     def _put_fragment(self, name: PartName, part: _Part) -> None:
         stretches: list[tuple[int, int]] = []
-        body = buffer_of(sum(length for _, length in part.weights))
+        body = allocate_buffer(sum(length for _, length in part.weights))
         for offset, length in sorted(part.weights):
             body.write(memoryview(part.body)[offset - part.start :][:length])
-            if stretches and sum(stretches[-1]) == offset:
-                stretches[-1] = stretches[-1][0], stretches[-1][1] + length
+            if stretches and sum(stretches[-1]) == offset:  # it continues the last range
+                last_offset, last_length = stretches[-1]
+                stretches[-1] = last_offset, last_length + length
             else:
                 stretches.append((offset, length))
         body.seek(0)
-        path = f"{self._folder}{FRAGMENTS}/{secrets.token_hex(8)}"
+        path = f"{self._folder}{FRAGMENTS_SUFFIX}/{secrets.token_hex(8)}"
         call("put_object", path, Body=body)
         self.sent.fragments.append(Fragment(path, *name, stretches))
 
@@ -230,24 +248,32 @@ class PartWriter:
         wait(self._in_flight)
 
 
-class Survey:
-    """What the store still has of an earlier run's parts. Each thing is asked once."""
+class UploadedParts:
+    """The parts and fragments that the store still has from an earlier run, each listed once."""
 
     def __init__(self, folder: str) -> None:
-        self._uploads = _open_uploads(folder)
-        self._fragments = set(map(str, Place(folder + FRAGMENTS).iterdir()))
+        self._uploads = _find_uploads(folder)
+        self._fragments = set(map(str, Place(folder + FRAGMENTS_SUFFIX).iterdir()))
         self._parts: dict[str, set[tuple[int, str]]] = {}
 
-    def holds(self, files: Iterable[str], sent: Sent) -> bool:
+    def still_has(self, files: Iterable[str], sent: Sent) -> bool:
+        """Return whether the store has all that a slab sent for those of its files still open."""
         unfinished = {file: upload for file in files if (upload := self._uploads.get(file))}
         for file in unfinished.keys() - self._parts.keys():
             self._parts[file] = unfinished[file].parts()
-        touched = {each[0] for each in sent.parts} | {each.file for each in sent.fragments}
-        return (
-            touched >= unfinished.keys()
-            and all((n, etag) in self._parts[f] for f, n, etag in sent.parts if f in unfinished)
-            and all(f.path in self._fragments for f in sent.fragments if f.file in unfinished)
+        touched = {file for file, _, _ in sent.parts}
+        touched |= {fragment.file for fragment in sent.fragments}
+        has_parts = all(
+            (number, etag) in self._parts[file]
+            for file, number, etag in sent.parts
+            if file in unfinished
         )
+        has_fragments = all(
+            fragment.path in self._fragments
+            for fragment in sent.fragments
+            if fragment.file in unfinished
+        )
+        return touched >= unfinished.keys() and has_parts and has_fragments
 
 
 def complete(
@@ -257,47 +283,53 @@ def complete(
     sent: list[Sent],
     tick: Tick,
 ) -> None:
-    """Send the parts that no slab could, and make an object of each file."""
-    found = _open_uploads(folder)
+    """Upload the parts that no slab could fill alone, and complete the upload of each file."""
+    upload_by_file = _find_uploads(folder)
     etags: dict[str, dict[int, str]] = defaultdict(dict)
     fragments: dict[PartName, list[Fragment]] = defaultdict(list)
-    for each in sent:
-        for file, number, etag in each.parts:
+    for from_slab in sent:
+        for file, number, etag in from_slab.parts:
             etags[file][number] = etag
-        for fragment in each.fragments:
+        for fragment in from_slab.fragments:
             fragments[fragment.file, fragment.part].append(fragment)
-    Place(folder + FRAGMENTS).kind()  # one listing for all their stamps
+    Place(folder + FRAGMENTS_SUFFIX).kind()  # one listing for all their stamps
 
     def complete_file(file: str) -> None:
-        if not (upload := _upload_of(file, folder, found)):
+        upload = _require_upload(file, folder, upload_by_file)
+        if not upload:
             return
-        numbers = range(-(-sizes[file] // part_size(sizes[file])))
-        margins = list(_bytes_of(frames[file]()))
-        for number in (number for number in numbers if number not in etags[file]):
-            body = _joined(number, sizes[file], margins, fragments[file, number])
+        part_count = -(-sizes[file] // part_size(sizes[file]))
+        numbers = range(part_count)
+        frame_pieces = list(_frame_segments(frames[file]()))
+        for number in numbers:
+            if number in etags[file]:
+                continue
+            body = _assemble_part(number, sizes[file], frame_pieces, fragments[file, number])
             etags[file][number] = upload.send(number, body)
             tick(0)
         upload.complete(etags[file][number] for number in numbers)
 
-    on_threads(complete_file, frames, 2 * _IN_FLIGHT)
+    on_threads(complete_file, frames, 2 * _MAX_IN_FLIGHT)
     Place(folder).storage.forget()
 
 
-def _joined(number: int, file_size: int, margins: Segments, fragments: list[Fragment]) -> mmap:
+def _assemble_part(
+    number: int, file_size: int, frame_pieces: Segments, fragments: list[Fragment]
+) -> mmap:
+    """Return the bytes of a part, joined from the frame and the slabs' fragments."""
     part = _Part(number, file_size)
-    first = max(bisect.bisect_left(margins, (part.start,)) - 1, 0)
-    for offset, data in margins[
-        first : bisect.bisect_left(margins, (part.start + len(part.body),))
-    ]:
-        part.place(offset, data)
-    for fragment, rest in zip(fragments, requests.map(_fetched, fragments), strict=True):
+    first = max(bisect.bisect_left(frame_pieces, (part.start,)) - 1, 0)
+    stop = bisect.bisect_left(frame_pieces, (part.start + len(part.body),))
+    for offset, data in frame_pieces[first:stop]:
+        part.fill(offset, data)
+    for fragment, rest in zip(fragments, request_pool.map(_fetch_fragment, fragments), strict=True):
         for offset, length in fragment.stretches:
-            part.place(offset, rest[:length])
+            part.fill(offset, rest[:length])
             rest = rest[length:]
     assert not part.missing, f"{part.missing} bytes of a part were never written"
     return part.body
 
 
-def _fetched(fragment: Fragment) -> memoryview:
+def _fetch_fragment(fragment: Fragment) -> memoryview:
     storage, stamp = remote_storage(fragment.path), Place(fragment.path).stamp()
     return storage.fetch(fragment.path, stamp.version, 0, stamp.size)

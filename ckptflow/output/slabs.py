@@ -31,14 +31,14 @@ _PAGE = 64 << 10  # the largest that a Linux host uses
 class Receipt(Struct, frozen=True):
     """Proof that a slab is stored."""
 
-    crcs: bytes  # four for each write
+    crcs: bytes  # four bytes for each write
     digests: list[str]  # of each tensor as it was read, so that verifying need not read it again
     underflows: int
     source_crcs: dict[str, list[Extent]]  # of what was read from files that have CRCs
     sent: Sent  # to a bucket
 
 
-class _InPlace:
+class _InPlaceWriter:
     """Writes into files that have their full size from the start."""
 
     def __init__(self, folder: str) -> None:
@@ -64,46 +64,54 @@ class _InPlace:
 def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick) -> Receipt:
     """Stream one slab of the source into all the files that it belongs to."""
     log, crcs = CrcLog(), [[0] * len(copy.writes) for copy in slab]
-    digests = [list(map(Digest, _digested(copy))) for copy in slab]
-    writer = PartWriter(folder, grid) if grid else _InPlace(folder)
+    digests = [list(map(Digest, _tensors_to_digest(copy))) for copy in slab]
+    writer = PartWriter(folder, grid) if grid else _InPlaceWriter(folder)
     with closing(writer), Reader(log) as reader:
-        steps = reader.in_blocks([_read_together(copy) for copy in slab])
-        for number, its_steps in itertools.groupby(steps, key=lambda step: step[0]):
-            copy, elements_before = slab[number], 0
-            for _, (recipe, *other) in its_steps:
-                if other:
-                    block, logical = reader.borrow_both(recipe, *other)
+        steps = reader.in_blocks([_tensors_to_read(copy) for copy in slab])
+        for copy_index, copy_steps in itertools.groupby(steps, key=lambda step: step[0]):
+            copy, elements_before = slab[copy_index], 0
+            for _, (recipe, *logical_recipe) in copy_steps:
+                if logical_recipe:
+                    block, logical = reader.borrow_both(recipe, *logical_recipe)
                 else:
                     block = logical = reader.borrow(recipe, "copy")
-                for digest, its_block in zip(digests[number], (block, logical), strict=False):
-                    digest.update(its_block)
-                for index, data, offset in _stretches(copy, block, elements_before, reader):
-                    crcs[number][index] = zlib_ng.crc32(data, crcs[number][index])
-                    writer.write(copy.writes[index].file, data, offset)
+                for digest, bits in zip(digests[copy_index], (block, logical), strict=False):
+                    digest.update(bits)
+                for write_index, data, offset in _split_block(copy, block, elements_before, reader):
+                    crcs[copy_index][write_index] = zlib_ng.crc32(
+                        data, crcs[copy_index][write_index]
+                    )
+                    writer.write(copy.writes[write_index].file, data, offset)
                     tick(len(data))
                 elements_before += block.size
-            for write, crc in zip(copy.writes, crcs[number], strict=True):
+            for write, crc in zip(copy.writes, crcs[copy_index], strict=True):
                 writer.written(write, crc)
         sent = writer.finish(tick)
-    packed = array("I", itertools.chain(*crcs)).tobytes()
-    texts = [digest.text() for digest in itertools.chain(*digests)]
-    return Receipt(packed, texts, reader.underflows, log.by_file(), sent)
+    packed_crcs = array("I", itertools.chain(*crcs)).tobytes()
+    digest_texts = [digest.text() for digest in itertools.chain(*digests)]
+    return Receipt(packed_crcs, digest_texts, reader.underflows, log.by_file(), sent)
 
 
-def _digested(copy: Copy) -> list[Tensor]:
+def _tensors_to_digest(copy: Copy) -> list[Tensor]:
+    """Return the tensor that is written and, if there is one, the logical tensor it came from."""
     return [copy.tensor, copy.made_from] if copy.made_from else [copy.tensor]
 
 
-def _read_together(copy: Copy) -> tuple[Tensor, ...]:
-    """The logical tensor is hashed while its bytes are at hand, so the source is read once."""
-    return tuple(dict.fromkeys(pad(each, rows(copy.tensor.shape)) for each in _digested(copy)))
+def _tensors_to_read(copy: Copy) -> tuple[Tensor, ...]:
+    """Return the distinct tensors to digest, padded to the same number of rows.
+
+    They are read together, so that hashing the logical tensor needs no second read of the source.
+    """
+    return tuple(
+        dict.fromkeys(pad(tensor, rows(copy.tensor.shape)) for tensor in _tensors_to_digest(copy))
+    )
 
 
-def _stretches(
+def _split_block(
     copy: Copy, block: Array, elements_before: int, reader: Reader
 ) -> Iterator[tuple[int, memoryview, int]]:
-    """For each write that takes a part of the block: its number, the bytes, and their offset."""
-    for number, write in enumerate(copy.writes):
+    """Yield the index, bytes and file offset of each write that takes some of the block."""
+    for index, write in enumerate(copy.writes):
         band = block[:, slice(*write.columns)] if write.columns else block
         band_start = elements_before * band.nbytes // block.size
         start = max(write.start, band_start)
@@ -115,25 +123,26 @@ def _stretches(
             dense[...] = band
             band = dense
         data = as_bytes(band)[start - band_start : stop - band_start]
-        yield number, data, write.offset + start - write.start
+        yield index, data, write.offset + start - write.start
 
 
 def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Digests:
-    tensors = (tensor for slab in slabs for copy in slab for tensor in _digested(copy))
+    """Return the digest of each tensor that was read, from the slabs' receipts."""
+    tensors = (tensor for slab in slabs for copy in slab for tensor in _tensors_to_digest(copy))
     texts = (text for receipt in receipts for text in receipt.digests)
     return dict(zip(tensors, texts, strict=True))
 
 
 def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -> list[WorkItem]:
-    """A call of ``step``, which is ``save``, for each slab."""
+    """Return a job for each slab. ``step`` is ``save``, or a wrapper of it."""
     in_a_bucket = Place(folder).is_remote
-    grids = parts.grids(plan) if in_a_bucket else [None] * len(plan.slabs)
-    survey = parts.Survey(folder) if in_a_bucket else None
+    grids = parts.plan_grids(plan) if in_a_bucket else [None] * len(plan.slabs)
+    uploaded = parts.UploadedParts(folder) if in_a_bucket else None
 
     def still_holds(slab: Slab, receipt: Receipt) -> bool:
-        if survey:
-            return survey.holds({write.file for write in writes_of(slab)}, receipt.sent)
-        return _is_on_the_disk(slab, folder, tick, receipt)
+        if uploaded:
+            return uploaded.still_has({write.file for write in writes_of(slab)}, receipt.sent)
+        return _disk_matches_receipt(slab, folder, tick, receipt)
 
     return [
         WorkItem(
@@ -146,14 +155,14 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
     ]
 
 
-def _with_crcs(slab: Slab, receipt: Receipt) -> Iterator[tuple[Write, int]]:
+def _writes_with_crcs(slab: Slab, receipt: Receipt) -> Iterator[tuple[Write, int]]:
     return zip(writes_of(slab), array("I", receipt.crcs), strict=True)
 
 
-def _is_on_the_disk(slab: Slab, folder: str, tick: Tick, receipt: Receipt) -> bool:
-    """Whether the disk still has what an earlier run's receipt says."""
+def _disk_matches_receipt(slab: Slab, folder: str, tick: Tick, receipt: Receipt) -> bool:
+    """Return whether the bytes on the disk have the CRCs in an earlier run's receipt."""
     with Reader() as reader:
-        for write, expected in _with_crcs(slab, receipt):
+        for write, expected in _writes_with_crcs(slab, receipt):
             path = f"{folder}/{write.file}"
             if reader.crc(path, write.offset, write.length, tick) != expected:
                 return False
@@ -161,41 +170,45 @@ def _is_on_the_disk(slab: Slab, folder: str, tick: Tick, receipt: Receipt) -> bo
 
 
 def waves(slabs: list[Slab]) -> list[list[int]]:
-    """Groups of slabs of which no two touch one page of a file.
+    """Group the slabs' indices so that no two slabs in a group touch the same page of a file.
 
     Hosts on a network file system write whole pages back, so two that hold one page at a time
     would undo each other's bytes.
     """
-    groups: list[tuple[list[int], set[tuple[str, int]]]] = []
-    for number, slab in enumerate(slabs):
-        ends = {
+    groups: list[tuple[list[int], set[tuple[str, int]]]] = []  # slab indices, and their pages
+    for index, slab in enumerate(slabs):
+        edge_pages = {
             (write.file, position // _PAGE)
             for write in writes_of(slab)
             for position in (write.offset, write.offset + write.length - 1)
         }
-        group = next((group for group in groups if group[1].isdisjoint(ends)), None)
-        if group is None:
-            groups.append(group := ([], set()))
-        group[0].append(number)
-        group[1].update(ends)
-    return [numbers for numbers, _ in groups]
+        for indices, pages in groups:
+            if pages.isdisjoint(edge_pages):
+                indices.append(index)
+                pages.update(edge_pages)
+                break
+        else:
+            groups.append(([index], edge_pages))
+    return [indices for indices, _ in groups]
 
 
 def write_the_rest(plan: Plan, receipts: list[Receipt], folder: Place, tick: Tick) -> None:
-    """Headers, zip directories and small files. What is already right is left untouched."""
+    """Write headers, zip directories and small files. What is already right is left untouched."""
     crcs = {file.name: array("L", [0] * len(file.items)) for file in plan.weights}
     for slab, receipt in zip(plan.slabs, receipts, strict=True):
-        for write, crc in _with_crcs(slab, receipt):
-            # An item's CRC is the XOR of its stretches', each moved past the bytes after it.
+        for write, crc in _writes_with_crcs(slab, receipt):
+            # An item's CRC is the XOR of its writes' CRCs, each shifted past the bytes after it.
             crcs[write.file][write.item] ^= zlib_ng.crc32_combine(crc, 0, write.after)
     frames = {file.name: partial(containers.frame, file, crcs[file.name]) for file in plan.weights}
     if folder.is_remote:
-        parts.complete(str(folder), plan.sizes, frames, [each.sent for each in receipts], tick)
+        parts.complete(
+            str(folder), plan.sizes, frames, [receipt.sent for receipt in receipts], tick
+        )
     else:
         for name, frame in frames.items():
             _write_frame(folder / name, frame())
-    for name, side_file in plan.output.attachments.extra_files.items():
-        _write_side_file(folder / name, side_file)
+    for name, extra_file in plan.output.attachments.extra_files.items():
+        _write_extra_file(folder / name, extra_file)
     for name, data in plan.small_files.items():
         write_small(folder / name, data)
 
@@ -207,13 +220,14 @@ def _write_frame(path: Place, frame: Frame) -> None:
             run = list(pieces)
             if is_bytes:
                 data = b"".join(piece for piece in run if isinstance(piece, bytes))
-                file.read_into(memoryview(there := bytearray(len(data))), position)
-                if there != data:
+                existing = bytearray(len(data))
+                file.read_into(memoryview(existing), position)
+                if existing != data:
                     file.write_at(data, position)
             position += sum(map(length_of, run))
 
 
-def _write_side_file(path: Place, file: ExtraFile) -> None:
+def _write_extra_file(path: Place, file: ExtraFile) -> None:
     if file.from_tiktoken:
         write_small(path, tiktoken.as_json(Place(file.path)))
     elif not file.path:

@@ -1,4 +1,4 @@
-"""Where the bytes are. Nothing above this package opens a path."""
+"""Access to local disks, S3 buckets and the Hub. Nothing above this package opens a path."""
 
 from ckptflow.storage.base import Destination, File, Stamp, Storage
 from ckptflow.storage.place import STORAGES, Place, existing_place, short_path, user_place

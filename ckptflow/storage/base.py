@@ -20,7 +20,7 @@ class Stamp(Struct, frozen=True, omit_defaults=True):
 
 class File(Protocol):
     def read_into(self, memory: memoryview, offset: int) -> int:
-        """How many bytes came; 0 at the end."""
+        """Read at the offset, and return the number of bytes read: 0 at the end of the file."""
 
     def write_at(self, data: bytes | memoryview, offset: int) -> None: ...
 
@@ -30,38 +30,41 @@ class File(Protocol):
 
 
 class Destination(Protocol):
-    """An output folder, which no consumer can load unless it is whole."""
+    """An output folder, which no consumer can load until it is complete."""
 
-    def require_usable(self) -> None: ...
+    def require_usable(self) -> None:
+        """Raise if no output can be written at this path."""
 
     def free_bytes(self) -> int | None:
-        """None if there is no limit."""
+        """Return the free space, or None if there is no limit."""
 
     def is_half_published(self) -> bool:
-        """Whether a run was killed as it published. Taking the lock mends that."""
+        """Return whether a run was killed while publishing. Taking the lock repairs that."""
 
     def unfinished_bytes(self) -> int | None:
-        """The size of what earlier runs left. None while a run holds it."""
+        """Return the size of earlier runs' unfinished work, or None while a run has the lock."""
 
     def discard(self) -> None:
-        """Remove that. A published output is never touched."""
+        """Remove the unfinished work of earlier runs. A published output is never touched."""
 
     def locked(self) -> AbstractContextManager[None]:
-        """One writer at a time. The methods below need it."""
+        """Lock the output against other writers. The methods below need this lock."""
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """A folder to write these files in: an unfinished one of that name, or a new one.
+        """Return a staging folder for these files, reusing an unfinished one of that name.
 
-        The ``blank`` files can then be written in any order.
+        The ``blank`` files are created, so that their bytes can be written in any order.
         """
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
-        """Put the staged files in the place of the ``old`` ones. Returns the stamps that changed.
+        """Replace the ``old`` files with the staged ones, and return the stamps that changed.
 
-        Where that takes several steps, files named as ``markers`` go first and come last, in order.
+        If that takes several steps, the files named in ``markers`` are deleted first and written
+        last, in the order given.
         """
 
-    def replace_file(self, name: str, data: bytes) -> None: ...
+    def replace_file(self, name: str, data: bytes) -> None:
+        """Replace one file of the published output atomically."""
 
 
 class Storage(Protocol):
@@ -70,15 +73,16 @@ class Storage(Protocol):
     def stamp(self, path: str) -> Stamp: ...
 
     def forget(self) -> None:
-        """A storage may answer from its last listings until this is called."""
+        """Drop any cached listings. Until this is called, a storage may answer from them."""
 
-    def names(self, folder: str) -> list[str]: ...
+    def names(self, folder: str) -> list[str]:
+        """Return the names of the files and folders directly inside the folder."""
 
     def walk(self, folder: str) -> Iterator[str]:
-        """Every file and link at any depth, by its path from the folder."""
+        """Yield the relative path of every file and link under the folder, at any depth."""
 
     def resolve(self, path: str) -> str:
-        """The one name of what a path leads to."""
+        """Return the canonical form of a path, with all links followed."""
 
     def open(self, path: str, writing: bool = False) -> File: ...
 
@@ -88,4 +92,4 @@ class Storage(Protocol):
     def destination(self, path: str) -> Destination: ...
 
     def unfinished_under(self, folder: str) -> list[str]:
-        """The outputs, at any depth, that have unfinished work."""
+        """Return the outputs under the folder, at any depth, that have unfinished work."""

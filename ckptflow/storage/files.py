@@ -13,7 +13,7 @@ from ckptflow.storage.base import File, Stamp
 from ckptflow.storage.place import Place, storage_of
 
 BLOCK_BYTES = 2 << 20  # fits a CPU's cache, yet the Python work for each block is small beside it
-_OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
+_MAX_OPEN_FILES = 8  # per thread, so that hundreds of ranks fit under the limit of 1,024
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -22,20 +22,21 @@ def stamps(paths: Iterable[Place]) -> dict[str, Stamp]:
 
 
 def require_unchanged(before: dict[str, Stamp]) -> None:
+    """Raise if any of these files is gone, or no longer has the stamp that it had before."""
     for storage in set(map(storage_of, before)):
         storage.forget()
     for folder in sorted({Place(path).parent for path in before}):
         folder.kind()  # so that one listing answers for all of a remote folder's files
-    moved = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
-    if moved:
+    changed = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
+    if changed:
         raise CkptflowError(
-            f"The source changed while it was being read: {some(moved)}. "
+            f"The source changed while it was being read: {some(changed)}. "
             "Wait until nothing writes to it, then run again."
         )
 
 
 def reject_placeholder(path: Place) -> bytes:
-    """Refuse what failed downloads leave under a file's name; return the first bytes."""
+    """Raise if the file is what a failed download leaves. Otherwise return its first bytes."""
     if not path.is_file():
         raise CkptflowError(f"{path} is {path.kind()}. Download or copy it again.")
     try:
@@ -61,7 +62,7 @@ def reject_placeholder(path: Place) -> bytes:
 
 
 def read_text(path: Place) -> str:
-    """A config file's text, whichever byte order mark an editor gave it."""
+    """Return a config file's text, whichever byte order mark an editor gave it."""
     reject_placeholder(path)
     limits.enforce(f"The size of {path}", path.size(), limits.CONFIG_BYTES)
     raw = path.read_bytes()
@@ -72,10 +73,11 @@ def read_text(path: Place) -> str:
 
 
 def read_json(path: Place) -> dict[str, Any]:
+    """Return the JSON object in a file, within the limits on size and nesting."""
     try:
         text = read_text(path)
         value = json.loads(text)
-        if _SURROGATE.search(text):  # JSON can spell a lone one, which nothing can print or store
+        if _SURROGATE.search(text):  # a lone surrogate is valid JSON, but cannot be encoded
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise CkptflowError(
@@ -88,7 +90,7 @@ def read_json(path: Place) -> dict[str, Any]:
 
 
 def optional_json(path: Place) -> dict[str, Any] | None:
-    """For a file that may be absent, or someone else's under the same name."""
+    """Return the JSON object in a file, or None if it is absent or is some other kind of file."""
     try:
         return read_json(path)
     except CkptflowError:
@@ -96,8 +98,8 @@ def optional_json(path: Place) -> dict[str, Any] | None:
 
 
 def read_yaml(path: Place, loader: Any = None) -> Any:
-    """``loader`` is a subclass of ``yaml.SafeLoader``."""
-    import yaml  # few sources have any
+    """Return the value in a YAML file. ``loader`` must be a subclass of ``yaml.SafeLoader``."""
+    import yaml  # imported late, because few sources have YAML files
 
     try:
         text = read_text(path)
@@ -112,17 +114,17 @@ def read_yaml(path: Place, loader: Any = None) -> Any:
 
 def check_nesting(value: object, where: str) -> None:
     """Bound the depth and breadth of a tree before anything walks it recursively."""
-    level, seen = [value], 0
+    level, value_count = [value], 0
     for _ in range(limits.NESTING):
         branches = [
-            v.values() if isinstance(v, dict) else v
-            for v in level
-            if isinstance(v, dict | list | tuple)
+            node.values() if isinstance(node, dict) else node
+            for node in level
+            if isinstance(node, dict | list | tuple)
         ]
         if not branches:
             return
-        seen += sum(map(len, branches))
-        limits.enforce(f"The number of values in {where}", seen, 8 * limits.TENSORS)
+        value_count += sum(map(len, branches))
+        limits.enforce(f"The number of values in {where}", value_count, 8 * limits.TENSORS)
         level = [child for branch in branches for child in branch]
     raise CkptflowError(f"{where} is nested deeper than the limit of {limits.NESTING} levels.")
 
@@ -132,6 +134,7 @@ def json_bytes(value: object) -> bytes:
 
 
 def pieces_of(path: Place) -> Iterator[bytes]:
+    """Yield the contents of a file, one block at a time."""
     with path.open() as file:
         while piece := file.read(BLOCK_BYTES):
             yield piece
@@ -146,7 +149,7 @@ def hash_of(path: Place, algorithm: str = "sha256", tick: Tick = no_tick) -> str
 def feed(
     update: Callable[[memoryview], None], path: Place, start: int, stop: int, tick: Tick
 ) -> None:
-    """Give a stretch of a file to a hash."""
+    """Pass the bytes from ``start`` to ``stop`` of a file to a hash's ``update``, in blocks."""
     memory = memoryview(bytearray(min(BLOCK_BYTES, stop - start)))
     with path.open() as file:
         file.seek(start)
@@ -157,13 +160,13 @@ def feed(
 
 
 def write_small(path: Place, data: bytes) -> None:
-    """A file that is already right is left untouched, so that its stamp holds."""
+    """Write a file unless it already has this content, so that its stamp stays the same."""
     if not path.is_file() or path.read_bytes() != data:
         path.storage.put(str(path), [data])
 
 
 class OpenFiles:
-    """The few files that one thread opened last."""
+    """A cache of the few files that one thread opened most recently."""
 
     def __init__(self, writing: bool = False) -> None:
         self._writing = writing
@@ -171,8 +174,9 @@ class OpenFiles:
 
     def __getitem__(self, path: str) -> File:
         if path not in self._files:
-            if len(self._files) == _OPEN_FILES:
-                self._files.pop(next(iter(self._files))).close()
+            if len(self._files) == _MAX_OPEN_FILES:
+                oldest = next(iter(self._files))
+                self._files.pop(oldest).close()
             self._files[path] = storage_of(path).open(path, self._writing)
         return self._files[path]
 

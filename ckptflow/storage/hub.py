@@ -1,4 +1,4 @@
-"""``hf://org/name@commit/file``: the Hub's files, read by ranges, and its errors in our words."""
+"""Reads ``hf://org/name@commit/file`` from the Hub by byte ranges, and translates its errors."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from ckptflow.storage.remote import (
     BrokenReplyError,
     Listing,
     RemoteStorage,
-    by_folder,
+    group_by_folder,
     require_range,
 )
 
@@ -21,25 +21,28 @@ if TYPE_CHECKING:
     import httpx
 
 SCHEME = "hf://"
-_PINNED = re.compile(r"(?P<top>hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40}))(/(?P<name>.*))?")
-_XETS_STATUS = re.compile(r"(?:HTTP|[Ss]tatus)\D{0,30}\b([45]\d\d)\b")
-_XETS_WORDS = re.compile(r"CAS |Xet|[Rr]eqwest|Data processing error|Task error")
+_PINNED_PATH = re.compile(r"(?P<top>hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40}))(/(?P<name>.*))?")
+_XET_STATUS = re.compile(r"(?:HTTP|[Ss]tatus)\D{0,30}\b([45]\d\d)\b")
+_XET_ERROR_TEXT = re.compile(r"CAS |Xet|[Rr]eqwest|Data processing error|Task error")
 
 
 @cache
-def _listings(top: str, repo: str, commit: str) -> dict[str, Listing]:
+def _list_repository(top: str, repo: str, commit: str) -> dict[str, Listing]:
+    """Return the listing of every folder in one commit of a repository."""
     from huggingface_hub import list_repo_tree
 
     with hub_errors(top):
-        files = [
-            f for f in list_repo_tree(repo, revision=commit, recursive=True) if hasattr(f, "size")
-        ]
-    return by_folder(top, ((file.path, Stamp(file.size, 0, 0, commit)) for file in files))
+        entries = list_repo_tree(repo, revision=commit, recursive=True)
+        files = [entry for entry in entries if hasattr(entry, "size")]
+    return group_by_folder(top, ((file.path, Stamp(file.size, 0, 0, commit)) for file in files))
 
 
 @cache
-def _client() -> "httpx.Client":
-    """The Hub's own client has no time-out, and is of another library in each of its versions."""
+def _http_client() -> "httpx.Client":
+    """Return an HTTP client of our own.
+
+    The Hub's client has no time-out, and each version of it uses a different HTTP library.
+    """
     import httpx
 
     return httpx.Client(timeout=60, follow_redirects=True)
@@ -47,14 +50,17 @@ def _client() -> "httpx.Client":
 
 class HubFiles(RemoteStorage):
     def __init__(self) -> None:
-        self._signed: dict[str, str] = {}  # the Hub counts its own requests, but not these
+        # The Hub rate-limits requests to itself, but not those to the URLs that it redirects to.
+        self._signed_urls: dict[str, str] = {}
 
     def listing(self, folder: str) -> Listing:
-        match = _PINNED.fullmatch(folder)
-        return _listings(*match.group("top", "repo", "commit")).get(folder, {}) if match else {}
+        match = _PINNED_PATH.fullmatch(folder)
+        if not match:
+            return {}
+        return _list_repository(match["top"], match["repo"], match["commit"]).get(folder, {})
 
     def forget(self) -> None:
-        """A commit never changes."""
+        """Keep the cached listings, since a commit never changes."""
 
     def kind(self, path: str) -> Kind:
         folder, _, name = path.rpartition("/")
@@ -66,28 +72,29 @@ class HubFiles(RemoteStorage):
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        match = _PINNED.fullmatch(path)
+        match = _PINNED_PATH.fullmatch(path)
         assert match
-        own_url = hf_hub_url(match["repo"], match["name"], revision=match["commit"])
-        signed = self._signed.get(path)
+        hub_url = hf_hub_url(match["repo"], match["name"], revision=match["commit"])
+        signed_url = self._signed_urls.get(path)
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        headers |= {} if signed else build_hf_headers()  # httpx drops the token at another host
+        if not signed_url:
+            headers |= build_hf_headers()  # httpx drops the token on a redirect to another host
         with (
-            hub_errors(path, passing=BrokenReplyError),
-            _client().stream("GET", signed or own_url, headers=headers) as reply,
+            hub_errors(path, transient_error=BrokenReplyError),
+            _http_client().stream("GET", signed_url or hub_url, headers=headers) as reply,
         ):
-            if signed and reply.status_code in (401, 403):
-                self._signed.pop(path, None)
+            if signed_url and reply.status_code in (401, 403):
+                self._signed_urls.pop(path, None)
                 raise BrokenReplyError(f"The address that the Hub gave for {path} has expired.")
             reply.raise_for_status()
-            if urlsplit(str(reply.url)).netloc != urlsplit(own_url).netloc:
-                self._signed[path] = str(reply.url)
+            if urlsplit(str(reply.url)).netloc != urlsplit(hub_url).netloc:
+                self._signed_urls[path] = str(reply.url)
             if (start, stop) != (0, self.stamp(path).size):
                 require_range(path, reply.headers.get("Content-Range"), start)
             yield from reply.iter_bytes()
 
     def put(self, path: str, pieces: Iterable[bytes]) -> None:
-        self.destination(path)
+        self.destination(path)  # always raises
 
     def destination(self, path: str) -> Destination:
         raise CkptflowError(
@@ -96,8 +103,10 @@ class HubFiles(RemoteStorage):
 
 
 @contextmanager
-def hub_errors(address: str, passing: type[TransientError] = TransientError) -> Iterator[None]:
-    """The client's own messages are left out: they can quote signed URLs."""
+def hub_errors(
+    address: str, transient_error: type[TransientError] = TransientError
+) -> Iterator[None]:
+    """Translate the Hub client's errors. Their text is left out: it can quote signed URLs."""
     from huggingface_hub import constants, errors
 
     try:
@@ -106,27 +115,34 @@ def hub_errors(address: str, passing: type[TransientError] = TransientError) -> 
         raise
     except Exception as error:
         chain = [error, error.__cause__ or error]
-        replies = (getattr(each, "response", None) for each in chain)
+        replies = (getattr(cause, "response", None) for cause in chain)
         status = next((reply.status_code for reply in replies if reply is not None), None)
-        network = any(type(each).__module__.startswith(("http", "requests")) for each in chain)
-        if isinstance(error, RuntimeError | ConnectionError) and not status:  # Xet has only words
-            said = _XETS_STATUS.search(str(error))
-            status = int(said[1]) if said else None
-            network |= isinstance(error, ConnectionError) or bool(_XETS_WORDS.search(str(error)))
+        is_network_error = any(
+            type(cause).__module__.startswith(("http", "requests")) for cause in chain
+        )
+        if isinstance(error, RuntimeError | ConnectionError) and not status:  # Xet gives only text
+            status_match = _XET_STATUS.search(str(error))
+            status = int(status_match[1]) if status_match else None
+            is_network_error |= isinstance(error, ConnectionError) or bool(
+                _XET_ERROR_TEXT.search(str(error))
+            )
             if "No space left" in str(error):
                 raise CkptflowError(
                     f"The cache is too full for {address}. Free some space, or set HF_HUB_CACHE."
                 ) from None
-        if (status and (status in (408, 429) or status >= 500)) or (network and not status):
-            raise passing(
+        is_transient = (status in (408, 429) or status >= 500) if status else is_network_error
+        if is_transient:
+            raise transient_error(
                 f"The Hub did not answer for {address} ({status or type(chain[1]).__name__}). "
                 "Try again later, or set HF_HUB_OFFLINE=1 to use what is cached."
             ) from None
         if status or isinstance(error, errors.HFValidationError | errors.LocalEntryNotFoundError):
-            unasked = "offline" if constants.HF_HUB_OFFLINE else "bad name"
-            why = f"HTTP {status}" if status else unasked
+            if status:
+                reason = f"HTTP {status}"
+            else:
+                reason = "offline" if constants.HF_HUB_OFFLINE else "bad name"
             raise CkptflowError(
-                f"{address} is not available ({why}). Check the name and the revision; for a gated "
-                "or private model, accept its terms and run `hf auth login`."
+                f"{address} is not available ({reason}). Check the name and the revision; for a "
+                "gated or private model, accept its terms and run `hf auth login`."
             ) from None
         raise

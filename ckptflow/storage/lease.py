@@ -1,4 +1,4 @@
-"""A lock for storages that have none: a claim that its holder renews, and that others outwait."""
+"""A lock for storages that have none: a lease that expires unless its holder keeps renewing it."""
 
 import threading
 import time
@@ -8,70 +8,91 @@ from typing import NamedTuple, Protocol, Self
 from ckptflow.base.errors import BusyError, CkptflowError, TransientError
 
 SECONDS_TO_EXPIRE = 30.0
-_RENEWALS = 10  # in that time
+_RENEWALS = 10  # within SECONDS_TO_EXPIRE
 
 
-class Claim(NamedTuple):
+class LeaseRecord(NamedTuple):
+    """The stored state of a lease. Its version changes with every renewal."""
+
     version: str
     age: float = 0  # seconds, by the storage's own clock
 
 
-class Slot(Protocol):
-    def read(self) -> Claim | None: ...
+class LeaseStore(Protocol):
+    """Where the record of a lease is kept."""
 
-    def swap(self, old: str | None) -> str | None:
-        """The new version, if the slot still held the old one. Of two that race, one gets None."""
+    def read(self) -> LeaseRecord | None: ...
+
+    def compare_and_swap(self, old: str | None) -> str | None:
+        """Store and return a new version if the current one is ``old``; otherwise return None.
+
+        ``old=None`` expects no record. Of two callers that race, one gets None.
+        """
 
     def clear(self, version: str) -> None: ...
 
 
-def another_writer(output: object) -> BusyError:
+def busy_error(output: object) -> BusyError:
     return BusyError(
         f"Another run is writing {output}. Wait for it, or choose another output.path."
     )
 
 
 class Lease:
-    """No two hosts' clocks are compared: a claim is dead once it has not changed for a while."""
+    """A lease expires once its record stops changing, so no two hosts' clocks are compared."""
 
-    def __init__(self, slot: Slot, output: str) -> None:
-        self._slot, self._output = slot, output
+    def __init__(self, store: LeaseStore, output: str) -> None:
+        self._store, self._output = store, output
         self._version: str | None = None
-        self._renewing, self._ended = threading.Lock(), threading.Event()
+        self._renewal_lock, self._released = threading.Lock(), threading.Event()
 
     def __enter__(self) -> Self:
-        self._version = self._slot.swap(None) or self._slot.swap(self._outwait())
+        self._version = self._store.compare_and_swap(None)
         if not self._version:
-            raise another_writer(self._output)
-        threading.Thread(target=self._keep, daemon=True).start()
+            self._version = self._store.compare_and_swap(self._wait_for_expiry())
+        if not self._version:
+            raise busy_error(self._output)
+        threading.Thread(target=self._renew_until_released, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        with self._renewing, suppress(CkptflowError, OSError):  # then it expires
+        self._released.set()
+        with self._renewal_lock, suppress(CkptflowError, OSError):  # on failure, it expires anyway
             version, self._version = self._version, None
             if version:
-                self._slot.clear(version)
+                self._store.clear(version)
 
-    def _outwait(self) -> str | None:
-        """The version of a dead claim; None if its holder gave it up."""
-        first = claim = self._slot.read()
-        deadline = time.monotonic() + SECONDS_TO_EXPIRE - (first.age if first else 0)
-        while first and claim and time.monotonic() < deadline:
+    def _wait_for_expiry(self) -> str | None:
+        """Wait for another run's lease to expire, and return its version.
+
+        Return None if its holder releases it, and raise if its holder renews it.
+        """
+        first = self._store.read()
+        if first is None:
+            return None
+        deadline = time.monotonic() + SECONDS_TO_EXPIRE - first.age
+        while time.monotonic() < deadline:
             time.sleep(SECONDS_TO_EXPIRE / _RENEWALS / 3)
-            if (claim := self._slot.read()) and claim.version != first.version:
-                raise another_writer(self._output)
-        return claim.version if claim else None
+            current = self._store.read()
+            if current is None:
+                return None
+            if current.version != first.version:
+                raise busy_error(self._output)
+        return first.version
 
-    def _keep(self) -> None:
-        while not self._ended.wait(SECONDS_TO_EXPIRE / _RENEWALS):
-            with suppress(CkptflowError, OSError):  # the next one may get through
+    def _renew_until_released(self) -> None:
+        while not self._released.wait(SECONDS_TO_EXPIRE / _RENEWALS):
+            with suppress(CkptflowError, OSError):  # the next renewal may succeed
                 self.renew()
 
     def renew(self) -> None:
-        """Call it before anything is published or deleted: this run may have been asleep."""
-        with self._renewing:
-            self._version = self._version and self._slot.swap(self._version)
+        """Renew the lease, or raise if another run has taken it over.
+
+        Call this before publishing or deleting anything, since this run may have been suspended.
+        """
+        with self._renewal_lock:
+            if self._version:
+                self._version = self._store.compare_and_swap(self._version)
             if not self._version:
                 raise TransientError(
                     f"This run was silent for so long that another took over {self._output}."

@@ -14,9 +14,9 @@ from ckptflow.base.units import show_size
 from ckptflow.storage import locks
 from ckptflow.storage.base import Kind, Stamp
 
-_WORK = ".ckptflow"
+_WORK_SUFFIX = ".ckptflow"
 # What mounted buckets answer to a write in the middle of a file, or to the rename of a folder.
-_CANNOT = (
+_UNSUPPORTED_ERRNOS = (
     errno.EBADF, errno.EINVAL, errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.ESPIPE,
     errno.EXDEV,
 )  # fmt: skip
@@ -86,15 +86,17 @@ class LocalDisk:
         return LocalDestination(Path(path))
 
     def unfinished_under(self, folder: str) -> list[str]:
-        found = [folder] if _work_of(Path(folder)).is_dir() else []
+        found = [folder] if _work_folder(Path(folder)).is_dir() else []
         for parent, folders, _ in os.walk(folder):
-            outputs = [Path(parent, n[1:].removesuffix(_WORK)) for n in folders if n[0] == "."]
-            found += [str(path) for path in outputs if _work_of(path).is_dir()]
-        return sorted(path for path in set(found) if not _work_of(Path(path)).is_symlink())
+            hidden = [name for name in folders if name.startswith(".")]
+            outputs = [Path(parent, name[1:].removesuffix(_WORK_SUFFIX)) for name in hidden]
+            found += [str(path) for path in outputs if _work_folder(path).is_dir()]
+        return sorted(path for path in set(found) if not _work_folder(Path(path)).is_symlink())
 
 
-def _work_of(output: Path) -> Path:
-    return output.parent / f".{output.name}{_WORK}"
+def _work_folder(output: Path) -> Path:
+    """Return the hidden folder beside an output, in which it is locked and staged."""
+    return output.parent / f".{output.name}{_WORK_SUFFIX}"
 
 
 def _sync(path: Path) -> None:
@@ -109,18 +111,18 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _make_blank(path: Path, size: int) -> None:
+def _create_blank_file(path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     os.truncate(path, size)
 
 
 class LocalDestination:
-    """A conversion is locked and staged in a hidden folder beside it, and renamed into place."""
+    """An output that is locked and staged in a hidden folder beside it, then renamed into place."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._work = _work_of(path)
+        self._work = _work_folder(path)
         self._replaced = self._work / "replaced"
         self._staging: Path | None = None
         self._require_lock: Callable[[], None] = lambda: None
@@ -130,7 +132,7 @@ class LocalDestination:
         for path in (self.path, *self.path.parents):
             if path.is_symlink():  # it was resolved, so this link leads to itself
                 raise CkptflowError(f"{path} is a loop of links. Choose another output.path.")
-        nearest = self._nearest()
+        nearest = self._nearest_existing_path()
         if not nearest.is_dir():
             raise CkptflowError(f"{nearest} is a file. Set output.path to a folder.")
         if os.path.ismount(self.path):
@@ -139,17 +141,17 @@ class LocalDestination:
                 "Set output.path to a folder inside it."
             )
 
-    def _nearest(self) -> Path:
+    def _nearest_existing_path(self) -> Path:
         return next(path for path in (self.path, *self.path.parents) if path.exists())
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self._nearest()).free
+        return shutil.disk_usage(self._nearest_existing_path()).free
 
     def is_half_published(self) -> bool:
         return self._replaced.exists() and not self.path.exists()
 
     def unfinished_bytes(self) -> int | None:
-        if locks.is_held(self._work):
+        if locks.is_locked(self._work):
             return None
         return sum(path.lstat().st_blocks * 512 for path in self._work.glob("staging-*/**/*"))
 
@@ -161,13 +163,13 @@ class LocalDestination:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            with self._needing("open a file to read and write it"):
-                self._require_lock = stack.enter_context(locks.held(self._work, self.path))
+            with self._report_unsupported("open a file to read and write it"):
+                self._require_lock = stack.enter_context(locks.hold_lock(self._work, self.path))
             if self.is_half_published():
                 self._replaced.rename(self.path)
             shutil.rmtree(self._replaced, ignore_errors=True)
             if not self.path.exists():  # else there may be nothing to write
-                self._probe()
+                self._probe_file_system()
             try:
                 yield
             except CkptflowError as error:
@@ -177,47 +179,53 @@ class LocalDestination:
                 raise
 
     @contextmanager
-    def _needing(self, ability: str) -> Iterator[None]:
+    def _report_unsupported(self, operation: str) -> Iterator[None]:
+        """Turn an OSError that means "unsupported" into a message that names the operation."""
         try:
             yield
         except OSError as error:
-            if error.errno not in _CANNOT:
+            if error.errno not in _UNSUPPORTED_ERRNOS:
                 raise
             raise CkptflowError(
-                f"The file system of {self.path} cannot {ability} ({error.strerror}). If it is a "
+                f"The file system of {self.path} cannot {operation} ({error.strerror}). If it is a "
                 "mounted bucket, set output.path=s3://BUCKET/PREFIX. Otherwise choose another disk."
             ) from None
 
-    def _probe(self) -> None:
-        """Try in small what writing and publishing will do."""
+    def _probe_file_system(self) -> None:
+        """Try, on a tiny file, the operations that writing and publishing will need."""
         if self._probed:
             return
         probe = self._work / "probe"
         shutil.rmtree(probe, ignore_errors=True)
         (probe / "before").mkdir(parents=True)
         try:
-            with self._needing("write in the middle of a file"):
-                _make_blank(probe / "before/file", 2)
+            with self._report_unsupported("write in the middle of a file"):
+                _create_blank_file(probe / "before/file", 2)
                 with closing(LocalFile(str(probe / "before/file"), writing=True)) as file:
                     file.write_at(b"x", 1)
                     file.sync()
-            with self._needing("rename a folder"):
+            with self._report_unsupported("rename a folder"):
                 (probe / "before").rename(probe / "after")
         finally:
             shutil.rmtree(probe, ignore_errors=True)
         self._probed = True
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """A new folder has a new name, so receipts for an earlier one can never apply to it."""
-        self._probe()
+        """Return the staging folder, with its blank files created.
+
+        A new folder gets a random name, so that receipts for an earlier one never apply to it.
+        """
+        self._probe_file_system()
         prefix = f"staging-{name}-"
         for stale in self._work.glob("staging-*"):
             if not stale.name.startswith(prefix):
                 shutil.rmtree(stale)
-        folder = next(self._work.glob(prefix + "*"), self._work / (prefix + secrets.token_hex(4)))
+        unfinished = next(self._work.glob(prefix + "*"), None)
+        folder = unfinished or self._work / (prefix + secrets.token_hex(4))
         present = set(LocalDisk().walk(str(folder)))
         used = sum((folder / file).lstat().st_blocks * 512 for file in present)
-        needed, free = sum(sizes.values()) - used, shutil.disk_usage(self._work).free
+        needed = sum(sizes.values()) - used
+        free = shutil.disk_usage(self._work).free
         if needed > free:
             raise CkptflowError(
                 f"The output needs {show_size(needed)}, and the disk of {self.path} "
@@ -228,7 +236,7 @@ class LocalDestination:
         for file in blank:
             path = folder / file
             if file not in present or path.stat().st_size != sizes[file]:
-                _make_blank(path, sizes[file])
+                _create_blank_file(path, sizes[file])
         self._staging = folder
         return str(folder)
 

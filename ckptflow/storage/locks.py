@@ -9,31 +9,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptflow.storage import lease
-from ckptflow.storage.lease import Claim, Lease, another_writer
+from ckptflow.storage.lease import Lease, LeaseRecord, busy_error
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+_NO_FLOCK_ERRNOS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 def lock_if_possible(descriptor: int, how: int = fcntl.LOCK_EX) -> bool:
-    """False on a file system with no flock, such as Lustre under ``noflock``."""
+    """Call flock. Return False if the file system has none, such as Lustre under ``noflock``."""
     try:
         fcntl.flock(descriptor, how)
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
+        if error.errno not in _NO_FLOCK_ERRNOS:
             raise
         return False
     return True
 
 
 @contextmanager
-def held(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if the lock was lost. The folder goes once it is empty."""
+def hold_lock(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
+    """Lock the work folder of an output, and yield a function that raises if the lock was lost.
+
+    On leaving, the folder is removed if it is empty.
+    """
     lock = folder / "lock"
-    descriptor = _locked(lock, output)
+    descriptor = _acquire_flock(lock, output)
     try:
         if descriptor is None:
-            with Lease(_NumberedFiles(folder), str(output)) as claim:
-                yield claim.renew
+            with Lease(_LeaseFiles(folder), str(output)) as held_lease:
+                yield held_lease.renew
         else:
             yield lambda: None  # a flock lasts as long as the process, however that ends
     finally:
@@ -44,10 +47,10 @@ def held(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
             os.close(descriptor)
 
 
-def is_held(folder: Path) -> bool:
+def is_locked(folder: Path) -> bool:
     with suppress(FileNotFoundError):
-        leases = [path.stat().st_mtime for path in folder.glob("lease-*")]
-        if time.time() - max(leases, default=0) < lease.SECONDS_TO_EXPIRE:
+        renewal_times = [path.stat().st_mtime for path in folder.glob("lease-*")]
+        if time.time() - max(renewal_times, default=0) < lease.SECONDS_TO_EXPIRE:
             return True
         with (folder / "lock").open() as lock:
             try:
@@ -57,7 +60,8 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-def _locked(lock: Path, output: Path) -> int | None:
+def _acquire_flock(lock: Path, output: Path) -> int | None:
+    """Lock the file and return its descriptor, or None if the file system has no flock."""
     while True:
         lock.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -65,33 +69,35 @@ def _locked(lock: Path, output: Path) -> int | None:
         except FileNotFoundError:  # the last holder was just clearing up
             continue
         try:
-            possible = lock_if_possible(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            has_flock = lock_if_possible(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
-            raise another_writer(output) from None
+            raise busy_error(output) from None
         with suppress(FileNotFoundError):
-            if possible and os.path.samestat(os.fstat(descriptor), lock.stat()):
+            if has_flock and os.path.samestat(os.fstat(descriptor), lock.stat()):
                 return descriptor
         os.close(descriptor)
-        if not possible:
+        if not has_flock:
             return None
 
 
-class _NumberedFiles:
-    """The claim is the highest of lease-0, lease-1 and so on. Only one run can create each."""
+class _LeaseFiles:
+    """Stores a lease as the highest of lease-0, lease-1 and so on. Only one run can create each."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def _numbers(self) -> list[int]:
-        endings = (path.name.removeprefix("lease-") for path in self._folder.glob("lease-*"))
-        return sorted(int(ending) for ending in endings if ending.isdecimal())
+    def _list_numbers(self) -> list[int]:
+        suffixes = (path.name.removeprefix("lease-") for path in self._folder.glob("lease-*"))
+        return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
-    def read(self) -> Claim | None:
-        return Claim(str(numbers[-1])) if (numbers := self._numbers()) else None
+    def read(self) -> LeaseRecord | None:
+        numbers = self._list_numbers()
+        return LeaseRecord(str(numbers[-1])) if numbers else None
 
-    def swap(self, old: str | None) -> str | None:
-        if self.read() != (Claim(old) if old else None):
+    def compare_and_swap(self, old: str | None) -> str | None:
+        expected = LeaseRecord(old) if old else None
+        if self.read() != expected:
             return None
         new = str(int(old) + 1 if old else 0)
         self._folder.mkdir(exist_ok=True)
@@ -99,10 +105,10 @@ class _NumberedFiles:
             (self._folder / f"lease-{new}").touch(exist_ok=False)
         except FileExistsError:
             return None
-        if self.read() != Claim(new):  # the winner had already gone on from that number
+        if self.read() != LeaseRecord(new):  # another run has already passed that number
             self.clear(new)
             return None
-        for earlier in self._numbers()[:-1]:
+        for earlier in self._list_numbers()[:-1]:
             self.clear(str(earlier))
         return new
 

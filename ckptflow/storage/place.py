@@ -16,7 +16,7 @@ from ckptflow.storage.s3 import Buckets
 
 STORAGES: dict[str, Storage] = {"s3": Buckets(), "hf": HubFiles()}  # by scheme
 _LOCAL = LocalDisk()
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<keys>[^/:]*:.*@)?")
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<credentials>[^/:]*:.*@)?")
 
 
 def storage_of(path: str) -> Storage:
@@ -30,6 +30,8 @@ def remote_storage(path: str) -> RemoteStorage:
 
 
 class Place(PurePosixPath):
+    """A local path, or an ``s3://`` or ``hf://`` URL."""
+
     def __str__(self) -> str:
         text = super().__str__()
         scheme, is_url, rest = text.partition(":/")  # pathlib keeps only one of the slashes
@@ -49,18 +51,19 @@ class Place(PurePosixPath):
 
     @property
     def parent(self) -> Self:
-        """Above a bucket there would be other people's."""
+        """The parent folder. A bucket is its own parent, since above it are other people's."""
         return self if len(self.parts) == 2 and not self.is_local else super().parent
 
     @property
     def parents(self) -> tuple[Self, ...]:
-        return tuple(super().parents)[: None if self.is_local else -2]
+        parents = tuple(super().parents)
+        return parents if self.is_local else parents[:-2]  # without the scheme and "."
 
     def kind(self) -> str:
         return self.storage.kind(str(self))
 
     def exists(self) -> bool:
-        """A link to nothing counts, so that it is named as such when it is read."""
+        """Return whether the path exists. A broken link counts, so that reading it reports it."""
         return self.kind() not in ("missing", "forbidden")
 
     def is_file(self) -> bool:
@@ -85,24 +88,27 @@ class Place(PurePosixPath):
         first, nested, rest = pattern.partition("/")
         names = fnmatch.filter(self.storage.names(str(self)), first) if self.is_dir() else []
         matches = [self / name for name in sorted(names)]
-        return [inner for each in matches for inner in each.glob(rest)] if nested else matches
+        if not nested:
+            return matches
+        return [path for folder in matches for path in folder.glob(rest)]
 
     def listing(self) -> list[str]:
+        """Return the sorted relative paths of all files under this folder, at any depth."""
         return sorted(self.storage.walk(str(self)))
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Sequential(self.storage.open(str(self)), self.size()))
+        return io.BufferedReader(_SeekableFile(self.storage.open(str(self)), self.size()))
 
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return file.read(self.size())
 
 
-class _Sequential(io.RawIOBase):
-    """A file that is read by ranges, for parsers that want to seek and read."""
+class _SeekableFile(io.RawIOBase):
+    """Adapts a file that is read by byte ranges to parsers that want to seek and read."""
 
     def __init__(self, file: File, size: int) -> None:
-        self._file, self._size, self._at = file, size, 0
+        self._file, self._size, self._position = file, size, 0
 
     def readable(self) -> bool:
         return True
@@ -111,13 +117,13 @@ class _Sequential(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def readinto(self, memory: memoryview) -> int:  # type: ignore[override]
-        done = self._file.read_into(memory, self._at)
-        self._at += done
-        return done
+        bytes_read = self._file.read_into(memory, self._position)
+        self._position += bytes_read
+        return bytes_read
 
     def close(self) -> None:
         if not self.closed:
@@ -126,19 +132,21 @@ class _Sequential(io.RawIOBase):
 
 
 def user_place(text: str) -> Place:
-    """``Path.expanduser`` would raise on a name such as ``~draft``, even written ``./~draft``."""
-    if (url := _URL.match(text)) and url["keys"]:
+    """Parse a path or URL that the user gave, and expand a leading ``~``."""
+    url = _URL.match(text)
+    if url and url["credentials"]:
         raise CkptflowError("A path may not hold credentials. Set them as for the AWS tools.")
     if url and url["scheme"] not in STORAGES:
         raise CkptflowError(
             f"{url['scheme']}:// is not supported. For a store that speaks S3, write "
             "s3://BUCKET/PREFIX and set AWS_ENDPOINT_URL."
         )
+    # Path.expanduser would raise on a name such as ~draft, even when it is written ./~draft.
     return require_utf8(Place(os.path.expanduser(text)))  # noqa: PTH111
 
 
 def require_utf8(path: Place) -> Place:
-    """A manifest and the history hold text."""
+    """Return the path, or raise if it is not UTF-8: the manifest and the history store text."""
     if re.search("[\ud800-\udfff]", str(path)):
         shown = os.fsencode(str(path)).decode(errors="backslashreplace")
         raise CkptflowError(f"The name of {shown} is not UTF-8. Rename it.")
@@ -146,18 +154,20 @@ def require_utf8(path: Place) -> Place:
 
 
 def existing_place(text: str, key: str) -> Place:
+    """Parse and resolve the path that a config key gives, and raise if it does not exist."""
     path = user_place(text)
     path.storage.forget()
     if path.kind() == "forbidden":
-        path.iterdir()  # which says why
+        path.iterdir()  # raises the error that says why
     if not text or path.kind() in ("missing", "a link to nothing"):
         raise CkptflowError(f"{path.parent.resolve() / path.name} does not exist. Check {key}.")
     if not path.is_local:
         return path
-    # A file's own link stays: in a Hub cache, its name and its neighbours are on the link's side.
+    # A link to a file is not followed: in a Hub cache, only the link has its name and neighbours.
     return require_utf8(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
 def short_path(path: str | os.PathLike[str]) -> str:
+    """Return the path relative to the working directory if it is inside it, else unchanged."""
     place, here = Place(path), Path.cwd()
     return str(place.relative_to(here) if place.is_relative_to(here) else place)

@@ -16,46 +16,50 @@ PIECE_BYTES = 8 << 20
 CHUNK_BYTES = 256 << 10
 _HEADER_BYTES = 64 << 10
 _PIECES_AHEAD = 2
-_PAUSES = (0.2, 1, 4)  # seconds before each further try
-requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "ckptflow-request")
+_RETRY_PAUSES = (0.2, 1, 4)  # seconds before each further try
+request_pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "ckptflow-request")
 
 Listing = dict[str, Stamp | None]  # what a folder holds, by name; None for a folder
 
 
 class BrokenReplyError(TransientError):
-    """A reply that the client has not asked for again."""
+    """A reply failed in a way that the HTTP client does not retry by itself."""
 
 
-def buffer_of(size: int) -> mmap.mmap:
-    """It takes memory only where it is written, and gives all of it back.
+def allocate_buffer(size: int) -> mmap.mmap:
+    """Return a buffer that takes memory only where it is written, and frees all of it.
 
     malloc would keep what each of many threads has freed: 200 MB more at the peak.
     """
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict[str, Listing]:
-    """The listing of each folder, from paths below ``top``. One that ends in a slash has none."""
+def group_by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict[str, Listing]:
+    """Return the listing of each folder, given paths relative to ``top``.
+
+    A path that ends in a slash is a folder, and gets no listing of its own.
+    """
     listings: dict[str, Listing] = {top: {}}
     for path, stamp in files:
         *folders, name = path.split("/")
         if {"", ".", ".."}.intersection(folders) or name in (".", ".."):  # no path can name it
             continue
-        inside = top
+        parent = top
         for folder in folders:
-            listings.setdefault(inside, {})[folder] = None
-            inside += f"/{folder}"
+            listings.setdefault(parent, {})[folder] = None
+            parent += f"/{folder}"
         if name:
-            listings.setdefault(inside, {}).setdefault(name, stamp)
+            listings.setdefault(parent, {}).setdefault(name, stamp)
     return listings
 
 
 def require_range(path: str, content_range: str | None, start: int) -> None:
+    """Raise unless a reply's Content-Range header shows the range that was requested."""
     if not (content_range or "").startswith(f"bytes {start}-"):
         raise CkptflowError(f"The server of {path} does not answer ranges. Download it first.")
 
 
-def replaced(path: str) -> CkptflowError:
+def file_changed_error(path: str) -> CkptflowError:
     return CkptflowError(
         f"{path} changed while it was being read. Wait until nothing writes to it, then run again."
     )
@@ -64,7 +68,7 @@ def replaced(path: str) -> CkptflowError:
 class RemoteStorage(ABC):
     @abstractmethod
     def listing(self, folder: str) -> Listing:
-        """Empty if there is no such folder."""
+        """Return the folder's entries, or none if there is no such folder."""
 
     @abstractmethod
     def kind(self, path: str) -> Kind: ...
@@ -74,7 +78,7 @@ class RemoteStorage(ABC):
 
     @abstractmethod
     def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
-        """The body of one reply, in chunks."""
+        """Request a byte range once, and yield the body of the reply in chunks."""
 
     @abstractmethod
     def put(self, path: str, pieces: Iterable[bytes]) -> None: ...
@@ -86,18 +90,19 @@ class RemoteStorage(ABC):
         return []
 
     def fetch(self, path: str, version: str, start: int, stop: int) -> memoryview:
-        """Exactly these bytes, which must lie within the file."""
+        """Return a byte range, which must lie within the file. Broken replies are retried."""
         if start == stop:
             return memoryview(b"")
-        pauses = iter(_PAUSES)
+        pauses = iter(_RETRY_PAUSES)
         while True:
             try:
-                buffer, done = buffer_of(stop - start), 0
+                buffer, received = allocate_buffer(stop - start), 0
                 for chunk in self.fetch_once(path, version, start, stop):
-                    if (done := done + len(chunk)) > len(buffer):
+                    received += len(chunk)
+                    if received > len(buffer):
                         break
                     buffer.write(chunk)
-                if done != len(buffer):
+                if received != len(buffer):
                     raise BrokenReplyError(f"The replies for {path} are cut short. Run again.")
                 return memoryview(buffer)
             except BrokenReplyError:
@@ -108,7 +113,7 @@ class RemoteStorage(ABC):
     def stamp(self, path: str) -> Stamp:
         folder, _, name = path.rpartition("/")
         if (stamp := self.listing(folder).get(name)) is None:
-            raise replaced(path)
+            raise file_changed_error(path)
         return stamp
 
     def names(self, folder: str) -> list[str]:
@@ -130,54 +135,63 @@ class RemoteStorage(ABC):
 
 
 @lru_cache(maxsize=256)
-def _header_piece(
+def _fetch_header_piece(
     storage: RemoteStorage, path: str, version: str, start: int, stop: int
 ) -> memoryview:
-    """A file is opened several times to be told and parsed."""
+    """Fetch a small range and cache it: a file is opened several times to identify and parse it."""
     return storage.fetch(path, version, start, stop)
 
 
 class RemoteFile:
-    """For unannounced reads: small pieces here and there, or ever larger ones in a row."""
+    """A remote file, for reads that were not prefetched.
+
+    Scattered reads fetch small pieces. Sequential reads fetch ever larger ones, and read ahead.
+    """
 
     def __init__(self, storage: RemoteStorage, path: str, stamp: Stamp) -> None:
         self._storage, self._path, self._stamp = storage, path, stamp
         self._start, self._data = 0, memoryview(b"")
-        self._ahead: deque[Future[memoryview]] = deque()
+        self._pending: deque[Future[memoryview]] = deque()
 
     def read_into(self, memory: memoryview, offset: int) -> int:
         if offset >= self._stamp.size:
             return 0
         end = self._start + len(self._data)
         if self._data and end <= offset < end + _HEADER_BYTES:
-            self._go_on(end, len(memory))
+            self._advance(end, len(memory))
         elif not self._start <= offset < end:
             self._jump(offset)
         data = self._data[offset - self._start :][: len(memory)]
         memory[: len(data)] = data
         return len(data)
 
-    def _range(self, start: int, length: int) -> tuple[str, str, int, int]:
+    def _fetch_arguments(self, start: int, length: int) -> tuple[str, str, int, int]:
         return self._path, self._stamp.version, start, min(start + length, self._stamp.size)
 
     def _jump(self, offset: int) -> None:
+        """Cancel any read-ahead, and fetch the small piece that contains the offset."""
         self.close()
         start = offset - offset % _HEADER_BYTES
-        self._data = _header_piece(self._storage, *self._range(start, _HEADER_BYTES))
+        self._data = _fetch_header_piece(
+            self._storage, *self._fetch_arguments(start, _HEADER_BYTES)
+        )
         self._start = start
 
-    def _go_on(self, start: int, wanted: int) -> None:
+    def _advance(self, start: int, wanted: int) -> None:
+        """Move on to the next piece. Once pieces have their full size, request some ahead."""
         length = min(max(4 * len(self._data), wanted), PIECE_BYTES)
-        if not self._ahead:
-            self._ask(start, length)
+        if not self._pending:
+            self._request(start, length)
         if len(self._data) == PIECE_BYTES:
             stop = min(start + (1 + _PIECES_AHEAD) * PIECE_BYTES, self._stamp.size)
-            for later in range(start + len(self._ahead) * PIECE_BYTES, stop, PIECE_BYTES):
-                self._ask(later, PIECE_BYTES)
-        self._start, self._data = start, self._ahead.popleft().result()
+            for later in range(start + len(self._pending) * PIECE_BYTES, stop, PIECE_BYTES):
+                self._request(later, PIECE_BYTES)
+        self._start, self._data = start, self._pending.popleft().result()
 
-    def _ask(self, start: int, length: int) -> None:
-        self._ahead.append(requests.submit(self._storage.fetch, *self._range(start, length)))
+    def _request(self, start: int, length: int) -> None:
+        self._pending.append(
+            request_pool.submit(self._storage.fetch, *self._fetch_arguments(start, length))
+        )
 
     def write_at(self, data: bytes | memoryview, offset: int) -> None:
         raise AssertionError("a remote file is written in parts")
@@ -186,5 +200,5 @@ class RemoteFile:
         pass
 
     def close(self) -> None:
-        while self._ahead:
-            self._ahead.pop().cancel()
+        while self._pending:
+            self._pending.pop().cancel()

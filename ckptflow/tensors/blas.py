@@ -1,4 +1,4 @@
-"""Keeps BLAS to one thread. Beside our own, its spinning threads made merging six times slower."""
+"""Limits BLAS to one thread. Next to ours, its spinning threads made merging six times slower."""
 
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _users = 0
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is the process's, so it is lifted only when the last thread is done."""
+    """Limit BLAS to one thread. The limit is process-wide, so the last user lifts it."""
     from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
     global _users

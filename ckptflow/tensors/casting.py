@@ -13,32 +13,32 @@ _WIDER_RANGE = {("float16", "bfloat16"), ("float16", "float32"), ("bfloat16", "f
 
 
 def cast_into(out: Array, bits: Array, tensor: Cast) -> int:
-    """Cast the ``bits`` of a block's base. Returns how many values that turned into zero."""
-    old, new = tensor.base.dtype, tensor.dtype
-    if (old, new) == ("float16", "bfloat16"):
-        _half_to_bfloat(out, bits)
+    """Cast the bits of ``tensor.base`` into ``out``, and return how many underflowed to zero."""
+    old_dtype, new_dtype = tensor.base.dtype, tensor.dtype
+    if (old_dtype, new_dtype) == ("float16", "bfloat16"):
+        _float16_to_bfloat16(out, bits)
     elif bits.itemsize == 2:  # a look-up is several times faster than numpy's float16
-        _every_cast(old, new).take(bits, out=out, mode="wrap")
+        _cast_table(old_dtype, new_dtype).take(bits, out=out, mode="wrap")
     else:
-        out[...] = rounded(values(bits, old), new)
-    if (old, new) in _WIDER_RANGE:
+        out[...] = round_to_bits(values(bits, old_dtype), new_dtype)
+    if (old_dtype, new_dtype) in _WIDER_RANGE:
         return 0
     # Comparing bits is many times faster than numpy's 16-bit floating point.
-    magnitude = out & _all_but_sign(new)
-    infinity = rounded(np.array(np.inf), new)
+    magnitude = out & _magnitude_mask(new_dtype)
+    infinity = round_to_bits(np.array(np.inf), new_dtype)
     if magnitude.max() >= infinity:
-        numbers = values(bits, old)
+        numbers = values(bits, old_dtype)
         overflowed = numbers[(magnitude == infinity) & np.isfinite(numbers)]
         if overflowed.size:
             raise CkptflowError(
                 f"{tensor.name} holds {float(overflowed[0]):g}, which becomes inf in "
-                f"{new}. Use target.dtype=keep, or a dtype with a wider range."
+                f"{new_dtype}. Use target.dtype=keep, or a dtype with a wider range."
             )
-    return int(np.count_nonzero(bits & _all_but_sign(old)) - np.count_nonzero(magnitude))
+    return int(np.count_nonzero(bits & _magnitude_mask(old_dtype)) - np.count_nonzero(magnitude))
 
 
-def _half_to_bfloat(out: Array, bits: Array) -> None:
-    """Moving the fields of a normal number takes half the time of a look-up."""
+def _float16_to_bfloat16(out: Array, bits: Array) -> None:
+    """Cast by shifting bit fields, which for normal numbers takes half the time of a look-up."""
     np.add(bits, 0x0400, out=out)
     out &= 0x7800
     unusual = np.flatnonzero(out == 0)  # the exponent is all zeros or all ones
@@ -47,23 +47,26 @@ def _half_to_bfloat(out: Array, bits: Array) -> None:
     out += 3
     out += bits
     signed = out.view(np.int16)
-    signed >>= 3  # three bits of the fraction go
-    out &= 0x8FFF  # and so do the copies of the sign
-    out += (127 - 15) << 7  # the exponent's bias
-    out.flat[unusual] = _every_cast("float16", "bfloat16")[bits.flat[unusual]]
+    signed >>= 3  # drop three bits of the fraction
+    out &= 0x8FFF  # clear the copies of the sign that the shift made
+    out += (127 - 15) << 7  # change the exponent's bias
+    out.flat[unusual] = _cast_table("float16", "bfloat16")[bits.flat[unusual]]
 
 
-def rounded(numbers: Array, dtype: str) -> Array:
-    """Through float32, which holds every 16-bit value exactly, and as torch rounds float64."""
+def round_to_bits(numbers: Array, dtype: str) -> Array:
+    """Round numbers to a dtype, and return their bits.
+
+    They go through float32, which is exact for 16-bit values, and is how torch rounds float64.
+    """
     with np.errstate(all="ignore"):
         singles = numbers.astype(np.float32, copy=False)
         if dtype == "bfloat16":
-            return _upper_halves(singles)
+            return _round_to_bfloat16(singles)
         return singles.astype(dtype).view(BITS[dtype])
 
 
-def _upper_halves(singles: Array) -> Array:
-    """Rounds to bfloat16 like ml_dtypes, which takes most of a second to import."""
+def _round_to_bfloat16(singles: Array) -> Array:
+    """Round float32 to bfloat16 bits like ml_dtypes, which takes most of a second to import."""
     bits = singles.view(np.uint32).reshape(-1)
     nearest = bits >> 16
     nearest &= 1  # a tie rounds to the even neighbour
@@ -77,12 +80,13 @@ def _upper_halves(singles: Array) -> Array:
 
 
 @cache
-def _every_cast(old: str, new: str) -> Array:
+def _cast_table(old_dtype: str, new_dtype: str) -> Array:
+    """Return the bits of the result for each of the 65,536 values of a 16-bit dtype."""
     bits = np.arange(1 << 16, dtype=np.uint16)
-    if old == "bfloat16":
-        return rounded((bits.astype(np.uint32) << 16).view(np.float32), new)
-    return rounded(values(bits, old), new)
+    if old_dtype == "bfloat16":
+        return round_to_bits((bits.astype(np.uint32) << 16).view(np.float32), new_dtype)
+    return round_to_bits(values(bits, old_dtype), new_dtype)
 
 
-def _all_but_sign(dtype: str) -> int:
+def _magnitude_mask(dtype: str) -> int:
     return (1 << (8 * ITEM_SIZE[dtype] - 1)) - 1

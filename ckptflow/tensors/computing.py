@@ -1,4 +1,4 @@
-"""Evaluates decoded and merged matrices. No value depends on the block, thread or machine."""
+"""Computes dequantised and LoRA-merged matrices, alike for any block size, thread or machine."""
 
 import math
 from collections.abc import Callable
@@ -12,99 +12,120 @@ from ckptflow.tensors.blas import one_blas_thread
 from ckptflow.tensors.dtypes import Array, numpy_dtype, values
 from ckptflow.tensors.recipes import Computed, Decoded, Merged, Tensor, narrow, stored_in
 
-Read = Callable[[Tensor], Array]  # gives a tensor's bits
-_TILE = 1 << 17  # values at a time, so that the steps between stay in the CPU's cache
-_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_EXPONENTS = ("uint8", "float8_e8m0fnu")
+Read = Callable[[Tensor], Array]  # returns a tensor's bits
+_TILE = 1 << 17  # values at a time, so that intermediate results stay in the CPU's cache
+_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_EXPONENT_DTYPES = ("uint8", "float8_e8m0fnu")
 
 
-class Computer:
-    """For one thread. It keeps what every block of the current matrix needs."""
+class MatrixEvaluator:
+    """Evaluates ``Computed`` recipes for one thread, caching what a matrix's blocks share."""
 
     def __init__(self) -> None:
-        self._right: tuple[Tensor, Array] | None = None
-        self._gains: tuple[Merged, Array] | None = None
-        self._limits = ExitStack()
+        self._cached_right: tuple[Tensor, Array] | None = None
+        self._cached_gains: tuple[Merged, Array] | None = None
+        self._blas_limit = ExitStack()
 
     def close(self) -> None:
-        self._limits.close()
+        self._blas_limit.close()
 
     def fill(self, tensor: Computed, out: Array, read: Read) -> None:
-        lengths = dict(zip(tensor.axes, tensor.shape, strict=True))
-        rows, columns = (
-            range(start, start + lengths.get(axis, 1) * step, step)
-            for axis, (start, step) in enumerate(zip(tensor.starts, tensor.steps, strict=True))
-        )
-        numbers = out.view(np.float32).T if tensor.axes == (1, 0) else out.view(np.float32)
+        """Compute the tensor's float32 values into ``out``, a tile of rows at a time."""
+        rows, columns = _matrix_indices(tensor, 0), _matrix_indices(tensor, 1)
+        # View the output with the matrix's own two axes, in their order.
+        numbers = out.view(np.float32)
+        if tensor.axes == (1, 0):
+            numbers = numbers.T
         numbers = np.expand_dims(numbers, [axis for axis in (0, 1) if axis not in tensor.axes])
         height = max(_TILE // len(columns), 1)
         with np.errstate(all="ignore"):
             for top in range(0, len(rows), height):
                 tile = rows[top : top + height]
                 if isinstance(tensor.matrix, Decoded):
-                    numbers[top : top + height] = _decoded(tensor.matrix, tile, columns, read)
+                    computed = _dequantise_tile(tensor.matrix, tile, columns, read)
                 else:
-                    numbers[top : top + height] = self._merged(tensor.matrix, tile, columns, read)
+                    computed = self._merge_tile(tensor.matrix, tile, columns, read)
+                numbers[top : top + height] = computed
 
-    def _merged(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
-        merged = self._sum(matrix, rows, columns, read)
+    def _merge_tile(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
+        """Return these rows and columns of a merged matrix, rescaled to any DoRA magnitudes."""
+        merged = self._add_update(matrix, rows, columns, read)
         if matrix.magnitudes is None:
             return merged
-        if not self._gains or self._gains[0] != matrix:
-            wanted = values(read(matrix.magnitudes), matrix.magnitudes.dtype).astype(np.float32)
-            self._gains = matrix, wanted / self._lengths(matrix, read)
-        gains = self._gains[1]
+        if not self._cached_gains or self._cached_gains[0] != matrix:
+            magnitudes = values(read(matrix.magnitudes), matrix.magnitudes.dtype).astype(np.float32)
+            self._cached_gains = matrix, magnitudes / self._compute_norms(matrix, read)
+        gains = self._cached_gains[1]
         merged *= gains[_as_slice(columns)] if matrix.of_columns else gains[_as_slice(rows), None]
         return merged
 
-    def _sum(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
+    def _add_update(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
+        """Return these rows and columns of the base matrix plus the adapter's scaled update."""
         if matrix.left is None:
-            update = _numbers(matrix.right, rows, columns, read)
+            update = _read_float32(matrix.right, rows, columns, read)
         else:
-            if not self._right:
-                self._limits.enter_context(one_blas_thread())
-            if not self._right or self._right[0] != matrix.right:
-                self._right = matrix.right, _on_a_grid(matrix.right, 0, read)
-            left = _on_a_grid(narrow(matrix.left, 0, rows[0], rows[-1] + 1), 1, read)
-            update = (left[:: rows.step] @ self._right[1][:, _as_slice(columns)]).astype(np.float32)
+            if not self._cached_right:
+                self._blas_limit.enter_context(one_blas_thread())
+            if not self._cached_right or self._cached_right[0] != matrix.right:
+                self._cached_right = matrix.right, _round_for_exact_sums(matrix.right, 0, read)
+            left = _round_for_exact_sums(narrow(matrix.left, 0, rows[0], rows[-1] + 1), 1, read)
+            right = self._cached_right[1]
+            update = (left[:: rows.step] @ right[:, _as_slice(columns)]).astype(np.float32)
             update += np.float32(0)  # a sum of zeros is -0 or 0, by the order of adding
         update *= np.float32(matrix.scale)
         if matrix.update_dtype != "float32":
             update = update.astype(numpy_dtype(matrix.update_dtype)).astype(np.float32)
-        update += _numbers(matrix.base, rows, columns, read)
+        update += _read_float32(matrix.base, rows, columns, read)
         return update
 
-    def _lengths(self, matrix: Merged, read: Read) -> Array:
-        """Over the whole matrix, in tiles that are the same whatever was asked for."""
+    def _compute_norms(self, matrix: Merged, read: Read) -> Array:
+        """Return the L2 norm of each row, or each column, of the whole merged matrix.
+
+        The tiles do not depend on the block that was requested, so neither does the result.
+        """
         rows, columns = map(range, matrix.base.shape)
         height = max(_TILE // len(columns), 1)
         squares = np.zeros(len(columns) if matrix.of_columns else len(rows))
         for top in range(0, len(rows), height):
-            tile = self._sum(matrix, rows[top : top + height], columns, read).astype(np.float64)
+            tile = self._add_update(matrix, rows[top : top + height], columns, read).astype(
+                np.float64
+            )
             if matrix.of_columns:
                 squares += (tile * tile).sum(0)
             else:
                 squares[top : top + height] = (tile * tile).sum(1)
-        lengths: Array = np.sqrt(squares).astype(np.float32)
-        return lengths
+        norms: Array = np.sqrt(squares).astype(np.float32)
+        return norms
 
 
-def operands(tensor: Computed) -> list[Tensor]:
-    """About what ``fill`` reads: whole rows of each operand."""
-    matrix, first = tensor.matrix, tensor.starts[0]
-    height = dict(zip(tensor.axes, tensor.shape, strict=True)).get(0, 1)
-    last = first + (height - 1) * tensor.steps[0]
+def list_operands(tensor: Computed) -> list[Tensor]:
+    """Return roughly what evaluating the tensor reads: whole rows of each operand."""
+    matrix, rows = tensor.matrix, _matrix_indices(tensor, 0)
+    first, last = rows.start, rows.stop - rows.step
+    # Each operand comes with the number of the matrix's rows that one of its own rows covers.
     if isinstance(matrix, Decoded):
-        by_rows = [(matrix.codes, 1), (matrix.scales, matrix.cell[0]), (matrix.zero_points, 8)]
-        whole = []
+        read_by_rows = [(matrix.codes, 1), (matrix.scales, matrix.cell[0]), (matrix.zero_points, 8)]
+        read_whole = []
     else:
-        by_rows, whole = [(matrix.base, 1), (matrix.left, 1)], [matrix.right]
-    cut = (narrow(each, 0, first // per, last // per + 1) for each, per in by_rows if each)
-    return [*cut, *whole]
+        read_by_rows = [(matrix.base, 1), (matrix.left, 1)]
+        read_whole = [matrix.right]
+    slices = [
+        narrow(operand, 0, first // covered, last // covered + 1)
+        for operand, covered in read_by_rows
+        if operand
+    ]
+    return [*slices, *read_whole]
 
 
-def _on_a_grid(factor: Tensor, inner_axis: int, read: Read) -> Array:
-    """A factor in float64, rounded so that every sum of its products is exact, in any order.
+def _matrix_indices(tensor: Computed, axis: int) -> range:
+    """Return the indices that a view selects along one axis of its underlying matrix."""
+    length = tensor.shape[tensor.axes.index(axis)] if axis in tensor.axes else 1
+    start, step = tensor.starts[axis], tensor.steps[axis]
+    return range(start, start + length * step, step)
+
+
+def _round_for_exact_sums(factor: Tensor, inner_axis: int, read: Read) -> Array:
+    """Read a LoRA factor as float64, rounded so that sums of its products are exact in any order.
 
     Each vector along the inner axis becomes whole multiples of a power of two: at a rank of 128,
     with 23 bits for the largest. That rounds about as much as one float32 addition does.
@@ -123,52 +144,61 @@ def _as_slice(indices: range) -> slice:
     return slice(indices.start, indices.stop, indices.step)
 
 
-def _box(tensor: Tensor, rows: range, columns: range, read: Read, per: tuple[int, int]) -> Array:
-    """The bits of all that lies between these, where an element covers ``per`` of them."""
+def _read_bounding_box(
+    tensor: Tensor, rows: range, columns: range, read: Read, cell: tuple[int, int]
+) -> Array:
+    """Read the bits that span these rows and columns, where one element covers a ``cell``."""
     for axis, indices in enumerate((rows, columns)):
-        tensor = narrow(tensor, axis, indices[0] // per[axis], indices[-1] // per[axis] + 1)
+        tensor = narrow(tensor, axis, indices[0] // cell[axis], indices[-1] // cell[axis] + 1)
     return read(tensor)
 
 
-def _numbers(tensor: Tensor, rows: range, columns: range, read: Read) -> Array:
-    bits = _box(tensor, rows, columns, read, (1, 1))[:: rows.step, :: columns.step]
+def _read_float32(tensor: Tensor, rows: range, columns: range, read: Read) -> Array:
+    bits = _read_bounding_box(tensor, rows, columns, read, (1, 1))[:: rows.step, :: columns.step]
     return values(bits, tensor.dtype).astype(np.float32)
 
 
-def _spread(cells: Array, rows: range, columns: range, per: tuple[int, int]) -> Array:
-    """The value of its cell, for each of these rows and columns."""
+def _expand_cells(cells: Array, rows: range, columns: range, cell: tuple[int, int]) -> Array:
+    """Given one value for each cell, return one for each of these rows and columns."""
     row_cells, column_cells = (
         np.arange(indices.start, indices.stop, indices.step) // size - indices[0] // size
-        for indices, size in zip((rows, columns), per, strict=True)
+        for indices, size in zip((rows, columns), cell, strict=True)
     )
-    spread: Array = cells.take(column_cells, axis=1)
-    return spread if len(cells) == 1 else spread.take(row_cells, axis=0)
+    expanded: Array = cells.take(column_cells, axis=1)
+    return expanded if len(cells) == 1 else expanded.take(row_cells, axis=0)
 
 
-def _decoded(matrix: Decoded, rows: range, columns: range, read: Read) -> Array:
-    codes_each = {"fp8": 1, "mxfp4": 2, "int4": 8}[matrix.form]
-    packed = _box(matrix.codes, rows, columns, read, (1, codes_each)).view(np.uint8)[:: rows.step]
-    numbers = _meanings(matrix.form, matrix.codes.dtype).take(packed, axis=0).reshape(len(rows), -1)
-    numbers = numbers[:, columns.start % codes_each :: columns.step][:, : len(columns)]
+def _dequantise_tile(matrix: Decoded, rows: range, columns: range, read: Read) -> Array:
+    codes_per_element = {"fp8": 1, "mxfp4": 2, "int4": 8}[matrix.form]
+    packed = _read_bounding_box(matrix.codes, rows, columns, read, (1, codes_per_element)).view(
+        np.uint8
+    )[:: rows.step]
+    numbers = (
+        _decoding_table(matrix.form, matrix.codes.dtype).take(packed, axis=0).reshape(len(rows), -1)
+    )
+    numbers = numbers[:, columns.start % codes_per_element :: columns.step][:, : len(columns)]
     if matrix.zero_points is not None:  # packed along the rows
-        words = _box(matrix.zero_points, rows, columns, read, (8, matrix.cell[1]))
+        words = _read_bounding_box(matrix.zero_points, rows, columns, read, (8, matrix.cell[1]))
         shifts = 4 * (np.arange(rows.start, rows.stop, rows.step, dtype=np.uint32) % 8)
-        nibbles = _spread(words, rows, columns, (8, matrix.cell[1])) >> shifts[:, None] & 15
+        nibbles = _expand_cells(words, rows, columns, (8, matrix.cell[1])) >> shifts[:, None] & 15
         numbers = numbers - (nibbles.astype(np.float32) - 8)
-    bits = _box(matrix.scales, rows, columns, read, matrix.cell)
-    if matrix.scales.dtype in _EXPONENTS:
+    bits = _read_bounding_box(matrix.scales, rows, columns, read, matrix.cell)
+    if matrix.scales.dtype in _EXPONENT_DTYPES:
         scales = np.ldexp(np.float32(1), bits.astype(np.int32) - 127)
     else:
         scales = values(bits, matrix.scales.dtype).astype(np.float32)
-    decoded: Array = numbers * _spread(scales, rows, columns, matrix.cell)
+    decoded: Array = numbers * _expand_cells(scales, rows, columns, matrix.cell)
     return decoded
 
 
 @cache
-def _meanings(form: str, dtype: str) -> Array:
-    """For each byte, the one or two numbers that it holds: the low nibble first."""
+def _decoding_table(form: str, dtype: str) -> Array:
+    """Return the one or two numbers that each byte encodes, the low nibble first."""
     every_byte = np.arange(256, dtype=np.uint8)
     if form == "fp8":
         return values(every_byte, dtype).astype(np.float32)
-    nibbles = np.array([*_FP4, *(-float(n) for n in _FP4)] if form == "mxfp4" else range(-8, 8))
+    if form == "mxfp4":
+        nibbles = np.array([*_FP4_VALUES, *(-float(value) for value in _FP4_VALUES)])
+    else:
+        nibbles = np.arange(-8, 8)
     return np.stack([nibbles[every_byte & 15], nibbles[every_byte >> 4]], 1).astype(np.float32)

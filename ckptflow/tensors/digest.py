@@ -14,7 +14,7 @@ class Digest:
         self._state, self._bytes_left = xxhash.xxh3_128(), tensor.nbytes
 
     def update(self, block: Array) -> None:
-        """Padding after the tensor's end does not count."""
+        """Hash the next block. Padding after the end of the tensor is ignored."""
         data = as_bytes(block)[: self._bytes_left]
         self._state.update(data)
         self._bytes_left -= len(data)

@@ -36,7 +36,7 @@ DTYPES = {
 }
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 ITEM_SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
-# Weights travel as unsigned integers, so that no copy can alter a NaN's bits.
+# Weights are copied as unsigned integers, so that no copy can alter a NaN's bits.
 BITS = {name: np.dtype(f"<u{size}") for name, size in ITEM_SIZE.items()}
 
 
@@ -50,11 +50,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def values(bits: Array, dtype: str) -> Array:
-    """The numbers that an array of raw bits stands for."""
+    """View an array of raw bits as numbers of the given dtype."""
     numbers: Array = bits.view(numpy_dtype(dtype))
     return numbers
 
 
 def as_bytes(bits: Array) -> memoryview:
-    """The memory of a contiguous array."""
+    """View a contiguous array as bytes, without copying it."""
     return bits.reshape(-1).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""Fetches the ranges of remote files that the next blocks need, joined and ahead of time."""
+"""Prefetches the byte ranges of remote files that the next blocks need, merging nearby ones."""
 
 import bisect
 from collections import defaultdict
@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.place import remote_storage
-from ckptflow.storage.remote import PIECE_BYTES, RemoteFile, replaced, requests
-from ckptflow.tensors.computing import operands
+from ckptflow.storage.remote import PIECE_BYTES, RemoteFile, file_changed_error, request_pool
+from ckptflow.tensors.computing import list_operands
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import (
     Alternate,
@@ -26,10 +26,10 @@ from ckptflow.tensors.recipes import (
 )
 
 T = TypeVar("T")
-Step = tuple[T, tuple[Tensor, ...]]  # blocks that are read together, and what the caller calls them
+Step = tuple[T, tuple[Tensor, ...]]  # the caller's label, and blocks that are read together
 ROUND_BYTES = 16 << 20  # one round is read while the next is fetched
-_LARGEST_STEP = 40 << 20  # a block of a transposed matrix spans all of that matrix
-_WORTH_A_REQUEST = 128 << 10
+_MAX_STEP_BYTES = 40 << 20  # a block of a transposed matrix spans all of that matrix
+_MAX_MERGED_GAP = 128 << 10  # fetching a smaller gap is cheaper than another request
 
 
 class _Range(NamedTuple):
@@ -39,87 +39,95 @@ class _Range(NamedTuple):
     stop: int
 
 
-def to_confirm(tensor: Stored, start: int, stop: int) -> list[Extent]:
-    """The predicted headers that lie before or after these bytes, at their places in the file."""
+def headers_to_confirm(tensor: Stored, start: int, stop: int) -> list[Extent]:
+    """Return the predicted headers that adjoin this byte range, with their offsets in the file."""
     member = tensor.checksummed
     if not (tensor.remote and member):
         return []
+    is_at_start = start == member.offset
+    is_at_end = stop == member.offset + member.length
     return [
-        Extent(member.offset + each.offset, each.length, each.crc)
-        for each in tensor.remote.predicted
-        if (start == member.offset if each.offset < 0 else stop == member.offset + member.length)
+        Extent(member.offset + header.offset, header.length, header.crc)
+        for header in tensor.remote.predicted
+        if (is_at_start if header.offset < 0 else is_at_end)
     ]
 
 
-def _ranges(block: Tensor) -> Iterator[_Range]:
+def _remote_ranges(block: Tensor) -> Iterator[_Range]:
+    """Yield the byte ranges of remote files that reading a block needs."""
     match block:
         case Stored() if block.remote and block.size:
             start, stop = block.offset, block.offset + block.span * ITEM_SIZE[block.dtype]
-            headers = to_confirm(block, start, stop)
-            start += sum(size for at, size in block.gaps if at <= start)
-            stop += sum(size for at, size in block.gaps if at < stop)
-            start = min([start, *(each.offset for each in headers)])
-            stop = max([stop, *(each.offset + each.length for each in headers)])
+            headers = headers_to_confirm(block, start, stop)
+            start += sum(size for position, size in block.gaps if position <= start)
+            stop += sum(size for position, size in block.gaps if position < stop)
+            start = min([start, *(header.offset for header in headers)])
+            stop = max([stop, *(header.offset + header.length for header in headers)])
             yield _Range(block.path, block.remote.version, start, stop)
         case Concat() | Alternate() | Stack():
             for part in block.parts:
-                yield from _ranges(part)
+                yield from _remote_ranges(part)
         case Computed():
-            for operand in operands(block):
-                yield from _ranges(operand)
+            for operand in list_operands(block):
+                yield from _remote_ranges(operand)
         case Rotary() | Cast() | Shifted() | MeanRows():
-            yield from _ranges(block.base)
+            yield from _remote_ranges(block.base)
 
 
-def _joined(ranges: Iterable[_Range]) -> list[_Range]:
-    joined: list[_Range] = []
-    for each in sorted(ranges):
-        last = joined[-1] if joined else None
-        if last and last.path == each.path and each.start <= last.stop + _WORTH_A_REQUEST:
-            joined[-1] = last._replace(stop=max(last.stop, each.stop))
+def _merge_ranges(ranges: Iterable[_Range]) -> list[_Range]:
+    """Sort the ranges, and merge those of one file that overlap or are close."""
+    merged: list[_Range] = []
+    for current in sorted(ranges):
+        last = merged[-1] if merged else None
+        if last and last.path == current.path and current.start <= last.stop + _MAX_MERGED_GAP:
+            merged[-1] = last._replace(stop=max(last.stop, current.stop))
         else:
-            joined.append(each)
-    return joined
+            merged.append(current)
+    return merged
 
 
-def _size(ranges: list[_Range]) -> int:
+def _total_bytes(ranges: list[_Range]) -> int:
     return sum(each.stop - each.start for each in ranges)
 
 
-def _rounds(steps: Iterable[Step[T]]) -> Iterator[tuple[list[Step[T]], list[_Range]]]:
-    held: list[Step[T]] = []
-    needed: list[_Range] = []
+def _group_into_rounds(steps: Iterable[Step[T]]) -> Iterator[tuple[list[Step[T]], list[_Range]]]:
+    """Yield groups of consecutive steps, with the ranges to fetch: about ``ROUND_BYTES`` each."""
+    round_steps: list[Step[T]] = []
+    round_ranges: list[_Range] = []
     for step in steps:
-        own = _joined(each for block in step[1] for each in _ranges(block))
-        if _size(own) > _LARGEST_STEP:
-            own = []
-        together = _joined(needed + own)
-        if held and _size(together) > max(ROUND_BYTES, _size(needed)):
-            yield held, needed
-            held, together = [], own
-        held.append(step)
-        needed = together
-    yield held, needed
+        step_ranges = _merge_ranges(each for block in step[1] for each in _remote_ranges(block))
+        if _total_bytes(step_ranges) > _MAX_STEP_BYTES:
+            step_ranges = []  # too large to prefetch, so it is read on demand
+        combined = _merge_ranges(round_ranges + step_ranges)
+        if round_steps and _total_bytes(combined) > max(ROUND_BYTES, _total_bytes(round_ranges)):
+            yield round_steps, round_ranges
+            round_steps, combined = [], step_ranges
+        round_steps.append(step)
+        round_ranges = combined
+    yield round_steps, round_ranges
 
 
 class _Round:
+    """The requests for one group of ranges, each split into pieces of similar size."""
+
     def __init__(self, ranges: list[_Range]) -> None:
         self._pieces: dict[str, list[tuple[int, int, Future[memoryview]]]] = defaultdict(list)
         for path, version, first, end in ranges:
-            count = -(-(end - first) // PIECE_BYTES)
-            length = -(-(end - first) // count)
-            for start in range(first, end, length):
-                stop = min(start + length, end)
-                future = requests.submit(remote_storage(path).fetch, path, version, start, stop)
+            piece_count = -(-(end - first) // PIECE_BYTES)
+            piece_bytes = -(-(end - first) // piece_count)
+            for start in range(first, end, piece_bytes):
+                stop = min(start + piece_bytes, end)
+                future = request_pool.submit(remote_storage(path).fetch, path, version, start, stop)
                 self._pieces[path].append((start, stop, future))
 
     def data_at(self, path: str, offset: int) -> memoryview | None:
+        """Wait for the piece that contains the offset, if any, and return its bytes from there."""
         pieces = self._pieces.get(path, [])
-        if index := bisect.bisect_right(pieces, offset, key=lambda piece: piece[0]):
-            start, stop, future = pieces[index - 1]
-            if offset < stop:
-                return future.result()[offset - start :]
-        return None
+        index = bisect.bisect_right(pieces, offset, key=lambda piece: piece[0]) - 1
+        if index < 0:
+            return None
+        start, stop, future = pieces[index]
+        return future.result()[offset - start :] if offset < stop else None
 
     def drop(self) -> None:
         while self._pieces:
@@ -128,43 +136,44 @@ class _Round:
 
 
 class Prefetcher:
-    """For one thread."""
+    """Reads remote files for one thread, from prefetched data where there is any."""
 
     def __init__(self) -> None:
         self._rounds: list[_Round] = []
-        self._unannounced: tuple[tuple[str, Stamp], RemoteFile] | None = None
+        self._fallback_file: tuple[tuple[str, Stamp], RemoteFile] | None = None
 
-    def in_turn(self, steps: Iterable[Step[T]]) -> Iterator[Step[T]]:
-        """The same steps, each once its bytes have been asked for."""
-        own: list[_Round] = []
-        waiting: list[Step[T]] = []
+    def prefetch(self, steps: Iterable[Step[T]]) -> Iterator[Step[T]]:
+        """Yield the same steps, while the bytes of the next round are being fetched."""
+        active: list[_Round] = []
+        ready_steps: list[Step[T]] = []
         try:
-            for following, ranges in _rounds(steps):
-                own.append(_Round(ranges))
-                self._rounds.append(own[-1])
-                yield from waiting
-                if len(own) == 2:
-                    self._drop(own.pop(0))
-                waiting = following
-            yield from waiting
+            for next_steps, ranges in _group_into_rounds(steps):
+                active.append(_Round(ranges))
+                self._rounds.append(active[-1])
+                yield from ready_steps
+                if len(active) == 2:
+                    self._drop(active.pop(0))
+                ready_steps = next_steps
+            yield from ready_steps
         finally:
-            for each in own:
-                self._drop(each)
+            for fetched_round in active:
+                self._drop(fetched_round)
 
-    def _drop(self, one: _Round) -> None:
-        one.drop()
-        self._rounds.remove(one)
+    def _drop(self, fetched_round: _Round) -> None:
+        fetched_round.drop()
+        self._rounds.remove(fetched_round)
 
     def read_into(self, path: str, version: str, memory: memoryview, offset: int) -> int:
-        for each in self._rounds:
-            if data := each.data_at(path, offset):
-                done = min(len(data), len(memory))
-                memory[:done] = data[:done]
-                return done
+        for fetched_round in self._rounds:
+            if data := fetched_round.data_at(path, offset):
+                bytes_read = min(len(data), len(memory))
+                memory[:bytes_read] = data[:bytes_read]
+                return bytes_read
         if Place(path).stamp().version != version:  # a worker's listing may be of an earlier run
             remote_storage(path).forget()
-        if (stamp := Place(path).stamp()).version != version:
-            raise replaced(path)
-        if not self._unannounced or self._unannounced[0] != (path, stamp):
-            self._unannounced = (path, stamp), remote_storage(path).open(path)
-        return self._unannounced[1].read_into(memory, offset)
+        stamp = Place(path).stamp()
+        if stamp.version != version:
+            raise file_changed_error(path)
+        if not self._fallback_file or self._fallback_file[0] != (path, stamp):
+            self._fallback_file = (path, stamp), remote_storage(path).open(path)
+        return self._fallback_file[1].read_into(memory, offset)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @lru_cache(maxsize=1 << 14, typed=True)
 def interned(value: T) -> T:
-    """One object in place of many equal ones."""
+    """Return one shared object for all equal values, to save memory."""
     return value
 
 
@@ -42,7 +42,7 @@ class Recipe(Struct, frozen=True, tag=True, array_like=True, gc=False):
 
 
 class Extent(Struct, frozen=True, array_like=True, gc=False):
-    """A stretch of a file."""
+    """A byte range of a file."""
 
     offset: int
     length: int
@@ -73,7 +73,7 @@ class Stored(Recipe, frozen=True):
     strides: Shape
     # For data that headers interrupt: from each position on, skip that many more bytes.
     gaps: tuple[tuple[int, int], ...] = ()
-    checksummed: Extent | None = None  # the stretch around it that the file has a CRC of
+    checksummed: Extent | None = None  # the enclosing byte range, if the file has a CRC of it
     remote: Remote | None = None
 
     def __post_init__(self) -> None:
@@ -83,12 +83,12 @@ class Stored(Recipe, frozen=True):
 
     @property
     def contiguous(self) -> bool:
-        dense = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return all(length == 1 or stride == wanted for length, stride, wanted in dense)
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(length == 1 or stride == dense for length, stride, dense in axes)
 
     @property
     def span(self) -> int:
-        """Elements from the first to the last that the view touches."""
+        """The number of elements from the first that the view touches to the last."""
         if not self.size:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
@@ -100,7 +100,7 @@ class Concat(Recipe, frozen=True):
 
 
 class Rotary(Recipe, frozen=True):
-    """Each head's rows, moved between adjacent pairs (Meta) and two halves (Hugging Face)."""
+    """Each head's rows, permuted between adjacent pairs (Meta) and two halves (Hugging Face)."""
 
     base: Tensor
     head_dim: int
@@ -113,7 +113,7 @@ class Cast(Recipe, frozen=True):
 
 
 class Alternate(Recipe, frozen=True):
-    """Tensors of one shape that take turns along an axis, an index at a time."""
+    """Tensors of one shape, interleaved along an axis one index at a time."""
 
     parts: tuple[Tensor, ...]
     axis: int
@@ -133,12 +133,12 @@ class Stack(Recipe, frozen=True):
 
 
 class Decoded(Struct, frozen=True, tag=True, array_like=True, gc=False):
-    """A quantised matrix: what each code stands for, less a zero point, times its cell's scale."""
+    """A quantised matrix: (code's value - zero point) * the scale of the code's cell."""
 
     form: Literal["fp8", "int4", "mxfp4"]
     codes: Tensor
     scales: Tensor
-    cell: tuple[int, int]
+    cell: tuple[int, int]  # the rows and columns that share one scale
     zero_points: Tensor | None = None
 
 
@@ -150,8 +150,8 @@ class Merged(Struct, frozen=True, tag=True, array_like=True, gc=False):
     right: Tensor
     scale: float
     update_dtype: str = "float32"  # what is added is first rounded to this
-    magnitudes: Tensor | None = None  # DoRA: the length that each row of the sum then gets
-    of_columns: bool = False  # each column, and not each row
+    magnitudes: Tensor | None = None  # DoRA: the norm that each row of the sum is rescaled to
+    of_columns: bool = False  # the magnitudes are of columns, not of rows
 
 
 class Computed(Recipe, frozen=True):
@@ -159,16 +159,19 @@ class Computed(Recipe, frozen=True):
 
     matrix: Decoded | Merged
     axes: Shape = (0, 1)  # the matrix's axis for each of the view's
-    starts: Shape = (0, 0)  # these two are by the matrix's axes
+    starts: Shape = (0, 0)  # starts and steps are indexed by the matrix's axes
     steps: Shape = (1, 1)
 
-    def moved(self, axis: int, first: int, length: int, step: int = 1) -> Computed:
-        own = self.axes[axis]
+    def sliced(self, axis: int, first: int, length: int, step: int = 1) -> Computed:
+        """Return a view of ``length`` indices of an axis, from ``first`` and ``step`` apart."""
+        matrix_axis = self.axes[axis]
         return replace(
             self,
             shape=resized(self.shape, axis, length),
-            starts=resized(self.starts, own, self.starts[own] + first * self.steps[own]),
-            steps=resized(self.steps, own, self.steps[own] * step),
+            starts=resized(
+                self.starts, matrix_axis, self.starts[matrix_axis] + first * self.steps[matrix_axis]
+            ),
+            steps=resized(self.steps, matrix_axis, self.steps[matrix_axis] * step),
         )
 
 
@@ -183,7 +186,7 @@ class MeanRows(Recipe, frozen=True):
 
 
 class Noise(Recipe, frozen=True):
-    """Seeded normal values: the stretch of an endless sequence that begins at ``start``."""
+    """Seeded normal values: the range of an endless sequence that begins at ``start``."""
 
     seed: int
     mean: float
@@ -207,11 +210,12 @@ Tensor = (
 
 
 def remote_of(path: Place) -> Remote | None:
+    """Return what ``Stored.remote`` needs for this file: None if the file is local."""
     return Remote(path.stamp().version) if path.is_remote else None
 
 
 def stored_in(tensor: Tensor) -> Iterator[Stored]:
-    """The views of files that a recipe reads."""
+    """Yield every view of a file that a recipe reads."""
     match tensor:
         case Stored():
             yield tensor
@@ -227,6 +231,7 @@ def stored_in(tensor: Tensor) -> Iterator[Stored]:
 
 
 def dense_strides(shape: Shape) -> Shape:
+    """Return the strides of a contiguous row-major tensor, in elements."""
     strides, step = [], 1
     for length in reversed(shape):
         strides.append(step)
@@ -235,11 +240,12 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def rows(shape: Shape) -> int:
-    """A scalar counts as one row."""
+    """Return the length of the first axis. A scalar counts as one row."""
     return shape[0] if shape else 1
 
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:
+    """Return the shape with the length of one axis replaced."""
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
@@ -252,6 +258,7 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def alternate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Interleave tensors of one shape along an axis."""
     shape = resized(parts[0].shape, axis, len(parts) * parts[0].shape[axis])
     return Alternate(parts[0].dtype, shape, tuple(parts), axis)
 
@@ -261,7 +268,7 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
 
 
 def every(tensor: Tensor, step: int, first: int) -> Tensor:
-    """``tensor[first::step]``, of a tensor as a source gives it."""
+    """Return ``tensor[first::step]``. Only the recipes that a source produces are supported."""
     shape = resized(tensor.shape, 0, len(range(first, tensor.shape[0], step)))
     match tensor:
         case Stored():
@@ -269,7 +276,7 @@ def every(tensor: Tensor, step: int, first: int) -> Tensor:
             strides = resized(tensor.strides, 0, tensor.strides[0] * step)
             return replace(tensor, shape=shape, offset=offset, strides=strides)
         case Computed():
-            return tensor.moved(0, first, shape[0], step)
+            return tensor.sliced(0, first, shape[0], step)
         case Cast():
             return replace(tensor, shape=shape, base=every(tensor.base, step, first))
         case Concat() if tensor.axis:
@@ -285,14 +292,14 @@ def every(tensor: Tensor, step: int, first: int) -> Tensor:
 
 
 def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """``tensor[start:stop]`` along an axis. Rotary tensors are cut only between heads."""
+    """Return ``tensor[start:stop]`` along an axis. Rotary tensors are cut only between heads."""
     if not tensor.shape or (start, stop) == (0, tensor.shape[axis]):
         return tensor
     shape = resized(tensor.shape, axis, stop - start)
     match tensor:
         case Stored():
-            skipped = start * tensor.strides[axis] * ITEM_SIZE[tensor.dtype]
-            return replace(tensor, shape=shape, offset=tensor.offset + skipped)
+            skipped_bytes = start * tensor.strides[axis] * ITEM_SIZE[tensor.dtype]
+            return replace(tensor, shape=shape, offset=tensor.offset + skipped_bytes)
         case Concat() if tensor.axis == axis:
             kept = []
             for part in tensor.parts:
@@ -308,15 +315,19 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
         case Stack():
             return stack([narrow(part, axis - 1, start, stop) for part in tensor.parts])
         case Computed():
-            return tensor.moved(axis, start, stop - start)
+            return tensor.sliced(axis, start, stop - start)
         case Alternate() if tensor.axis == axis:
-            turns = len(tensor.parts)
-            if start % turns or stop % turns:
+            part_count = len(tensor.parts)
+            if start % part_count or stop % part_count:
                 raise ValueError("alternating tensors cannot be cut within a round")
-            cut = [narrow(part, axis, start // turns, stop // turns) for part in tensor.parts]
-            return alternate(cut, axis)
+            slices = [
+                narrow(part, axis, start // part_count, stop // part_count) for part in tensor.parts
+            ]
+            return alternate(slices, axis)
         case Alternate():
-            return alternate([narrow(p, axis, start, stop) for p in tensor.parts], tensor.axis)
+            return alternate(
+                [narrow(part, axis, start, stop) for part in tensor.parts], tensor.axis
+            )
         case Rotary() if axis == 0 and (start % tensor.head_dim or stop % tensor.head_dim):
             raise ValueError("a rotary tensor cannot be cut through a head")
         case MeanRows() if axis == 0:
@@ -332,23 +343,23 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
 
 
 def select(tensor: Tensor, index: int) -> Tensor:
-    """``tensor[index]``."""
-    one = narrow(tensor, 0, index, index + 1)
-    match one:
+    """Return ``tensor[index]``."""
+    row = narrow(tensor, 0, index, index + 1)
+    match row:
         case Stored():
-            return replace(one, shape=one.shape[1:], strides=one.strides[1:])
+            return replace(row, shape=row.shape[1:], strides=row.strides[1:])
         case Concat():
-            return concat([select(part, 0) for part in one.parts], one.axis - 1)
+            return concat([select(part, 0) for part in row.parts], row.axis - 1)
         case Stack():
-            return one.parts[0]
+            return row.parts[0]
         case Computed():
-            return replace(one, shape=one.shape[1:], axes=one.axes[1:])
+            return replace(row, shape=row.shape[1:], axes=row.axes[1:])
         case Alternate():
-            return alternate([select(part, 0) for part in one.parts], one.axis - 1)
+            return alternate([select(part, 0) for part in row.parts], row.axis - 1)
         case Cast() | Shifted():
-            return replace(one, shape=one.shape[1:], base=select(one.base, 0))
+            return replace(row, shape=row.shape[1:], base=select(row.base, 0))
         case Zeros() | Noise():
-            return replace(one, shape=one.shape[1:])
+            return replace(row, shape=row.shape[1:])
         case Rotary():
             raise ValueError("a rotary tensor cannot be cut through a head")
         case MeanRows():
@@ -384,23 +395,21 @@ def reshape(tensor: Stored, shape: Shape) -> Stored:
 
 
 def rotary(tensor: Tensor, head_dim: int, to_halves: bool) -> Tensor:
-    if isinstance(tensor, Rotary) and (tensor.head_dim, tensor.to_halves) == (
-        head_dim,
-        not to_halves,
-    ):
+    """Permute each head's rows between the two RoPE conventions. Opposite permutations cancel."""
+    if isinstance(tensor, Rotary) and tensor.head_dim == head_dim and tensor.to_halves != to_halves:
         return tensor.base
     return Rotary(tensor.dtype, tensor.shape, tensor, head_dim, to_halves)
 
 
 def shift(tensor: Tensor, by: int) -> Tensor:
-    """Undoing a shift gives the values from before it, whatever it would have rounded away."""
+    """Add a constant to every value. Undoing a shift restores the values without any rounding."""
     if isinstance(tensor, Shifted) and tensor.by == -by:
         return tensor.base
     return Shifted(tensor.dtype, tensor.shape, tensor, by) if by else tensor
 
 
 def cast(tensor: Tensor, dtype: str, name: str) -> Tensor:
-    """Integer and boolean tensors, and everything under ``keep``, stay as they are."""
+    """Cast a floating-point tensor. Other tensors, and all under ``keep``, stay as they are."""
     if dtype in ("keep", tensor.dtype) or tensor.dtype not in FLOATS:
         return tensor
     if isinstance(tensor, Shifted):

@@ -1,4 +1,4 @@
-"""Turns recipes into bytes, a block at a time, in buffers that are used again and again."""
+"""Turns recipes into bytes, a block at a time, in reused buffers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,10 @@ from ckptflow.base.runner import Tick
 from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.casting import cast_into
-from ckptflow.tensors.computing import Computer
+from ckptflow.tensors.computing import MatrixEvaluator
 from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
-from ckptflow.tensors.noise import noise
-from ckptflow.tensors.prefetch import Prefetcher, Step, to_confirm
+from ckptflow.tensors.noise import generate_noise
+from ckptflow.tensors.prefetch import Prefetcher, Step, headers_to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
@@ -46,7 +46,7 @@ _TRANSPOSED_BLOCK_BYTES = 8 << 20
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Cut tensors of one shape into matching blocks, in row-major order.
 
-    A matrix that any family could hold keeps its rows whole, so that columns can be cut from it.
+    A matrix within ``limits.AXIS`` keeps its rows whole, so that columns can be cut from a block.
     """
     shape, largest = tensors[0].shape, max(tensor.nbytes for tensor in tensors)
     if largest <= BLOCK_BYTES:
@@ -58,43 +58,48 @@ def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         for index in range(shape[0]):
             yield from blocks(*(select(tensor, index) for tensor in tensors))
         return
-    unit = math.lcm(*map(_row_unit, tensors))
-    size = _TRANSPOSED_BLOCK_BYTES if any(map(_by_columns, tensors)) else BLOCK_BYTES
-    step = max(size // row_bytes // unit, 1) * unit
-    for start in range(0, shape[0], step):
-        yield tuple(narrow(tensor, 0, start, min(start + step, shape[0])) for tensor in tensors)
+    multiple = math.lcm(*map(_row_multiple, tensors))
+    block_bytes = _TRANSPOSED_BLOCK_BYTES if any(map(_is_transposed, tensors)) else BLOCK_BYTES
+    rows_per_block = max(block_bytes // row_bytes // multiple, 1) * multiple
+    for start in range(0, shape[0], rows_per_block):
+        yield tuple(
+            narrow(tensor, 0, start, min(start + rows_per_block, shape[0])) for tensor in tensors
+        )
 
 
-def _by_columns(tensor: Tensor) -> bool:
+def _is_transposed(tensor: Tensor) -> bool:
+    """Return whether a matrix is stored or computed in column-major order."""
     match tensor:
         case Stored():
             return len(tensor.shape) == 2 and tensor.strides[0] < tensor.strides[1]
         case Computed():
             return tensor.axes == (1, 0)
         case Concat() | Alternate():
-            return _by_columns(tensor.parts[0])
+            return _is_transposed(tensor.parts[0])
         case Cast():
-            return _by_columns(tensor.base)
+            return _is_transposed(tensor.base)
     return False
 
 
-def _row_unit(tensor: Tensor) -> int:
+def _row_multiple(tensor: Tensor) -> int:
+    """Return the number that a block's row count must be a multiple of, such as a head's size."""
     if isinstance(tensor, Alternate) and tensor.axis == 0:
         return len(tensor.parts)
     if isinstance(tensor, Rotary):
-        return math.lcm(tensor.head_dim, _row_unit(tensor.base))
-    return _row_unit(tensor.base) if isinstance(tensor, Cast) else 1
+        return math.lcm(tensor.head_dim, _row_multiple(tensor.base))
+    return _row_multiple(tensor.base) if isinstance(tensor, Cast) else 1
 
 
-def _core(block: Tensor) -> Tensor:
+def _unwrap_block(block: Tensor) -> Tensor:
+    """Return the block without its casts, rotary permutation and padding rows."""
     match block:
         case Cast(base=inner) | Rotary(base=inner) | Concat(parts=(inner, MeanRows())):
-            return _core(inner)
+            return _unwrap_block(inner)
     return block
 
 
 class CrcLog:
-    """The CRC of each unbroken run of reads, so that checking a zip's CRCs needs no second read."""
+    """Records the CRC of each unbroken run of reads, so that a zip's CRCs need no second read."""
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, int], Extent] = {}  # by file, and where the run ends
@@ -117,9 +122,11 @@ class Reader:
     def __init__(self, log: CrcLog | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
         self._log = log
-        self._files, self._remote_files, self._computer = OpenFiles(), Prefetcher(), Computer()
+        self._files = OpenFiles()
+        self._prefetcher = Prefetcher()
+        self._evaluator = MatrixEvaluator()
         self._buffers: dict[object, Array] = {}
-        self._at_hand: tuple[Tensor, Array] | None = None
+        self._shared_block: tuple[Tensor, Array] | None = None  # set during ``borrow_both``
         self._mean_rows: dict[Tensor, Array] = {}
 
     def __enter__(self) -> Self:
@@ -127,25 +134,26 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._files.close()
-        self._computer.close()
+        self._evaluator.close()
 
     def in_blocks(self, groups: Sequence[tuple[Tensor, ...]]) -> Iterator[Step[int]]:
-        """The matching blocks of each group in turn, with its number. ``borrow`` reads them."""
-        steps = ((n, each) for n, group in enumerate(groups) for each in blocks(*group))
+        """Yield the index of each group with its matching blocks, for ``borrow`` to read."""
+        steps = ((index, cut) for index, group in enumerate(groups) for cut in blocks(*group))
         leaves = (leaf for group in groups for tensor in group for leaf in stored_in(tensor))
-        return self._remote_files.in_turn(steps) if any(leaf.remote for leaf in leaves) else steps
+        return self._prefetcher.prefetch(steps) if any(leaf.remote for leaf in leaves) else steps
 
     def stream(self, tensor: Tensor) -> Iterator[Array]:
-        """Each block in turn; one is overwritten by the next."""
+        """Yield the tensor's blocks in order. Each one overwrites the one before."""
         for _, (block,) in self.in_blocks([(tensor,)]):
             yield self.borrow(block, "stream")
 
     def pairs(self, first: Tensor, second: Tensor) -> Iterator[tuple[Array, Array]]:
+        """Yield the matching blocks of two tensors of one shape."""
         for _, (one, other) in self.in_blocks([(first, second)]):
             yield self.borrow(one, "first"), self.borrow(other, "second")
 
     def read(self, tensor: Tensor) -> Array:
-        """The whole tensor, in memory of its own."""
+        """Return the whole tensor, in newly allocated memory."""
         flat, done = np.empty(tensor.size, BITS[tensor.dtype]), 0
         for _, (block,) in self.in_blocks([(tensor,)]):
             self._fill(block, flat[done : done + block.size].reshape(block.shape), 0)
@@ -153,70 +161,75 @@ class Reader:
         return flat.reshape(tensor.shape)
 
     def crc(self, path: str, offset: int, length: int, tick: Tick, crc: int = 0) -> int:
-        """Of a stretch of a file, going on from ``crc``."""
+        """Return the CRC-32 of a byte range of a file, continuing from ``crc``."""
         if not length:
             return crc
-        stretch = Stored("uint8", (length,), path, offset, (1,), remote=remote_of(Place(path)))
-        for block in self.stream(stretch):
+        byte_range = Stored("uint8", (length,), path, offset, (1,), remote=remote_of(Place(path)))
+        for block in self.stream(byte_range):
             crc = zlib_ng.crc32(as_bytes(block), crc)
             tick(0)
         return crc
 
     def borrow_both(self, first: Tensor, second: Tensor) -> tuple[Array, Array]:
-        """Two blocks that differ only by casts, rotary order or padding, from one read."""
-        core = _core(second)
-        self._at_hand = core, self.borrow(core, "core")
+        """Return two blocks that differ only by casts, rotary order or padding, from one read."""
+        shared = _unwrap_block(second)
+        self._shared_block = shared, self.borrow(shared, "shared")
         try:
-            one, underflows = self.borrow(first, "first"), self.underflows
-            other, self.underflows = self.borrow(second, "second"), underflows
+            first_bits = self.borrow(first, "first")
+            underflows = self.underflows
+            second_bits = self.borrow(second, "second")
+            self.underflows = underflows  # the same values must not be counted twice
         finally:
-            self._at_hand = None
-        return one, other
+            self._shared_block = None
+        return first_bits, second_bits
 
     def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
-        """A block, valid until the slot is used again."""
-        if self._at_hand and block == self._at_hand[0]:
-            return self._at_hand[1]
+        """Read a block into the buffer named ``slot``. It is valid until that slot is reused."""
+        if self._shared_block and block == self._shared_block[0]:
+            return self._shared_block[1]
         out = self.scratch(slot, block.dtype, block.shape)
         self._fill(block, out, depth)
         return out
 
     def scratch(self, slot: object, dtype: str, shape: tuple[int, ...]) -> Array:
+        """Return an uninitialised array in the buffer named ``slot``, which grows as needed."""
         size = math.prod(shape) * ITEM_SIZE[dtype]
         if slot not in self._buffers or len(self._buffers[slot]) < size:
             self._buffers[slot] = np.empty(size, np.uint8)
         return self._buffers[slot][:size].view(BITS[dtype]).reshape(shape)
 
     def _fill(self, tensor: Tensor, out: Array, depth: int) -> None:
+        """Evaluate a recipe into ``out``. ``depth`` names the first free intermediate buffer."""
         match tensor:
-            case _ if self._at_hand and tensor == self._at_hand[0]:
-                out[...] = self._at_hand[1]
+            case _ if self._shared_block and tensor == self._shared_block[0]:
+                out[...] = self._shared_block[1]
             case Stored():
                 self._fill_stored(tensor, out)
             case Concat():
-                start, before = 0, (slice(None),) * tensor.axis
+                start, leading_axes = 0, (slice(None),) * tensor.axis
                 for part in tensor.parts:
                     stop = start + part.shape[tensor.axis]
-                    self._fill(part, out[(*before, slice(start, stop))], depth)
+                    self._fill(part, out[(*leading_axes, slice(start, stop))], depth)
                     start = stop
             case Alternate():
-                before, turns = (slice(None),) * tensor.axis, len(tensor.parts)
-                for turn, part in enumerate(tensor.parts):
-                    self._fill(part, out[(*before, slice(turn, None, turns))], depth)
+                leading_axes, part_count = (slice(None),) * tensor.axis, len(tensor.parts)
+                for index, part in enumerate(tensor.parts):
+                    self._fill(part, out[(*leading_axes, slice(index, None, part_count))], depth)
             case Stack():
                 for index, part in enumerate(tensor.parts):
                     self._fill(part, out[index], depth)
             case Computed():
-                self._computer.fill(tensor, out, partial(self._operand, depth))
+                self._evaluator.fill(tensor, out, partial(self._read_operand, depth))
             case Shifted():
                 numbers = values(self.borrow(tensor.base, depth, depth + 1), tensor.dtype)
                 shifted = numbers.astype(np.float64) + tensor.by
                 values(out, tensor.dtype)[...] = shifted.astype(numbers.dtype)
             case Rotary():
-                base, half = self.borrow(tensor.base, depth, depth + 1), tensor.head_dim // 2
-                old = (half, 2) if tensor.to_halves else (2, half)
-                moved = base.reshape(-1, *old, *tensor.shape[1:]).swapaxes(1, 2)
-                out.reshape(moved.shape)[...] = moved  # splitting an axis always gives a view
+                base = self.borrow(tensor.base, depth, depth + 1)
+                half = tensor.head_dim // 2
+                head_shape = (half, 2) if tensor.to_halves else (2, half)
+                permuted = base.reshape(-1, *head_shape, *tensor.shape[1:]).swapaxes(1, 2)
+                out.reshape(permuted.shape)[...] = permuted  # splitting an axis always gives a view
             case Cast():
                 self.underflows += cast_into(
                     out, self.borrow(tensor.base, depth, depth + 1), tensor
@@ -224,7 +237,7 @@ class Reader:
             case Zeros():
                 out[...] = 0
             case Noise():
-                out[...] = noise(tensor)
+                out[...] = generate_noise(tensor)
             case MeanRows():
                 out[...] = self._mean_row(tensor.base, depth)
 
@@ -232,11 +245,12 @@ class Reader:
         """Return the mean of a matrix's rows. They are added in order, so any machine agrees."""
         if matrix not in self._mean_rows:
             # These rows are also read as weights, and that read is the one to log and count.
-            log, underflows, self._log = self._log, self.underflows, None
+            log, underflows = self._log, self.underflows
+            self._log = None
             total = np.zeros(matrix.shape[1:])
             with np.errstate(all="ignore"):
                 for (block,) in blocks(matrix):
-                    for row in values(self._operand(depth, block), matrix.dtype):
+                    for row in values(self._read_operand(depth, block), matrix.dtype):
                         total += row.astype(np.float64)
                 mean = (total / matrix.shape[0]).astype(numpy_dtype(matrix.dtype))
             mean[np.isnan(mean)] = np.nan  # processors differ in the bits of a computed NaN
@@ -244,69 +258,82 @@ class Reader:
             self._mean_rows[matrix] = mean.view(BITS[matrix.dtype])
         return self._mean_rows[matrix]
 
-    def _operand(self, depth: int, tensor: Tensor) -> Array:
+    def _read_operand(self, depth: int, tensor: Tensor) -> Array:
         out = np.empty(tensor.shape, BITS[tensor.dtype])
         self._fill(tensor, out, depth)
         return out
 
     def _fill_stored(self, tensor: Stored, out: Array) -> None:
+        """Read a view of a file: directly, through a buffer of its whole span, or in slices."""
         if out.flags.c_contiguous and tensor.contiguous:
             self._read_into(tensor, as_bytes(out), logged=True)
             return
-        item, span = ITEM_SIZE[tensor.dtype], tensor.span
+        item_size, span = ITEM_SIZE[tensor.dtype], tensor.span
+        # The outermost axis in the file is the one with the largest stride.
         axis = max(range(out.ndim), key=lambda a: (tensor.shape[a] > 1, tensor.strides[a]))
         length, stride = tensor.shape[axis], tensor.strides[axis]
-        unused_between = (length * stride - span) * item if length > 1 else 0
-        if span * item <= 2 * BLOCK_BYTES and unused_between < _WORTH_A_SEEK:
+        gap_bytes = (length * stride - span) * item_size if length > 1 else 0
+        if span * item_size <= 2 * BLOCK_BYTES and gap_bytes < _WORTH_A_SEEK:
             raw = self.scratch("span", tensor.dtype, (span,))
             self._read_into(tensor, as_bytes(raw), logged=tensor.contiguous)
-            strides = [s * item * (n > 1) for n, s in zip(out.shape, tensor.strides, strict=True)]
+            strides = [
+                s * item_size * (n > 1) for n, s in zip(out.shape, tensor.strides, strict=True)
+            ]
             out[...] = np.ndarray(tensor.shape, raw.dtype, raw, strides=strides)
             return
-        step = 1 if unused_between >= _WORTH_A_SEEK else (length + 1) // 2
+        step = 1 if gap_bytes >= _WORTH_A_SEEK else (length + 1) // 2
         for start in range(0, length, step):
             stop = min(start + step, length)
             window = out[(*(slice(None),) * axis, slice(start, stop))]
             self._fill(narrow(tensor, axis, start, stop), window, 0)
 
     def _read_into(self, tensor: Stored, memory: memoryview, logged: bool) -> None:
+        """Fill the memory from the tensor's offset on, skipping the headers in its ``gaps``."""
         position = tensor.offset
         if tensor.remote:
             self._confirm_headers(tensor, position, position + len(memory))
         while memory:
             skipped = sum(size for start, size in tensor.gaps if start <= position)
-            room = next((start - position for start, _ in tensor.gaps if start > position), None)
-            done = self._read_some(tensor, memory[:room], position + skipped)
+            until_gap = next(
+                (start - position for start, _ in tensor.gaps if start > position), None
+            )
+            bytes_read = self._read_some(tensor, memory[:until_gap], position + skipped)
             if logged and self._log and tensor.checksummed:
-                self._log.add(tensor.path, position, memory[:done])
-            memory, position = memory[done:], position + done
+                self._log.add(tensor.path, position, memory[:bytes_read])
+            memory, position = memory[bytes_read:], position + bytes_read
 
     def _read_some(self, tensor: Stored, memory: memoryview, offset: int) -> int:
+        """Read at least one byte at the offset, and return how many were read."""
         path = tensor.path
         try:
             if tensor.remote:
-                done = self._remote_files.read_into(path, tensor.remote.version, memory, offset)
+                bytes_read = self._prefetcher.read_into(path, tensor.remote.version, memory, offset)
             else:
-                done = self._files[path].read_into(memory, offset)
+                bytes_read = self._files[path].read_into(memory, offset)
         except FileNotFoundError:
             raise CkptflowError(f"{path} changed while it was being read: it is gone.") from None
-        if not done:
+        if not bytes_read:
             raise CkptflowError(f"{path} changed while it was being read: it now ends too early.")
-        return done
+        return bytes_read
 
     def _confirm_headers(self, tensor: Stored, start: int, stop: int) -> None:
-        def fetched(offset: int, length: int) -> memoryview:
+        """Check the predicted headers next to a byte range, and log the CRC stored after it."""
+
+        def read_exactly(offset: int, length: int) -> memoryview:
             memory, done = memoryview(bytearray(length)), 0
             while done < length:
                 done += self._read_some(tensor, memory[done:], offset + done)
             return memory
 
-        for header in to_confirm(tensor, start, stop):
-            if zlib_ng.crc32(fetched(header.offset, header.length)) != header.crc:
+        for header in headers_to_confirm(tensor, start, stop):
+            if zlib_ng.crc32(read_exactly(header.offset, header.length)) != header.crc:
                 raise CkptflowError(
                     f"{tensor.path} has an unexpected header at byte {header.offset:,}. It is "
                     "damaged, or can only be read from a disk. Download it, and try that."
                 )
-        member, crc_at = tensor.checksummed, tensor.remote.crc_at if tensor.remote else 0
+        member = tensor.checksummed
+        crc_at = tensor.remote.crc_at if tensor.remote else 0
         if self._log and member and crc_at and stop == member.offset + member.length:
-            self._log.add(tensor.path, member.offset + crc_at, fetched(member.offset + crc_at, 4))
+            self._log.add(
+                tensor.path, member.offset + crc_at, read_exactly(member.offset + crc_at, 4)
+            )

@@ -143,7 +143,7 @@ def test_every_fifth_reply_fails(bucket, relay, large, large_at_tp2, tmp_path, m
 )
 def test_replies_that_never_mend(bucket, relay, llama, tmp_path, monkeypatch, meddle, named):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr(remote, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "_RETRY_PAUSES", (0, 0))
     source = bucket.upload(llama, "in")
     relay.meddle = lambda request: meddle(request) if request.key.endswith("safetensors") else None
     message = support.refusal(source, tmp_path)

@@ -96,7 +96,7 @@ def test_little_memory_and_small_copies_give_the_same_bytes(
 ):
     monkeypatch.setattr(parts, "HELD_BYTES", 3 << 20)
     monkeypatch.setattr(prefetch, "ROUND_BYTES", 1 << 10)
-    monkeypatch.setattr(uploads, "_COPIED_PART", 7 << 20)
+    monkeypatch.setattr(uploads, "_COPY_PART_BYTES", 7 << 20)
     assert_as_on_disk(bucket, tmp_path, large, bucket.upload(large, "in"), "megatron", tp=2)
     assert sum(".fragments/" in each.key for each, _ in relay.seen if each.method == "PUT") > 10
 

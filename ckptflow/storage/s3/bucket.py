@@ -8,33 +8,33 @@ from ckptflow.storage.remote import (
     BrokenReplyError,
     Listing,
     RemoteStorage,
-    by_folder,
-    replaced,
+    file_changed_error,
+    group_by_folder,
     require_range,
 )
 from ckptflow.storage.s3 import uploads
 from ckptflow.storage.s3.client import (
     ForbiddenError,
-    NotAsExpectedError,
+    PreconditionError,
     Reply,
     call,
-    pages,
-    prefix_of,
-    split,
+    key_prefix,
+    paginate,
+    split_url,
 )
-from ckptflow.storage.s3.destination import WORK, BucketDestination, stamp_of
+from ckptflow.storage.s3.destination import WORK_FOLDER, BucketDestination, object_stamp
 
 
-def _entries(page: Reply, prefix: str) -> Iterator[tuple[str, Stamp | None]]:
-    for each in page.get("Contents", []):
-        yield each["Key"].removeprefix(prefix), stamp_of(each["Size"], each["ETag"])
-    for each in page.get("CommonPrefixes", []):
-        yield each["Prefix"].removeprefix(prefix), None
+def _page_entries(page: Reply, prefix: str) -> Iterator[tuple[str, Stamp | None]]:
+    for entry in page.get("Contents", []):
+        yield entry["Key"].removeprefix(prefix), object_stamp(entry["Size"], entry["ETag"])
+    for entry in page.get("CommonPrefixes", []):
+        yield entry["Prefix"].removeprefix(prefix), None
 
 
-def _is_known_to_lack(listings: dict[str, Listing], folder: str) -> bool:
-    """Whether the nearest listing above a folder shows that there is none."""
-    while split(folder)[1]:
+def _is_known_missing(listings: dict[str, Listing], folder: str) -> bool:
+    """Return whether the nearest cached listing above a folder shows that it does not exist."""
+    while split_url(folder)[1]:
         folder, _, name = folder.rpartition("/")
         if folder in listings:
             return name not in listings[folder]
@@ -44,37 +44,43 @@ def _is_known_to_lack(listings: dict[str, Listing], folder: str) -> bool:
 class Buckets(RemoteStorage):
     def __init__(self) -> None:
         self._listings: dict[str, Listing] = {}
-        self._lone_files: dict[str, Stamp | None] = {}
+        self._head_stamps: dict[str, Stamp | None] = {}
 
     def forget(self) -> None:
-        self._listings, self._lone_files = {}, {}
+        self._listings, self._head_stamps = {}, {}
 
     def listing(self, folder: str) -> Listing:
-        """Our own unfinished work is left out."""
-        known = self._listings  # what was asked before a ``forget`` must not be kept after it
-        if folder not in known:
-            if _is_known_to_lack(known, folder):
+        """Return the folder's entries, without ckptflow's own hidden work folder."""
+        # If ``forget`` is called during the request, the reply must go into the discarded cache.
+        cache = self._listings
+        if folder not in cache:
+            if _is_known_missing(cache, folder):
                 return {}
-            known.update(self._listed(folder))
-        return {name: stamp for name, stamp in known[folder].items() if name != WORK}
+            cache.update(self._fetch_listings(folder))
+        return {name: stamp for name, stamp in cache[folder].items() if name != WORK_FOLDER}
 
-    def _listed(self, folder: str) -> dict[str, Listing]:
-        """One request lists a small tree whole. A large one is listed a folder at a time."""
-        prefix = prefix_of(folder)
-        first = next(pages("list_objects_v2", folder, Prefix=prefix))
-        if not first.get("IsTruncated"):
-            return by_folder(folder, _entries(first, prefix))
-        listed = pages("list_objects_v2", folder, Prefix=prefix, Delimiter="/")
-        return by_folder(folder, (entry for page in listed for entry in _entries(page, prefix)))
+    def _fetch_listings(self, folder: str) -> dict[str, Listing]:
+        """List a small tree whole with one request, or only the top folder of a large one."""
+        prefix = key_prefix(folder)
+        first_page = next(paginate("list_objects_v2", folder, Prefix=prefix))
+        if not first_page.get("IsTruncated"):
+            return group_by_folder(folder, _page_entries(first_page, prefix))
+        pages = paginate("list_objects_v2", folder, Prefix=prefix, Delimiter="/")
+        return group_by_folder(
+            folder, (entry for page in pages for entry in _page_entries(page, prefix))
+        )
 
     def kind(self, path: str) -> Kind:
         folder, _, name = path.rpartition("/")
-        if not split(path)[1]:
-            self.listing(path)  # which says if there is no such bucket
+        if not split_url(path)[1]:
+            self.listing(path)  # raises if there is no such bucket
             return "folder"
-        if (beside := self._listings.get(folder)) is not None:
-            return "missing" if name not in beside else "file" if beside[name] else "folder"
-        if _is_known_to_lack(self._listings, folder):
+        siblings = self._listings.get(folder)
+        if siblings is not None:
+            if name not in siblings:
+                return "missing"
+            return "file" if siblings[name] else "folder"
+        if _is_known_missing(self._listings, folder):
             return "missing"
         # Credentials may be for one prefix alone, so the folder above is not listed.
         try:
@@ -82,37 +88,39 @@ class Buckets(RemoteStorage):
                 return "folder"
         except ForbiddenError:
             return "forbidden"
-        return "file" if self._lone_file(path) else "missing"
+        return "file" if self._head_stamp(path) else "missing"
 
-    def _lone_file(self, path: str) -> Stamp | None:
-        known = self._lone_files
-        if path not in known:
+    def _head_stamp(self, path: str) -> Stamp | None:
+        """Return an object's stamp from a HEAD request, without listing its folder."""
+        cache = self._head_stamps
+        if path not in cache:
             try:
                 reply = call("head_object", path)
-                known[path] = stamp_of(reply["ContentLength"], reply["ETag"])
-            except (NotAsExpectedError, ForbiddenError):  # S3 may give either for an absent key
-                known[path] = None
-        return known[path]
+                cache[path] = object_stamp(reply["ContentLength"], reply["ETag"])
+            except (PreconditionError, ForbiddenError):  # S3 may give either for an absent key
+                cache[path] = None
+        return cache[path]
 
     def stamp(self, path: str) -> Stamp:
         folder, _, name = path.rpartition("/")
-        beside = self._listings.get(folder)
-        if (stamp := self._lone_file(path) if beside is None else beside.get(name)) is None:
-            raise replaced(path)
+        siblings = self._listings.get(folder)
+        stamp = self._head_stamp(path) if siblings is None else siblings.get(name)
+        if stamp is None:
+            raise file_changed_error(path)
         return stamp
 
     def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
         try:
-            wanted = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{version}"'}
-            reply = call("get_object", path, **wanted)
-        except NotAsExpectedError:
-            raise replaced(path) from None
+            arguments = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{version}"'}
+            reply = call("get_object", path, **arguments)
+        except PreconditionError:
+            raise file_changed_error(path) from None
         from botocore.exceptions import BotoCoreError
         from urllib3.exceptions import HTTPError
 
         try:
-            if stamp_of(0, reply["ETag"]).version != version:  # not every store heeds IfMatch
-                raise replaced(path)
+            if object_stamp(0, reply["ETag"]).version != version:  # not every store heeds IfMatch
+                raise file_changed_error(path)
             require_range(path, reply.get("ContentRange"), start)
             yield from reply["Body"].iter_chunks(CHUNK_BYTES)
         except (BotoCoreError, HTTPError):
@@ -130,8 +138,10 @@ class Buckets(RemoteStorage):
         return BucketDestination(self, path)
 
     def unfinished_under(self, folder: str) -> list[str]:
-        listed = pages("list_objects_v2", folder, Prefix=(prefix := prefix_of(folder)))
-        keys = (name for page in listed for name, _ in _entries(page, prefix))
+        prefix = key_prefix(folder)
+        pages = paginate("list_objects_v2", folder, Prefix=prefix)
+        keys = (name for page in pages for name, _ in _page_entries(page, prefix))
         paths = [f"{folder}/{key}" for key in keys if not key.endswith("/")]
-        paths += [upload.path for upload in uploads.open_under(folder)]
-        return sorted({p.partition(f"/{WORK}/")[0] for p in paths if f"/{WORK}/" in p})
+        paths += [upload.path for upload in uploads.list_unfinished(folder)]
+        work = f"/{WORK_FOLDER}/"
+        return sorted({path.partition(work)[0] for path in paths if work in path})

@@ -1,4 +1,4 @@
-"""boto3's client, and its errors in our words. A server's text can quote a key, so none shows."""
+"""Calls boto3 and translates its errors. A server's text can quote a key, so it is never shown."""
 
 import base64
 import hashlib
@@ -16,27 +16,33 @@ from ckptflow.storage.remote import REQUESTS_AT_ONCE
 SCHEME = "s3://"
 Reply = dict[str, Any]
 _ATTEMPTS = 6
-_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
-_PASSING = ("BadDigest", "ConditionalRequestConflict", "IncompleteBody", "RequestTimeout")
-_making = threading.Lock()
+_BAD_CREDENTIAL_CODES = (
+    "InvalidAccessKeyId",
+    "SignatureDoesNotMatch",
+    "ExpiredToken",
+    "InvalidToken",
+)
+_TRANSIENT_CODES = ("BadDigest", "ConditionalRequestConflict", "IncompleteBody", "RequestTimeout")
+_client_lock = threading.Lock()
 
 
 class ForbiddenError(CkptflowError):
-    """Sound credentials that may not do this."""
+    """The credentials are valid, but do not permit this request."""
 
 
-class NotAsExpectedError(CkptflowError):
+class PreconditionError(CkptflowError):
     """The object is not there, or the request's condition on it does not hold."""
 
 
 def _client() -> Any:
+    """Return the shared client, which is created again whenever an AWS_ variable changes."""
     settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    with _making:
-        return _client_for(settings)
+    with _client_lock:
+        return _create_client(settings)
 
 
 @lru_cache(maxsize=1)
-def _client_for(_settings: object) -> Any:
+def _create_client(_settings: object) -> Any:
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -55,34 +61,37 @@ def _client_for(_settings: object) -> Any:
     return session.client("s3", config=config)
 
 
-def split(path: str) -> tuple[str, str]:
+def split_url(path: str) -> tuple[str, str]:
     bucket, _, key = path.removeprefix(SCHEME).partition("/")
     return bucket, key
 
 
-def call(verb: str, path: str, **arguments: Any) -> Reply:
-    """A request on one object."""
-    bucket, key = split(path)
+def call(operation: str, path: str, **arguments: Any) -> Reply:
+    """Make a request on one object. ``operation`` names a method of boto3's client."""
+    bucket, key = split_url(path)
     if body := arguments.get("Body"):
         digest = hashlib.md5(body, usedforsecurity=False).digest()
         arguments["ContentMD5"] = base64.b64encode(digest).decode()
-    with _reported(path):
-        reply: Reply = getattr(_client(), verb)(Bucket=bucket, Key=key, **arguments)
+    with _translate_errors(path):
+        reply: Reply = getattr(_client(), operation)(Bucket=bucket, Key=key, **arguments)
     return reply
 
 
-def pages(verb: str, path: str, **arguments: Any) -> Iterator[Reply]:
-    with _reported(path):
-        yield from _client().get_paginator(verb).paginate(Bucket=split(path)[0], **arguments)
+def paginate(operation: str, path: str, **arguments: Any) -> Iterator[Reply]:
+    """Yield the pages of a listing operation on the path's bucket."""
+    with _translate_errors(path):
+        yield from (
+            _client().get_paginator(operation).paginate(Bucket=split_url(path)[0], **arguments)
+        )
 
 
-def prefix_of(folder: str) -> str:
-    key = split(folder)[1]
+def key_prefix(folder: str) -> str:
+    key = split_url(folder)[1]
     return f"{key}/" if key else ""
 
 
 @contextmanager
-def _reported(path: str) -> Iterator[None]:
+def _translate_errors(path: str) -> Iterator[None]:
     try:
         from botocore import exceptions
     except ImportError:
@@ -94,7 +103,7 @@ def _reported(path: str) -> Iterator[None]:
     except exceptions.ClientError as error:
         code = re.sub(r"\W", "", str(error.response.get("Error", {}).get("Code")))[:40]
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        raise _in_our_words(path, status, code) from None
+        raise _error_for_reply(path, status, code) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
         raise TransientError(
             f"The store of {path} does not answer ({type(error).__name__}). Check the network and "
@@ -109,12 +118,13 @@ def _reported(path: str) -> Iterator[None]:
         ) from None
 
 
-def _in_our_words(path: str, status: int, code: str) -> CkptflowError:
+def _error_for_reply(path: str, status: int, code: str) -> CkptflowError:
     if code == "NoSuchBucket":
+        bucket, _ = split_url(path)
         return CkptflowError(
-            f"There is no bucket {SCHEME}{split(path)[0]}. Check its name, and AWS_ENDPOINT_URL."
+            f"There is no bucket {SCHEME}{bucket}. Check its name, and AWS_ENDPOINT_URL."
         )
-    if code in _BAD_KEYS:
+    if code in _BAD_CREDENTIAL_CODES:
         return CkptflowError(
             f"The store of {path} refuses these credentials ({code}). Check AWS_PROFILE, or "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -126,9 +136,9 @@ def _in_our_words(path: str, status: int, code: str) -> CkptflowError:
         )
     if code == "NoSuchUpload":
         return TransientError(f"The upload of {path} was aborted. Run the same command.")
-    if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
+    if code in _TRANSIENT_CODES or status in (408, 429) or (status >= 500 and status != 501):
         return TransientError(
             f"The store is busy or failing for {path} ({code}). Run the same command later."
         )
-    error = NotAsExpectedError if status in (404, 412, 416) else CkptflowError
+    error = PreconditionError if status in (404, 412, 416) else CkptflowError
     return error(f"The store refuses a request for {path} (HTTP {status}, {code}).")

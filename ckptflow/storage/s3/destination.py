@@ -14,71 +14,76 @@ from ckptflow.base.errors import CkptflowError, is_final
 from ckptflow.base.threads import on_threads
 from ckptflow.storage import lease
 from ckptflow.storage.base import Stamp
-from ckptflow.storage.lease import Claim, Lease
+from ckptflow.storage.lease import Lease, LeaseRecord
 from ckptflow.storage.remote import REQUESTS_AT_ONCE, RemoteStorage
 from ckptflow.storage.s3 import uploads
-from ckptflow.storage.s3.client import NotAsExpectedError, call
+from ckptflow.storage.s3.client import PreconditionError, call
 
-WORK = ".ckptflow"
-FRAGMENTS = ".fragments"  # after the name of a staging folder
+WORK_FOLDER = ".ckptflow"
+FRAGMENTS_SUFFIX = ".fragments"  # after the name of a staging folder
 _LEASE, _JOURNAL = "lease", "publishing.json"
-_MADE_FROM = "ckptflow"  # a key in an object's metadata
+_ORIGIN_KEY = "ckptflow"  # in an object's metadata; tells our own writes from other runs'
 
 
-def stamp_of(size: int, etag: str) -> Stamp:
+def object_stamp(size: int, etag: str) -> Stamp:
     return Stamp(size, 0, 0, etag.strip('"'))
 
 
 class _LeaseObject:
+    """Stores a lease as one object, whose ETag is the version."""
+
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def read(self) -> Claim | None:
-        with suppress(NotAsExpectedError):
+    def read(self) -> LeaseRecord | None:
+        with suppress(PreconditionError):
             reply = call("head_object", self._path)
             now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
-            return Claim(reply["ETag"], (now - reply["LastModified"]).total_seconds() - 1)
+            age = (now - reply["LastModified"]).total_seconds() - 1
+            return LeaseRecord(reply["ETag"], age)
         return None
 
-    def swap(self, old: str | None) -> str | None:
-        mark, condition = secrets.token_hex(16), {"IfMatch": old} if old else {"IfNoneMatch": "*"}
-        body = {"Body": mark.encode(), "Metadata": {_MADE_FROM: mark}}
-        with suppress(NotAsExpectedError):
+    def compare_and_swap(self, old: str | None) -> str | None:
+        token = secrets.token_hex(16)
+        condition = {"IfMatch": old} if old else {"IfNoneMatch": "*"}
+        body = {"Body": token.encode(), "Metadata": {_ORIGIN_KEY: token}}
+        with suppress(PreconditionError):
             return str(call("put_object", self._path, **body, **condition)["ETag"])
-        with suppress(NotAsExpectedError):  # it may have worked, lost its reply, and been repeated
-            if _made_from(reply := call("head_object", self._path)) == mark:
+        with suppress(PreconditionError):  # it may have worked, lost its reply, and been repeated
+            reply = call("head_object", self._path)
+            if _read_origin(reply) == token:
                 return str(reply["ETag"])
         return None
 
     def clear(self, version: str) -> None:
-        if self.swap(version):  # fewer stores have a conditional delete
+        if self.compare_and_swap(version):  # fewer stores have a conditional delete
             call("delete_object", self._path)
 
 
-def _made_from(reply: dict[str, dict[str, str]]) -> str | None:
-    return {key.lower(): value for key, value in reply["Metadata"].items()}.get(_MADE_FROM)
+def _read_origin(reply: dict[str, dict[str, str]]) -> str | None:
+    return {key.lower(): value for key, value in reply["Metadata"].items()}.get(_ORIGIN_KEY)
 
 
 class _Journal(Struct):
     """All that another run needs to finish publishing."""
 
-    staging: str  # its name
+    staging: str  # the name of the staging folder
     new: dict[str, Stamp]
     old: dict[str, Stamp]
     markers: list[str]
-    others_uploads: list[str]
+    others_uploads: list[str]  # ids of uploads that were open before, and must not be aborted
 
 
 class BucketDestination:
     def __init__(self, storage: RemoteStorage, path: str) -> None:
-        self._storage, self.path, self._work = storage, path, f"{path}/{WORK}"
-        self._slot = _LeaseObject(f"{self._work}/{_LEASE}")
-        self._lease = Lease(self._slot, path)
+        self._storage, self.path, self._work = storage, path, f"{path}/{WORK_FOLDER}"
+        self._lease_store = _LeaseObject(f"{self._work}/{_LEASE}")
+        self._lease = Lease(self._lease_store, path)
         self._staged = False
 
     def require_usable(self) -> None:
         self._storage.forget()
-        self._storage.listing(self.path)  # which says if the bucket or the credentials are wrong
+        self._storage.listing(self.path)  # raises if the bucket or the credentials are wrong
         if self._storage.kind(self.path) == "file":
             raise CkptflowError(f"{self.path} is an object. Set output.path to a prefix.")
 
@@ -89,20 +94,21 @@ class BucketDestination:
         return _JOURNAL in self._storage.listing(self._work)
 
     def unfinished_bytes(self) -> int | None:
-        if (claim := self._slot.read()) and claim.age < lease.SECONDS_TO_EXPIRE:
+        record = self._lease_store.read()
+        if record and record.age < lease.SECONDS_TO_EXPIRE:
             return None
         objects = self._stamps(self._work, self._storage.walk(self._work)).values()
-        sent = (upload.nbytes() for upload in uploads.open_under(self._work))
+        sent = (upload.nbytes() for upload in uploads.list_unfinished(self._work))
         return sum(stamp.size for stamp in objects) + sum(sent)
 
     def discard(self) -> None:
-        with self.locked():  # which clears up as it ends
+        with self.locked():  # leaving the lock clears the work folder
             pass
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with self._lease:
-            if self._slot.swap(None):
+            if self._lease_store.compare_and_swap(None):  # must fail, since our lease exists
                 call("delete_object", f"{self._work}/{_LEASE}")
                 raise CkptflowError(
                     f"The store of {self.path} ignores conditions on writes, so it cannot keep two "
@@ -110,24 +116,28 @@ class BucketDestination:
                 )
             self._storage.forget()
             if self.is_half_published():
-                self._finish(self._journal())
+                self._finish_publishing(self._read_journal())
             try:
                 yield
             except CkptflowError as error:
                 if self._staged and is_final(error):
                     with suppress(CkptflowError):
-                        self._clear()
+                        self._clear_work_folder()
                 raise
-            self._clear()
+            self._clear_work_folder()
 
-    def _clear(self, but: str = "") -> None:
-        """Everything under the hidden prefix is ours."""
+    def _clear_work_folder(self, keep: str = "") -> None:
+        """Delete all but the lease and the staging folder ``keep``. Only ckptflow writes there."""
         self._lease.renew()
         self._storage.forget()
         if self.is_half_published():
             return
-        kept = (f"{but}/", f"{but}{FRAGMENTS}/", f"{self._work}/{_LEASE}")
-        stale = [each for each in uploads.open_under(self._work) if not each.path.startswith(kept)]
+        kept = (f"{keep}/", f"{keep}{FRAGMENTS_SUFFIX}/", f"{self._work}/{_LEASE}")
+        stale = [
+            upload
+            for upload in uploads.list_unfinished(self._work)
+            if not upload.path.startswith(kept)
+        ]
         on_threads(uploads.Upload.abort, stale, REQUESTS_AT_ONCE)
         paths = (f"{self._work}/{name}" for name in self._storage.walk(self._work))
         self._delete([path for path in paths if not path.startswith(kept)])
@@ -137,17 +147,23 @@ class BucketDestination:
         self._storage.forget()
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """Each blank file is then an open upload, or an object that an earlier run completed."""
-        prefix, opened = f"{self._work}/staging-{name}-", uploads.open_under(self._work)
-        paths = [each.path for each in opened]
-        paths += [f"{self._work}/{each}" for each in self._storage.names(self._work)]
-        earlier = (path.removeprefix(prefix)[:8] for path in paths if path.startswith(prefix))
-        folder = prefix + next(earlier, secrets.token_hex(4))
-        self._clear(but=folder)
+        """Return the staging folder, and begin an upload for each blank file.
+
+        A file that an earlier run began or completed is left as it is.
+        """
+        prefix = f"{self._work}/staging-{name}-"
+        upload_paths = [upload.path for upload in uploads.list_unfinished(self._work)]
+        paths = upload_paths + [
+            f"{self._work}/{entry}" for entry in self._storage.names(self._work)
+        ]
+        earlier_ids = (path.removeprefix(prefix)[:8] for path in paths if path.startswith(prefix))
+        folder = prefix + next(earlier_ids, secrets.token_hex(4))
+        self._clear_work_folder(keep=folder)
         self._staged = True
-        begun = {each.path for each in opened}
+        begun = set(upload_paths)
         begun.update(f"{folder}/{file}" for file in self._storage.walk(folder))
-        missing = [path for file in blank if (path := f"{folder}/{file}") not in begun]
+        blank_paths = [f"{folder}/{file}" for file in blank]
+        missing = [path for path in blank_paths if path not in begun]
         on_threads(uploads.begin, missing, REQUESTS_AT_ONCE)
         return folder
 
@@ -157,36 +173,44 @@ class BucketDestination:
             old=self._stamps(self.path, old),
             new=self._stamps(staging, self._storage.walk(staging)),
             markers=list(markers),
-            others_uploads=[each.id for each in uploads.open_under(self.path)],
+            others_uploads=[upload.id for upload in uploads.list_unfinished(self.path)],
         )
         self._lease.renew()
         self._storage.put(f"{self._work}/{_JOURNAL}", [msgspec.json.encode(journal)])
-        return self._finish(journal)
+        return self._finish_publishing(journal)
 
     def _stamps(self, folder: str, names: Iterable[str]) -> dict[str, Stamp]:
         return {name: self._storage.stamp(f"{folder}/{name}") for name in names}
 
-    def _journal(self) -> _Journal:
+    def _read_journal(self) -> _Journal:
         path = f"{self._work}/{_JOURNAL}"
-        size, version = (stamp := self._storage.stamp(path)).size, stamp.version
+        stamp = self._storage.stamp(path)
+        data = self._storage.fetch(path, stamp.version, 0, stamp.size)
         try:
-            return msgspec.json.decode(self._storage.fetch(path, version, 0, size), type=_Journal)
+            return msgspec.json.decode(data, type=_Journal)
         except msgspec.DecodeError:
             raise CkptflowError(f"{path} is damaged. Delete {self.path}, and run again.") from None
 
-    def _finish(self, journal: _Journal) -> dict[str, Stamp]:
-        """It may be cut off anywhere, and be called again."""
+    def _finish_publishing(self, journal: _Journal) -> dict[str, Stamp]:
+        """Delete the old files, copy the staged ones into place, and return their stamps.
+
+        This may be interrupted anywhere and called again.
+        """
         self._abort_copies(journal)
         present = self._stamps(self.path, self._storage.walk(self.path))
-        done = {name for name in journal.new.keys() & present if self._is_copied(name, journal)}
-        old = [n for n, stamp in journal.old.items() if present.get(n) == stamp and n not in done]
-        for names in reversed(_markers_last(old, journal.markers)):
+        copied = {name for name in journal.new.keys() & present if self._is_copied(name, journal)}
+        to_delete = [
+            name
+            for name, stamp in journal.old.items()
+            if present.get(name) == stamp and name not in copied
+        ]
+        for names in reversed(_group_markers_last(to_delete, journal.markers)):
             self._lease.renew()
             self._delete([f"{self.path}/{name}" for name in names])
-        for names in _markers_last(journal.new.keys() - done, journal.markers):
+        for names in _group_markers_last(journal.new.keys() - copied, journal.markers):
             self._lease.renew()
             try:
-                on_threads(partial(self._copy, journal), names, REQUESTS_AT_ONCE)
+                on_threads(partial(self._copy_into_place, journal), names, REQUESTS_AT_ONCE)
             except CkptflowError:
                 with suppress(CkptflowError):
                     self._abort_copies(journal)
@@ -196,22 +220,22 @@ class BucketDestination:
         return self._stamps(self.path, journal.new.keys() & self._storage.walk(self.path))
 
     def _abort_copies(self, journal: _Journal) -> None:
-        for upload in uploads.open_under(self.path):
+        for upload in uploads.list_unfinished(self.path):
             name = upload.path.removeprefix(f"{self.path}/")
             if name in journal.new and upload.id not in journal.others_uploads:
                 upload.abort()
 
     def _is_copied(self, name: str, journal: _Journal) -> bool:
-        with suppress(NotAsExpectedError):
+        with suppress(PreconditionError):
             reply = call("head_object", f"{self.path}/{name}")
-            whole: bool = reply["ContentLength"] == journal.new[name].size
-            return whole and _made_from(reply) == journal.staging
+            has_full_size: bool = reply["ContentLength"] == journal.new[name].size
+            return has_full_size and _read_origin(reply) == journal.staging
         return False
 
-    def _copy(self, journal: _Journal, name: str) -> None:
+    def _copy_into_place(self, journal: _Journal, name: str) -> None:
         staged, path = f"{self._work}/{journal.staging}/{name}", f"{self.path}/{name}"
-        stamp, metadata = journal.new[name], {_MADE_FROM: journal.staging}
-        with suppress(NotAsExpectedError):  # a request that is repeated can meet its own result
+        stamp, metadata = journal.new[name], {_ORIGIN_KEY: journal.staging}
+        with suppress(PreconditionError):  # a request that is repeated can meet its own result
             if stamp.size > uploads.SMALLEST_PART:
                 uploads.copy(staged, stamp.version, stamp.size, path, metadata)
             else:
@@ -227,11 +251,11 @@ class BucketDestination:
         self._storage.put(f"{self.path}/{name}", [data])
 
 
-def _markers_last(names: Iterable[str], markers: list[str]) -> list[list[str]]:
-    """Groups of names: first all that are no markers, then those of each marker."""
+def _group_markers_last(names: Iterable[str], markers: list[str]) -> list[list[str]]:
+    """Group the names: first all that are not markers, then one group for each marker."""
 
     def rank(name: str) -> int:
-        last = name.rpartition("/")[2]
-        return markers.index(last) if last in markers else -1
+        file_name = name.rpartition("/")[2]
+        return markers.index(file_name) if file_name in markers else -1
 
     return [list(group) for _, group in itertools.groupby(sorted(names, key=rank), rank)]

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 from mmap import mmap
 from typing import Any, NamedTuple
 
-from ckptflow.storage.remote import PIECE_BYTES, requests
-from ckptflow.storage.s3.client import Reply, call, pages, prefix_of, split
+from ckptflow.storage.remote import PIECE_BYTES, request_pool
+from ckptflow.storage.s3.client import Reply, call, key_prefix, paginate, split_url
 
 SMALLEST_PART = 5 << 20
-_MOST_PARTS = 10_000
-_COPIED_PART = 256 << 20
+_MAX_PARTS = 10_000
+_COPY_PART_BYTES = 256 << 20
 
 
 def part_size(file_size: int) -> int:
-    """All parts but the last are equal, as R2 wants them."""
-    return max(SMALLEST_PART, -(-file_size // _MOST_PARTS))
+    """Return the size of every part of a file but the last. Cloudflare R2 needs them equal."""
+    return max(SMALLEST_PART, -(-file_size // _MAX_PARTS))
 
 
 class Upload(NamedTuple):
@@ -23,19 +23,20 @@ class Upload(NamedTuple):
     id: str
 
     def send(self, part: int, data: bytearray | mmap) -> str:
-        """Parts count from 0 here, and from 1 in the store. Returns its ETag."""
+        """Upload a part and return its ETag. Parts count from 0 here, and from 1 in the store."""
         reply = call("upload_part", self.path, UploadId=self.id, PartNumber=part + 1, Body=data)
         return str(reply["ETag"])
 
-    def _listed(self) -> Iterator[Reply]:
-        listed = pages("list_parts", self.path, Key=split(self.path)[1], UploadId=self.id)
-        return (part for page in listed for part in page.get("Parts", []))
+    def _list_parts(self) -> Iterator[Reply]:
+        pages = paginate("list_parts", self.path, Key=split_url(self.path)[1], UploadId=self.id)
+        return (part for page in pages for part in page.get("Parts", []))
 
     def parts(self) -> set[tuple[int, str]]:
-        return {(part["PartNumber"] - 1, part["ETag"]) for part in self._listed()}
+        """Return the number and ETag of each part that the store has."""
+        return {(part["PartNumber"] - 1, part["ETag"]) for part in self._list_parts()}
 
     def nbytes(self) -> int:
-        return sum(part["Size"] for part in self._listed())
+        return sum(part["Size"] for part in self._list_parts())
 
     def complete(self, etags: Iterable[str], **conditions: Any) -> None:
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
@@ -50,52 +51,57 @@ def begin(path: str, **arguments: Any) -> Upload:
     return Upload(path, call("create_multipart_upload", path, **arguments)["UploadId"])
 
 
-def open_under(folder: str) -> list[Upload]:
-    prefix = prefix_of(folder)
-    listed = pages("list_multipart_uploads", folder, Prefix=prefix)
+def list_unfinished(folder: str) -> list[Upload]:
+    """Return the uploads under a folder that are neither completed nor aborted."""
+    prefix = key_prefix(folder)
+    pages = paginate("list_multipart_uploads", folder, Prefix=prefix)
     return [
         Upload(f"{folder}/{upload['Key'].removeprefix(prefix)}", upload["UploadId"])
-        for page in listed
+        for page in pages
         for upload in page.get("Uploads", [])
         if upload["Key"].startswith(prefix)
     ]
 
 
 def put(path: str, pieces: Iterable[bytes]) -> None:
-    parts = _regrouped(pieces)
-    if len(first := next(parts)) < PIECE_BYTES:
+    """Write an object: in one request if it is small, else as a multipart upload."""
+    parts = _regroup_into_parts(pieces)
+    first = next(parts)
+    if len(first) < PIECE_BYTES:
         call("put_object", path, Body=first)
         return
     upload = begin(path)
-    filled = filter(None, itertools.chain([first], parts))
-    upload.complete(upload.send(number, part) for number, part in enumerate(filled))
+    non_empty = filter(None, itertools.chain([first], parts))
+    upload.complete(upload.send(number, part) for number, part in enumerate(non_empty))
 
 
-def _regrouped(pieces: Iterable[bytes]) -> Iterator[bytearray]:
-    held = bytearray()
+def _regroup_into_parts(pieces: Iterable[bytes]) -> Iterator[bytearray]:
+    """Yield the bytes in parts of ``PIECE_BYTES``, and then the rest, which may be empty."""
+    pending = bytearray()
     for piece in pieces:
-        held += piece
-        while len(held) >= PIECE_BYTES:
-            yield held[:PIECE_BYTES]
-            del held[:PIECE_BYTES]
-    yield held
+        pending += piece
+        while len(pending) >= PIECE_BYTES:
+            yield pending[:PIECE_BYTES]
+            del pending[:PIECE_BYTES]
+    yield pending
 
 
 def copy(source: str, version: str, size: int, path: str, metadata: dict[str, str]) -> None:
-    """Inside the store. It fails if anything is at ``path``."""
-    bucket, key = split(source)
-    upload, step = begin(path, Metadata=metadata), max(_COPIED_PART, part_size(size))
+    """Copy an object inside the store. This fails if anything is already at ``path``."""
+    bucket, key = split_url(source)
+    upload = begin(path, Metadata=metadata)
+    part_bytes = max(_COPY_PART_BYTES, part_size(size))
 
     def copy_part(start: int) -> str:
         reply = call(
             "upload_part_copy",
             path,
             UploadId=upload.id,
-            PartNumber=start // step + 1,
+            PartNumber=start // part_bytes + 1,
             CopySource={"Bucket": bucket, "Key": key},
             CopySourceIfMatch=f'"{version}"',
-            CopySourceRange=f"bytes={start}-{min(start + step, size) - 1}",
+            CopySourceRange=f"bytes={start}-{min(start + part_bytes, size) - 1}",
         )
         return str(reply["CopyPartResult"]["ETag"])
 
-    upload.complete(requests.map(copy_part, range(0, size, step)), IfNoneMatch="*")
+    upload.complete(request_pool.map(copy_part, range(0, size, part_bytes)), IfNoneMatch="*")
