@@ -1,4 +1,4 @@
-"""Containers know bytes and nothing of models: each indexes a file, and frames one from shapes."""
+"""File formats, with no knowledge of models: each indexes a file, and lays out a new one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +21,15 @@ _FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
 
 
 def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
-    """Without the items' CRCs, the lengths are right and some header bytes are not."""
+    """Return a file's bytes, with holes for its tensors.
+
+    Without the items' CRCs, all lengths are right, but some header bytes are not.
+    """
     return _FRAMES[file.container](file, crcs or [0] * len(file.items))
 
 
 def container_of(path: Place) -> str:
-    """Told by content, since ``.bin`` and ``.ckpt`` each name several things."""
+    """Identify a file's format by its content, since ``.bin`` and ``.ckpt`` are ambiguous."""
     head = reject_placeholder(path)
     if head[4:9] == SAFETENSORS_MARK:
         return "safetensors"
@@ -44,6 +47,6 @@ def container_of(path: Place) -> str:
 
 
 def read_tree(path: Place) -> Any:
-    """What a file holds, with ``Stored`` recipes in place of tensors. Reads headers only."""
+    """Return a file's contents, with ``Stored`` recipes for tensors. Only headers are read."""
     readers = {"safetensors": safetensors, "torch": torch_file, "mindspore": mindspore}
     return readers[container_of(path)].read(path)

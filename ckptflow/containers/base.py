@@ -1,4 +1,4 @@
-"""What every container shares: how a file to be written is described, and how damage is told."""
+"""What all containers share: the description of a file to write, and errors for damaged files."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ckptflow.tensors.recipes import Shape
 KeyPath = tuple[str, ...]  # keys of nested dicts, outermost first
 
 SAFETENSORS_MARK = b"\0\0\0\0{"  # bytes 4 to 8; those before can look like any signature
-_NO_WEIGHTS: dict[tuple[bytes, ...], str] = {
+_OTHER_SIGNATURES: dict[tuple[bytes, ...], str] = {
     (b"GGUF",): "a GGUF file under another name. Rename it to end in .gguf",
     (
         b"\x1f\x8b\x08",
@@ -52,11 +52,11 @@ class FileSpec(Struct, frozen=True):
     aliases: dict[str, str] = {}  # further top-level key -> the key whose storage it shares
     nones: list[KeyPath] = []
     extras: bytes = b""  # further top-level keys, from ``pickling.pairs`` or ``gguf.encoded``
-    vectors: dict[str, bytes] = {}  # GGUF: float32 tensors that state settings, and are no weights
+    vectors: dict[str, bytes] = {}  # GGUF: float32 tensors that store settings, not weights
 
 
 class Hole(NamedTuple):
-    """Room for the next bytes of an item."""
+    """A placeholder in a frame for the next ``length`` bytes of an item."""
 
     item: int
     length: int
@@ -73,7 +73,7 @@ class Crc(bytes):
         return piece
 
 
-# A file from its first byte to its last. The lengths never depend on the items' CRCs.
+# A whole file in order: header bytes, and holes for tensors. No length depends on the items' CRCs.
 Frame = Iterator[bytes | Hole]
 
 
@@ -87,7 +87,7 @@ class MalformedError(Exception):
 
 @contextmanager
 def damage_reported(path: Place | str, kind: str) -> Iterator[None]:
-    """Only what a parser says of the bytes is damage. Any other error is a fault of ours."""
+    """Report a parser's errors as a damaged file. Any other error is a bug, and passes through."""
     try:
         yield
     except (MalformedError, msgspec.ValidationError, UnicodeError) as error:
@@ -95,6 +95,7 @@ def damage_reported(path: Place | str, kind: str) -> Iterator[None]:
 
 
 def damaged(path: Place | str, kind: str, finding: str) -> CkptflowError:
+    """Return the error for a damaged file. ``kind`` names its format, such as "torch file"."""
     return CkptflowError(
         f"{path} is a damaged or cut-off {kind} ({finding[:200]}). Download or copy it again."
     )
@@ -104,13 +105,13 @@ def refuse_wrapping(path: Place, head: bytes) -> None:
     """Refuse a weight file whose first bytes show it to be something else."""
     if path.suffix == ".gguf" and head.startswith(b"GGUF"):
         return
-    for signatures, what in _NO_WEIGHTS.items():
+    for signatures, description in _OTHER_SIGNATURES.items():
         if head.startswith(signatures) and head[4:9] != SAFETENSORS_MARK:
-            raise CkptflowError(f"{path} is {what}.")
+            raise CkptflowError(f"{path} is {description}.")
 
 
 def whole_numbers(numbers: object) -> Shape:
-    """Sizes, strides or offsets as a file gave them, checked."""
+    """Validate sizes, strides or offsets that were read from a file, and return a tuple."""
     if not isinstance(numbers, list | tuple) or len(numbers) > limits.DIMENSIONS:
         raise MalformedError(f"a shape is not a list of at most {limits.DIMENSIONS} numbers")
     if not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
@@ -119,6 +120,7 @@ def whole_numbers(numbers: object) -> Shape:
 
 
 def checked_shape(numbers: object) -> Shape:
+    """Validate a shape that was read from a file, and return it as a tuple."""
     shape = whole_numbers(numbers)
     if math.prod(n or 1 for n in shape) > limits.ELEMENTS:
         raise MalformedError(f"shape {shape} is above the limit of {limits.ELEMENTS:,} elements")

@@ -1,11 +1,11 @@
-"""Joins the boxes that ranks saved of a tensor."""
+"""Joins the chunks of a tensor that different ranks saved."""
 
 import itertools
 
 from ckptflow.containers.base import MalformedError
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros, concat
 
-Chunks = list[tuple[Shape, Stored]]  # each with its corner in the whole tensor
+Chunks = list[tuple[Shape, Stored]]  # each with its offsets in the whole tensor
 
 
 def tile(key: str, chunks: Chunks, shape: Shape, axis: int = 0) -> Tensor:
@@ -18,7 +18,8 @@ def tile(key: str, chunks: Chunks, shape: Shape, axis: int = 0) -> Tensor:
         return chunks[0][1]
     parts: list[Tensor] = []
     end = 0
-    ordered = sorted((c for c in chunks if c[1].size), key=lambda chunk: chunk[0][axis])
+    non_empty = [(corner, chunk) for corner, chunk in chunks if chunk.size]
+    ordered = sorted(non_empty, key=lambda chunk: chunk[0][axis])
     for start, group in itertools.groupby(ordered, key=lambda chunk: chunk[0][axis]):
         part = tile(key, list(group), shape, axis + 1)
         first = parts[0] if parts else part

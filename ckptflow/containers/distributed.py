@@ -28,7 +28,7 @@ from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, interned
 
 INDEX = ".metadata"
-_ONE_PLACE = "it puts two chunks in one place"
+_SHARED_ADDRESS = "it puts two chunks in one place"
 _METADATA = "torch.distributed.checkpoint.metadata."
 
 
@@ -57,49 +57,51 @@ class Index:
     def __init__(self, folder: Place, index_name: str = INDEX) -> None:
         self._folder, self._path = folder, folder / index_name
         self.shapes: dict[str, Shape] = {}
-        self.paths: dict[
-            str, KeyPath
-        ] = {}  # where each key was in the nest of dicts that was saved
-        self._places: dict[str, dict[Shape, Address]] = {}
-        self._forms: dict[str, dict[Shape, object]] = {}  # of remote chunks: dtype and shape
+        self.paths: dict[str, KeyPath] = {}  # where each key was in the saved nested dicts
+        self._addresses: dict[str, dict[Shape, Address]] = {}
+        self._signatures: dict[str, dict[Shape, object]] = {}  # of remote chunks: dtype and shape
         self._is_remote = folder.is_remote
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
-            metadata = _attributes(unpickle(self._path.read_bytes(), built=self._shrink)[0])
-            for key, entry in _dict(metadata.get("state_dict_metadata")).items():
+            metadata = _attributes(unpickle(self._path.read_bytes(), built=self._compact_record)[0])
+            for key, entry in _require_dict(metadata.get("state_dict_metadata")).items():
                 if isinstance(entry, StandIn) and entry.name.endswith("TensorStorageMetadata"):
-                    self.shapes[_text(key)] = checked_shape(
-                        _numbers(_attributes(entry).get("size"))
-                    )
-                    self._forms[key] = _attributes(entry).get("forms", {})
-            for name, place in _dict(metadata.get("storage_data")).items():
-                self._add_place(name, place)
-            if isinstance(paths := metadata.get("planner_data"), dict):
-                self.paths = {
-                    key: path for key, each in paths.items() if (path := _path(key, each))
-                }
-            self._check_places()
+                    attributes = _attributes(entry)
+                    shape = checked_shape(_unwrap_size(attributes.get("size")))
+                    self.shapes[_require_text(key)] = shape
+                    self._signatures[key] = attributes.get("signatures", {})
+            for name, storage_info in _require_dict(metadata.get("storage_data")).items():
+                self._add_address(name, storage_info)
+            planner_data = metadata.get("planner_data")
+            if isinstance(planner_data, dict):
+                for key, saved_path in planner_data.items():
+                    if path := _parse_key_path(key, saved_path):
+                        self.paths[key] = path
+            self._check_addresses()
 
-    def _check_places(self) -> None:
-        """One wrong bit in a file's name can point at the same place in another rank's file."""
+    def _check_addresses(self) -> None:
+        """Raise if two chunks have the same address.
+
+        One wrong bit in a file's name can point at the same offset in another rank's file.
+        """
         offsets: dict[str, list[int]] = {}
         for key in self.shapes:
-            for place in self._places.get(key, {}).values():
-                offsets.setdefault(place.file, []).append(place.offset)
+            for address in self._addresses.get(key, {}).values():
+                offsets.setdefault(address.file, []).append(address.offset)
         # Only in a file of safetensors do all chunks have one offset.
         self._chunks_at_one_offset = {
-            name: len(each) for name, each in offsets.items() if len(set(each)) == 1
+            name: len(in_file) for name, in_file in offsets.items() if len(set(in_file)) == 1
         }
-        if any(1 < len(set(each)) < len(each) for each in offsets.values()):
-            raise MalformedError(_ONE_PLACE)
+        if any(1 < len(set(in_file)) < len(in_file) for in_file in offsets.values()):
+            raise MalformedError(_SHARED_ADDRESS)
 
-    def _shrink(self, record: StandIn) -> None:
-        """Hundreds of ranks make a million records, so each keeps only what is needed of it."""
+    def _compact_record(self, record: StandIn) -> None:
+        """Keep only what is needed of a record, since hundreds of ranks make a million."""
         if record.name.endswith(".MetadataIndex"):
             state = _attributes(record)
-            corner = whole_numbers(_numbers(state["offset"])) if state.get("offset") else ()
-            record.state = _ChunkName(interned(_text(state.get("fqn"))), interned(corner))
+            corner = whole_numbers(_unwrap_size(state["offset"])) if state.get("offset") else ()
+            record.state = _ChunkName(interned(_require_text(state.get("fqn"))), interned(corner))
         elif record.name.endswith("._StorageInfo"):
             state = _attributes(record)
             if state.get("transform_descriptors"):
@@ -107,127 +109,152 @@ class Index:
                     f"{self._folder} has compressed chunks, which are not supported."
                 )
             extent = map(interned, whole_numbers([state.get("offset"), state.get("length")]))
-            record.state = Address(interned(_text(state.get("relative_path"))), *extent)
+            record.state = Address(interned(_require_text(state.get("relative_path"))), *extent)
         elif record.name.endswith(".TensorStorageMetadata"):
             state = _attributes(record)
-            forms = _forms_of_chunks(state) if self._is_remote else {}
-            record.state = {"size": state.get("size"), "forms": forms}
+            signatures = _chunk_signatures(state) if self._is_remote else {}
+            record.state = {"size": state.get("size"), "signatures": signatures}
 
-    def _add_place(self, name: object, place: object) -> None:
-        match name, place:
+    def _add_address(self, name: object, storage_info: object) -> None:
+        match name, storage_info:
             case StandIn(state=_ChunkName(key, corner)), StandIn(state=Address() as address):
-                self._places.setdefault(key, {})[corner] = address
+                self._addresses.setdefault(key, {})[corner] = address
             case _:
                 raise MalformedError("a chunk has no name or no place")
 
     def __contains__(self, key: str) -> bool:
-        return () in self._places.get(key, {})
+        return () in self._addresses.get(key, {})
 
     def path_of(self, key: str) -> KeyPath:
+        """Return the keys of the nested dicts under which an entry was saved."""
         return self.paths.get(key, (key,))
 
     def value(self, key: str) -> Any:
-        """An entry that is no tensor."""
-        place = self._places[key][()]
-        return self._open(place.file, [(place, None)])[0]
+        """Read an entry that is not a tensor."""
+        address = self._addresses[key][()]
+        return self._read_entries(address.file, [(address, None)])[0]
 
     def list_files(self) -> list[str]:
         """Return the names of the chunk files that the index refers to."""
-        return sorted({place.file for each in self._places.values() for place in each.values()})
+        return sorted(
+            {
+                address.file
+                for by_corner in self._addresses.values()
+                for address in by_corner.values()
+            }
+        )
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Return each wanted tensor, joined from its chunks."""
         chunks = self.open_chunks(wanted)
         with damage_reported(self._path, "checkpoint index"):
-            return {key: tile(key, held, self.shapes[key]) for key, held in chunks.items()}
+            return {
+                key: tile(key, its_chunks, self.shapes[key]) for key, its_chunks in chunks.items()
+            }
 
     def open_chunks(self, wanted: Callable[[str], bool]) -> dict[str, Chunks]:
         """Return the chunks of each wanted tensor, which need not cover it."""
         chunks: dict[str, Chunks] = {key: [] for key in filter(wanted, self.shapes)}
         by_file: dict[str, list[tuple[str, Shape, Address]]] = {}
         for key in chunks:
-            for corner, place in self._places.get(key, {}).items():
-                by_file.setdefault(place.file, []).append((key, corner, place))
+            for corner, address in self._addresses.get(key, {}).items():
+                by_file.setdefault(address.file, []).append((key, corner, address))
 
         def open_file(name: str) -> list[Any]:
+            entries = by_file[name]
             if count := self._chunks_at_one_offset.get(name):
-                path, start = self._locate(name), by_file[name][0][2].offset
-                if safetensors_chunks.starts_at(path, start):
-                    held = [(key, corner) for key, corner, _ in by_file[name]]
-                    return safetensors_chunks.read_indexed_chunks(path, start, held)
+                path = self._chunk_file_path(name)
+                _, _, first_address = entries[0]
+                if safetensors_chunks.starts_at(path, first_address.offset):
+                    expected = [(key, corner) for key, corner, _ in entries]
+                    return safetensors_chunks.read_indexed_chunks(
+                        path, first_address.offset, expected
+                    )
                 if count > 1:
-                    raise MalformedError(_ONE_PLACE)
-            return self._open(name, [(at, self._forms[k].get(c)) for k, c, at in by_file[name]])
+                    raise MalformedError(_SHARED_ADDRESS)
+            addresses = [
+                (address, self._signatures[key].get(corner)) for key, corner, address in entries
+            ]
+            return self._read_entries(name, addresses)
 
-        each_file = partial(on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
+        map_files = partial(on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
         with damage_reported(self._path, "checkpoint index"):
-            for held, opened in zip(by_file.values(), each_file(open_file, by_file), strict=True):
-                for (key, corner, _), chunk in zip(held, opened, strict=True):
+            for listed, opened in zip(by_file.values(), map_files(open_file, by_file), strict=True):
+                for (key, corner, _), chunk in zip(listed, opened, strict=True):
                     rank = len(self.shapes[key])
                     if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
                         raise MalformedError(f"a chunk of {key} is no tensor of {rank} dimensions")
                     chunks[key].append((corner, chunk))
         return chunks
 
-    def _locate(self, name: str) -> Place:
+    def _chunk_file_path(self, name: str) -> Place:
         if Place(name).name != name or "\0" in name:
             raise CkptflowError(f"{self._path} points outside its folder, at {name!r}.")
-        reject_placeholder(path := self._folder / name)
+        path = self._folder / name
+        reject_placeholder(path)
         return path
 
-    def _open(self, name: str, places: list[tuple[Address, object]]) -> list[Any]:
-        """What some places of one file hold. Of those with one form, only the first is read."""
-        path = self._locate(name)
+    def _read_entries(self, name: str, addresses: list[tuple[Address, object]]) -> list[Any]:
+        """Return the value at each address in one file.
+
+        Of chunks with the same signature (dtype and shape) and length, only the first is parsed.
+        """
+        path = self._chunk_file_path(name)
         with damage_reported(path, "chunk file"), path.open() as file:
-            if max(place.offset + place.length for place, _ in places) > path.size():
+            if max(address.offset + address.length for address, _ in addresses) > path.size():
                 raise MalformedError("it is shorter than the index says")
             opened: list[Any] = []
-            patterns: dict[object, Stored | None] = {}
-            for (_, start, length), form in places:
-                if pattern := patterns.get((form, length)):
-                    opened.append(alike_chunks.placed(pattern, start))
+            templates: dict[object, Stored | None] = {}
+            for (_, start, length), signature in addresses:
+                if template := templates.get((signature, length)):
+                    opened.append(alike_chunks.apply_template(template, start))
                     continue
-                opened.append(chunk := torch_file.read_zip(file, path, start, length))
-                if form and isinstance(chunk, Stored):
-                    patterns[form, length] = alike_chunks.as_pattern(chunk, file, start, length)
+                chunk = torch_file.read_zip(file, path, start, length)
+                opened.append(chunk)
+                if signature and isinstance(chunk, Stored):
+                    templates[signature, length] = alike_chunks.make_template(
+                        chunk, file, start, length
+                    )
             return opened
 
 
-def _forms_of_chunks(entry: dict[Any, Any]) -> dict[Shape, object]:
-    """By corner. None, if the entry is not as torch writes it."""
+def _chunk_signatures(entry: dict[Any, Any]) -> dict[Shape, object]:
+    """Return each chunk's dtype and shape by its offsets, if the entry is as torch writes it."""
+    signatures: dict[Shape, object] = {}
     match entry:
         case {"properties": StandIn(state=(StandIn(name=dtype), *_)), "chunks": list(chunks)}:
-            boxes = (
-                [whole_numbers(_numbers(_attributes(chunk).get(n))) for n in ("offsets", "sizes")]
-                for chunk in chunks
-            )
-            return {interned(corner): interned((dtype, sizes)) for corner, sizes in boxes}
-    return {}
+            for chunk in chunks:
+                attributes = _attributes(chunk)
+                corner = whole_numbers(_unwrap_size(attributes.get("offsets")))
+                sizes = whole_numbers(_unwrap_size(attributes.get("sizes")))
+                signatures[interned(corner)] = interned((dtype, sizes))
+    return signatures
 
 
-def _path(key: object, path: object) -> KeyPath:
-    """Empty unless it is what the key was joined from."""
+def _parse_key_path(key: object, path: object) -> KeyPath:
+    """Return the saved path of a key, or () unless the key is that path joined with dots."""
     if not isinstance(path, tuple) or len(path) > limits.NESTING:
         return ()
     names = tuple(str(name) for name in path if isinstance(name, str | int))
     return names if ".".join(names) == key else ()
 
 
-def _dict(value: object) -> dict[Any, Any]:
+def _require_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, dict):
         raise MalformedError("a table or a set of attributes is missing")
     return value
 
 
 def _attributes(value: object) -> dict[Any, Any]:
-    return _dict(value.state if isinstance(value, StandIn) else None)
+    return _require_dict(value.state if isinstance(value, StandIn) else None)
 
 
-def _numbers(size: object) -> object:
-    """What a ``torch.Size`` holds."""
+def _unwrap_size(size: object) -> object:
+    """Return the tuple inside a pickled ``torch.Size``, or None if it is something else."""
     return size.args[0] if isinstance(size, StandIn) and size.args else None
 
 
-def _text(value: object) -> str:
+def _require_text(value: object) -> str:
     if not isinstance(value, str):
         raise MalformedError("a name is not text")
     return value
@@ -245,7 +272,7 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
 def index_bytes(
     files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Address]
 ) -> bytes:
-    """The index of files whose items are these chunks, and of entries that are no tensors."""
+    """Return the pickled index of these files' chunks, and of ``values`` that are not tensors."""
     entries: dict[str, StandIn] = {}
     storage: dict[StandIn, StandIn] = {}
     lengths: dict[tuple[str, Shape], int] = {}
@@ -256,16 +283,23 @@ def index_bytes(
                 entries[chunk.key] = _tensor_entry(item.dtype, chunk.whole_shape)
             if (item.dtype, item.shape) not in lengths:
                 lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
-            known, corner = entries[chunk.key].state["chunks"], _size(chunk.corner)
-            place = Address(file.name, offset, lengths[item.dtype, item.shape])
-            name = _made("MetadataIndex", fqn=chunk.key, index=len(known), offset=corner)
-            storage[name] = _storage_info(place)
-            known.append(_made("ChunkStorageMetadata", offsets=corner, sizes=_size(item.shape)))
-            offset += place.length
-    for key, place in values.items():
-        entries[key] = _made("BytesStorageMetadata")
-        storage[_made("MetadataIndex", fqn=key, index=None)] = _storage_info(place)
-    metadata = _made(
+            listed_chunks = entries[chunk.key].state["chunks"]
+            corner = _torch_size(chunk.corner)
+            address = Address(file.name, offset, lengths[item.dtype, item.shape])
+            name = _metadata_object(
+                "MetadataIndex", fqn=chunk.key, index=len(listed_chunks), offset=corner
+            )
+            storage[name] = _storage_info(address)
+            listed_chunks.append(
+                _metadata_object(
+                    "ChunkStorageMetadata", offsets=corner, sizes=_torch_size(item.shape)
+                )
+            )
+            offset += address.length
+    for key, address in values.items():
+        entries[key] = _metadata_object("BytesStorageMetadata")
+        storage[_metadata_object("MetadataIndex", fqn=key, index=None)] = _storage_info(address)
+    metadata = _metadata_object(
         "Metadata",
         state_dict_metadata=entries,
         planner_data=None,
@@ -276,16 +310,16 @@ def index_bytes(
     return pickling.dumps(metadata)
 
 
-def _made(name: str, **state: Any) -> StandIn:
+def _metadata_object(name: str, **state: Any) -> StandIn:
     return pickling.instance(_METADATA + name, state)
 
 
-def _size(shape: Shape) -> StandIn:
+def _torch_size(shape: Shape) -> StandIn:
     return StandIn("torch.Size", (shape,))
 
 
-def _storage_info(place: Address) -> StandIn:
-    state = {"relative_path": place.file, "offset": place.offset, "length": place.length}
+def _storage_info(address: Address) -> StandIn:
+    state = {"relative_path": address.file, "offset": address.offset, "length": address.length}
     return pickling.instance("torch.distributed.checkpoint.filesystem._StorageInfo", state)
 
 
@@ -294,4 +328,6 @@ def _tensor_entry(dtype: str, shape: Shape) -> StandIn:
     contiguous = StandIn(_METADATA + "_MEM_FORMAT_ENCODING", (0,))
     state = (StandIn(f"torch.{dtype}"), strided, False, contiguous, False)
     properties = pickling.instance(_METADATA + "TensorProperties", state)
-    return _made("TensorStorageMetadata", properties=properties, size=_size(shape), chunks=[])
+    return _metadata_object(
+        "TensorStorageMetadata", properties=properties, size=_torch_size(shape), chunks=[]
+    )

@@ -21,13 +21,16 @@ from ckptflow.tensors.recipes import Stored, dense_strides, remote_of
 SUFFIX, MAGIC = ".gguf", b"GGUF"
 _VERSION, _ALIGNMENT = 3, 32
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 30}
+_DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 _QUANTISED = {
     2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
     13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 39: "MXFP4",
 }  # fmt: skip
 _U32, _I32, _F32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_MOST_VALUES = 4 * limits.AXIS  # in all keys together: tokens, their types and scores, and merges
+_STRUCT_FORMATS = {
+    0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
+}  # fmt: skip
+_MAX_VALUES = 4 * limits.AXIS  # in all keys together: tokens, their types and scores, and merges
 
 # llama.cpp is strict: it wants a lone integer as u32, and a list of them as i32.
 Value = bool | int | float | str | list[int] | list[float] | list[str]
@@ -41,9 +44,9 @@ class Header(NamedTuple):
 class _Parser:
     def __init__(self, file: BinaryIO, path: Place) -> None:
         self._file, self._path, self._size = file, path, path.size()
-        self.position = self._values = 0
+        self.position = self._value_count = 0
 
-    def take(self, length: int) -> bytes:
+    def read_bytes(self, length: int) -> bytes:
         self.position += length
         if self.position > self._size:
             raise MalformedError("its header reaches past its end")
@@ -51,54 +54,60 @@ class _Parser:
             limits.enforce(f"The header size of {self._path}", self.position, limits.HEADER_BYTES)
         return self._file.read(length)
 
-    def numbers(self, letter: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{letter}", self.take(count * struct.calcsize(letter)))
+    def read_numbers(self, letter: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{letter}", self.read_bytes(count * struct.calcsize(letter)))
 
-    def text(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode()
+    def read_text(self) -> str:
+        length = int.from_bytes(self.read_bytes(8), "little")
+        return self.read_bytes(length).decode()
 
-    def value(self) -> Any:
-        (kind,) = self.numbers("I")
+    def read_value(self) -> Any:
+        (kind,) = self.read_numbers("I")
         if kind != _ARRAY:
-            return self._values_of(kind, 1)[0]
-        return self._values_of(*self.numbers("I"), *self.numbers("Q"))
+            return self._read_values(kind, 1)[0]
+        element_kind, count = self.read_numbers("I")[0], self.read_numbers("Q")[0]
+        return self._read_values(element_kind, count)
 
-    def _values_of(self, kind: int, count: int) -> list[Any]:
-        self._values += count
-        limits.enforce(f"The number of values in {self._path}", self._values, _MOST_VALUES)
+    def _read_values(self, kind: int, count: int) -> list[Any]:
+        self._value_count += count
+        limits.enforce(f"The number of values in {self._path}", self._value_count, _MAX_VALUES)
         if kind == _STRING:
-            return [self.text() for _ in range(count)]
-        if kind not in _NUMBERS:
+            return [self.read_text() for _ in range(count)]
+        if kind not in _STRUCT_FORMATS:
             raise MalformedError(f"a key has the unknown type {kind}")
-        return list(self.numbers(_NUMBERS[kind], count))
+        return list(self.read_numbers(_STRUCT_FORMATS[kind], count))
 
 
 def read(path: Place) -> Header:
     with damage_reported(path, "GGUF file"), path.open() as file:
         parser = _Parser(file, path)
-        if parser.take(4) != MAGIC:
+        if parser.read_bytes(4) != MAGIC:
             raise MalformedError("it does not begin with GGUF")
-        if (version := parser.numbers("I")[0]) not in (2, _VERSION):
+        (version,) = parser.read_numbers("I")
+        if version not in (2, _VERSION):
             raise CkptflowError(f"{path} is big-endian, or of an unknown version ({version}).")
-        tensor_count, key_count = parser.numbers("Q", 2)
+        tensor_count, key_count = parser.read_numbers("Q", 2)
         for count in (tensor_count, key_count):
             limits.enforce(f"The number of tensors or keys in {path}", count, limits.TENSORS)
-        keys = {parser.text(): parser.value() for _ in range(key_count)}
-        records = [_record(parser, path) for _ in range(tensor_count)]
+        keys = {parser.read_text(): parser.read_value() for _ in range(key_count)}
+        records = [_read_tensor_record(parser, path) for _ in range(tensor_count)]
         alignment = keys.get("general.alignment", _ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise MalformedError("its alignment is no power of two")
-        tensors = _placed(records, parser.position, alignment, path)
+        tensors = _locate_tensors(records, parser.position, alignment, path)
         if len(keys) != key_count or len(tensors) != tensor_count:
             raise MalformedError("its header has a name twice")
         return Header(keys, tensors)
 
 
-def _record(parser: _Parser, path: Place) -> tuple[Item, int]:
-    name, (rank,) = parser.text(), parser.numbers("I")
-    shape = checked_shape(parser.numbers("Q", min(rank, limits.DIMENSIONS + 1))[::-1])
-    (code,), (offset,) = parser.numbers("I"), parser.numbers("Q")
-    dtype = next((name for name, its in DTYPE_CODES.items() if its == code), None)
+def _read_tensor_record(parser: _Parser, path: Place) -> tuple[Item, int]:
+    """Read one tensor's description, and its offset from the start of the data."""
+    name = parser.read_text()
+    (rank,) = parser.read_numbers("I")
+    shape = checked_shape(parser.read_numbers("Q", min(rank, limits.DIMENSIONS + 1))[::-1])
+    (code,) = parser.read_numbers("I")
+    (offset,) = parser.read_numbers("Q")
+    dtype = _DTYPE_NAMES.get(code)
     if dtype is None:
         raise CkptflowError(
             f"{path} is quantised ({name:.80} is {_QUANTISED.get(code, f'of type {code}')}). Only "
@@ -107,9 +116,10 @@ def _record(parser: _Parser, path: Place) -> tuple[Item, int]:
     return Item((name,), dtype, shape), offset
 
 
-def _placed(
+def _locate_tensors(
     records: list[tuple[Item, int]], header_size: int, alignment: int, path: Place
 ) -> dict[str, Stored]:
+    """Return a recipe for each record, and require that the tensors fill the file in order."""
     tensors, size, remote = {}, path.size(), remote_of(path)
     start = position = header_size + -header_size % alignment
     for item, offset in records:
@@ -126,27 +136,29 @@ def _placed(
     return tensors
 
 
-def _text(text: str) -> bytes:
-    return struct.pack("<Q", len(data := text.encode())) + data
+def _encode_text(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
 
 
-def _value(value: Value) -> bytes:
+def _encode_value(value: Value) -> bytes:
     if not isinstance(value, list):
         kind = {bool: _BOOL, int: _U32, float: _F32, str: _STRING}[type(value)]
-        return struct.pack("<I", kind) + _packed(kind, [value])
-    kind = {int: _I32, float: _F32, str: _STRING}[type(value[0]) if value else str]
-    return struct.pack("<2IQ", _ARRAY, kind, len(value)) + _packed(kind, value)
+        return struct.pack("<I", kind) + _pack_values(kind, [value])
+    element_type = type(value[0]) if value else str
+    kind = {int: _I32, float: _F32, str: _STRING}[element_type]
+    return struct.pack("<2IQ", _ARRAY, kind, len(value)) + _pack_values(kind, value)
 
 
-def _packed(kind: int, values: Sequence[Any]) -> bytes:
+def _pack_values(kind: int, values: Sequence[Any]) -> bytes:
     if kind == _STRING:
-        return b"".join(map(_text, values))
-    return struct.pack(f"<{len(values)}{_NUMBERS[kind]}", *values)
+        return b"".join(map(_encode_text, values))
+    return struct.pack(f"<{len(values)}{_STRUCT_FORMATS[kind]}", *values)
 
 
 def encoded(keys: Mapping[str, Value]) -> bytes:
-    """For ``FileSpec.extras``."""
-    pairs = (_text(key) + _value(value) for key, value in keys.items())
+    """Encode metadata keys and their values, for ``FileSpec.extras``."""
+    pairs = (_encode_text(key) + _encode_value(value) for key, value in keys.items())
     return struct.pack("<Q", len(keys)) + b"".join(pairs)
 
 
@@ -156,7 +168,7 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
     header = bytearray(MAGIC + struct.pack("<IQ", _VERSION, len(items)) + file.extras)
     for item in items:
         rank, code = len(item.shape), DTYPE_CODES[item.dtype]
-        header += _text(item.key[0])
+        header += _encode_text(item.key[0])
         header += struct.pack(f"<I{rank}QIQ", rank, *item.shape[::-1], code, offset)
         offset += item.nbytes + -item.nbytes % _ALIGNMENT
     yield bytes(header) + bytes(-len(header) % _ALIGNMENT)

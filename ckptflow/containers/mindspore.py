@@ -25,6 +25,7 @@ from ckptflow.tensors.recipes import Shape, Stored, dense_strides, remote_of
 PIECE_BYTES = 512 << 20  # protobuf cannot hold 2 GB in one message; MindSpore cuts here
 _ENTRY, _NAME, _TENSOR, _MAP = 0x0A, 0x0A, 0x12, 0x1A
 _DIMENSION, _DTYPE, _CONTENT = 0x08, 0x12, 0x1A
+_VARINT, _LENGTH_DELIMITED = 0, 2  # protobuf's wire types
 _TRAILER, _TRAILER_BYTES = b"crc_num", 17
 _DTYPE_NAMES = {dtype.mindspore: name for name, dtype in DTYPES.items() if dtype.mindspore}
 
@@ -33,12 +34,12 @@ def read(path: Place) -> dict[str, Stored]:
     pieces: dict[str, tuple[str, Shape, list[tuple[int, int]]]] = {}
     previous = None
     with damage_reported(path, "MindSpore checkpoint"), path.open() as file:
-        end = _trailer(file)[0]
-        for number, (key, length) in enumerate(_fields(file, 0, end)):
+        end = _read_trailer(file)[0]
+        for number, (key, length) in enumerate(_read_fields(file, 0, end)):
             limits.enforce(f"The number of tensors in {path}", number, limits.TENSORS)
             if key != _ENTRY:
                 raise MalformedError("it has an unknown field; an encrypted file looks like this")
-            name, dtype, shape, payload = _entry(file, length, path)
+            name, dtype, shape, payload = _read_entry(file, length, path)
             if name != previous:  # a name that comes back later replaces the earlier tensor
                 pieces[name] = (dtype, shape, [])
             elif pieces[name][:2] != (dtype, shape):
@@ -46,14 +47,19 @@ def read(path: Place) -> dict[str, Stored]:
             pieces[name][2].append(payload)
             previous = name
         return {
-            name: _joined(path, name, *found) for name, found in pieces.items() if found[0] != "str"
+            name: _join_pieces(path, name, *found)
+            for name, found in pieces.items()
+            if found[0] != "str"
         }
 
 
-def _entry(file: BinaryIO, length: int, path: Place) -> tuple[str, str, Shape, tuple[int, int]]:
+def _read_entry(
+    file: BinaryIO, length: int, path: Place
+) -> tuple[str, str, Shape, tuple[int, int]]:
+    """Return an entry's name, dtype and shape, and the offset and length of its payload."""
     name, dtype, payload = "", "", (0, 0)
     dimensions: list[int] = []
-    for key, size in _fields(file, file.tell(), length):
+    for key, size in _read_fields(file, file.tell(), length):
         if key == _NAME:
             name = file.read(min(size, 4096)).decode()
         elif key == _MAP:
@@ -61,44 +67,50 @@ def _entry(file: BinaryIO, length: int, path: Place) -> tuple[str, str, Shape, t
                 f"{path}: {name} is a hash-table parameter, which is not supported."
             )
         elif key == _TENSOR:
-            for inner, value in _fields(file, file.tell(), size):
-                if inner == _DIMENSION:
+            for tensor_key, value in _read_fields(file, file.tell(), size):
+                if tensor_key == _DIMENSION:
                     dimensions = [*checked_shape(dimensions), value]
-                elif inner == _DTYPE:
+                elif tensor_key == _DTYPE:
                     dtype = file.read(min(value, 64)).decode()
-                elif inner == _CONTENT:
+                elif tensor_key == _CONTENT:
                     payload = (file.tell(), value)
     return name, dtype, checked_shape([] if dimensions == [0] else dimensions), payload
 
 
-def _joined(path: Place, name: str, dtype: str, shape: Shape, at: list[tuple[int, int]]) -> Stored:
+def _join_pieces(
+    path: Place, name: str, dtype: str, shape: Shape, payloads: list[tuple[int, int]]
+) -> Stored:
+    """Return one recipe for a tensor's payloads, with the headers between them as gaps."""
     if dtype not in _DTYPE_NAMES:
         raise CkptflowError(
             f"{path}: {name} has the dtype {dtype!r}, which is not supported. "
             "If the weights are quantised, convert the unquantised model."
         )
-    gaps, position, end = [], at[0][0], at[0][0]
-    for offset, length in at:
+    gaps = []
+    start = payloads[0][0]
+    position = end = start  # ``position`` leaves out the gaps, and ``end`` includes them
+    for offset, length in payloads:
         if offset != end:
             gaps.append((position, offset - end))
         position, end = position + length, offset + length
     strides, remote = dense_strides(shape), remote_of(path)
     tensor = Stored(
-        _DTYPE_NAMES[dtype], shape, str(path), at[0][0], strides, tuple(gaps), None, remote
+        _DTYPE_NAMES[dtype], shape, str(path), start, strides, tuple(gaps), None, remote
     )
     if position - tensor.offset != tensor.nbytes:
         raise MalformedError(f"{name} has {position - tensor.offset} bytes for the shape {shape}")
     return tensor
 
 
-def _fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]]:
-    """Each field's key and number. Where the number is a length, the file is at the payload."""
+def _read_fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]]:
+    """Yield each protobuf field's key and varint. After a length, the file is at the payload."""
     end = start + length
     while start < end:
         file.seek(start)
         key, number = _read_varint(file), _read_varint(file)
-        start = file.tell() + (number if key & 7 == 2 else 0)
-        if start > end or key & 7 not in (0, 2):
+        wire_type = key & 7
+        start = file.tell() + (number if wire_type == _LENGTH_DELIMITED else 0)
+        if start > end or wire_type not in (_VARINT, _LENGTH_DELIMITED):
             raise MalformedError("a field is malformed or reaches past the end")
         yield key, number
 
@@ -106,7 +118,8 @@ def _fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]
 def _read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        if not (raw := file.read(1)):
+        raw = file.read(1)
+        if not raw:
             raise MalformedError("it ends inside a number")
         byte = raw[0]
         value |= (byte & 0x7F) << shift
@@ -115,8 +128,8 @@ def _read_varint(file: BinaryIO) -> int:
     raise MalformedError("a number is too long")
 
 
-def _trailer(file: BinaryIO) -> tuple[int, int | None]:
-    """Where the entries end, and the CRC that follows them if there is one."""
+def _read_trailer(file: BinaryIO) -> tuple[int, int | None]:
+    """Return the offset at which the entries end, and the CRC after them if there is one."""
     size = file.seek(0, io.SEEK_END)
     file.seek(max(size - _TRAILER_BYTES, 0))
     tail = file.read()
@@ -128,7 +141,7 @@ def _trailer(file: BinaryIO) -> tuple[int, int | None]:
 def check_crc(path: Place, tick: Tick) -> None:
     """Check the optional trailer. MindSpore itself does so only on request."""
     with path.open() as file:
-        end, expected = _trailer(file)
+        end, expected = _read_trailer(file)
         if expected is None:
             return
         file.seek(0)
@@ -140,7 +153,8 @@ def check_crc(path: Place, tick: Tick) -> None:
         raise CkptflowError(f"{path} does not match its own CRC. Download or copy it again.")
 
 
-def _head(key: int, number: int) -> bytes:
+def _encode_field(key: int, number: int) -> bytes:
+    """Encode a protobuf field's key and its varint, which is a value or a payload's length."""
     code = bytearray([key])
     while number >= 0x80:
         code.append(number & 0x7F | 0x80)
@@ -151,10 +165,20 @@ def _head(key: int, number: int) -> bytes:
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
     for index, item in enumerate(file.items):
         name, dtype = item.key[0].encode(), str(DTYPES[item.dtype].mindspore).encode()
-        dimensions = b"".join(_head(_DIMENSION, length) for length in item.shape)
+        dimensions = b"".join(_encode_field(_DIMENSION, length) for length in item.shape)
         for start in range(0, item.nbytes, PIECE_BYTES):
             length = min(PIECE_BYTES, item.nbytes - start)
-            tensor = dimensions + _head(_DTYPE, len(dtype)) + dtype + _head(_CONTENT, length)
-            entry = _head(_NAME, len(name)) + name + _head(_TENSOR, len(tensor) + length) + tensor
-            yield _head(_ENTRY, len(entry) + length) + entry
+            tensor = (
+                dimensions
+                + _encode_field(_DTYPE, len(dtype))
+                + dtype
+                + _encode_field(_CONTENT, length)
+            )
+            entry = (
+                _encode_field(_NAME, len(name))
+                + name
+                + _encode_field(_TENSOR, len(tensor) + length)
+                + tensor
+            )
+            yield _encode_field(_ENTRY, len(entry) + length) + entry
             yield Hole(index, length)

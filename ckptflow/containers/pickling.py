@@ -22,23 +22,27 @@ def dumps(value: Any) -> bytes:
 
 
 def pairs(mapping: Mapping[Any, Any]) -> bytes:
-    """A dict's keys and values, ready to be set among others."""
+    """Encode a dict's keys and values without the dict, so that they can be joined to others."""
     return b"".join(encode(key) + encode(value) for key, value in mapping.items())
 
 
 def dict_of(encoded_pairs: bytes) -> Raw:
+    """Return the instructions that build a dict from the result of ``pairs``."""
     return Raw(b"}(" + encoded_pairs + b"u" if encoded_pairs else b"}")
 
 
 def persistent(reference: Any) -> Raw:
+    """Return the instructions for a persistent id, which is how torch refers to a storage."""
     return Raw(encode(reference) + b"Q")
 
 
 def instance(name: str, state: Any) -> StandIn:
+    """Return a stand-in for an object of the named class, with this state."""
     return StandIn(name, (), state)
 
 
 def encode(value: Any) -> bytes:
+    """Return the pickle instructions for a value, without the protocol header and STOP."""
     match value:
         case str():
             raw = value.encode()

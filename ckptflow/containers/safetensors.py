@@ -40,13 +40,16 @@ def read_with_metadata(path: Place, start: int = 0) -> tuple[dict[str, Stored], 
     with damage_reported(path, "safetensors file"), path.open() as file:
         file.seek(start)
         length = int.from_bytes(file.read(8), "little")
-        if (end := start + 8 + length) > size:
+        end = start + 8 + length
+        if end > size:
             raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
-        header, metadata = _header(file.read(length))
+        header, metadata = _parse_header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
         remote = remote_of(path)
-        tensors = {key: _tensor(path, remote, end, key, e) for key, e in header.items()}
+        tensors = {
+            key: _parse_entry(path, remote, end, key, entry) for key, entry in header.items()
+        }
         for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
             if tensor.offset != end:
                 raise MalformedError("its tensors overlap or leave gaps")
@@ -56,30 +59,33 @@ def read_with_metadata(path: Place, start: int = 0) -> tuple[dict[str, Stored], 
         return tensors, metadata
 
 
-def _header(raw: bytes) -> tuple[dict[str, _Entry], Any]:
+def _parse_header(raw: bytes) -> tuple[dict[str, _Entry], Any]:
     try:
-        header = json.loads(raw.decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(raw.decode(), object_pairs_hook=_reject_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise MalformedError(f"its header is not JSON: {error}") from None
     metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
     return msgspec.convert(header, dict[str, _Entry]), metadata
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
         raise MalformedError("its header has a name twice")
     return mapping
 
 
-def _tensor(path: Place, remote: Remote | None, data_start: int, key: str, entry: _Entry) -> Stored:
-    key.encode()  # JSON can spell a lone surrogate, which nothing can print or store
+def _parse_entry(
+    path: Place, remote: Remote | None, data_start: int, key: str, entry: _Entry
+) -> Stored:
+    key.encode()  # raises on a lone surrogate, which is valid JSON but cannot be stored
     if entry.dtype not in _DTYPE_NAMES:
         raise CkptflowError(
             f"{path}: {key} has the dtype {entry.dtype}, which is not supported. "
             "If the weights are quantised, convert the unquantised model."
         )
-    shape, (start, stop) = checked_shape(entry.shape), whole_numbers(entry.data_offsets)
+    shape = checked_shape(entry.shape)
+    start, stop = whole_numbers(entry.data_offsets)
     dtype = _DTYPE_NAMES[entry.dtype]
     tensor = Stored(
         dtype, shape, str(path), data_start + start, dense_strides(shape), remote=remote

@@ -11,7 +11,7 @@ _BPE = 2
 
 
 def is_one(path: Place) -> bool:
-    """Llama 3's file of the same name is tiktoken's."""
+    """Return whether this is a SentencePiece model. Llama 3's tokenizer.model is tiktoken's."""
     return reject_placeholder(path).startswith(b"\x0a")
 
 
@@ -27,7 +27,7 @@ def read(path: Place) -> Any:
 
 
 def is_like_llamas(proto: Any) -> bool:
-    """BPE that falls back on bytes, and leaves the text as it is."""
+    """Return whether the model is BPE with byte fallback and no normalisation, as Llama's is."""
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-    plain = not normalizer.precompiled_charsmap and not normalizer.remove_extra_whitespaces
-    return bool(trainer.model_type == _BPE and trainer.byte_fallback and plain)
+    keeps_text = not normalizer.precompiled_charsmap and not normalizer.remove_extra_whitespaces
+    return bool(trainer.model_type == _BPE and trainer.byte_fallback and keeps_text)

@@ -1,4 +1,4 @@
-"""From the tree in a file to a flat ``name -> tensor`` mapping, as training code leaves it."""
+"""Turns the nested contents of a training checkpoint into a flat ``name -> tensor`` mapping."""
 
 import re
 from collections.abc import Iterable
@@ -16,18 +16,18 @@ _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", 
 _WRAPPERS |= {"_modules", "_parameters", "_buffers"}  # torch.save(model), without state_dict()
 SKIPPED_TENSORS = "Skipped the tensors of "  # the verdict repeats the notes that begin so
 _TRAINING_STATE = re.compile(r"optim|sched|rng|random|scaler|loops|callbacks|rerun|^args$")
-_TENSOR_MAKERS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
+_TENSOR_CONSTRUCTORS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """The entries of a dict, or the attributes of an object such as a TorchScript module."""
+    """Return a dict's entries or an object's attributes, as of a TorchScript module; else None."""
     if isinstance(node, StandIn):
         node = node.state[0] if isinstance(node.state, tuple) and node.state else node.state
     return node if isinstance(node, dict) else None
 
 
 def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
-    """Every tensor in nested dicts, under its joined keys."""
+    """Return every tensor in nested dicts and lists, named by its joined keys."""
     tensors: dict[str, Stored] = {}
     visited = 0
 
@@ -40,10 +40,11 @@ def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
                 f"or of {limits.NESTING} levels of nesting."
             )
         if isinstance(node, Stored):
-            if (name := separator.join(keys)) in tensors:
+            name = separator.join(keys)
+            if name in tensors:
                 raise CkptflowError(f"{path} holds {name} twice.")
             tensors[name] = node
-        elif isinstance(node, StandIn) and node.name.startswith(_TENSOR_MAKERS):
+        elif isinstance(node, StandIn) and node.name.startswith(_TENSOR_CONSTRUCTORS):
             raise CkptflowError(
                 f"{path}: {separator.join(keys)} is a quantised, sparse, sharded (FSDP) or other "
                 f"special tensor ({node.name}), which is not supported. "
@@ -69,54 +70,56 @@ def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
 
 
 def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
-    """The model's tensors in one file, out of whatever they were nested in."""
+    """Return the model's tensors in a file, descending into keys such as ``state_dict``."""
     tree = read_tree(path)
     for _ in range(limits.NESTING):
         entries = tree if isinstance(tree, dict) else {}
-        nest = next((key for key in NESTS if children(entries.get(key))), None)
-        if nest is None:
+        model_key = next((key for key in NESTS if children(entries.get(key))), None)
+        if model_key is None:
             break
-        if others := [key for key in entries if key != nest and isinstance(key, str)]:
-            notes.append(f"Took the weights under '{nest}', and passed over {some(others)}.")
+        others = [key for key in entries if key != model_key and isinstance(key, str)]
+        if others:
+            notes.append(f"Took the weights under '{model_key}', and skipped {some(others)}.")
             notes += skipped_tensors_note({key: entries[key] for key in others})
-        tree = entries[nest]
-    if not (tensors := flatten(tree, path)):
+        tree = entries[model_key]
+    tensors = flatten(tree, path)
+    if not tensors:
         raise CkptflowError(f"{path} holds no named tensors. Set source.path to a state dict.")
     return tensors
 
 
 def skipped_tensors_note(entries: dict[Any, Any]) -> list[str]:
-    """Name the entries beside a model's own that hold tensors and are no training state."""
+    """Return a note on the skipped entries that have tensors and are not training state."""
     return skipped_names_note(
         key for key, value in entries.items() if isinstance(key, str) and _holds_tensors(value)
     )
 
 
 def skipped_names_note(entries: Iterable[str]) -> list[str]:
-    """Do the same for entries that an index shows to hold tensors."""
+    """Return a note that names these skipped entries, except for training state."""
     names = [name for name in entries if not _TRAINING_STATE.search(name)]
     return [f"{SKIPPED_TENSORS}{some(names)} in the checkpoint."] if names else []
 
 
 def _holds_tensors(tree: Any) -> bool:
-    waiting, seen = [tree], set()
-    while waiting:
-        node = waiting.pop()
+    pending, seen = [tree], set()
+    while pending:
+        node = pending.pop()
         if isinstance(node, Stored) and node.size > 1:  # a lone number is a step or a loss
             return True
         if id(node) not in seen:
             seen.add(id(node))
-            waiting += node if isinstance(node, list | tuple) else (children(node) or {}).values()
+            pending += node if isinstance(node, list | tuple) else (children(node) or {}).values()
     return False
 
 
 def unwrapped(
     tensors: dict[str, Stored] | dict[str, Tensor], where: Place, known_names: bool = True
 ) -> dict[str, Tensor]:
-    """Keys without what DDP, torch.compile, FSDP and activation checkpointing put in them.
+    """Remove what DDP, torch.compile, FSDP and activation checkpointing add to the keys.
 
-    A model of no known family may really have a part called ``module``; there it goes only when
-    every key begins with it.
+    An unsupported architecture (``known_names=False``) may really have a submodule called
+    ``module``, so there it is removed only when every key begins with it.
     """
     names = [[part for part in key.split(".") if part not in _WRAPPERS] for key in tensors]
     if known_names:
@@ -125,7 +128,8 @@ def unwrapped(
         names = [name[1:] for name in names]
     result: dict[str, Tensor] = {}
     for parts, (key, tensor) in zip(names, tensors.items(), strict=True):
-        if (name := ".".join(parts)) in result:
+        name = ".".join(parts)
+        if name in result:
             raise CkptflowError(f"{where} holds {name} twice, once as {key}. Remove one of them.")
         result[name] = tensor
     return result

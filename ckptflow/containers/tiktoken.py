@@ -15,7 +15,7 @@ SPLIT = (
 )
 # Llama 3's 256 special tokens follow the file's last rank, and are not in the file.
 SPECIAL_COUNT = 256
-_NAMED = {
+_SPECIAL_TOKEN_NAMES = {
     0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id",
     7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag",
 }  # fmt: skip
@@ -38,40 +38,49 @@ def read_ranks(path: Place) -> dict[bytes, int]:
 
 
 def token_ids(ranks: int) -> dict[str, Any]:
-    """Instruct models stop at the end of a message or a turn; base models never emit those."""
+    """Return Llama 3's BOS and EOS ids, given the number of tokens in the file.
+
+    Instruct models stop at the end of a message or a turn; base models never emit those.
+    """
     return {"bos_token_id": ranks, "eos_token_id": [ranks + 1, ranks + 8, ranks + 9]}
 
 
 def as_json(path: Place) -> bytes:
-    """The same BPE as a tokenizer.json. transformers' converter would bring torch into memory."""
+    """Convert the file to a tokenizer.json. transformers' converter would import torch."""
     ranks = read_ranks(path)
+    # GPT-2's byte-level alphabet: printable bytes stand for themselves, and the rest move past 255.
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]
     alphabet = {byte: 256 + number for number, byte in enumerate(hidden)}
 
-    def spelt(token: bytes) -> str:
+    def encode_token(token: bytes) -> str:
         return token.decode("latin-1").translate(alphabet)
 
     merges = []
     for token in sorted(ranks, key=ranks.__getitem__):
         halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
-        known = sorted((ranks[a], ranks[b], a, b) for a, b in halves if a in ranks and b in ranks)
-        merges += [f"{spelt(left)} {spelt(right)}" for _, _, left, right in known]
+        candidates = sorted(
+            (ranks[a], ranks[b], a, b) for a, b in halves if a in ranks and b in ranks
+        )
+        merges += [
+            f"{encode_token(left)} {encode_token(right)}" for _, _, left, right in candidates
+        ]
     reserved = (f"reserved_special_token_{number}" for number in range(SPECIAL_COUNT))
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    special = [
-        {"id": len(ranks) + n, "content": f"<|{_NAMED.get(n) or next(reserved)}|>", "special": True}
-        | plain
-        for n in range(SPECIAL_COUNT)
-    ]
+    flags_off = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = []
+    for number in range(SPECIAL_COUNT):
+        name = _SPECIAL_TOKEN_NAMES.get(number) or next(reserved)
+        special.append(
+            {"id": len(ranks) + number, "content": f"<|{name}|>", "special": True} | flags_off
+        )
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     byte_level["use_regex"] = False
     split = {"type": "Split", "pattern": {"Regex": SPLIT}, "behavior": "Isolated", "invert": False}
 
-    def after_bos(sequence: str, kind: int) -> list[dict[str, Any]]:
+    def template_with_bos(sequence: str, type_id: int) -> list[dict[str, Any]]:
         return [
-            {"SpecialToken": {"id": _BOS, "type_id": kind}},
-            {"Sequence": {"id": sequence, "type_id": kind}},
+            {"SpecialToken": {"id": _BOS, "type_id": type_id}},
+            {"Sequence": {"id": sequence, "type_id": type_id}},
         ]
 
     tokenizer = {
@@ -81,15 +90,15 @@ def as_json(path: Place) -> bytes:
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": after_bos("A", 0),
-            "pair": after_bos("A", 0) + after_bos("B", 1),
+            "single": template_with_bos("A", 0),
+            "pair": template_with_bos("A", 0) + template_with_bos("B", 1),
             "special_tokens": {_BOS: {"id": _BOS, "ids": [len(ranks)], "tokens": [_BOS]}},
         },
         "decoder": byte_level,
         "model": {
             "type": "BPE",
             "ignore_merges": True,
-            "vocab": {spelt(token): rank for token, rank in ranks.items()},
+            "vocab": {encode_token(token): rank for token, rank in ranks.items()},
             "merges": merges,
         },
     }

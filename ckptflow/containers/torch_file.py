@@ -33,10 +33,13 @@ _UNTYPED = "torch.storage.UntypedStorage"
 _STORAGE_DTYPES = {_UNTYPED: "uint8"} | {
     f"torch.{dtype.torch_storage}": name for name, dtype in DTYPES.items() if dtype.torch_storage
 }
-_TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
-_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
-_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_REBUILD_TENSOR = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
+_REBUILD_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_REBUILD_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+_REBUILD_PARAMETER = (
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+)
 
 
 class _Storage(NamedTuple):
@@ -46,7 +49,7 @@ class _Storage(NamedTuple):
 
 
 class _Reference(NamedTuple):
-    """What a pickle says of a storage."""
+    """A pickle's description of a storage."""
 
     kind: str
     key: str
@@ -61,24 +64,28 @@ def read(path: Place) -> Any:
 
 
 def saved_as(path: Place) -> str:
-    """The name of a zip's top folder: the file's first name, less its suffix, or ``archive``."""
+    """Return a zip's top folder: the stem of the name that it was saved under, or ``archive``."""
     with path.open() as file:
         head = file.read(512)
-    return head[30:].partition(b"/")[0].decode(errors="replace") if head[:2] == b"PK" else ""
+    if not head.startswith(b"PK"):
+        return ""
+    first_member = head[30:]  # its name follows the fixed part of the local header
+    return first_member.partition(b"/")[0].decode(errors="replace")
 
 
 def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
+    """Return the value in the torch zip at this byte range, with recipes for its tensors."""
     archive = Archive(file, path, start, length)
     if "data.pkl" not in archive:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
-    storage = partial(_storage, lambda key: archive.place(f"data/{key}"))
-    return unpickle(archive.read("data.pkl"), 0, storage, partial(_rebuild, path))[0]
+    load_storage = partial(_load_storage, lambda key: archive.locate(f"data/{key}"))
+    return unpickle(archive.read("data.pkl"), 0, load_storage, partial(_rebuild, path))[0]
 
 
 def _read_legacy(file: BinaryIO, path: Place) -> Any:
-    """Nothing says where its pickles end, so ever more is read until they do."""
+    """Read the pre-zip format. Nothing says where its pickles end, so try ever longer prefixes."""
     for length in (1 << 20, 1 << 24):
         if length < min(path.size(), limits.HEADER_BYTES):
             with suppress(MalformedError):
@@ -87,11 +94,14 @@ def _read_legacy(file: BinaryIO, path: Place) -> Any:
 
 
 def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
-    """Five pickles, then each storage behind its length. Offsets need a first pass for sizes."""
+    """Parse the pre-zip format: five pickles, then each storage preceded by its length.
+
+    The main pickle is read twice, because the storages' offsets depend on all their sizes.
+    """
     references: dict[str, _Reference] = {}
 
-    def note(persistent_id: Any) -> StandIn:
-        reference = _reference(persistent_id)
+    def record_reference(persistent_id: Any) -> StandIn:
+        reference = _parse_reference(persistent_id)
         if reference.kind not in _STORAGE_DTYPES:
             raise CkptflowError(f"{path} holds a {reference.kind}, which is not supported.")
         references[reference.key] = reference
@@ -100,42 +110,44 @@ def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
     size = path.size()
     file.seek(0)
     data = file.read(length)
-    magic, at = unpickle(data)
+    magic, position = unpickle(data)
     if magic != _LEGACY_MAGIC:
         raise CkptflowError(
             f"{path} is a plain pickle, not a file that torch.save wrote. "
             "Save its state dict with torch.save."
         )
-    system, body = unpickle(data, unpickle(data, at)[1])
-    if not isinstance(system, dict) or "little_endian" not in system:
-        raise MalformedError("it does not state its byte order")
-    if not system["little_endian"]:
+    _protocol_version, position = unpickle(data, position)
+    system_info, main_start = unpickle(data, position)
+    if not isinstance(system_info, dict) or "little_endian" not in system_info:
+        raise MalformedError("it does not record its byte order")
+    if not system_info["little_endian"]:
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
-    keys, at = unpickle(data, unpickle(data, body, note)[1])
+    _, position = unpickle(data, main_start, record_reference)
+    keys, position = unpickle(data, position)
     if sorted(msgspec.convert(keys, list[str])) != sorted(references):
         raise MalformedError("its list of storages is not that of its tensors")
-    extents = _legacy_extents(file, at, size, [references[key] for key in keys])
-    storage = partial(_storage, lambda key: (extents[key], remote_of(path)))
-    return unpickle(data, body, storage, partial(_rebuild, path))[0]
+    extents = _legacy_extents(file, position, size, [references[key] for key in keys])
+    load_storage = partial(_load_storage, lambda key: (extents[key], remote_of(path)))
+    return unpickle(data, main_start, load_storage, partial(_rebuild, path))[0]
 
 
 def _legacy_extents(
-    file: BinaryIO, at: int, size: int, storages: list[_Reference]
+    file: BinaryIO, position: int, size: int, storages: list[_Reference]
 ) -> dict[str, Extent]:
     extents = {}
     for kind, key, elements in storages:
         nbytes = elements * ITEM_SIZE[_STORAGE_DTYPES[kind]]
-        if at + 8 + nbytes > size:
+        if position + 8 + nbytes > size:
             raise MalformedError(f"storage {key} reaches past its {size:,} bytes")
-        file.seek(at)
+        file.seek(position)
         if int.from_bytes(file.read(8), "little") != elements:
             raise MalformedError(f"storage {key} is not where its header says")
-        extents[key] = Extent(at + 8, nbytes)
-        at += 8 + nbytes
+        extents[key] = Extent(position + 8, nbytes)
+        position += 8 + nbytes
     return extents
 
 
-def _reference(persistent_id: Any) -> _Reference:
+def _parse_reference(persistent_id: Any) -> _Reference:
     match persistent_id:
         case ("storage", StandIn(name=kind), str(key), _, elements, *view):
             if any(view):  # before torch 0.4, a storage could be a slice of another
@@ -144,50 +156,59 @@ def _reference(persistent_id: Any) -> _Reference:
     raise MalformedError("it refers to something that is no storage")
 
 
-def _storage(
-    place_of: Callable[[str], tuple[Extent, Remote | None]], persistent_id: Any
+def _load_storage(
+    locate: Callable[[str], tuple[Extent, Remote | None]], persistent_id: Any
 ) -> _Storage | StandIn:
-    kind, key, _ = _reference(persistent_id)
+    kind, key, _ = _parse_reference(persistent_id)
     if kind not in _STORAGE_DTYPES:
         return StandIn(kind)
-    return _Storage(_STORAGE_DTYPES[kind], *place_of(key))
+    return _Storage(_STORAGE_DTYPES[kind], *locate(key))
 
 
 def _rebuild(path: Place, record: StandIn) -> Any:
-    """A tensor becomes a recipe. Any other call stays an inert record."""
+    """Return a recipe if the pickled call rebuilds a tensor, and otherwise the inert record."""
     match record.args:
-        case (tensor, *_) if record.name in _PARAMETERS:
+        case (tensor, *_) if record.name in _REBUILD_PARAMETER:
             return tensor
-        case (StandIn(name=maker), _, tuple(args), *_) if record.name == _WITH_ATTRIBUTES:
-            if maker in (_WITH_ATTRIBUTES, _SUBCLASS):  # a DTensor's data is among its attributes
+        case (StandIn(name=constructor), _, tuple(args), *_) if (
+            record.name == _REBUILD_WITH_ATTRIBUTES
+        ):
+            if constructor in (
+                _REBUILD_WITH_ATTRIBUTES,
+                _REBUILD_SUBCLASS,
+            ):  # a DTensor's data is among its attributes
                 return record
-            return _rebuild(path, StandIn(maker, args))
-        case (_Storage() as storage, first, shape, strides, *rest) if record.name in _TENSORS:
+            return _rebuild(path, StandIn(constructor, args))
+        case (_Storage() as storage, storage_offset, shape, strides, *rest) if (
+            record.name in _REBUILD_TENSOR
+        ):
             dtype, flags = storage.dtype, rest[2:]
             if record.name.endswith("v3"):  # the dtype comes before the flags
                 if not flags or not isinstance(flags[0], StandIn):
                     raise MalformedError("a tensor has no dtype")
                 dtype = flags.pop(0).name.removeprefix("torch.")
             if dtype in DTYPES and not any(flags):  # a pending negation or conjugation
-                return _view(path, storage, dtype, first, shape, strides)
+                return _view_storage(path, storage, dtype, storage_offset, shape, strides)
     return record
 
 
-def _view(
-    path: Place, storage: _Storage, dtype: str, first: Any, shape: Any, strides: Any
+def _view_storage(
+    path: Place, storage: _Storage, dtype: str, storage_offset: Any, shape: Any, strides: Any
 ) -> Stored:
-    extent, skipped, item = storage.extent, whole_numbers([first])[0], ITEM_SIZE[dtype]
+    """Return the recipe for a strided view of a storage, and require that it stays inside."""
+    extent, item_size = storage.extent, ITEM_SIZE[dtype]
+    (skipped,) = whole_numbers([storage_offset])
     tensor = Stored(
         dtype,
         checked_shape(shape),
         str(path),
-        extent.offset + skipped * item,
+        extent.offset + skipped * item_size,
         whole_numbers(strides),
         checksummed=extent if extent.crc else None,
         remote=storage.remote,
     )
     if len(strides) != len(shape) or (
-        tensor.size and (skipped + tensor.span) * item > extent.length
+        tensor.size and (skipped + tensor.span) * item_size > extent.length
     ):
         raise MalformedError(f"a tensor of shape {tensor.shape} reaches outside its storage")
     if tensor.nbytes > extent.length:  # with a stride of 0, a few bytes can pose as terabytes
@@ -198,20 +219,24 @@ def _view(
 
 
 def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
-    typed = DTYPES[item.dtype].torch_storage
-    kind, length = (f"torch.{typed}", math.prod(item.shape)) if typed else (_UNTYPED, item.nbytes)
+    """Return the instructions that rebuild a contiguous tensor from the storage with this key."""
+    storage_class = DTYPES[item.dtype].torch_storage
+    if storage_class:
+        kind, length = f"torch.{storage_class}", math.prod(item.shape)
+    else:
+        kind, length = _UNTYPED, item.nbytes
     storage = pickling.persistent(("storage", StandIn(kind), str(storage_key), "cpu", length))
     hooks = StandIn("collections.OrderedDict", ())
     args = (storage, 0, item.shape, dense_strides(item.shape), False, hooks)
-    if typed:
-        return pickling.Raw(pickling.encode(StandIn(_TENSORS[1], args)))
-    return pickling.Raw(
-        pickling.encode(StandIn(_TENSORS[2], (*args, StandIn(f"torch.{item.dtype}"))))
-    )
+    if storage_class:
+        call = StandIn("torch._utils._rebuild_tensor_v2", args)
+    else:
+        call = StandIn("torch._utils._rebuild_tensor_v3", (*args, StandIn(f"torch.{item.dtype}")))
+    return pickling.Raw(pickling.encode(call))
 
 
 def archive(value: Any, storages: Sequence[tuple[Hole, int]] = ()) -> Frame:
-    """The zip that holds a value, with a hole and its CRC for each storage."""
+    """Return the frame of the zip that stores a value, given a hole and a CRC for each storage."""
 
     def members() -> Iterator[Member]:
         yield Member("archive/data.pkl", pickling.dumps(value))
@@ -224,14 +249,15 @@ def archive(value: Any, storages: Sequence[tuple[Hole, int]] = ()) -> Frame:
 
 
 def saved(value: Any) -> bytes:
-    """``torch.save`` of a value with no tensors in it."""
+    """Return the bytes of a torch file that stores a value with no tensors in it."""
     return b"".join(piece for piece in archive(value) if isinstance(piece, bytes))
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
     tree: dict[str, Any] = {}
-    leaves = [(item.key, pickled_tensor(item, i)) for i, item in enumerate(file.items)]
-    for key, leaf in (*leaves, *((key, None) for key in file.nones)):
+    tensors = [(item.key, pickled_tensor(item, i)) for i, item in enumerate(file.items)]
+    nones = [(key, None) for key in file.nones]
+    for key, leaf in (*tensors, *nones):
         branch = tree
         for name in key[:-1]:
             branch = branch.setdefault(name, {})

@@ -40,7 +40,7 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     **{op: (width, bytes) for op, width in {ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8}.items()},
     0x8A: (1, lambda raw: int.from_bytes(raw, "little", signed=True)),
 }
-_LONG_RECALL = re.compile(rb"j(?=(...[\0-\3]))", re.DOTALL)  # a slot is below PICKLE_STEPS
+_LONG_BINGET = re.compile(rb"j(?=(...[\0-\3]))", re.DOTALL)  # a slot is below PICKLE_STEPS
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 _SCALARS = (str, int, float, bytes, type(None), StandIn)
 
@@ -52,14 +52,15 @@ def unpickle(
     rebuild: Callable[[StandIn], Any] = lambda record: record,
     built: Callable[[StandIn], None] = lambda record: None,
 ) -> tuple[Any, int]:
-    """The value of the pickle at ``start``, and where it ends.
+    """Return the value of the pickle at ``start``, and the offset at which it ends.
 
-    ``rebuild`` sees each would-be call, and may return a value to stand for it. ``built`` sees each
-    object once it has its state, and may cut that down.
+    ``persistent`` resolves each persistent id. ``rebuild`` is given each call that the pickle asks
+    for, and may return a value in its place. ``built`` is given each object once it has its state,
+    and may reduce that state.
     """
     try:
         return _interpret(data, start, persistent, rebuild, built)
-    except (IndexError, struct.error):  # of the data or of the stack
+    except (IndexError, struct.error):  # past the end of the data, or of the stack
         raise MalformedError("its pickle ends early, or uses a value that it lacks") from None
 
 
@@ -71,147 +72,149 @@ def _interpret(
     built: Callable[[StandIn], None],
 ) -> tuple[Any, int]:
     stack: list[Any] = []
-    outer: list[list[Any]] = []
+    outer_stacks: list[list[Any]] = []
     memo: dict[int, Any] = {}
-    # A pickle stores every value for recall, and recalls few. Keeping all would take gigabytes.
-    recalled, stored = _recalled_slots(data, start), 0
-    at = start
+    # A pickle memoises every value, and fetches few again. Keeping all would take gigabytes.
+    fetched_slots, memo_size = _find_fetched_slots(data, start), 0
+    position = start
     for _ in range(limits.PICKLE_STEPS):
-        op = data[at]
-        at += 1
-        if op in b"hjqr":
+        op = data[position]
+        position += 1
+        if op in b"hjqr":  # BINGET, LONG_BINGET, BINPUT, LONG_BINPUT
             width = 1 if op in b"hq" else 4
-            slot = int.from_bytes(data[at : at + width], "little")
-            at += width
+            slot = int.from_bytes(data[position : position + width], "little")
+            position += width
             if op in b"qr":
-                stored += 1
-                if slot in recalled:
+                memo_size += 1
+                if slot in fetched_slots:
                     memo[slot] = stack[-1]
             elif slot in memo:
                 stack.append(memo[slot])
             else:
                 raise MalformedError("its pickle recalls a value that it never stored")
-        elif op == 0x94:
-            if stored in recalled:
-                memo[stored] = stack[-1]
-            stored += 1
+        elif op == 0x94:  # MEMOIZE
+            if memo_size in fetched_slots:
+                memo[memo_size] = stack[-1]
+            memo_size += 1
         elif op in _NUMBERS:
-            stack.append(_NUMBERS[op].unpack_from(data, at)[0])
-            at += _NUMBERS[op].size
+            stack.append(_NUMBERS[op].unpack_from(data, position)[0])
+            position += _NUMBERS[op].size
         elif op in _SIZED:
-            width, meaning = _SIZED[op]
-            end = at + width + int.from_bytes(data[at : at + width], "little")
+            width, decode = _SIZED[op]
+            end = position + width + int.from_bytes(data[position : position + width], "little")
             if end > len(data):
                 raise MalformedError("its pickle ends inside a value")
-            stack.append(meaning(data[at + width : end]))
-            at = end
+            stack.append(decode(data[position + width : end]))
+            position = end
         elif op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
-        elif op in b"(":
-            if len(outer) == limits.PICKLE_NESTING:
+        elif op in b"(":  # MARK
+            if len(outer_stacks) == limits.PICKLE_NESTING:
                 raise MalformedError(
-                    f"its pickle is nested above the limit of {len(outer):,} levels"
+                    f"its pickle is nested above the limit of {len(outer_stacks):,} levels"
                 )
-            outer.append(stack)
+            outer_stacks.append(stack)
             stack = []
-        elif op in b"tuel1\x90\x91":
-            marked, stack = stack, outer.pop()
-            _close_mark(op, marked, stack)
-        elif op in b"R\x81\x92":
+        elif op in b"tuel1\x90\x91":  # those that consume everything since the last MARK
+            marked, stack = stack, outer_stacks.pop()
+            _apply_marked(op, marked, stack)
+        elif op in b"R\x81\x92":  # REDUCE, NEWOBJ, NEWOBJ_EX
             if op == 0x92:
                 stack.pop()  # keyword arguments
             args, function = stack.pop(), stack.pop()
             if not isinstance(args, tuple) or not isinstance(function, StandIn):
                 raise MalformedError("its pickle has a malformed call")
             call = StandIn(function.name, args)
-            stack.append(_dict_from(args) if call.name in _DICTS else rebuild(call))
-        elif op in b"b":
+            stack.append(_build_dict(args) if call.name in _DICTS else rebuild(call))
+        elif op in b"b":  # BUILD
             state = stack.pop()
             if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
                 stack[-1].state = state
                 built(stack[-1])
-        elif op in b"Q":
+        elif op in b"Q":  # BINPERSID
             stack.append(persistent(stack.pop()))
-        elif op in b"c":
-            end = data.find(b"\n", data.find(b"\n", at) + 1)
-            if not at < end < at + 1024:
+        elif op in b"c":  # GLOBAL
+            end = data.find(b"\n", data.find(b"\n", position) + 1)
+            if not position < end < position + 1024:
                 raise MalformedError("its pickle has a malformed class name")
-            stack.append(StandIn(data[at:end].decode().replace("\n", ".")))
-            at = end + 1
-        elif op in b"\x80\x95":
-            at += 1 if op == 0x80 else 8  # protocol and frame length
-        elif op in b".":
-            return stack.pop(), at
+            stack.append(StandIn(data[position:end].decode().replace("\n", ".")))
+            position = end + 1
+        elif op in b"\x80\x95":  # PROTO, FRAME
+            position += 1 if op == 0x80 else 8  # protocol and frame length
+        elif op in b".":  # STOP
+            return stack.pop(), position
         else:
-            _rearrange(op, stack)
+            _apply_stack_opcode(op, stack)
     raise MalformedError(f"its pickle is above the limit of {limits.PICKLE_STEPS:,} instructions")
 
 
-def _recalled_slots(data: bytes, start: int) -> set[int]:
-    """Each slot that the bytes could be asking for, whether or not they are an instruction."""
-    slots = {int.from_bytes(match[1], "little") for match in _LONG_RECALL.finditer(data, start)}
+def _find_fetched_slots(data: bytes, start: int) -> set[int]:
+    """Return every memo slot that the pickle might fetch. Data that looks like a fetch counts."""
+    slots = {int.from_bytes(match[1], "little") for match in _LONG_BINGET.finditer(data, start)}
     return slots.union(range(256))
 
 
-def _dict_from(args: tuple[Any, ...]) -> dict[Any, Any]:
-    """Python 2 passed an OrderedDict its pairs; Python 3 sets them afterwards."""
-    made: dict[Any, Any] = {}
+def _build_dict(args: tuple[Any, ...]) -> dict[Any, Any]:
+    """Build a dict from a call's arguments: Python 2 passed the pairs, Python 3 sets them later."""
+    result: dict[Any, Any] = {}
     pairs = args[0] if args and isinstance(args[0], list) else []
     while pairs:  # used up, so that one list cannot fill many dicts
         pair = pairs.pop()
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise MalformedError("its pickle has a malformed dict")
-        _set_items(made, list(pair))
-    return dict(reversed(made.items()))
+        _set_items(result, list(pair))
+    return dict(reversed(result.items()))
 
 
-def _close_mark(op: int, marked: list[Any], stack: list[Any]) -> None:
-    if op in b"t\x91":
+def _apply_marked(op: int, marked: list[Any], stack: list[Any]) -> None:
+    """Apply an opcode to the values that were pushed since the last MARK."""
+    if op in b"t\x91":  # TUPLE, FROZENSET
         stack.append(tuple(marked))
-    elif op in b"l":
+    elif op in b"l":  # LIST
         stack.append(marked)
-    elif op in b"u":
+    elif op in b"u":  # SETITEMS
         _set_items(stack[-1], marked)
-    elif op in b"e\x90" and not isinstance(stack[-1], StandIn):
+    elif op in b"e\x90" and not isinstance(stack[-1], StandIn):  # APPENDS, ADDITEMS
         if not isinstance(stack[-1], list):
             raise MalformedError("its pickle appends to something that is no list")
         stack[-1].extend(marked)
 
 
-def _rearrange(op: int, stack: list[Any]) -> None:
-    if op in b"\x85\x86\x87":
+def _apply_stack_opcode(op: int, stack: list[Any]) -> None:
+    if op in b"\x85\x86\x87":  # TUPLE1, TUPLE2, TUPLE3
         stack.append(tuple(reversed([stack.pop() for _ in range(op - 0x84)])))
-    elif op in b"}":
+    elif op in b"}":  # EMPTY_DICT
         stack.append({})
-    elif op in b"]\x8f":  # a set becomes a list, so that nothing needs hashing
+    elif op in b"]\x8f":  # EMPTY_LIST, EMPTY_SET; a set becomes a list, to avoid hashing
         stack.append([])
-    elif op in b"s":
+    elif op in b"s":  # SETITEM
         value, key = stack.pop(), stack.pop()
         _set_items(stack[-1], [key, value])
-    elif op in b"a":
-        _close_mark(ord("e"), [stack.pop()], stack)
-    elif op == 0x93:
+    elif op in b"a":  # APPEND
+        _apply_marked(ord("e"), [stack.pop()], stack)
+    elif op == 0x93:  # STACK_GLOBAL
         name, module = stack.pop(), stack.pop()
         if not isinstance(name, str) or not isinstance(module, str) or len(name + module) > 1024:
             raise MalformedError("its pickle has a malformed class name")
         stack.append(StandIn(f"{module}.{name}"))
-    elif op in b"0":
+    elif op in b"0":  # POP
         stack.pop()
-    elif op in b"2":
+    elif op in b"2":  # DUP
         stack.append(stack[-1])
     else:
         raise MalformedError(f"its pickle has the unknown instruction {op:#04x}")
 
 
-def _set_items(target: Any, flat: list[Any]) -> None:
+def _set_items(target: Any, keys_and_values: list[Any]) -> None:
+    """Set alternating keys and values on a dict, or on the stand-in for a subclass of dict."""
     if isinstance(target, StandIn):  # a subclass of dict
         target.state = target.state if isinstance(target.state, dict) else {}
         target = target.state
-    if not isinstance(target, dict) or len(flat) % 2:
+    if not isinstance(target, dict) or len(keys_and_values) % 2:
         raise MalformedError("its pickle has a malformed dict")
-    for key, value in zip(flat[::2], flat[1::2], strict=True):
+    for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
         # Hashing nested tuples can take exponential time or the whole stack.
-        flat_key = isinstance(key, _SCALARS) or (
+        is_simple_key = isinstance(key, _SCALARS) or (
             isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
         )
-        target[key if flat_key else StandIn("key", (key,))] = value
+        target[key if is_simple_key else StandIn("key", (key,))] = value

@@ -1,4 +1,4 @@
-"""Frames an uncompressed zip around holes. ``zipfile`` can only write members one after another."""
+"""Lays out an uncompressed zip with holes. ``zipfile`` can only write members one after another."""
 
 import struct
 import zlib
@@ -9,6 +9,7 @@ from ckptflow.containers.base import Crc, Frame, Hole, length_of
 
 ZIP64_FROM = 0xFFFFFFFF
 _ALIGNMENT = 64  # what torch.save gives, and mmap=True relies on
+_LOCAL_HEADER_BYTES = 30
 _FIRST_DAY = 0x21  # 1980-01-01, so that no clock reaches the file
 
 
@@ -27,19 +28,24 @@ def frame(members: Iterable[Member]) -> Frame:
             crc: bytes = Crc(member.content.item, member.crc)
         else:
             crc = struct.pack("<I", zlib.crc32(member.content))
-        wide = max(size, position) >= ZIP64_FROM
-        short_size, short_position = (0xFFFFFFFF,) * 2 if wide else (size, position)
-        version = 45 if wide else 20
+        is_zip64 = max(size, position) >= ZIP64_FROM
+        short_size = 0xFFFFFFFF if is_zip64 else size
+        short_position = 0xFFFFFFFF if is_zip64 else position
+        version = 45 if is_zip64 else 20
         before_crc = struct.pack("<5H", version, 0, 0, 0, _FIRST_DAY)
         after_crc = struct.pack("<2IH", short_size, short_size, len(name))
-        extra = struct.pack("<2H2Q", 1, 16, size, size) if wide else b""
-        filler = -(position + 30 + len(name) + len(extra) + 4) % _ALIGNMENT
-        extra += b"FB" + struct.pack("<H", filler) + b"Z" * filler
+        # The local header, padded so that the content is aligned.
+        extra = struct.pack("<2H2Q", 1, 16, size, size) if is_zip64 else b""
+        padding = -(position + _LOCAL_HEADER_BYTES + len(name) + len(extra) + 4) % _ALIGNMENT
+        extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
         yield from (b"PK\3\4" + before_crc, crc)
         yield after_crc + struct.pack("<H", len(extra)) + name + extra
         yield member.content
-        count, start, position = count + 1, position, position + 30 + len(name) + len(extra) + size
-        extra = struct.pack("<2H3Q", 1, 24, size, size, start) if wide else b""
+        count += 1
+        header_offset = position
+        position += _LOCAL_HEADER_BYTES + len(name) + len(extra) + size
+        # The member's entry in the central directory.
+        extra = struct.pack("<2H3Q", 1, 24, size, size, header_offset) if is_zip64 else b""
         ending = struct.pack("<4H2I", len(extra), 0, 0, 0, 0, short_position)
         directory += [b"PK\1\2" + struct.pack("<H", version) + before_crc, crc]
         directory.append(after_crc + ending + name + extra)
@@ -48,6 +54,7 @@ def frame(members: Iterable[Member]) -> Frame:
 
 
 def _end_records(count: int, size: int, start: int) -> bytes:
+    """Return the records that end a zip, given its directory's entry count, size and offset."""
     if count < 0xFFFF and start + size < ZIP64_FROM:
         return b"PK\5\6" + struct.pack("<4H2IH", 0, 0, count, count, size, start, 0)
     return (

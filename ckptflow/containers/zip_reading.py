@@ -15,41 +15,44 @@ from ckptflow.tensors.recipes import Extent, Remote, remote_of
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")  # signature, lengths of the name and of the extra field
 _UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8
-_ALIGNMENT, _LONGEST_EXTRA = 64, 128
+_ALIGNMENT, _MAX_EXTRA_BYTES = 64, 128
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file: a distributed checkpoint keeps many zips in one."""
+    """A byte range of a file, as a file: a distributed checkpoint keeps many zips in one."""
 
     def __init__(self, file: BinaryIO, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._at = file, start, length, 0
+        self._file, self._start, self._length, self._position = file, start, length, 0
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._length)[whence], 0)
-        return self._at
+        self._position = max(offset + (0, self._position, self._length)[whence], 0)
+        return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(self._length - self._at, 0)
-        size = left if size is None or size < 0 else min(size, left)
+        remaining = max(self._length - self._position, 0)
+        size = remaining if size is None or size < 0 else min(size, remaining)
         if size > limits.HEADER_BYTES:
             raise MalformedError(f"a header is above the limit of {limits.HEADER_BYTES:,} bytes")
         if not size:
             return b""
-        self._file.seek(self._start + self._at)
-        self._at += size
+        self._file.seek(self._start + self._position)
+        self._position += size
         return self._file.read(size)
 
 
-def _name_of(info: zipfile.ZipInfo) -> bytes:
+def _encoded_name(info: zipfile.ZipInfo) -> bytes:
     return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
 
 
-def _header_marks(info: zipfile.ZipInfo, offset: int) -> tuple[Extent, ...]:
-    """What the local header holds if the content is at that offset: its start, and its lengths."""
-    name, length = _name_of(info), offset - info.header_offset
+def _predict_header(info: zipfile.ZipInfo, offset: int) -> tuple[Extent, ...]:
+    """Return the CRCs of the local header that a member has if its content is at this offset.
+
+    They cover the signature, and the two lengths with the name. Offsets count from the content.
+    """
+    name, length = _encoded_name(info), offset - info.header_offset
     ending = struct.pack("<2H", len(name), length - _LOCAL_HEADER.size - len(name)) + name
     return (
         Extent(-length, 4, zlib.crc32(b"PK\3\4")),
@@ -58,7 +61,7 @@ def _header_marks(info: zipfile.ZipInfo, offset: int) -> tuple[Extent, ...]:
 
 
 class Archive:
-    """Members go by their names below the zip's one top folder."""
+    """A torch zip. Members are named without the zip's single top folder."""
 
     def __init__(self, file: BinaryIO, path: Place, start: int, length: int) -> None:
         self._path, self._start, self._length = path, start, length
@@ -73,36 +76,42 @@ class Archive:
             raise MalformedError("its first member is not at its start")
         self._members = {info.filename.partition("/")[2]: info for info in listed}
         self._remote = remote_of(path)
-        self._ends: dict[int, int] = {}  # of each member, by its start, if headers are predicted
+        self._member_ends: dict[int, int] = {}  # by their starts, if headers are predicted
         if self._remote and length == path.size():
             starts = sorted(info.header_offset for info in listed)
-            self._ends = dict(itertools.pairwise([*starts, min(directory.start_dir, length)]))
+            self._member_ends = dict(
+                itertools.pairwise([*starts, min(directory.start_dir, length)])
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._members
 
-    def place(self, name: str) -> tuple[Extent, Remote | None]:
-        """Where a member's bytes lie in the file, and what a remote file has yet to confirm."""
+    def locate(self, name: str) -> tuple[Extent, Remote | None]:
+        """Return a member's byte range in the file and, if remote, the headers to confirm later."""
         if name not in self._members:
             raise MalformedError(f"it has no member {name}")
         info = self._members[name]
         if info.compress_type != zipfile.ZIP_STORED:
-            raise self._compressed()
+            raise self._compression_error()
         if self._remote and (offset := self._predicted_offset(info)):
-            remote = Remote(self._remote.version, _header_marks(info, offset))
+            remote = Remote(self._remote.version, _predict_header(info, offset))
             return Extent(offset, info.file_size, info.CRC), remote
         offset = self._start + self._content_offset(info)
         return Extent(offset, info.file_size, info.CRC), self._remote
 
     def _predicted_offset(self, info: zipfile.ZipInfo) -> int | None:
-        """Counted back from the next member, if that gives an offset as torch aligns them."""
-        end = self._ends.get(info.header_offset)
+        """Predict the content's offset by counting back from the next member.
+
+        Return None unless the result is aligned as torch aligns it.
+        """
+        end = self._member_ends.get(info.header_offset)
         if end is None or not info.CRC or info.compress_size != info.file_size:
             return None
-        after_the_name = info.header_offset + _LOCAL_HEADER.size + len(_name_of(info))
-        for descriptor in (16, 24) if info.flag_bits & _HAS_DESCRIPTOR else (0,):
-            offset = end - descriptor - info.file_size
-            if offset % _ALIGNMENT == 0 and 0 <= offset - after_the_name <= _LONGEST_EXTRA:
+        name_end = info.header_offset + _LOCAL_HEADER.size + len(_encoded_name(info))
+        descriptor_sizes = (16, 24) if info.flag_bits & _HAS_DESCRIPTOR else (0,)
+        for descriptor_size in descriptor_sizes:
+            offset = end - descriptor_size - info.file_size
+            if offset % _ALIGNMENT == 0 and 0 <= offset - name_end <= _MAX_EXTRA_BYTES:
                 return offset
         return None
 
@@ -114,7 +123,7 @@ class Archive:
         limits.enforce(f"The size of {name} in {self._path}", info.file_size, limits.HEADER_BYTES)
         deflated = info.compress_type == zipfile.ZIP_DEFLATED and 0 < info.file_size <= self._length
         if info.compress_type != zipfile.ZIP_STORED and not deflated:
-            raise self._compressed()
+            raise self._compression_error()
         self._window.seek(self._content_offset(info))
         content = self._window.read(info.compress_size)
         if deflated:
@@ -127,7 +136,8 @@ class Archive:
         return content
 
     def _content_offset(self, info: zipfile.ZipInfo) -> int:
-        name = _name_of(info)
+        """Read and check a member's local header, and return the offset of its content."""
+        name = _encoded_name(info)
         self._window.seek(info.header_offset)
         header = self._window.read(_LOCAL_HEADER.size + len(name))
         if header[_LOCAL_HEADER.size :] != name:
@@ -142,7 +152,7 @@ class Archive:
             raise MalformedError(f"{info.filename} reaches past its end")
         return offset
 
-    def _compressed(self) -> CkptflowError:
+    def _compression_error(self) -> CkptflowError:
         return CkptflowError(
             f"{self._path} was zipped again with compression, so it cannot be streamed. "
             "Unzip it and repack it with `zip -0 -r`."

@@ -83,7 +83,7 @@ def test_crcs_are_checked_through_overlapping_and_strided_views(tmp_path):
 def test_an_index_that_points_at_another_chunk(llama, tmp_path):
     source = support.convert(llama, tmp_path, "megatron_dist")
     key, index = "decoder.layers.mlp.linear_fc2.weight", source / "release/.metadata"
-    one, other = list(distributed.Index(Place(index.parent))._places[key].values())[:2]
+    one, other = list(distributed.Index(Place(index.parent))._addresses[key].values())[:2]
     offsets = (b"offsetJ" + struct.pack("<i", place.offset) for place in (one, other))
     index.write_bytes(index.read_bytes().replace(*offsets))
     assert "two chunks in one place" in refusal(source, tmp_path)

@@ -71,7 +71,7 @@ def test_a_state_dict_nested_among_training_state(llama, tmp_path, nest):
         return tree
 
     manifest = assert_converts_to(as_bin(llama, tmp_path, nested), llama, tmp_path)
-    assert "passed over epoch, optimizer" in str(manifest["notes"])
+    assert "skipped epoch, optimizer" in str(manifest["notes"])
 
 
 def test_a_whole_pickled_module(llama, tmp_path):
