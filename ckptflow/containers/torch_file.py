@@ -173,10 +173,8 @@ def _rebuild(path: Place, record: StandIn) -> Any:
         case (StandIn(name=constructor), _, tuple(args), *_) if (
             record.name == _REBUILD_WITH_ATTRIBUTES
         ):
-            if constructor in (
-                _REBUILD_WITH_ATTRIBUTES,
-                _REBUILD_SUBCLASS,
-            ):  # a DTensor's data is among its attributes
+            # A DTensor's data is among its attributes.
+            if constructor in (_REBUILD_WITH_ATTRIBUTES, _REBUILD_SUBCLASS):
                 return record
             return _rebuild(path, StandIn(constructor, args))
         case (_Storage() as storage, storage_offset, shape, strides, *rest) if (

@@ -48,7 +48,7 @@ def test_of_those_that_outwait_a_dead_lease_one_gets_it(no_flock, tmp_path):
 
     def got_it(_):
         try:
-            with locks.held(tmp_path / "work", tmp_path / "out"):
+            with locks.hold_lock(tmp_path / "work", tmp_path / "out"):
                 all_tried.wait(30)
         except CkptflowError:
             all_tried.wait(30)
