@@ -1,4 +1,4 @@
-"""Tensors whose names or shapes show that a checkpoint holds no plain, whole model."""
+"""Refuses checkpoints whose tensor names or shapes show that they are no plain, whole model."""
 
 import re
 
@@ -11,15 +11,14 @@ _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 
 
 def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
+    """Refuse LoRA tensors, quantised weights and FSDP's flat parameters."""
     for tensors in stored.values():
         for key, tensor in tensors.items():
             if _ADAPTER.search(key):
                 what, remedy = "a LoRA adapter that peft did not save", "Merge it with its trainer"
             elif _QUANTISED.search(key) or tensor.dtype.startswith("float8"):
-                what, remedy = (
-                    "quantised weights",
-                    "source.dequantize needs a config.json with a quantization_config",
-                )
+                what = "quantised weights"
+                remedy = "source.dequantize needs a config.json with a quantization_config"
             elif _FLAT.search(key):
                 what, remedy = "FSDP's flat parameters", "Save a full state dict"
             else:
@@ -28,7 +27,7 @@ def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
 
 
 def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) -> None:
-    """Under ZeRO-3 and FSDP, a parameter that was not gathered is saved with the shape (0,)."""
+    """Refuse the shape (0,), which ZeRO-3 and FSDP save for a parameter that was not gathered."""
     for tensors in stored.values():
         empty = [key for key, tensor in tensors.items() if tensor.shape == (0,)]
         if not from_deepspeed and len(empty) < len(tensors):

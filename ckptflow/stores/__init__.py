@@ -1,1 +1,1 @@
-"""Stores know how a trainer's files make whole tensors, and nothing of what those tensors mean."""
+"""Joins a trainer's shard files into whole tensors, without knowing the model's architecture."""

@@ -1,4 +1,4 @@
-"""What a store must say, and the checks on rank files that stores share."""
+"""The interface of a store, and the checks on rank files that stores share."""
 
 import re
 from collections.abc import Iterable
@@ -8,46 +8,54 @@ from ckptflow.containers import torch_file
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor
 
-OPTIMIZER_NOTE = "Optimizer state was passed over without being read."
+OPTIMIZER_NOTE = "Optimizer state was skipped without being read."
 COPY_AGAIN = "Copy the checkpoint again, with the files of every node."
 _RANK = re.compile(r"rank_?(\d{1,5})")
 
 
 class Store:
+    """Reads one trainer's format of sharded checkpoint."""
+
     def find(self, folder: Place) -> list[Place]:
-        """The files in a folder, or where the trainer keeps them below it; none if it has none."""
+        """Return the format's files in the folder or its usual subfolders, or an empty list."""
         raise NotImplementedError
 
     def root(self, folder: Place) -> Place:
-        """Where the trainer keeps the config and tokenizer, given a folder that ``find`` takes."""
+        """Return the folder of the config and tokenizer, given a folder that ``find`` accepts."""
         return folder
 
     def markers(self, files: list[Place]) -> list[Place]:
-        """Other files of the format, and those that a note accounts for."""
+        """Return the format's other files, and those that a note already mentions."""
         return []
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
-        """Whole tensors, under the names in the files. Reads headers, and little else."""
+        """Return whole tensors under their names in the files, reading little but the headers."""
         raise NotImplementedError
 
 
-def every_rank(folder: Place, expected: Iterable[str], present: Iterable[str]) -> list[Place]:
-    """The expected files, which must be exactly those that are present."""
-    names, found = list(expected), set(present)
-    if missing := [name for name in names if name not in found]:
+def require_rank_files(
+    folder: Place, expected: Iterable[str], present: Iterable[str]
+) -> list[Place]:
+    """Return the expected rank files, refusing a folder with missing or extra ones."""
+    expected_names, present_names = list(expected), set(present)
+    if missing := [name for name in expected_names if name not in present_names]:
         raise CkptflowError(f"{folder} is incomplete: {some(missing)} is missing. {COPY_AGAIN}")
-    if foreign := sorted(found - set(names)):
+    if unexpected := sorted(present_names - set(expected_names)):
         raise CkptflowError(
-            f"{folder} has {some(foreign)}, which is not of the same checkpoint as {names[0]}. "
-            "Move away the files that do not belong."
+            f"{folder} has {some(unexpected)}, which is not of the same checkpoint as "
+            f"{expected_names[0]}. Move away the files that do not belong."
         )
-    return [folder / name for name in names]
+    return [folder / name for name in expected_names]
 
 
 def require_own_rank(path: Place) -> None:
-    """torch keeps a file's first name inside it, which shows a copy of another rank's file."""
-    then, now = torch_file.saved_as(path), path.stem
-    if then != now and _RANK.sub("", then) == _RANK.sub("", now):
+    """Refuse a renamed copy of another rank's file.
+
+    torch.save records a file's original name inside it.
+    """
+    saved_name, current_name = torch_file.saved_as(path), path.stem
+    if saved_name != current_name and _RANK.sub("", saved_name) == _RANK.sub("", current_name):
         raise CkptflowError(
-            f"{path} was saved as {then}{path.suffix}, so it is another rank's file. {COPY_AGAIN}"
+            f"{path} was saved as {saved_name}{path.suffix}, so it is another rank's file. "
+            f"{COPY_AGAIN}"
         )

@@ -1,4 +1,4 @@
-"""torch's distributed checkpoint as trainers write it: a nest of dicts, one of them the model."""
+"""torch's distributed checkpoint as trainers write it: nested dicts, one of them the model."""
 
 import math
 import re
@@ -16,10 +16,10 @@ from ckptflow.stores.base import COPY_AGAIN, OPTIMIZER_NOTE, Store
 from ckptflow.stores.rank_indexes import RankIndexes, list_indexes, require_indexes
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
-# Where accelerate and Trainer put the model's part of a step, and where others do.
+# Where accelerate and Trainer save the model within a step's folder, and where others do.
 _SUBFOLDER = re.compile(r"pytorch_model_fsdp_\d+|model")
 _OPTIMIZERS = {"optimizer", "optimizers", "optim"}
-_PROGRESS = {"lr_scheduler", "scheduler", "dataloader", "train_state", "rng_state"}
+_TRAINING_STATE = {"lr_scheduler", "scheduler", "dataloader", "train_state", "rng_state"}
 
 
 class Dcp(Store):
@@ -39,16 +39,16 @@ class Dcp(Store):
         return []
 
     def root(self, folder: Place) -> Place:
-        is_part = _SUBFOLDER.fullmatch(folder.name) and list_indexes(folder)[0].exists()
-        return folder.parent if is_part and not (folder / "config.json").exists() else folder
+        is_subfolder = _SUBFOLDER.fullmatch(folder.name) and list_indexes(folder)[0].exists()
+        return folder.parent if is_subfolder and not (folder / "config.json").exists() else folder
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
         folder = files[0].parent
         indexes = [file for file in files if file.name.endswith(INDEX)]
         index = Index(folder) if files[0].name == INDEX else RankIndexes(indexes)
-        optimizers = _optimizer_keys(index)
-        names = _model_names(
-            {key: index.path_of(key) for key in index.shapes if key not in optimizers}
+        optimizer_keys = _find_optimizer_keys(index)
+        names = _find_model_names(
+            {key: index.path_of(key) for key in index.shapes if key not in optimizer_keys}
         )
         if not names:
             raise CkptflowError(
@@ -57,15 +57,16 @@ class Dcp(Store):
             )
         tensors = index.tensors(names.__contains__)
         refuse_copied_files(tensors.values())
-        chunk_files = count(len(files) - len(indexes), "file")
-        notes.append(f"Joined a distributed checkpoint of {chunk_files}.")
-        if optimizers or any(folder.parent.glob("optim*/*.distcp")):
+        file_count = count(len(files) - len(indexes), "file")
+        notes.append(f"Joined a distributed checkpoint of {file_count}.")
+        if optimizer_keys or any(folder.parent.glob("optim*/*.distcp")):
             notes.append(OPTIMIZER_NOTE)
-        if others := [key for key in index.shapes if key not in names and key not in optimizers]:
-            notes.append(f"Skipped tensors that are outside the model: {some(others)}.")
+        other_keys = [key for key in index.shapes if key not in names and key not in optimizer_keys]
+        if other_keys:
+            notes.append(f"Skipped tensors that are outside the model: {some(other_keys)}.")
         indexed = {*index.list_files(), *(file.name for file in indexes)}
         stray = [file.name for file in files if file.name not in indexed and file.size()]
-        notes += skipped_names_note([*_list_other_entries(index, names, others), *stray])
+        notes += skipped_names_note([*_list_other_entries(index, names, other_keys), *stray])
         return {names[key]: tensor for key, tensor in tensors.items()}
 
 
@@ -73,12 +74,14 @@ def _is_torch_dist(folder: Place) -> bool:
     return "sharded_backend" in (optional_json(folder / "metadata.json") or {})
 
 
-def _optimizer_keys(index: Index | RankIndexes) -> set[str]:
-    """An optimizer is known by its name or, under any other, by its ``param_groups``."""
-    owners = {p[: p.index("param_groups")] for p in index.paths.values() if "param_groups" in p}
+def _find_optimizer_keys(index: Index | RankIndexes) -> set[str]:
+    """Return the keys of optimizer state, found by its name or by its ``param_groups``."""
+    optimizer_paths = {
+        p[: p.index("param_groups")] for p in index.paths.values() if "param_groups" in p
+    }
 
     def is_optimizer(path: KeyPath) -> bool:
-        in_state = "state" in path and path[: path.index("state")] in owners
+        in_state = "state" in path and path[: path.index("state")] in optimizer_paths
         return in_state or not _OPTIMIZERS.isdisjoint(path[:-1])
 
     return {key for key in index.shapes if is_optimizer(index.path_of(key))}
@@ -89,45 +92,60 @@ def _list_other_entries(
 ) -> list[str]:
     """Return the outermost entries that hold the other tensors, such as ``app.ema``."""
     model_paths = map(index.path_of, model_keys)
-    around_model = {path[:depth] for path in model_paths for depth in range(len(path))}
+    model_ancestors = {path[:depth] for path in model_paths for depth in range(len(path))}
     entries = set()
     for key in other_keys:
         path = index.path_of(key)
         # A lone number is a step or a loss.
-        if math.prod(index.shapes[key]) > 1 and _PROGRESS.isdisjoint(path):
-            depth = next((d for d in range(len(path)) if path[:d] not in around_model), len(path))
+        if math.prod(index.shapes[key]) > 1 and _TRAINING_STATE.isdisjoint(path):
+            depth = next(
+                (d for d in range(len(path)) if path[:d] not in model_ancestors), len(path)
+            )
             entries.add(".".join(path[:depth]))
     return sorted(entries)
 
 
-def _model_names(paths: dict[str, KeyPath]) -> dict[str, str]:
-    """The keys of the model's tensors, and the name of each within the model."""
-    paths = {key: path for key, path in paths.items() if _PROGRESS.isdisjoint(path[:-1])}
-    while nest := _model_nest(paths.values()):
-        depth = len(nest)
-        paths = {k: p[depth:] for k, p in paths.items() if p[:depth] == nest and p[depth:]}
+def _find_model_names(paths: dict[str, KeyPath]) -> dict[str, str]:
+    """Map the key of each of the model's tensors to its name within the model."""
+    paths = {key: path for key, path in paths.items() if _TRAINING_STATE.isdisjoint(path[:-1])}
+    while prefix := _find_model_prefix(paths.values()):
+        depth = len(prefix)
+        paths = {
+            key: path[depth:]
+            for key, path in paths.items()
+            if path[:depth] == prefix and len(path) > depth
+        }
     return {key: ".".join(path) for key, path in paths.items()}
 
 
-def _model_nest(paths: Collection[KeyPath]) -> KeyPath:
-    """The outermost dict with a model's name; none if two tie, or weights lie at the top."""
+def _find_model_prefix(paths: Collection[KeyPath]) -> KeyPath:
+    """Return the path of the outermost dict that is named like a model.
+
+    The path is empty if two such dicts are equally deep, or if weights are at the top level.
+    """
     if any(len(path) == 1 and path[0].endswith(".weight") for path in paths):
         return ()
-    nests = {p[: depth + 1] for p in paths for depth, name in enumerate(p[:-1]) if name in NESTS}
-    least = min(map(len, nests), default=0)
-    outermost = [nest for nest in nests if len(nest) == least]
+    prefixes = {
+        path[: depth + 1] for path in paths for depth, name in enumerate(path[:-1]) if name in NESTS
+    }
+    shortest = min(map(len, prefixes), default=0)
+    outermost = [prefix for prefix in prefixes if len(prefix) == shortest]
     return outermost[0] if len(outermost) == 1 else ()
 
 
 def refuse_copied_files(tensors: Collection[Tensor]) -> None:
-    """Even shares make files of one shape, so one rank's file can stand in another's place."""
+    """Refuse two files with the same weights, as when one rank's was copied over another's.
+
+    Even shards give every file the same structure, so only the checksums show this.
+    """
     matrices: dict[str, list[Stored]] = defaultdict(list)
     for tensor in tensors:
         for chunk in stored_in(tensor):
             if chunk.checksummed and len(chunk.shape) > 1:
                 matrices[chunk.path].append(chunk)
-    first_with: dict[object, str] = {}
+    path_by_checksums: dict[object, str] = {}
     for path, chunks in matrices.items():
-        other = first_with.setdefault(tuple(chunk.checksummed for chunk in chunks), path)
+        checksums = tuple(chunk.checksummed for chunk in chunks)
+        other = path_by_checksums.setdefault(checksums, path)
         if other != path:
             raise CkptflowError(f"{path} holds the same weights as {other}. {COPY_AGAIN}")

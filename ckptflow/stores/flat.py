@@ -1,4 +1,4 @@
-"""Tensors out of flat runs of elements, which ZeRO cuts with no regard for rows."""
+"""Rebuilds tensors from flat buffers, which ZeRO partitions with no regard for rows."""
 
 import math
 from collections import deque
@@ -8,50 +8,53 @@ from ckptflow.containers.base import MalformedError
 from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros, concat, narrow, reshape, resized
 
 
-class Flat:
-    """Vectors end to end, from which elements are taken in order."""
+class FlatBuffer:
+    """A concatenation of vectors, from which elements are taken in order."""
 
     def __init__(self, vectors: Iterable[Stored]) -> None:
         self._vectors = deque(vector for vector in vectors if vector.size)
-        self.left = sum(vector.size for vector in self._vectors)
+        self.remaining = sum(vector.size for vector in self._vectors)
 
     @property
-    def unbroken(self) -> int:
-        """How many elements come before the next cut."""
+    def contiguous_size(self) -> int:
+        """The number of elements left in the current vector."""
         return self._vectors[0].size
 
     def take(self, count: int) -> list[Stored]:
-        if count > self.left:
+        """Remove the next ``count`` elements, and return them as slices of the vectors."""
+        if count > self.remaining:
             raise MalformedError("it has fewer values than its parameters need")
-        self.left -= count
+        self.remaining -= count
         taken = []
         while count:
             vector = self._vectors.popleft()
             if vector.size > count:
-                self._vectors.appendleft(_between(vector, count, vector.size))
-                vector = _between(vector, 0, count)
+                self._vectors.appendleft(_slice_vector(vector, count, vector.size))
+                vector = _slice_vector(vector, 0, count)
             taken.append(vector)
             count -= vector.size
         return taken
 
 
-def _between(vector: Stored, start: int, stop: int) -> Stored:
+def _slice_vector(vector: Stored, start: int, stop: int) -> Stored:
     part = narrow(vector, 0, start, stop)
     assert isinstance(part, Stored)
     return part
 
 
-def shaped(vectors: list[Stored], shape: Shape, axis: int = 0) -> Tensor:
-    """The vectors' elements as one tensor. Axes before ``axis`` have the length 1.
+def unflatten(vectors: list[Stored], shape: Shape, axis: int = 0) -> Tensor:
+    """Return the vectors' elements as one tensor. Axes before ``axis`` have the length 1.
 
-    Whole rows are one view of a file. A row that a cut runs through is joined along the next axis.
+    Whole rows are one view of a file. A row that spans two vectors is joined along the next axis.
     """
     if not vectors:
         return Zeros("float32", shape)
     if len(vectors) == 1:
         return reshape(vectors[0], shape)
-    flat, row, parts = Flat(vectors), math.prod(shape[axis + 1 :]), []
-    while flat.left:
-        count = max(flat.unbroken // row, 1)
-        parts.append(shaped(flat.take(count * row), resized(shape, axis, count), axis + 1))
+    flat = FlatBuffer(vectors)
+    row_size = math.prod(shape[axis + 1 :])
+    parts = []
+    while flat.remaining:
+        rows = max(flat.contiguous_size // row_size, 1)
+        parts.append(unflatten(flat.take(rows * row_size), resized(shape, axis, rows), axis + 1))
     return concat(parts, axis)

@@ -10,7 +10,7 @@ from ckptflow.containers.chunks import tile
 from ckptflow.containers.distributed import INDEX, Index
 from ckptflow.storage import Place
 from ckptflow.stores.base import COPY_AGAIN
-from ckptflow.stores.replicas import same_bits
+from ckptflow.stores.replicas import are_bitwise_equal
 from ckptflow.tensors.recipes import Shape, Stored, Tensor
 
 _RANK_FILE = re.compile(r"__(0|[1-9]\d{0,4})(\.metadata|_\d+\.distcp)")
@@ -41,23 +41,27 @@ def require_indexes(indexes: list[Place]) -> None:
 
 
 class RankIndexes:
-    """Stands in for one Index. No rank knew what the others saved, so chunks may be repeated."""
+    """Presents the ranks' indexes as one Index.
+
+    No rank knew what the others saved, so chunks may be repeated.
+    """
 
     def __init__(self, files: list[Place]) -> None:
         self._folder = files[0].parent
         self._indexes = [Index(self._folder, file.name) for file in files]
         self.shapes: dict[str, Shape] = {}
         self.paths: dict[str, KeyPath] = {}
-        self._reshaped: dict[str, Place] = {}
+        self._shape_conflicts: dict[str, Place] = {}
         for file, index in zip(files, self._indexes, strict=True):
             self.paths |= index.paths
             for key, shape in index.shapes.items():
                 if self.shapes.setdefault(key, shape) != shape:
-                    self._reshaped.setdefault(key, file)
-            own = file.name.removesuffix(INDEX) + "_"
-            if foreign := [name for name in index.list_files() if not name.startswith(own)]:
+                    self._shape_conflicts.setdefault(key, file)
+            rank_prefix = file.name.removesuffix(INDEX) + "_"
+            others = [name for name in index.list_files() if not name.startswith(rank_prefix)]
+            if others:
                 raise CkptflowError(
-                    f"{file} is the index of {foreign[0]}, so it is another rank's. {COPY_AGAIN}"
+                    f"{file} is the index of {others[0]}, so it is another rank's. {COPY_AGAIN}"
                 )
 
     def path_of(self, key: str) -> KeyPath:
@@ -68,28 +72,29 @@ class RankIndexes:
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Join each wanted tensor from all ranks, and check that repeated chunks are equal."""
-        if key := next(filter(wanted, self._reshaped), None):
+        if key := next(filter(wanted, self._shape_conflicts), None):
             raise CkptflowError(
-                f"{self._reshaped[key]} gives {key} another shape than an earlier rank's "
+                f"{self._shape_conflicts[key]} gives {key} another shape than an earlier rank's "
                 f"{list(self.shapes[key])}. Check that the ranks are of one checkpoint."
             )
-        held: dict[str, dict[tuple[Shape, Shape], Stored]] = defaultdict(dict)
+        chunks_by_key: dict[str, dict[tuple[Shape, Shape], Stored]] = defaultdict(dict)
         for index in self._indexes:
             for key, chunks in index.open_chunks(wanted).items():
-                boxes = held[key]
-                for corner, chunk in chunks:
-                    first = boxes.setdefault((corner, chunk.shape), chunk)
-                    if first is not chunk and chunk.size and not same_bits(first, chunk):
+                unique_chunks = chunks_by_key[key]
+                for offsets, chunk in chunks:
+                    first = unique_chunks.setdefault((offsets, chunk.shape), chunk)
+                    if first is not chunk and chunk.size and not are_bitwise_equal(first, chunk):
                         raise CkptflowError(
                             f"{chunk.path} should repeat the {key} of {Place(first.path).name}, "
                             "but differs. Check that the ranks are of one checkpoint, and that "
                             "they saved sharded weights as DTensors."
                         )
         try:
-            return {
-                key: tile(key, [(at, chunk) for (at, _), chunk in boxes.items()], self.shapes[key])
-                for key, boxes in held.items()
-            }
+            tensors = {}
+            for key, unique_chunks in chunks_by_key.items():
+                chunks = [(offsets, chunk) for (offsets, _), chunk in unique_chunks.items()]
+                tensors[key] = tile(key, chunks, self.shapes[key])
+            return tensors
         except MalformedError as error:
             raise CkptflowError(
                 f"In {self._folder}, {error}: __{len(self._indexes)}{INDEX} and its chunks are "

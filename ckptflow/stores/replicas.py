@@ -1,4 +1,4 @@
-"""Comparing what two ranks both hold, mostly without reading it."""
+"""Compares two ranks' replicas of a tensor, mostly without reading them."""
 
 import numpy as np
 
@@ -6,16 +6,18 @@ from ckptflow.tensors.recipes import Stored
 from ckptflow.tensors.stream import Reader
 
 
-def same_bits(first: Stored, second: Stored) -> bool:
+def are_bitwise_equal(first: Stored, second: Stored) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    if first.checksummed and first.checksummed.crc and _by_crc(first) == _by_crc(second):
+    has_crc = first.checksummed and first.checksummed.crc
+    if has_crc and _identify_by_crc(first) == _identify_by_crc(second):
         return True
-    # Unlike CRCs prove nothing: they also cover padding, and other tensors in the same storage.
+    # Unequal CRCs prove nothing: they also cover padding, and other tensors in the same storage.
     with Reader() as reader:
         return all(np.array_equal(*pair) for pair in reader.pairs(first, second))
 
 
-def _by_crc(tensor: Stored) -> object:
+def _identify_by_crc(tensor: Stored) -> object:
+    """Return the CRC of the tensor's storage and its position there, or None without a CRC."""
     storage = tensor.checksummed
     return storage and (storage.crc, storage.length, tensor.offset - storage.offset, tensor.strides)

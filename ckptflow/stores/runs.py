@@ -22,27 +22,33 @@ _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model.bin*")
 
 
 def step_of(folder: Place) -> int | None:
+    """Return the step number in a folder's name, or None if it is not a step's folder."""
     match = _STEP.fullmatch(folder.name)
     return int(match[1]) if match else None
 
 
 def last_step(run: Place) -> Place | None:
-    """The step that the run names as its latest, or else the highest."""
-    steps = {
-        n: path for path in run.iterdir() if (n := step_of(path)) is not None and path.is_dir()
-    }
+    """Return the folder of the step that the run records as its latest, or else of the highest."""
+    steps = {}
+    for path in run.iterdir():
+        number = step_of(path)
+        if number is not None and path.is_dir():
+            steps[number] = path
     if not steps:
         return None
-    number = _latest(run)
-    if number is not None and number not in steps:
+    latest = _read_latest_step(run)
+    if latest is None:
+        return steps[max(steps)]
+    if latest not in steps:
         raise CkptflowError(
-            f"{run} names step {number} as its latest, which is not there. "
+            f"{run} names step {latest} as its latest, which is not there. "
             "Set source.path to a step's folder that is."
         )
-    return steps[max(steps) if number is None else number]
+    return steps[latest]
 
 
-def _latest(run: Place) -> int | None:
+def _read_latest_step(run: Place) -> int | None:
+    """Return the step that the run's LATEST link or tracker file names, if any."""
     if (run / _LINK).is_dir():
         return step_of((run / _LINK).resolve())
     for tracker in (run / name for name in _TRACKERS):
@@ -53,14 +59,14 @@ def _latest(run: Place) -> int | None:
 
 
 def step_around(path: Place) -> Place | None:
-    """A step's folder, given it or a folder in it."""
+    """Return the step's folder, given that folder or one directly inside it."""
     return next((folder for folder in (path, path.parent) if step_of(folder) is not None), None)
 
 
-def unfinished(path: Place) -> bool:
-    """Whether a step has shards, and the trainer has yet to write what it writes last."""
+def is_unfinished(path: Place) -> bool:
+    """Return whether a step has shards, but lacks the file that its trainer writes last."""
     step = step_around(path)
-    has_shards = any(path.glob(below + name) for below in ("", "*/") for name in _SHARDS)
+    has_shards = any(path.glob(subfolder + name) for subfolder in ("", "*/") for name in _SHARDS)
     if step is None or not has_shards or any(map(path.glob, _WHOLE_WEIGHTS)):
         return False
     chunk_files = [*step.glob("*.distcp"), *step.glob("*/*.distcp")]
@@ -69,12 +75,12 @@ def unfinished(path: Place) -> bool:
         return True
     if any(step.glob("global_step*")) and not (step / "latest").exists():  # DeepSpeed under Trainer
         return True
-    latest = _latest(step.parent)
+    latest = _read_latest_step(step.parent)
     return latest is not None and (step_of(step) or 0) > latest
 
 
 def step_holding(weights: Place) -> Place | None:
-    """The folder of the training step that a weight file is of."""
+    """Return the folder of the training step that a weight file belongs to."""
     for folder in weights.parents:
         if iteration_of(folder) is not None:
             return folder
@@ -84,6 +90,6 @@ def step_holding(weights: Place) -> Place | None:
 
 
 def iteration_of(folder: Place) -> int | None:
-    """Megatron's steps too."""
+    """Return the step number in a folder's name, including Megatron's ``iter_*``."""
     match = _ITERATION.fullmatch(folder.name)
     return int(match[1]) if match else step_of(folder)

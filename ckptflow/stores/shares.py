@@ -1,4 +1,4 @@
-"""One rank's share of a tensor, from the record that a pickled DTensor or ShardedTensor leaves."""
+"""Parses one rank's shard of a tensor from a pickled DTensor or ShardedTensor."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from ckptflow.containers.unpickling import StandIn
 from ckptflow.tensors.recipes import Shape, Stored
 
 
-class Slice(NamedTuple):
-    """A DTensor's share. Where it lies follows from the ranks before it."""
+class DTensorSlice(NamedTuple):
+    """A DTensor's local tensor. Its offset follows from the slices of the ranks before it."""
 
     tensor: Stored
     axis: int
@@ -18,64 +18,67 @@ class Slice(NamedTuple):
     position: int | None  # among the ranks that divide the tensor, if the mesh says
 
 
-class Share(NamedTuple):
+class LocalShard(NamedTuple):
     whole_shape: Shape
-    held: Slice | Chunks
+    data: DTensorSlice | Chunks
 
 
-def share_of(key: str, value: Any, path: str) -> Share | None:
-    """None for anything but a distributed tensor."""
+def parse_local_shard(key: str, value: Any, path: str) -> LocalShard | None:
+    """Return the local shard of a DTensor or ShardedTensor, and None for any other value."""
     match value:
-        case StandIn(args=(_, StandIn(name=kind), (_, _, shape, *_), state)):
-            if kind.endswith(".DTensor"):
-                return _dtensor(key, checked_shape(shape), _attributes(state), path)
-            if kind.endswith(".ShardedTensor"):
-                return _sharded_tensor(key, checked_shape(shape), state)
+        case StandIn(args=(_, StandIn(name=class_name), (_, _, shape, *_), state)):
+            if class_name.endswith(".DTensor"):
+                return _parse_dtensor(key, checked_shape(shape), _get_attributes(state), path)
+            if class_name.endswith(".ShardedTensor"):
+                return _parse_sharded_tensor(key, checked_shape(shape), state)
     return None
 
 
-def _attributes(value: Any) -> dict[Any, Any]:
-    """Of an object or of its state, which for a class with slots is a pair."""
+def _get_attributes(value: Any) -> dict[Any, Any]:
+    """Return the attributes of a pickled object or of its state, which is a pair with slots."""
     state = value.state if isinstance(value, StandIn) else value
     parts = state if isinstance(state, tuple) else (state,)
     return {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}
 
 
-def _local(key: str, tensor: Any, shape: Shape) -> Stored:
+def _require_plain_tensor(key: str, tensor: Any, shape: Shape) -> Stored:
     if not isinstance(tensor, Stored) or (tensor.size and len(tensor.shape) != len(shape)):
         raise MalformedError(f"its part of {key} is no plain tensor of {len(shape)} dimensions")
     return tensor
 
 
-def _dtensor(key: str, shape: Shape, state: dict[Any, Any], path: str) -> Share:
-    local, spec = _local(key, state.get("_local_tensor"), shape), _attributes(state.get("_spec"))
+def _parse_dtensor(key: str, shape: Shape, state: dict[Any, Any], path: str) -> LocalShard:
+    local = _require_plain_tensor(key, state.get("_local_tensor"), shape)
+    spec = _get_attributes(state.get("_spec"))
     placements = spec.get("placements")
     if not isinstance(placements, tuple) or not all(isinstance(p, StandIn) for p in placements):
         raise MalformedError(f"{key} has no placements")
-    kinds = [placement.name.rpartition(".")[2] for placement in placements[:8]]
-    if set(kinds) == {"Replicate"}:
-        return Share(shape, [((0,) * len(shape), local)])
-    if kinds not in (["Shard"], ["Replicate", "Shard"]):
+    placement_names = [placement.name.rpartition(".")[2] for placement in placements[:8]]
+    if set(placement_names) == {"Replicate"}:
+        return LocalShard(shape, [((0,) * len(shape), local)])
+    if placement_names not in (["Shard"], ["Replicate", "Shard"]):
         raise CkptflowError(
-            f"{path}: {key} is placed as ({', '.join(kinds)}), and only FSDP's and HSDP's shards "
-            "can be joined from rank files. With tensor parallelism, save with "
+            f"{path}: {key} is placed as ({', '.join(placement_names)}), and only FSDP's and "
+            "HSDP's shards can be joined from rank files. With tensor parallelism, save with "
             "torch.distributed.checkpoint."
         )
-    axis = _attributes(placements[-1]).get("dim")
+    axis = _get_attributes(placements[-1]).get("dim")
     if type(axis) is not int or not 0 <= axis < len(shape):
         raise MalformedError(f"{key} is cut along no axis that it has")
-    coordinates = _attributes(spec.get("mesh")).get("_coordinate_on_dim")
+    coordinates = _get_attributes(spec.get("mesh")).get("_coordinate_on_dim")
     position = whole_numbers(coordinates)[-1] if coordinates else None
-    return Share(shape, Slice(local, axis, len(kinds) > 1, position))
+    return LocalShard(
+        shape, DTensorSlice(local, axis, replicated=len(placement_names) > 1, position=position)
+    )
 
 
-def _sharded_tensor(key: str, shape: Shape, state: Any) -> Share:
+def _parse_sharded_tensor(key: str, shape: Shape, state: Any) -> LocalShard:
     if not (isinstance(state, tuple) and state and isinstance(state[0], list)):
         raise MalformedError(f"{key} has no list of shards")
     chunks = []
-    for shard in map(_attributes, state[0]):
-        corner = whole_numbers(_attributes(shard.get("metadata")).get("shard_offsets"))
-        if len(corner) != len(shape):
-            raise MalformedError(f"a shard of {key} has {len(corner)} offsets")
-        chunks.append((corner, _local(key, shard.get("tensor"), shape)))
-    return Share(shape, chunks)
+    for shard in map(_get_attributes, state[0]):
+        offsets = whole_numbers(_get_attributes(shard.get("metadata")).get("shard_offsets"))
+        if len(offsets) != len(shape):
+            raise MalformedError(f"a shard of {key} has {len(offsets)} offsets")
+        chunks.append((offsets, _require_plain_tensor(key, shard.get("tensor"), shape)))
+    return LocalShard(shape, chunks)

@@ -77,9 +77,9 @@ def test_one_ranks_file_in_the_place_of_another(llama, tmp_path, name):
 
 def test_a_step_is_finished_once_every_rank_has_its_index(llama, tmp_path):
     step = save_by_rank(llama, tmp_path / "checkpoint-3")
-    assert not runs.unfinished(Place(str(step)))
+    assert not runs.is_unfinished(Place(str(step)))
     (step / "__1.metadata").unlink()
-    assert runs.unfinished(Place(str(step)))
+    assert runs.is_unfinished(Place(str(step)))
 
 
 @pytest.mark.parametrize(

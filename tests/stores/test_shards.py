@@ -126,7 +126,7 @@ def test_the_trainers_own_config_is_enough(made, tmp_path, kind, options):
 def test_optimizer_state_is_noted_and_does_not_travel(made, tmp_path, kind, options):
     run = made(kind)
     manifest = assert_converts_to(run.hf, run.ckpt, tmp_path, base=run.base)
-    assert "Optimizer state was passed over" in notes_of(manifest)
+    assert "Optimizer state was skipped" in notes_of(manifest)
     assert not [name for name in manifest["files"] if "optim" in name or name.endswith(".py")]
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ckptflow
 from ckptflow.source.locate import locate
 from ckptflow.source.settings import Source
-from ckptflow.stores.flat import shaped
+from ckptflow.stores.flat import unflatten
 from ckptflow.tensors.recipes import Stored, narrow, select
 from ckptflow.tensors.stream import Reader
 from tests import models, support
@@ -36,7 +36,7 @@ def test_flat_values_take_any_shape_wherever_they_are_cut(counting, shape, cuts)
     vectors = [
         Stored("uint32", (b - a,), counting, 4 * a, (1,)) for a, b in itertools.pairwise(ends)
     ]
-    tensor, expected = shaped(vectors, tuple(shape)), np.arange(size).reshape(shape)
+    tensor, expected = unflatten(vectors, tuple(shape)), np.arange(size).reshape(shape)
     with Reader() as reader:
         assert np.array_equal(reader.read(tensor), expected)
         assert np.array_equal(reader.read(select(tensor, shape[0] - 1)), expected[-1])

@@ -9,8 +9,8 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import optional_json
 
 ADAPTER_CONFIG = "adapter_config.json"
-_VERLS_FOLDER, _VERLS_RECORD = "lora_adapter", "lora_train_meta.json"
-_ON_THE_HUB = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_VERL_FOLDER, _VERL_CONFIG = "lora_adapter", "lora_train_meta.json"
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -33,12 +33,13 @@ class LoraAdapter(HuggingFace):
 
 
 def places_of_settings(root: Place, weights: Place) -> list[Place]:
-    """Beside the weights, or where verl and Trainer leave them."""
-    folders = (weights.parent, root, root / _VERLS_FOLDER, root.parent, root.parent / _VERLS_FOLDER)
-    return [folder / name for folder in folders for name in (ADAPTER_CONFIG, _VERLS_RECORD)]
+    """Return the possible paths of an adapter's config, including verl's and Trainer's."""
+    folders = (weights.parent, root, root / _VERL_FOLDER, root.parent, root.parent / _VERL_FOLDER)
+    return [folder / name for folder in folders for name in (ADAPTER_CONFIG, _VERL_CONFIG)]
 
 
 def named_base(root: Place) -> str | None:
+    """Return the local path or hf:// address of the base model that the adapter's config names."""
     config = optional_json(root / ADAPTER_CONFIG) or {}
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not isinstance(name, str) or not name.isprintable() or ":/" in name or not name:
@@ -47,6 +48,6 @@ def named_base(root: Place) -> str | None:
     for start in (Place(), *root.parents):
         if (start / name / CONFIG).is_file():
             return str((start / name).resolve())
-    if not _ON_THE_HUB.fullmatch(name):
+    if not _HUB_ID.fullmatch(name):
         return None
     return f"hf://{name}@{revision}" if isinstance(revision, str) else f"hf://{name}"

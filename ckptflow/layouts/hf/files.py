@@ -1,4 +1,4 @@
-"""Which files hold tensors under Hugging Face's names, and how they make whole ones."""
+"""Finds and reads the weight files of a Hugging Face folder."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Hugging Face's names in a trainer's shards. These layouts are only read."""
+"""Read-only layouts for a trainer's shards of a model with Hugging Face's tensor names."""
 
 import re
 from collections.abc import Collection
@@ -21,12 +21,12 @@ Tensors = dict[str, Tensor]
 _KNOWN_EMBEDDING = re.compile(
     r"(model\.(language_model\.)?embed_tokens|transformer\.wte|gpt_neox\.embed_in)\.weight"
 )
-_WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
+_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 
-class _Joined(HuggingFace):
-    """Tensors that are already whole, read as those of any other folder are."""
+class _JoinedTensors(HuggingFace):
+    """Reads tensors that are already joined as it would those of a Hugging Face folder."""
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
@@ -56,9 +56,12 @@ class Sharded(HuggingFace):
         return [self.store.root(files[0].parent) / CONFIG, *self.store.markers(files)]
 
     def companions(self, files: list[Place], root: Place) -> Companions:
-        """People often put the config and tokenizer in the run's folder, above its steps."""
-        above = runs.step_of(root) is not None and not (root / CONFIG).exists()
-        return Companions(tokenizers=(root / "huggingface",), bases=(root.parent,) if above else ())
+        """Look in the run's folder too, where people often put the config and tokenizer."""
+        is_step_without_config = runs.step_of(root) is not None and not (root / CONFIG).exists()
+        return Companions(
+            tokenizers=(root / "huggingface",),
+            bases=(root.parent,) if is_step_without_config else (),
+        )
 
     def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> Tensors:
         return self.store.read(files, notes)
@@ -74,7 +77,7 @@ class Sharded(HuggingFace):
     ) -> ParsedFiles:
         notes: list[str] = []
         tensors = self.saved_tensors(files, root, notes)
-        tensors, known = self.prepared(tensors, config, files, known, notes)
+        tensors, known = self.prepare_tensors(tensors, config, files, known, notes)
         names = unwrapped(tensors, root, known_names=False)
         is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
         if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
@@ -83,11 +86,13 @@ class Sharded(HuggingFace):
                 "source.base to the model that it was trained from, or choose a preset with "
                 "model=NAME."
             )
-        found = _Joined(tensors).read_as(config, files, root, known, keep_source_keys, rewrite)
-        found.notes += notes
-        return found
+        parsed = _JoinedTensors(tensors).read_as(
+            config, files, root, known, keep_source_keys, rewrite
+        )
+        parsed.notes += notes
+        return parsed
 
-    def prepared(
+    def prepare_tensors(
         self,
         tensors: Tensors,
         config: dict[str, Any],
@@ -95,7 +100,7 @@ class Sharded(HuggingFace):
         known: Settings,
         notes: list[str],
     ) -> tuple[Tensors, Settings]:
-        """For what a store cannot do without knowing the model."""
+        """Apply the checks and renamings that need the model's config, which a store lacks."""
         return tensors, known
 
 
@@ -106,7 +111,7 @@ class Dcp(Sharded):
     def find(self, folder: Place) -> list[Place]:
         return self.store.find(iteration_folder(folder) if any(folder.glob("iter_*")) else folder)
 
-    def prepared(
+    def prepare_tensors(
         self,
         tensors: Tensors,
         config: dict[str, Any],
@@ -120,9 +125,11 @@ class Dcp(Sharded):
                 f"{folder} has Megatron's names, but neither those of fsdp_dtensor nor the "
                 "metadata.json of torch_dist. If it had that file, copy it too."
             )
-        plain = unwrapped(tensors, folder, known_names=False)
-        if torchtitan.has_torchtitan_names(plain):
-            return torchtitan.as_hugging_face(plain, config, known, str(folder), notes)
+        bare_tensors = unwrapped(tensors, folder, known_names=False)
+        if torchtitan.has_torchtitan_names(bare_tensors):
+            return torchtitan.convert_to_hugging_face(
+                bare_tensors, config, known, str(folder), notes
+            )
         return tensors, known
 
 
@@ -130,7 +137,7 @@ class ShardedSafetensors(Sharded):
     name = "sharded_safetensors"
     store = sharded_safetensors.ShardedSafetensors()
 
-    def prepared(
+    def prepare_tensors(
         self,
         tensors: Tensors,
         config: dict[str, Any],
@@ -150,30 +157,32 @@ class ShardedSafetensors(Sharded):
         keep_source_keys: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
-        found = super().read_as(config, files, root, known, keep_source_keys, rewrite)
-        if (
-            found.architecture_class is Unsupported
-        ):  # so nothing would miss the tensors of a file that is gone
+        parsed = super().read_as(config, files, root, known, keep_source_keys, rewrite)
+        # An unsupported architecture has no list of tensors that would show a missing file.
+        if parsed.architecture_class is Unsupported:
             sharded_safetensors.require_every_file(files)
-        return found
+        return parsed
 
 
 def _require_last_ranks(tensors: Tensors, config: dict[str, Any], files: list[Place]) -> None:
-    """Without its last ranks a model is only smaller, so its config must show it to be whole."""
-    folder, ranks = files[0].parent, sharded_safetensors.rank_count(files)
+    """Check the tensors against the config's sizes, to detect missing last ranks.
+
+    Without its last ranks a checkpoint looks like a whole, smaller model.
+    """
+    folder, ranks = files[0].parent, sharded_safetensors.count_ranks(files)
     text_config = get_typed(config, "text_config", dict, CONFIG)
     sizes = {key: size for key, size in (config | text_config).items() if type(size) is int}
-    width = next((sizes[key] for key in _WIDTH_KEYS if key in sizes), None)
-    if width is None:
+    hidden_size = next((sizes[key] for key in _HIDDEN_SIZE_KEYS if key in sizes), None)
+    if hidden_size is None:
         raise CkptflowError(
             f"Nothing in {folder} says whether there were more ranks than its {ranks}. Set "
             f"source.base to a model whose {CONFIG} has a hidden_size, which will show it."
         )
     shapes = {tensor.shape for tensor in tensors.values()}
-    longest = max((shape[0] for shape in shapes if shape), default=0)
+    most_rows = max((shape[0] for shape in shapes if shape), default=0)
     layers = {match[1] for match in map(_LAYER.search, tensors) if match}
     too_few_layers = 0 < len(layers) < sizes.get("num_hidden_layers", 0)
-    if (width,) not in shapes or longest < sizes.get("vocab_size", 0) or too_few_layers:
+    if (hidden_size,) not in shapes or most_rows < sizes.get("vocab_size", 0) or too_few_layers:
         raise CkptflowError(
             f"{folder} holds less than its config describes, so shard-{ranks + 1:05d}-* is "
             f"missing, or the config is another model's. {COPY_AGAIN}"

@@ -16,31 +16,33 @@ from ckptflow.tensors.recipes import Stored
 
 
 def natural_order(name: str) -> list[str]:
-    """Layer 2 before layer 10, whatever order the source's files had."""
+    """Return a sort key that puts layer 2 before layer 10."""
     return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
 
 
 def weight_map(index: Place) -> dict[str, str]:
+    """Read an index's map of tensor names to files, refusing paths outside its folder."""
     mapping = read_json(index).get("weight_map")
     if not (
         isinstance(mapping, dict) and mapping and all(type(v) is str for v in mapping.values())
     ):
         raise CkptflowError(f"{index} has no weight_map of names to files. Download it again.")
     for name in set(mapping.values()):
-        # Judged by the name alone: in a Hub cache every file is a link out of the folder.
+        # Only the name is checked: in a Hub cache every file is a link out of the folder.
         if name.startswith("/") or ".." in Place(name).parts or not name.isprintable():
             raise CkptflowError(f"{index} points outside its folder, at {name!r}. Do not trust it.")
     return mapping
 
 
 def listed_files(index: Place) -> list[Place]:
+    """Return the shards that an index lists, all of which must exist."""
     files = [index.parent / name for name in sorted(set(weight_map(index).values()))]
     require_files(index.parent, files)
     return files
 
 
 def numbered_files(folder: Place, stem: str, suffix: str) -> list[Place]:
-    """Shards with no index, whose names say how many there are."""
+    """Return the shards of a folder with no index, whose names say how many there are."""
     pattern = re.compile(rf"{stem}-\d{{5}}-of-(\d{{5}}){re.escape(suffix)}")
     counts = [int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name))]
     numbers = range(1, max(counts, default=0) + 1)
@@ -50,15 +52,15 @@ def numbered_files(folder: Place, stem: str, suffix: str) -> list[Place]:
 
 
 def read(files: list[Place], index: Place, notes: list[str]) -> dict[str, Stored]:
-    """The tensors of one file, or of all that an index lists, which must agree with it."""
-    if len(files) == 1 and not (index.is_file() and _lists(index, files[0])):
+    """Return the tensors of one file or of all shards, checked against the index if it exists."""
+    if len(files) == 1 and not (index.is_file() and _lists_only(index, files[0])):
         if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):
             raise CkptflowError(
                 f"{files[0]} is one shard of several. Set source.path to its folder."
             )
         return read_state_dict(files[0], notes)
     if not index.is_file():
-        return _joined(files, notes)
+        return _read_unindexed_shards(files, notes)
     listed = {key: index.parent / name for key, name in weight_map(index).items()}
     tensors, problems = {}, []
     for path in files:
@@ -74,7 +76,8 @@ def read(files: list[Place], index: Place, notes: list[str]) -> dict[str, Stored
     return tensors
 
 
-def _joined(files: list[Place], notes: list[str]) -> dict[str, Stored]:
+def _read_unindexed_shards(files: list[Place], notes: list[str]) -> dict[str, Stored]:
+    """Return the tensors of shards that have no index, refusing a name that two of them have."""
     tensors: dict[str, Stored] = {}
     for path in files:
         for key, tensor in read_state_dict(path, notes).items():
@@ -83,35 +86,40 @@ def _joined(files: list[Place], notes: list[str]) -> dict[str, Stored]:
     return tensors
 
 
-def _lists(index: Place, file: Place) -> bool:
+def _lists_only(index: Place, file: Place) -> bool:
     return {index.parent / name for name in weight_map(index).values()} == {file}
 
 
 def divide(items: Items, options: Options) -> list[Items]:
-    """Runs of neighbouring tensors: as many as ``shards``, or none above ``max_shard_size``."""
-    ends = list(itertools.accumulate((item.nbytes for _, item in items), initial=0))
+    """Split the tensors, in order, into ``shards`` files or files of up to ``max_shard_size``."""
+    offsets = list(itertools.accumulate((item.nbytes for _, item in items), initial=0))
 
-    def cuts(limit: int) -> list[int]:
-        found = [0]
-        while found[-1] < len(items):
-            furthest = bisect.bisect_right(ends, ends[found[-1]] + limit) - 1
-            found.append(max(furthest, found[-1] + 1))
-        return found
+    def find_boundaries(limit: int) -> list[int]:
+        """Return the shard boundaries that filling each shard up to ``limit`` bytes gives."""
+        boundaries = [0]
+        while boundaries[-1] < len(items):
+            furthest = bisect.bisect_right(offsets, offsets[boundaries[-1]] + limit) - 1
+            boundaries.append(max(furthest, boundaries[-1] + 1))
+        return boundaries
 
-    if (count := options.shards) is None:
-        return [items[a:b] for a, b in itertools.pairwise(cuts(options.max_shard_size or ends[-1]))]
+    count = options.shards
+    if count is None:
+        boundaries = find_boundaries(options.max_shard_size or offsets[-1])
+        return [items[start:stop] for start, stop in itertools.pairwise(boundaries)]
     if count > len(items):
         raise CkptflowError(f"target.shards={count} is more than the model's {len(items)} tensors.")
     # The smallest limit that gives few enough shards; then halve the largest until it is exact.
-    found = cuts(
-        bisect.bisect_left(range(ends[-1] + 1), True, key=lambda n: len(cuts(n)) <= count + 1)
+    limit = bisect.bisect_left(
+        range(offsets[-1] + 1), True, key=lambda n: len(find_boundaries(n)) <= count + 1
     )
-    while len(found) <= count:
-        divisible = (run for run in itertools.pairwise(found) if run[1] - run[0] > 1)
-        start, stop = max(divisible, key=lambda run: ends[run[1]] - ends[run[0]])
-        middle = (ends[start] + ends[stop]) / 2
-        bisect.insort(found, min(range(start + 1, stop), key=lambda i: abs(ends[i] - middle)))
-    return [items[start:stop] for start, stop in itertools.pairwise(found)]
+    boundaries = find_boundaries(limit)
+    while len(boundaries) <= count:
+        divisible = (shard for shard in itertools.pairwise(boundaries) if shard[1] - shard[0] > 1)
+        start, stop = max(divisible, key=lambda shard: offsets[shard[1]] - offsets[shard[0]])
+        middle = (offsets[start] + offsets[stop]) / 2
+        nearest = min(range(start + 1, stop), key=lambda i: abs(offsets[i] - middle))
+        bisect.insort(boundaries, nearest)
+    return [items[start:stop] for start, stop in itertools.pairwise(boundaries)]
 
 
 def file_names(stem: str, suffix: str, count: int) -> list[str]:
@@ -121,6 +129,7 @@ def file_names(stem: str, suffix: str, count: int) -> list[str]:
 
 
 def index_bytes(files: list[FileSpec]) -> bytes:
+    """Return the content of the index file for these shards."""
     items = [(item, file.name) for file in files for item in file.items]
     metadata = {
         "total_size": sum(item.nbytes for item, _ in items),

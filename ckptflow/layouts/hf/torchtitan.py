@@ -1,4 +1,4 @@
-"""torchtitan's Llama and Qwen3, in the names of each of its releases, as Hugging Face has them."""
+"""Maps the tensor names of torchtitan's Llama and Qwen3, in any release, to Hugging Face's."""
 
 import re
 from typing import Any
@@ -10,15 +10,15 @@ from ckptflow.model.settings import Settings
 from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, select
 
 Tensors = dict[str, Tensor]
-_OUTER = {
+_TOP_LEVEL_NAMES = {
     "tok_embeddings.weight": "model.embed_tokens.weight",
     "norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
     "lm_head.weight": "lm_head.weight",  # from 0.3
     "freqs_cis": "freqs_cis",  # a buffer of early releases
 }
-# A module, and those of Hugging Face that it holds.
-_LAYER = {
+# Each torchtitan module, and the Hugging Face modules that it is made of.
+_LAYER_MODULES = {
     "attention_norm": ["input_layernorm"],
     "ffn_norm": ["post_attention_layernorm"],
     **{f"attention.w{n}": [f"self_attn.{n}_proj"] for n in "qkvo"},
@@ -30,33 +30,38 @@ _LAYER = {
     "attention.qkv_linear.wqkv": [f"self_attn.{n}_proj" for n in "qkv"],  # 0.4
     "feed_forward.w13": ["mlp.gate_proj", "mlp.up_proj"],
 }
-_IN_A_LAYER = re.compile(r"layers\.(\d+)\.(.+)\.weight")
+_LAYER_WEIGHT = re.compile(r"layers\.(\d+)\.(.+)\.weight")
 _OUTPUT_PROJECTION = "layers.0.attention.wo.weight"
-_ONLY_IN_ITS_CODE = ("num_heads", "norm_eps", "rope_theta", "rope_type")
+_UNSAVED_SETTINGS = ("num_heads", "norm_eps", "rope_theta", "rope_type")
 
 
 def has_torchtitan_names(tensors: Tensors) -> bool:
-    """Its other models have tensors besides, and other rotary orders. They keep their names."""
-    layers = (_IN_A_LAYER.fullmatch(key) for key in tensors if key not in _OUTER)
-    return _OUTPUT_PROJECTION in tensors and all(m and m[2] in _LAYER for m in layers)
+    """Return whether the tensors are exactly those of torchtitan's Llama or Qwen3.
+
+    Its other models have further tensors and other RoPE orders, so they keep their names.
+    """
+    if _OUTPUT_PROJECTION not in tensors:
+        return False
+    matches = (_LAYER_WEIGHT.fullmatch(key) for key in tensors if key not in _TOP_LEVEL_NAMES)
+    return all(match and match[2] in _LAYER_MODULES for match in matches)
 
 
-def as_hugging_face(
+def convert_to_hugging_face(
     tensors: Tensors, config: dict[str, Any], known: Settings, path: str, notes: list[str]
 ) -> tuple[Tensors, Settings]:
-    """The tensors, and ``known`` with the model's type."""
+    """Return the tensors in Hugging Face's form, and ``known`` with the model's type added."""
     model_type = "qwen3" if "layers.0.attention.q_norm.weight" in tensors else "llama"
-    if (said := config.get("model_type") or known.get("model_type", model_type)) != model_type:
+    configured_type = config.get("model_type") or known.get("model_type", model_type)
+    if configured_type != model_type:
         raise CkptflowError(
-            f"{path} is torchtitan's {model_type}, but is said to be {said!s:.40}. "
+            f"{path} is torchtitan's {model_type}, but is said to be {configured_type!s:.40}. "
             "Check source.base and model.*."
         )
-    if not config and (
-        lacking := [setting for setting in _ONLY_IN_ITS_CODE if setting not in known]
-    ):
+    missing = [setting for setting in _UNSAVED_SETTINGS if setting not in known]
+    if missing and not config:
         raise CkptflowError(
-            f"{missing_settings_message(path, lacking, {})} torchtitan keeps these in its Python code; "
-            "model.rope_type is default, or llama3 with a model.rope_factor."
+            f"{missing_settings_message(path, missing, {})} torchtitan keeps these in its Python "
+            "code; model.rope_type is default, or llama3 with a model.rope_factor."
         )
     heads = config.get("num_attention_heads", known.get("num_heads"))
     q_size = (tensors[_OUTPUT_PROJECTION].shape or (0,))[-1]
@@ -66,25 +71,29 @@ def as_hugging_face(
             "Check source.base and model.num_heads."
         )
     limits.enforce("The number of heads", heads, limits.REPEATS)
-    renamed = _renamed(tensors, heads, q_size // heads, path)
+    head_dim = q_size // heads
+    renamed = _rename_tensors(tensors, heads, head_dim, path)
     notes.append(f"Read torchtitan's names as those of {model_type}.")
-    if model_type == "llama":  # whose RoPE turns adjacent pairs; its Qwen3 turns two halves
-        renamed |= _in_halves(renamed, q_size // heads)
+    if model_type == "llama":  # its RoPE rotates adjacent pairs, and Qwen3's rotates two halves
+        renamed |= _reorder_rope_rows(renamed, head_dim)
         if not config and known["rope_type"] != "llama3":
             notes.append("Took no Llama 3 RoPE scaling, which torchtitan's own Llama recipes have.")
     return renamed, known | {"model_type": model_type}
 
 
-def _renamed(tensors: Tensors, heads: int, head_dim: int, path: str) -> Tensors:
+def _rename_tensors(tensors: Tensors, heads: int, head_dim: int, path: str) -> Tensors:
+    """Rename the tensors, splitting the fused QKV and gate/up projections."""
     renamed: Tensors = {}
     for key, tensor in tensors.items():
-        if match := _IN_A_LAYER.fullmatch(key):
-            names = [f"model.layers.{match[1]}.{module}.weight" for module in _LAYER[match[2]]]
+        if match := _LAYER_WEIGHT.fullmatch(key):
+            names = [
+                f"model.layers.{match[1]}.{module}.weight" for module in _LAYER_MODULES[match[2]]
+            ]
         else:
-            names = [_OUTER[key]]
+            names = [_TOP_LEVEL_NAMES[key]]
         parts = [tensor]
         if key.endswith("wqkv.weight"):
-            parts = _q_k_v(tensor, heads, head_dim)
+            parts = _split_qkv(tensor, heads, head_dim)
         elif key.endswith("w13.weight"):
             is_stack = len(tensor.shape) == 3 and tensor.shape[0] == 2
             parts = [select(tensor, 0), select(tensor, 1)] if is_stack else []
@@ -97,21 +106,26 @@ def _renamed(tensors: Tensors, heads: int, head_dim: int, path: str) -> Tensors:
     return renamed
 
 
-def _q_k_v(fused: Tensor, heads: int, head_dim: int) -> list[Tensor]:
-    """Each KV head follows its own query heads. Nothing, if the shape does not allow that."""
-    height = fused.shape[0] if len(fused.shape) == 2 else 0
-    groups, rest = divmod(height - heads * head_dim, 2 * head_dim)
-    if rest or groups < 1 or heads % groups:
+def _split_qkv(fused: Tensor, heads: int, head_dim: int) -> list[Tensor]:
+    """Split a fused QKV weight, or return an empty list if its shape does not fit.
+
+    In the fused weight, each KV head follows its own query heads.
+    """
+    rows = fused.shape[0] if len(fused.shape) == 2 else 0
+    kv_heads, remainder = divmod(rows - heads * head_dim, 2 * head_dim)
+    if remainder or kv_heads < 1 or heads % kv_heads:
         return []
-    group, queries = height // groups, heads // groups * head_dim
-    bounds = [(0, queries), (queries, queries + head_dim), (queries + head_dim, group)]
+    group_rows = rows // kv_heads
+    q_rows = heads // kv_heads * head_dim
+    bounds = [(0, q_rows), (q_rows, q_rows + head_dim), (q_rows + head_dim, group_rows)]
     return [
-        concat([narrow(fused, 0, at + start, at + stop) for at in range(0, height, group)])
+        concat([narrow(fused, 0, at + start, at + stop) for at in range(0, rows, group_rows)])
         for start, stop in bounds
     ]
 
 
-def _in_halves(tensors: Tensors, head_dim: int) -> Tensors:
+def _reorder_rope_rows(tensors: Tensors, head_dim: int) -> Tensors:
+    """Return the Q and K weights, reordered from RoPE's adjacent pairs to its two halves."""
     return {
         key: rotary(tensor, head_dim, to_halves=True)
         for key, tensor in tensors.items()

@@ -1,4 +1,4 @@
-"""The folders of a training run: the tracker, the iterations, and each stack's nesting."""
+"""The folders of a training run: the tracker, the iterations, and each trainer's subfolders."""
 
 import re
 
@@ -14,8 +14,8 @@ _NESTED = ("model/huggingface", "huggingface", "model/dist_ckpt", "dist_ckpt", "
 _CONSOLIDATED = ("model/consolidated", "consolidated")  # by NeMo Automodel
 
 
-def _tracked(root: Place) -> int | None:
-    """The iteration in the tracker file; None for a release."""
+def _read_tracker(root: Place) -> int | None:
+    """Return the iteration in the tracker file, or None for a release."""
     text = read_text(root / TRACKER).strip()
     if text != RELEASE and not re.fullmatch(r"\d{1,18}", text):
         raise CkptflowError(
@@ -30,13 +30,14 @@ def iteration_name(number: int | None) -> str:
 
 
 def tracker_file(number: int | None) -> dict[str, bytes]:
+    """Return the name and content of the tracker file for an iteration."""
     return {TRACKER: str(number or RELEASE).encode()}
 
 
 def places_of_weights(folder: Place) -> list[Place]:
-    """The folder, and those below it where verl and NeMo 2 keep the weights; the best first."""
+    """Return the folders that may have the weights, best first, as verl and NeMo 2 nest them."""
     if (folder / TRACKER).is_file() and any(folder.glob("global_step_*/actor")):
-        step = folder / f"global_step_{_tracked(folder)}"
+        step = folder / f"global_step_{_read_tracker(folder)}"
         if not step.is_dir():
             raise CkptflowError(
                 f"{folder / TRACKER} names {step.name}, which is not there. "
@@ -44,7 +45,8 @@ def places_of_weights(folder: Place) -> list[Place]:
             )
         folder = step
     if folder.name.startswith("global_step_"):  # verl's name for the model, and SkyRL's
-        folder = next((folder / n for n in ("actor", "policy") if (folder / n).is_dir()), folder)
+        candidates = (folder / "actor", folder / "policy")
+        folder = next((path for path in candidates if path.is_dir()), folder)
     if folder.name == "actor" and (folder / "lora_adapter").is_dir():
         # The whole weights that verl saves beside it lack the adapter.
         return [folder if any(folder.glob("model_world_size_*")) else folder / "lora_adapter"]
@@ -53,9 +55,10 @@ def places_of_weights(folder: Place) -> list[Place]:
 
 
 def iteration_folder(path: Place) -> Place:
+    """Return the iteration's folder that the tracker names, or else the path itself."""
     if not (path / TRACKER).is_file():
         return path
-    folder = path / iteration_name(_tracked(path))
+    folder = path / iteration_name(_read_tracker(path))
     if not folder.is_dir() and any(path.glob("global_step_*")):  # verl's tracker has the same name
         return path
     if not folder.is_dir():
@@ -67,14 +70,14 @@ def iteration_folder(path: Place) -> Place:
 
 
 def run_folder(path: Place) -> Place:
-    """The folder with the tracker file, given it or one of its iterations."""
+    """Return the folder with the tracker file, given that folder or one of its iterations."""
     if path.is_file():
         path = path.parent.parent if path.parent.name.startswith("mp_rank_") else path.parent
     return path.parent if path.name == RELEASE or _ITERATION.fullmatch(path.name) else path
 
 
 def settings_folder(path: Place) -> Place:
-    """The folder that a stack's settings are under, given one with the weights."""
+    """Return the folder under which a trainer keeps its settings, given that of the weights."""
     if path.name == "dist_ckpt":
         return path.parent.parent if path.parent.name == "model" else path.parent
     if path.name == "weights":
@@ -83,12 +86,16 @@ def settings_folder(path: Place) -> Place:
 
 
 def still_being_written(path: Place) -> bool:
-    """Megatron moves the tracker to an iteration only once all of it is saved."""
-    match, tracker = _ITERATION.fullmatch(path.name), path.parent / TRACKER
+    """Return whether a trainer is still saving this step.
+
+    Megatron moves the tracker to an iteration only once all of it is saved.
+    """
+    match = _ITERATION.fullmatch(path.name)
+    tracker = path.parent / TRACKER
     if not match:
-        return runs.unfinished(path)
+        return runs.is_unfinished(path)
     if not tracker.is_file():  # if it is unfinished, reading it will say so
         return False
     if not tracker.size():  # the tracker itself is being written
         return True
-    return int(match[1]) > (_tracked(path.parent) or 0)
+    return int(match[1]) > (_read_tracker(path.parent) or 0)

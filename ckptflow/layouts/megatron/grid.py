@@ -1,4 +1,4 @@
-"""Which rank files there are, and which share of the model each holds."""
+"""The names of Megatron's rank files for given TP, PP and EP sizes."""
 
 import math
 
@@ -17,9 +17,9 @@ def rank_file(options: Options, tp: int, pp: int, ep: int) -> str:
 
 
 def ranks_of_a_stage(options: Options) -> list[tuple[int, int]]:
-    """Each pair of a tensor rank and an expert rank that some GPU has, in the default rank order.
+    """Return each (TP rank, EP rank) pair that some GPU has, in Megatron's default rank order.
 
-    They form a grid only if the experts are split as the rest is.
+    The pairs form a full grid only if the experts have the same TP size as the other layers.
     """
     tp, etp, ep = options.tp, options.expert_tp, options.ep
     gpus = max(tp, etp * ep) if options.only_savers else math.lcm(tp, etp * ep)
@@ -32,4 +32,5 @@ def rank_files(options: Options) -> list[str]:
 
 
 def chunk_name(options: Options, chunk: int) -> str:
+    """Return the state dict's key for a virtual pipeline chunk."""
     return f"model{chunk}" if options.vpp > 1 else "model"

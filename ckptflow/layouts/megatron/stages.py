@@ -1,4 +1,4 @@
-"""Which layers each pipeline stage holds."""
+"""Assigns layers to pipeline stages."""
 
 import re
 
@@ -8,11 +8,11 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.checkpoint import Options
 
-_LONGEST = 2 * limits.REPEATS
+_MAX_LAYOUT_LENGTH = 2 * limits.REPEATS
 
 
-def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
-    """The layer count of each virtual stage in running order, by Megatron's own rule.
+def count_stage_layers(layers: int, options: Options) -> tuple[int, ...]:
+    """Return the layer count of each virtual stage in running order, by Megatron's own rule.
 
     Chunk v of pipeline rank p is stage ``v * pp + p``.
     """
@@ -22,13 +22,18 @@ def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
     if pp == 1 and (vpp > 1 or uneven):
         raise CkptflowError("target.vpp and uneven stages need target.pp of 2 or more.")
     fixed = {rank: count for rank, count in given.items() if count}
-    rest, others = layers - sum(fixed.values()), pp - len(fixed)
-    if (rest <= 0 or rest % others) if others else rest:
+    remaining_layers = layers - sum(fixed.values())
+    other_ranks = pp - len(fixed)
+    if other_ranks:
+        divides_evenly = remaining_layers > 0 and remaining_layers % other_ranks == 0
+    else:
+        divides_evenly = remaining_layers == 0
+    if not divides_evenly:
         if uneven:
             raise CkptflowError(
-                f"Of {layers} layers, the first and last stages leave {rest}, which the other "
-                f"{others} stages cannot share evenly. Change target.first_stage_layers or "
-                "target.last_stage_layers."
+                f"Of {layers} layers, the first and last stages leave {remaining_layers}, which "
+                f"the other {other_ranks} stages cannot share evenly. Change "
+                "target.first_stage_layers or target.last_stage_layers."
             )
         valid = ", ".join(str(n) for n in range(1, layers + 1) if layers % n == 0)
         raise CkptflowError(
@@ -36,7 +41,7 @@ def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
             "For others, set target.first_stage_layers and target.last_stage_layers, or "
             "target.pipeline."
         )
-    counts = [fixed.get(rank) or rest // others for rank in range(pp)]
+    counts = [fixed.get(rank) or remaining_layers // other_ranks for rank in range(pp)]
     if any(count % vpp for count in counts):
         valid = ", ".join(str(n) for n in range(1, layers) if not any(c % n for c in counts))
         raise CkptflowError(
@@ -46,48 +51,53 @@ def stage_layers(layers: int, options: Options) -> tuple[int, ...]:
 
 
 def routes(counts: tuple[int, ...]) -> list[tuple[int, int]]:
-    """For each layer of the model: its virtual stage, and its number there."""
+    """Return each layer's virtual stage, and its index within that stage."""
     return [(stage, local) for stage, count in enumerate(counts) for local in range(count)]
 
 
 def with_stages(options: Options, layers: int, mtp_layers: int) -> Options:
-    """The options with each stage's layers, from the sizes or from a layout string."""
+    """Return the options with each stage's layer count, from the sizes or a layout string."""
     if options.pipeline is None:
-        return replace(options, stage_layers=stage_layers(layers, options))
-    stages = _expanded(options.pipeline).split("|")
-    vpp, rest = divmod(len(stages), options.pp)
-    with_mtp = [number for number, stage in enumerate(stages) if "m" in stage]
+        return replace(options, stage_layers=count_stage_layers(layers, options))
+    stages = _expand_layout(options.pipeline).split("|")
+    vpp, remainder = divmod(len(stages), options.pp)
+    mtp_stages = [number for number, stage in enumerate(stages) if "m" in stage]
     problem = None
     if "".join(stages) != "E" + "t" * layers + "m" * mtp_layers + "L":
         problem = f"must have E, {layers} times t, {mtp_layers} times m, and L, in that order"
     elif "E" not in stages[0] or "L" not in stages[-1]:
         problem = "must begin with E and end with L"
-    elif rest or options.vpp not in (1, vpp) or (vpp > 1 and options.pp == 1):
+    elif remainder or options.vpp not in (1, vpp) or (vpp > 1 and options.pp == 1):
         problem = f"has {len(stages)} stages, which must be target.pp x target.vpp"
-    elif len(with_mtp) > 1 or any(_too_early(stage, vpp, options.pp) for stage in with_mtp):
+    elif len(mtp_stages) > 1 or any(
+        _is_too_early_for_mtp(stage, vpp, options.pp) for stage in mtp_stages
+    ):
         problem = "must have every m on one stage: the last of a rank, and not of the first rank"
     elif options.first_stage_layers or options.last_stage_layers:
         problem = "takes the place of target.first_stage_layers and target.last_stage_layers"
     if problem:
         raise CkptflowError(f"target.pipeline={options.pipeline:.200} {problem}.")
     counts = tuple(stage.count("t") for stage in stages)
-    mtp_stage = with_mtp[0] if with_mtp and with_mtp[0] != len(stages) - 1 else None
+    mtp_stage = mtp_stages[0] if mtp_stages and mtp_stages[0] != len(stages) - 1 else None
     return replace(options, vpp=vpp, stage_layers=counts, mtp_stage=mtp_stage)
 
 
-def _too_early(stage: int, vpp: int, pp: int) -> bool:
+def _is_too_early_for_mtp(stage: int, vpp: int, pp: int) -> bool:
+    """Return whether the stage is on the first rank, or is not the last chunk of its rank."""
     return pp > 1 and stage <= (vpp - 1) * pp
 
 
-def _expanded(layout: str) -> str:
-    """Megatron repeats groups first, and then single letters."""
+def _expand_layout(layout: str) -> str:
+    """Expand the repeats in a layout string as Megatron does: groups first, then letters."""
 
     def repeat(match: re.Match[str]) -> str:
-        limits.enforce("A repeat in target.pipeline", len(match[1]) * int(match[2]), _LONGEST)
+        limits.enforce(
+            "A repeat in target.pipeline", len(match[1]) * int(match[2]), _MAX_LAYOUT_LENGTH
+        )
         return match[1] * int(match[2])
 
     layout = layout.replace(",", "")
     for pattern in (r"\(([^()]+)\)\*(\d{1,9})", r"(.)\*(\d{1,9})"):
-        limits.enforce("The length of target.pipeline", len(layout), _LONGEST)
+        limits.enforce("The length of target.pipeline", len(layout), _MAX_LAYOUT_LENGTH)
         layout = re.sub(pattern, repeat, layout)
     return layout

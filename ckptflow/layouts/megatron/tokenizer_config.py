@@ -45,22 +45,35 @@ class _TokenizerJson(Struct):
 def make_self_contained(files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
     """Return the files, with what the tokenizer takes from its model's config written in."""
     names = (JSON, "vocab.json", "tokenizer.model")
-    vocabulary = next((files[name] for name in names if name in files and files[name].path), None)
-    own = _read_object(files[CONFIG]) if CONFIG in files else {}
-    if vocabulary is None or own is None or own.get("auto_map"):
+    vocabulary = next(
+        (
+            files[class_name]
+            for class_name in names
+            if class_name in files and files[class_name].path
+        ),
+        None,
+    )
+    tokenizer_config = _read_object(files[CONFIG]) if CONFIG in files else {}
+    if vocabulary is None or tokenizer_config is None or tokenizer_config.get("auto_map"):
         return files
-    model = _read_model_config(Place(vocabulary.path).parent)
+    model_config = _read_model_config(Place(vocabulary.path).parent)
     added = {}
-    usual = CLASSES.get(str(model.get("model_type")))
-    name = own.get("tokenizer_class") or model.get("tokenizer_class") or usual
-    if name and not own.get("tokenizer_class"):
-        added["tokenizer_class"] = name
-    is_generic = name in (None, GENERIC_CLASS, "TokenizersBackend")
-    if is_generic and not _names_end_token(own, files) and (end := _find_end_token(model, files)):
-        added |= {"tokenizer_class": name or GENERIC_CLASS, "eos_token": end}
+    default_class = CLASSES.get(str(model_config.get("model_type")))
+    class_name = (
+        tokenizer_config.get("tokenizer_class")
+        or model_config.get("tokenizer_class")
+        or default_class
+    )
+    if class_name and not tokenizer_config.get("tokenizer_class"):
+        added["tokenizer_class"] = class_name
+    is_generic = class_name in (None, GENERIC_CLASS, "TokenizersBackend")
+    if is_generic and not _has_end_token(tokenizer_config, files):
+        end_token = _find_end_token(model_config, files)
+        if end_token:
+            added |= {"tokenizer_class": class_name or GENERIC_CLASS, "eos_token": end_token}
     if not added:
         return files
-    content = json_bytes(own | added)
+    content = json_bytes(tokenizer_config | added)
     digest = hashlib.sha256(content).hexdigest()
     return files | {CONFIG: ExtraFile(text=content.decode(), sha256=digest)}
 
@@ -80,24 +93,25 @@ def _read_model_config(folder: Place) -> dict[str, Any]:
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-def _names_end_token(own: dict[str, Any], files: dict[str, ExtraFile]) -> bool:
+def _has_end_token(tokenizer_config: dict[str, Any], files: dict[str, ExtraFile]) -> bool:
     legacy = _read_object(files.get("special_tokens_map.json", ExtraFile())) or {}
-    return bool(own.get("eos_token") or legacy.get("eos_token"))
+    return bool(tokenizer_config.get("eos_token") or legacy.get("eos_token"))
 
 
-def _find_end_token(model: dict[str, Any], files: dict[str, ExtraFile]) -> str | None:
+def _find_end_token(model_config: dict[str, Any], files: dict[str, ExtraFile]) -> str | None:
     """Return the text of the model's first end token, if tokenizer.json has that id."""
-    ids = model.get("eos_token_id")
-    end = ids[0] if isinstance(ids, list) and ids else ids
-    if end is None or JSON not in files or not files[JSON].path or files[JSON].from_tiktoken:
+    ids = model_config.get("eos_token_id")
+    end_id = ids[0] if isinstance(ids, list) and ids else ids
+    if end_id is None or JSON not in files or not files[JSON].path or files[JSON].from_tiktoken:
         return None
-    if not (path := Place(files[JSON].path)).size():
+    path = Place(files[JSON].path)
+    if not path.size():
         return None
     try:
         parsed = msgspec.json.decode(read_text(path), type=_TokenizerJson)
-    except (msgspec.DecodeError, RecursionError):  # it may suit the model's own code
+    except (msgspec.DecodeError, RecursionError):  # the model's remote code may still read it
         return None
     vocab = parsed.model.vocab
     by_text = vocab if isinstance(vocab, dict) else {text: n for n, (text, _) in enumerate(vocab)}
     by_text |= {token.content: token.id for token in parsed.added_tokens}
-    return next((text for text, id_ in by_text.items() if id_ == end), None)
+    return next((text for text, id_ in by_text.items() if id_ == end_id), None)

@@ -7,22 +7,22 @@ from ckptflow.containers import read_tree
 from ckptflow.containers.state_dict import children
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
-from ckptflow.stores.base import every_rank
+from ckptflow.stores.base import require_rank_files
 from ckptflow.stores.zero.records import read_partition
 
 LATEST = "latest"
 WHOLE_MODEL = "mp_rank_00_model_states.pt"  # stage 3 has one for each rank instead
 _MODEL = re.compile(rf"zero_pp_rank_\d{{1,5}}_{WHOLE_MODEL}")
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_\d{1,5}_mp_rank_00_optim_states\.pt")
-_OTHER_SPLITS = {
+_OTHER_PARALLELISM = {
     r"(.*_)?expp?(ert)?_.*_states\.pt": "DeepSpeed's expert parallelism",
     r"layer_\d+-.*model_states\.pt": "DeepSpeed's pipeline parallelism",
     r"(.*_)?mp_rank_(?!00_)\d+_\w+_states\.pt": "model parallelism",
 }
 
 
-def tag_folder(folder: Place) -> Place:
-    """The step that ``latest`` names, if the folder has that file."""
+def find_tag_folder(folder: Place) -> Place:
+    """Return the step's folder that the file ``latest`` names, or else the folder itself."""
     if not (folder / LATEST).is_file() or not any(folder.glob("*/*_states.pt")):
         return folder
     tag = read_text(folder / LATEST).strip()
@@ -34,13 +34,17 @@ def tag_folder(folder: Place) -> Place:
     return folder / tag
 
 
-def files_of(folder: Place) -> list[Place]:
-    """The model's files and then the optimizer's, each in the order of the ranks."""
+def list_rank_files(folder: Place) -> list[Place]:
+    """Return the model's files and then the optimizer's, each in the order of the ranks."""
     names = [path.name for path in folder.glob("*_states.pt")]
-    models, optimizers = ([n for n in names if kind.fullmatch(n)] for kind in (_MODEL, _OPTIMIZER))
-    if not (is_zeros_own(folder / WHOLE_MODEL) if WHOLE_MODEL in names else models or optimizers):
+    models = [name for name in names if _MODEL.fullmatch(name)]
+    optimizers = [name for name in names if _OPTIMIZER.fullmatch(name)]
+    if WHOLE_MODEL in names:
+        if not is_zeros_own(folder / WHOLE_MODEL):
+            return []
+    elif not models and not optimizers:
         return []
-    refuse_other_splits(folder)
+    refuse_other_parallelism(folder)
     if not optimizers:
         if models:
             raise CkptflowError(
@@ -52,21 +56,25 @@ def files_of(folder: Place) -> list[Place]:
     prefix = optimizers[0].partition("zero_pp_rank_")[0]
     expected = [f"zero_pp_rank_{rank}_{WHOLE_MODEL}" for rank in ranks] if models else [WHOLE_MODEL]
     expected += [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in ranks]
-    return every_rank(folder, expected, [*models, *optimizers, *({WHOLE_MODEL} & set(names))])
+    present = [*models, *optimizers]
+    if WHOLE_MODEL in names:
+        present.append(WHOLE_MODEL)
+    return require_rank_files(folder, expected, present)
 
 
 def is_zeros_own(path: Place) -> bool:
-    """Whether a file is the whole model of stage 1 or 2. CodeGeeX's has the same name."""
+    """Return whether a file is the whole model of stage 1 or 2. CodeGeeX's has the same name."""
     tree = read_tree(path) if path.name == WHOLE_MODEL else None
     if not isinstance(tree, dict) or "param_shapes" not in tree:
         return False
     return "language_model" not in (children(tree.get("module")) or {})
 
 
-def refuse_other_splits(folder: Place) -> None:
-    for pattern, what in _OTHER_SPLITS.items():
-        if split := [path.name for path in folder.iterdir() if re.fullmatch(pattern, path.name)]:
+def refuse_other_parallelism(folder: Place) -> None:
+    for pattern, parallelism in _OTHER_PARALLELISM.items():
+        names = [path.name for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
+        if names:
             raise CkptflowError(
-                f"{folder} was saved with {what} ({some(split, 1)}), which is not supported. "
-                "Only ZeRO's data parallel shards can be joined."
+                f"{folder} was saved with {parallelism} ({some(names, 1)}), which is not "
+                "supported. Only ZeRO's data parallel shards can be joined."
             )

@@ -1,4 +1,4 @@
-"""What DeepSpeed's two kinds of file say, checked."""
+"""Reads and validates DeepSpeed's model state files and optimizer state files."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ckptflow.tensors.recipes import Shape, Stored, reshape
 
 Shapes = dict[str, Shape]
 # Any other entry with tensors is the training script's own, which DeepSpeed calls client state.
-_OWN_ENTRIES = ("module", "frozen_param_fragments", "data_sampler")
+_DEEPSPEED_ENTRIES = ("module", "frozen_param_fragments", "data_sampler")
 
 
 class ModelState(NamedTuple):
@@ -32,7 +32,7 @@ class ModelState(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """One rank's part of the masters."""
+    """One rank's partition of the master weights."""
 
     path: Place
     ranks: int
@@ -45,29 +45,32 @@ def read_model_state(path: Place) -> ModelState:
     tree = read_tree(path)
     require_own_rank(path)
     with damage_reported(path, "DeepSpeed file"):
-        state = _mapping(tree, "the file")
+        state = _require_dict(tree, "the file")
         if state.get("ds_autoep_layers") or state.get("autoep_layers"):
             raise CkptflowError(
                 f"{path} was saved with DeepSpeed's AutoEP, which is not supported."
             )
         if state.get("mp_world_size") not in (None, 1):
             raise CkptflowError(f"{path} was saved with model parallelism, which is not supported.")
-        module = flatten(_mapping(state.get("module"), "module"), path)
+        module = flatten(_require_dict(state.get("module"), "module"), path)
         if not module and not state.get("param_shapes"):
             raise MalformedError("it holds no tensors")
         groups = msgspec.convert(state.get("param_shapes") or [], list[Any])
         limits.enforce(f"The number of groups in {path}", len(groups), limits.REPEATS)
-        parts = _mapping(state.get("frozen_param_fragments") or {}, "frozen_param_fragments")
+        parts = _require_dict(state.get("frozen_param_fragments") or {}, "frozen_param_fragments")
         return ModelState(
             path,
             module,
-            groups=[_shapes(group) for group in groups],
-            frozen=_shapes(state.get("frozen_param_shapes") or {}),
+            groups=[_parse_shapes(group) for group in groups],
+            frozen=_parse_shapes(state.get("frozen_param_shapes") or {}),
             frozen_parts=flatten(parts, path),
-            aliases=_same_views(module) | _shared(state.get("shared_params") or {}),
+            aliases=_find_unlisted_ties(module)
+            | _parse_shared_params(state.get("shared_params") or {}),
             buffers=set(msgspec.convert(state.get("buffer_names") or [], list[str])),
             step=msgspec.convert(state.get("global_steps"), int | None),
-            notes=skipped_tensors_note({k: v for k, v in state.items() if k not in _OWN_ENTRIES}),
+            notes=skipped_tensors_note(
+                {k: v for k, v in state.items() if k not in _DEEPSPEED_ENTRIES}
+            ),
         )
 
 
@@ -75,7 +78,9 @@ def read_partition(path: Place) -> Partition:
     tree = read_tree(path)
     require_own_rank(path)
     with damage_reported(path, "DeepSpeed file"):
-        state = _mapping(_mapping(tree, "the file").get("optimizer_state_dict"), "its optimizer")
+        state = _require_dict(
+            _require_dict(tree, "the file").get("optimizer_state_dict"), "its optimizer"
+        )
         groups = state.get("fp32_flat_groups") or state.get("single_partition_of_fp32_groups")
         if not isinstance(groups, list) or not all(isinstance(g, Stored) for g in groups):
             raise CkptflowError(
@@ -84,48 +89,55 @@ def read_partition(path: Place) -> Partition:
             )
         if len({group.dtype for group in groups}) > 1:
             raise MalformedError("its master weights have several dtypes")
-        counts = msgspec.convert(state.get("partition_count"), int | list[int])
-        counts = counts if isinstance(counts, list) else [counts]
-        if len(set(counts)) != 1 or not 0 < counts[0] <= limits.RANKS:
-            raise MalformedError("it states no single number of ranks")
+        rank_counts = msgspec.convert(state.get("partition_count"), int | list[int])
+        rank_counts = rank_counts if isinstance(rank_counts, list) else [rank_counts]
+        if len(set(rank_counts)) != 1 or not 0 < rank_counts[0] <= limits.RANKS:
+            raise MalformedError("it records no single number of ranks")
         paddings = msgspec.convert(state.get("param_alignment_paddings") or [], list[list[int]])
         if any(count < 0 for group in paddings for count in group):
             raise MalformedError("a padding is negative")
-        return Partition(path, counts[0], list(map(as_vector, groups)), paddings, _step(state))
+        return Partition(
+            path,
+            rank_counts[0],
+            list(map(as_vector, groups)),
+            paddings,
+            _find_optimizer_step(state),
+        )
 
 
 def as_vector(tensor: Stored) -> Stored:
     return reshape(tensor, (tensor.size,))
 
 
-def _mapping(value: Any, what: str) -> dict[Any, Any]:
+def _require_dict(value: Any, what: str) -> dict[Any, Any]:
     if not isinstance(value, dict):
         raise MalformedError(f"{what} is no dict")
     return value
 
 
-def _shapes(sizes: Any) -> Shapes:
+def _parse_shapes(sizes: Any) -> Shapes:
     named = msgspec.convert(sizes, dict[str, Any])
-    return {
-        name: checked_shape(size.args[0] if isinstance(size, StandIn) and size.args else size)
-        for name, size in named.items()
-    }
+    shapes = {}
+    for name, size in named.items():
+        is_torch_size = isinstance(size, StandIn) and size.args
+        shapes[name] = checked_shape(size.args[0] if is_torch_size else size)
+    return shapes
 
 
-def _shared(listed: Any) -> dict[str, str]:
-    """Early releases have a list of pairs."""
+def _parse_shared_params(listed: Any) -> dict[str, str]:
+    """Map each tied parameter to its owner. Early DeepSpeed releases save a list of pairs."""
     return dict(msgspec.convert(listed, dict[str, str] | list[tuple[str, str]]))
 
 
-def _same_views(module: dict[str, Stored]) -> dict[str, str]:
-    """Ties that the file shows without listing them."""
+def _find_unlisted_ties(module: dict[str, Stored]) -> dict[str, str]:
+    """Map each tensor that is the same view as an earlier one to that one's name."""
     first_names: dict[Stored, str] = {}
     owners = {name: first_names.setdefault(t, name) for name, t in module.items() if t.size}
     return {name: owner for name, owner in owners.items() if name != owner}
 
 
-def _step(state: dict[Any, Any]) -> int | float | None:
-    """How many steps the inner optimizer took. Where that is a tensor, its CRC saves a read."""
+def _find_optimizer_step(state: dict[Any, Any]) -> int | float | None:
+    """Return the inner optimizer's step count or, if that is a tensor, its CRC to save a read."""
     match state.get("base_optimizer_state") or state.get("optimizer_state_dict"):
         case {"state": {0: {"step": Stored() as step}}} if step.checksummed:
             return step.checksummed.crc
