@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptflow.adapters.keys import HEAD, Adapter, Tensors, plain
-from ckptflow.adapters.lora import IN_STACK, TOKENS
+from ckptflow.adapters.keys import HEAD, Adapter, Tensors, normalise_key
+from ckptflow.adapters.lora import STACKED_PROJECTIONS, TRAINABLE_TOKENS
 from ckptflow.adapters.module_groups import (
     DECODER,
     EXPERTS,
@@ -26,7 +26,9 @@ from ckptflow.base.errors import CkptflowError, some
 from ckptflow.model.config import format_setting
 
 _STACK = re.compile(r"(.*\.experts)\.(?:(gate_up_proj|down_proj)|0\.(\w+)\.weight)")
-_STACK_OF = {name: stack for stack, parts in IN_STACK.items() for names in parts for name in names}
+_STACK_BY_PROJECTION = {
+    name: stack for stack, parts in STACKED_PROJECTIONS.items() for names in parts for name in names
+}
 # Old files have these buffers, which no model saves any more.
 _STALE_BUFFER = re.compile(r".*\.(inv_freq|masked_bias|attn\.bias|attention\.bias)")
 _TASKS_WITH_A_HEAD = ("", "CAUSAL_LM", "SEQ_2_SEQ_LM")
@@ -49,9 +51,11 @@ class Coverage:
         has_experts = any(".experts." in key for key in base)
         model_type = str(config.get("model_type"))
         self._targets = Targets(settings, Patterns(where), model_type, has_experts)
-        self._updates = {plain(f"{name}.weight"): parts for name, parts in adapter.updates.items()}
+        self._updates = {
+            normalise_key(f"{name}.weight"): parts for name, parts in adapter.updates.items()
+        }
         names = [*(f"{module}.weight" for module in adapter.updates), *adapter.whole]
-        self._prefixes = _learn_prefixes(names)
+        self._prefixes = _infer_prefixes(names)
         self._has_old_moe = any(_OLD_MOE in name for name in names)
         # Some classes load only the language model of a multimodal checkpoint.
         self._is_text_only = (
@@ -62,7 +66,7 @@ class Coverage:
         self._notes: list[str] = []
 
     def check(self, is_tied: bool) -> list[str]:
-        """Raise an error if they disagree. Return notes on what the files cannot settle."""
+        """Raise an error if adapter and config disagree. Return notes on what cannot be checked."""
         self._refuse_unselected_updates(is_tied)
         self._require_targeted_modules()
         self._require_targeted_parameters()
@@ -74,7 +78,7 @@ class Coverage:
                 f"The adapter lacks the trained tensors of {some(self._adapter.lacking)}, whose "
                 "frozen weights it has under peft's names. Save the adapter again."
             )
-        if not self._targets.are_stated and not self._adapter.includes_base:
+        if not self._targets.are_configured and not self._adapter.includes_base:
             self._notes.append(
                 f"{self._where} has no target_modules, so the adapter was not checked for "
                 "missing modules."
@@ -85,52 +89,59 @@ class Coverage:
         settings, targets = self._settings, self._targets
         ties_head = is_tied and find_tied_key(settings, self._where) == "target_modules"
         for module, parts in self._adapter.updates.items():
-            if TOKENS in parts or targets.has_parameter(f"{module}.weight"):
+            if TRAINABLE_TOKENS in parts or targets.has_parameter(f"{module}.weight"):
                 continue
             if module.removesuffix(".base_layer").endswith(".experts"):
                 key = self._find_stack_exclusion(module)
-            elif ties_head and plain(f"{module}.weight") == HEAD:
+            elif ties_head and normalise_key(f"{module}.weight") == HEAD:
                 continue
             else:
                 key = targets.find_exclusion(module, "lora_embedding_A" in parts)
             if key:
                 raise CkptflowError(
                     f"The adapter has tensors for {module}, which peft would skip, because "
-                    f"{self._where} has {format_setting(key, getattr(settings, key))}. Restore the config "
-                    f"that was saved with the adapter, or correct {key}."
+                    f"{self._where} has {format_setting(key, getattr(settings, key))}. Restore the "
+                    f"config that was saved with the adapter, or correct {key}."
                 )
 
     def _find_stack_exclusion(self, module: str) -> str | None:
-        """Check a pair of nested updates. Merger checks a lone one."""
+        """Return the config key that excludes an update of stacked experts, if any.
+
+        This covers the nested pair of gate_up_proj and down_proj. Merger checks a single update.
+        """
         experts, targets = module.removesuffix(".base_layer"), self._targets
         if f"{experts}.base_layer" not in self._adapter.updates:
             return None
         stack = "down_proj" if module == experts else "gate_up_proj"
         # peft takes the name of one expert's matrix in target_modules for the whole stack.
-        as_modules = (f"{experts}.{name}" for name in IN_STACK[stack][0])
-        if targets.has_parameter(f"{experts}.{stack}") or not targets.are_stated:
+        as_modules = (f"{experts}.{name}" for name in STACKED_PROJECTIONS[stack][0])
+        if targets.has_parameter(f"{experts}.{stack}") or not targets.are_configured:
             return None
-        return "target_parameters" if all(map(targets.find_exclusion, as_modules)) else None
+        if all(targets.find_exclusion(name) for name in as_modules):
+            return "target_parameters"
+        return None
 
     def _require_targeted_modules(self) -> None:
-        if not self._targets.are_stated:
+        if not self._targets.are_configured:
             return
-        adapted = {key for key, parts in self._updates.items() if TOKENS not in parts}
-        leaves = {key.split(".")[-2] for key in adapted}
+        adapted = {key for key, parts in self._updates.items() if TRAINABLE_TOKENS not in parts}
+        adapted_leaf_names = {key.split(".")[-2] for key in adapted}
         missing = []
         for key, names in self._list_loaded():
             if not key.endswith(".weight") or len(self._base[key].shape) != 2:
                 continue
             modules = [name.removesuffix(".weight") for name in names]
-            is_linear = modules[0].rpartition(".")[2] in leaves or PROJECTION.fullmatch(modules[0])
-            if plain(key) in adapted or (self._targets.are_all_linear and not is_linear):
+            is_linear = modules[0].rpartition(".")[2] in adapted_leaf_names or PROJECTION.fullmatch(
+                modules[0]
+            )
+            if normalise_key(key) in adapted or (self._targets.are_all_linear and not is_linear):
                 continue
             if not any(map(self._targets.find_exclusion, modules)):
                 missing.append(key)
         present = {find_group(key, self._config) for key in adapted} | {DECODER}
         if self._settings.target_parameters and EXPERTS not in present:  # they are adapted stacked
             missing = [key for key in missing if find_group(key, self._config) != EXPERTS]
-        self._require("target_modules", missing, present)
+        self._report_missing("target_modules", missing, present)
 
     def _require_targeted_parameters(self) -> None:
         if not self._settings.target_parameters:
@@ -139,44 +150,60 @@ class Coverage:
         missing = []
         for key, (name, *_) in self._list_loaded():
             if match := _STACK.fullmatch(name):
-                stack = match[2] or _STACK_OF.get(match[3], "")
+                stack = match[2] or _STACK_BY_PROJECTION.get(match[3], "")
                 if self._targets.has_parameter(f"{match[1]}.{stack}"):
                     stacks.setdefault(match[1], set()).add(stack)
-            elif self._targets.has_parameter(name) and find_group(key, self._config) != EXPERTS:
-                missing += [] if plain(key) in self._updates else [key]
+            elif (
+                self._targets.has_parameter(name)
+                and find_group(key, self._config) != EXPERTS
+                and normalise_key(key) not in self._updates
+            ):
+                missing.append(key)
         for experts, targeted in stacks.items():
             wrappers = (experts, f"{experts}.base_layer")[: len(targeted)]
-            one_by_one = {plain(f"{experts}.0.{name}.weight") for name in _STACK_OF}
-            if one_by_one.isdisjoint(self._updates):
-                missing += [w for w in wrappers if plain(f"{w}.weight") not in self._updates]
-        self._require("target_parameters", missing)
+            per_expert_keys = {
+                normalise_key(f"{experts}.0.{name}.weight") for name in _STACK_BY_PROJECTION
+            }
+            if per_expert_keys.isdisjoint(self._updates):
+                missing += [
+                    w for w in wrappers if normalise_key(f"{w}.weight") not in self._updates
+                ]
+        self._report_missing("target_parameters", missing)
 
     def _require_saved_modules(self) -> None:
         declared = set(self._settings.modules_to_save)
         if not declared:
             return
-        saved = set(map(plain, self._adapter.whole))
+        saved = set(map(normalise_key, self._adapter.whole))
         missing = [
             key
             for key, names in self._list_loaded()
-            if plain(key) not in saved and all(_is_inside(name, declared) for name in names)
+            if normalise_key(key) not in saved and all(_is_inside(name, declared) for name in names)
         ]
-        self._require("modules_to_save", missing)
+        self._report_missing("modules_to_save", missing)
 
     def _require_biases(self) -> None:
         if self._settings.bias == "none":
             return
-        saved = set(map(plain, self._adapter.whole))
+        saved = set(map(normalise_key, self._adapter.whole))
         biases = [key for key, _ in self._list_loaded() if key.endswith(".bias")]
         if self._settings.bias != "all":
-            biases = [key for key in biases if plain(key)[:-4] + "weight" in self._updates]
+            biases = [
+                key
+                for key in biases
+                if normalise_key(key).removesuffix("bias") + "weight" in self._updates
+            ]
         # Some releases of peft saved none of them.
-        present = {find_group(key, self._config) for key in biases if plain(key) in saved}
-        self._require("bias", [key for key in biases if plain(key) not in saved], present)
+        present = {find_group(key, self._config) for key in biases if normalise_key(key) in saved}
+        self._report_missing(
+            "bias", [key for key in biases if normalise_key(key) not in saved], present
+        )
 
     def _require_token_rows(self, is_tied: bool) -> None:
         indices = self._settings.trainable_token_indices
-        trained = [module for module, parts in self._adapter.updates.items() if TOKENS in parts]
+        trained = [
+            module for module, parts in self._adapter.updates.items() if TRAINABLE_TOKENS in parts
+        ]
         missing = ["the embedding"] if indices and not trained else []
         if isinstance(indices, dict) and trained:
             found = [name for name in indices if any(each.endswith(name) for each in trained)]
@@ -185,11 +212,14 @@ class Coverage:
             missing = [
                 name
                 for name, rows in indices.items()
-                if name not in found and not (plain(f"{name}.weight") == HEAD and rows in shared)
+                if name not in found
+                and not (normalise_key(f"{name}.weight") == HEAD and rows in shared)
             ]
-        self._require("trainable_token_indices", missing)
+        self._report_missing("trainable_token_indices", missing)
 
-    def _require(self, setting: str, missing: list[str], present: set[str] | None = None) -> None:
+    def _report_missing(
+        self, setting: str, missing: list[str], present: set[str] | None = None
+    ) -> None:
         """Refuse missing tensors, but only note a whole group that is not among ``present``.
 
         Exporters often shorten the config to suffixes that also fit, say, a frozen vision encoder.
@@ -198,11 +228,12 @@ class Coverage:
         groups = {key: find_group(key, self._config) for key in missing}
         if present is not None and setting != "bias" and not self._settings.init_lora_weights:
             present = present | (set(groups.values()) - {EXPERTS, ROUTERS})
-        if refused := [key for key in missing if present is None or groups[key] in present]:
+        refused = [key for key in missing if present is None or groups[key] in present]
+        if refused:
             raise CkptflowError(
                 f"The adapter has no tensors for {some(refused)}, which {self._where} selects with "
-                f"{format_setting(setting, getattr(self._settings, setting))}. Save the adapter again or, "
-                f"if that was not trained, correct {setting}."
+                f"{format_setting(setting, getattr(self._settings, setting))}. Save the adapter "
+                f"again or, if that was not trained, correct {setting}."
             )
         if missing:
             self._notes.append(
@@ -218,13 +249,14 @@ class Coverage:
             component = find_component(key, self._config)
             if component == MTP or _STALE_BUFFER.fullmatch(key):
                 continue
-            if (component == DECODER or not self._is_text_only) and (
-                has_head or plain(key) != HEAD
-            ):
+            if self._is_text_only and component != DECODER:
+                continue
+            if has_head or normalise_key(key) != HEAD:
                 yield key, self._list_names(key)
 
     def _list_names(self, key: str) -> list[str]:
-        name = plain(key)
+        """Return the names that a tensor of the base may have had in training."""
+        name = normalise_key(key)
         if name == HEAD:
             in_wrapper = self._prefixes.get("layers", "").startswith("language_model.model.")
             as_stored = [key] if key.startswith("embed_out.") else []
@@ -243,16 +275,17 @@ class Coverage:
         return [name]
 
 
-def _learn_prefixes(names: list[str]) -> dict[str, str]:
-    """Map the first word of each plain name to what stood in its place in training."""
+def _infer_prefixes(names: list[str]) -> dict[str, str]:
+    """Map the first level of each normalised name to the prefix that it had in training."""
     prefixes: dict[str, str] = {}
     for name in names:
-        first, dot, rest = plain(name).partition(".")
+        first, dot, rest = normalise_key(name).partition(".")
         prefixes.setdefault(first, name.replace(_OLD_MOE, _NEW_MOE).removesuffix(dot + rest))
     return prefixes
 
 
 def _is_inside(key: str, modules: set[str]) -> bool:
+    """Return whether the tensor is inside a module whose name ends with one of ``modules``."""
     parts = key.split(".")
     parents = (".".join(parts[:length]) for length in range(1, len(parts)))
     return any(not modules.isdisjoint(list_suffixes(parent)) for parent in parents)

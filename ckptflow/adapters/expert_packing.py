@@ -15,31 +15,32 @@ _BY_EXPERT, _AS_PEFT, _MIXED = "grouped_by_expert", "rank_major", "mixed"
 def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int, rank: int) -> bool:
     """Return whether each expert of the stacked parameter has adjacent columns of lora_B."""
     record = settings.unsloth_fused_expert_lora or ExpertPacking()
-    own = [
+    parameter_records = [
         entry for name, entry in record.parameters.items() if f".{parameter}".endswith(f".{name}")
     ]
-    for entry in (record, *own):
+    for entry in (record, *parameter_records):
         if entry.lora_A_layout != _BY_EXPERT:
             raise CkptflowError(
-                f"{ADAPTER_CONFIG} has {format_setting('lora_A_layout', entry.lora_A_layout)}; expected "
-                f"{_BY_EXPERT}. Merge it with Unsloth."
+                f"{ADAPTER_CONFIG} has {format_setting('lora_A_layout', entry.lora_A_layout)}; "
+                f"expected {_BY_EXPERT}. Merge it with Unsloth."
             )
         if entry.num_experts not in (None, experts):
             raise CkptflowError(
                 f"{ADAPTER_CONFIG} has num_experts={entry.num_experts} for {parameter}, and the "
                 f"base has {experts}. Check source.base."
             )
-    layouts = {entry.lora_B_layout for entry in own} - {""}
+    layouts = {entry.lora_B_layout for entry in parameter_records} - {""}
     layouts = layouts or {record.lora_B_layout, settings.lora_B_layout} - {""}
     if layouts in ({_BY_EXPERT}, {_AS_PEFT}):
         return layouts == {_BY_EXPERT}
     from_unsloth = settings.unsloth_fused_expert_lora or settings.auto_mapping.get("unsloth_fixed")
     if layouts - {_MIXED} or (layouts and rank > 1):
+        setting = format_setting("lora_B_layout", " and ".join(sorted(layouts)))
         raise CkptflowError(
-            f"{ADAPTER_CONFIG} has {format_setting('lora_B_layout', ' and '.join(sorted(layouts)))} for "
-            f"{parameter}; expected either {_BY_EXPERT} or {_AS_PEFT}."
+            f"{ADAPTER_CONFIG} has {setting} for {parameter}; expected either {_BY_EXPERT} or "
+            f"{_AS_PEFT}."
         )
-    if from_unsloth and rank > 1 and experts > 1:  # otherwise the two orders are one
+    if from_unsloth and rank > 1 and experts > 1:  # otherwise the two orders are the same
         raise CkptflowError(
             f"Unsloth saved the adapter of {parameter}, and nothing records how its lora_B is "
             f'packed. Add "lora_B_layout": "{_BY_EXPERT}" to {ADAPTER_CONFIG} if it was trained '

@@ -1,9 +1,9 @@
-"""Sorts a model's tensors into the parts that a trainer or a quantiser may not have loaded."""
+"""Sorts a model's tensors into the groups that a trainer or a quantiser may not have loaded."""
 
 import re
 from typing import Any
 
-from ckptflow.adapters.keys import plain
+from ckptflow.adapters.keys import normalise_key
 
 DECODER, MTP, EXPERTS, ROUTERS = "decoder", "mtp", "routed experts", "routers"
 _DECODER_LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.")
@@ -17,8 +17,8 @@ PROJECTION = re.compile(
 
 
 def get_text_config(config: dict[str, Any]) -> dict[str, Any]:
-    text = config.get("text_config")
-    return text if isinstance(text, dict) else config
+    text_config = config.get("text_config")
+    return text_config if isinstance(text_config, dict) else config
 
 
 def find_component(key: str, config: dict[str, Any]) -> str:
@@ -26,19 +26,25 @@ def find_component(key: str, config: dict[str, Any]) -> str:
 
     MTP also stands for the other tensors that files have and transformers does not load.
     """
-    name, text = plain(key), get_text_config(config)
-    if not (layer := _DECODER_LAYER.match(name)):
+    name = normalise_key(key)
+    text_config = get_text_config(config)
+    layer = _DECODER_LAYER.match(name)
+    if not layer:
         return name.partition(".")[0] if name.count(".") > 1 else DECODER
-    layers, shared = text.get("num_hidden_layers"), text.get("num_kv_shared_layers")
+    layers = text_config.get("num_hidden_layers")
+    kv_shared_layers = text_config.get("num_kv_shared_layers")
     if not isinstance(layers, int):
         return DECODER
-    if isinstance(shared, int) and _KEYS_OR_VALUES.search(name):
-        layers -= shared  # these layers use an earlier one's keys and values
+    if isinstance(kv_shared_layers, int) and _KEYS_OR_VALUES.search(name):
+        layers -= kv_shared_layers  # these layers use an earlier one's keys and values
     return MTP if int(layer[1]) >= layers else DECODER
 
 
 def find_group(key: str, config: dict[str, Any]) -> str:
-    """Return the component, but set apart what is a Linear in only some transformers releases."""
+    """Return the tensor's component, or EXPERTS or ROUTERS.
+
+    Those two are Linear modules in only some transformers releases.
+    """
     component = find_component(key, config)
     if component == DECODER and _ONE_EXPERT.search(key):
         return EXPERTS

@@ -11,7 +11,7 @@ _SECONDS_IN_ALL, _SECONDS_EACH, _LONGEST = 20.0, 1.0, 10_000
 
 
 class Patterns:
-    """The patterns of one file, which share one budget of CPU time, whatever the load."""
+    """Matches one file's patterns within a shared budget of CPU time, so load does not matter."""
 
     def __init__(self, where: object) -> None:
         self._where, self._seconds_left = where, _SECONDS_IN_ALL
@@ -43,5 +43,5 @@ class Patterns:
 
 
 def _count_repeats(pattern: str) -> float:
-    """Bound how often a piece is repeated as the pattern is compiled, which no timeout covers."""
+    """Return an upper bound on the repeats that compiling expands, which no timeout covers."""
     return math.prod(max(float(count), 1) for count in re.findall(r"{(\d+)", pattern))

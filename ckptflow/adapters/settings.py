@@ -1,4 +1,4 @@
-"""peft's adapter_config.json, and verl's shorter record of the same."""
+"""Reads peft's adapter_config.json, and verl's shorter form of it."""
 
 import math
 from typing import Annotated, Any
@@ -16,7 +16,7 @@ from ckptflow.storage.files import read_json
 
 _Index = Annotated[int, Meta(ge=0)]
 # These do not change what a saved adapter computes. A test against peft changes each in turn.
-_HARMLESS = {
+_IGNORED_KEYS = {
     "base_model_name_or_path", "inference_mode", "lora_dropout", "megatron_core", "peft_type",
     "qalora_group_size", "revision", "runtime_config",
     # Each is read only under its own init_lora_weights.
@@ -27,7 +27,7 @@ _HARMLESS = {
     "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "loraplus_lr_ratio",
 }  # fmt: skip
 # The other initialisations subtract the adapter's first product from the base, or quantise it.
-_UNALTERED_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _VARIANT_CONFIGS = ("arrow_config", "kasa_config", "use_bdlora")
 
 
@@ -74,23 +74,27 @@ class Scales:
     def __init__(self, settings: AdapterSettings, where: Place) -> None:
         self._settings, self.where, self._patterns = settings, where, Patterns(where)
 
-    def of(self, module: str, rank: int) -> float:
+    def compute_scale(self, module: str, rank: int) -> float:
+        """Return the factor of a module's update, after checking its rank against the config."""
         settings = self._settings
-        if (stated := self._first(settings.rank_pattern, module, settings.r)) != rank:
+        configured = self._look_up(settings.rank_pattern, module, settings.r)
+        if configured != rank:
             raise CkptflowError(
-                f"{self.where} gives {module} a rank of {stated}, but its tensors have {rank}."
+                f"{self.where} gives {module} a rank of {configured}, but its tensors have {rank}."
             )
-        alpha = self._first(settings.alpha_pattern, module, settings.lora_alpha)
+        alpha = self._look_up(settings.alpha_pattern, module, settings.lora_alpha)
         return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
-    def _first(self, patterns: dict[str, Any], module: str, otherwise: float) -> float:
+    def _look_up(self, patterns: dict[str, Any], module: str, default: float) -> float:
+        """Return the value of the first pattern that matches the module, or else the default."""
         for pattern, value in patterns.items():
             if self._patterns.match(pattern, module, r"(.*\.)?({})$"):
                 return float(value) if isinstance(value, float) else int(value)
-        return otherwise
+        return default
 
 
 def file_near(root: Place, weights: Place) -> Place:
+    """Return the path of the adapter's config, which must exist."""
     for path in places_of_settings(root, weights):
         if path.is_file():
             return path
@@ -102,25 +106,27 @@ def file_near(root: Place, weights: Place) -> Place:
 
 
 def _is_on(key: str, value: object) -> bool:
-    """An empty config of a LoRA variant turns that variant on, with its defaults."""
+    """Return whether a setting is enabled. An empty config enables a LoRA variant's defaults."""
     return is_enabled(value) or (value == {} and key in _VARIANT_CONFIGS)
 
 
 def read_settings(path: Place) -> AdapterSettings:
-    stated = read_json(path)
-    config = {key: value for key, value in stated.items() if value is not None}
-    known = {*AdapterSettings.__struct_fields__, *_HARMLESS}
+    """Read an adapter's config, refusing LoRA variants that cannot be merged as a plain sum."""
+    saved = read_json(path)
+    config = {key: value for key, value in saved.items() if value is not None}
+    known = {*AdapterSettings.__struct_fields__, *_IGNORED_KEYS}
     refused = [key for key, value in config.items() if key not in known and _is_on(key, value)]
     if config.get("peft_type", "LORA") != "LORA":
         refused = ["peft_type"]
-    elif config.get("init_lora_weights", True) not in _UNALTERED_BASE:
+    elif config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE:
         refused = ["init_lora_weights"]
     if refused:
+        listed = some(format_setting(key, config[key]) for key in refused)
         raise CkptflowError(
-            f"{path} has {some(format_setting(key, config[key]) for key in refused)}, with which the model "
-            "is not its base plus the adapter's product. Merge it with peft."
+            f"{path} has {listed}, with which the model is not its base plus the adapter's "
+            "product. Merge it with peft."
         )
-    config["has_every_field"] = "target_modules" in stated or "inference_mode" in stated
+    config["has_every_field"] = "target_modules" in saved or "inference_mode" in saved
     try:
         return msgspec.convert(config, AdapterSettings)
     except msgspec.ValidationError as error:

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptflow.adapters.keys import HEAD, plain
+from ckptflow.adapters.keys import HEAD, normalise_key
 from ckptflow.adapters.patterns import Patterns
 from ckptflow.adapters.settings import AdapterSettings
 
@@ -36,28 +36,28 @@ def find_tied_key(settings: AdapterSettings, where: object) -> str | None:
     if not settings.ensure_weight_tying:
         return None
     for key in ("modules_to_save", "target_modules"):
-        stated = getattr(settings, key) or []
-        if isinstance(stated, str):
-            if any(Patterns(where).matches_whole(stated, name) for name in _TIED_NAMES):
+        configured = getattr(settings, key) or []
+        if isinstance(configured, str):
+            if any(Patterns(where).matches_whole(configured, name) for name in _TIED_NAMES):
                 return key
-        elif any(name.rpartition(".")[2] in _TIED_NAMES for name in stated):
+        elif any(name.rpartition(".")[2] in _TIED_NAMES for name in configured):
             return key
     return None
 
 
 class Targets:
-    """Takes the names that modules had in training, which are those in the adapter's file."""
+    """Applies peft's selection rules to module names as they are in the adapter's file."""
 
     def __init__(
         self, settings: AdapterSettings, patterns: Patterns, model_type: str, has_experts: bool
     ) -> None:
         self._settings, self._patterns = settings, patterns
-        stated = settings.target_modules
-        if stated is None and settings.has_every_field:
-            stated = list(DEFAULT_TARGETS.get(model_type, ()))
-        self.are_stated = stated is not None
-        self.are_all_linear = isinstance(stated, str) and stated.lower() == "all-linear"
-        self._targets = _as_pattern_or_names(stated or [])
+        configured = settings.target_modules
+        if configured is None and settings.has_every_field:
+            configured = list(DEFAULT_TARGETS.get(model_type, ()))
+        self.are_configured = configured is not None
+        self.are_all_linear = isinstance(configured, str) and configured.lower() == "all-linear"
+        self._targets = _as_pattern_or_names(configured or [])
         self._excluded = _as_pattern_or_names(settings.exclude_modules)
         self._parameters = frozenset(settings.target_parameters)
         layers = settings.layers_to_transform
@@ -73,12 +73,14 @@ class Targets:
             if self._patterns.match(saved, module, r"(^|.*\.){}($|\..*)"):
                 return "modules_to_save"
         if self.are_all_linear:
-            if is_embedding or plain(f"{module}.weight") == HEAD:
+            if is_embedding or normalise_key(f"{module}.weight") == HEAD:
                 return "target_modules"
-        elif self.are_stated and not self._matches(self._targets, module):
+        elif self.are_configured and not self._matches(self._targets, module):
             return "target_modules"
         if self._is_filtered(module) and self._find_layer(module) not in self._layers:
-            return "layers_pattern" if self._is_hidden_by_pattern(module) else "layers_to_transform"
+            if self._is_hidden_by_pattern(module):
+                return "layers_pattern"
+            return "layers_to_transform"
         return None
 
     def has_parameter(self, parameter: str) -> bool:
@@ -101,15 +103,15 @@ class Targets:
         return bool(self._settings.layers_pattern) and self._find_layer(module) is None
 
     def _find_layer(self, module: str) -> int | None:
-        stated = self._settings.layers_pattern
-        if stated:
-            each = [stated] if isinstance(stated, str) else stated
-            matches = (self._patterns.match(one, module, _LAYER_TEMPLATE) for one in each)
+        configured = self._settings.layers_pattern
+        if configured:
+            patterns = [configured] if isinstance(configured, str) else configured
+            matches = (self._patterns.match(each, module, _LAYER_TEMPLATE) for each in patterns)
             match = next(filter(None, matches), None)
         else:
             match = _LAYER.match(module)
         return int(match["layer"]) if match and match["layer"] else None
 
 
-def _as_pattern_or_names(stated: str | list[str]) -> str | frozenset[str]:
-    return stated if stated and isinstance(stated, str) else frozenset(stated)
+def _as_pattern_or_names(configured: str | list[str]) -> str | frozenset[str]:
+    return configured if configured and isinstance(configured, str) else frozenset(configured)

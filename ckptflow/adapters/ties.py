@@ -9,9 +9,9 @@ from ckptflow.adapters.keys import (
     Adapter,
     BaseKeys,
     Tensors,
-    plain,
+    normalise_key,
 )
-from ckptflow.adapters.lora import TOKENS
+from ckptflow.adapters.lora import TRAINABLE_TOKENS
 from ckptflow.adapters.settings import AdapterSettings
 from ckptflow.adapters.targets import find_tied_key
 from ckptflow.base.errors import CkptflowError
@@ -19,26 +19,26 @@ from ckptflow.families.registry import find_family
 from ckptflow.tensors.recipes import transpose
 from ckptflow.tensors.stream import Reader
 
-_FLAG = "tie_word_embeddings"
+_TIE_KEY = "tie_word_embeddings"
 _MAYBE_TIED = re.compile(
     r"(.*\.)?(shared|\w*embeddings?|embed_tokens|embed_in|embed_out|wte|lm_head|decoder)\.weight"
 )
 
 
 def _is_tied(config: dict[str, Any], stores_head: bool) -> bool | None:
-    """None if only the model's own code knows."""
-    for holder in (config, config.get("text_config")):
-        if isinstance(holder, dict) and holder.get(_FLAG) is not None:
-            return bool(holder[_FLAG])
+    """Return whether the head is tied to the embedding, or None if only the model's code knows."""
+    for section in (config, config.get("text_config")):
+        if isinstance(section, dict) and section.get(_TIE_KEY) is not None:
+            return bool(section[_TIE_KEY])
     if not stores_head:
         return True
-    family = find_family(config.get("model_type"))
-    return bool(family.config_defaults.get(_FLAG)) if family else None
+    family = known_family(config.get("model_type"))
+    return bool(family.defaults.get(_TIE_KEY)) if family else None
 
 
-def _share_a_factor(of_embedding: Tensors, of_head: Tensors) -> bool:
+def _share_a_factor(embedding_update: Tensors, head_update: Tensors) -> bool:
     """Return whether the head's update is the embedding's, going by the small factor of each."""
-    left, right = of_embedding.get("lora_embedding_B"), of_head.get("lora_A")
+    left, right = embedding_update.get("lora_embedding_B"), head_update.get("lora_A")
     if left is None or right is None:
         return False
     with Reader() as reader:
@@ -65,14 +65,14 @@ class Tie:
     def is_tied(self) -> bool:
         return bool(self._pair)
 
-    def share_what_was_replaced(self, before: Tensors) -> None:
-        """A resized matrix is still both."""
+    def share_replaced_tensor(self, before: Tensors) -> None:
+        """If the adapter replaced one of the pair, as by resizing it, use that tensor for both."""
         replaced = [key for key in self._pair if self._tensors[key] != before[key]]
-        if len(replaced) == 1 and not self._is_a_copy(replaced[0]):
+        if len(replaced) == 1 and not self._is_trained_copy(replaced[0]):
             self._share(replaced[0])
 
-    def is_broken_by(self, adapter: Adapter, changed: list[str]) -> bool:
-        """Leaves the pair with what each of them computed with in training."""
+    def resolve(self, adapter: Adapter, changed: list[str]) -> bool:
+        """Give the embedding and head their values from training. Return whether they untie."""
         if not self._pair:
             self._refuse_a_possible_tie(changed)
             return False
@@ -84,25 +84,35 @@ class Tie:
         return False
 
     def _refuse_a_possible_tie(self, changed: list[str]) -> None:
-        if self._tied is not False and (touched := list(filter(_MAYBE_TIED.fullmatch, changed))):
+        touched = [key for key in changed if _MAYBE_TIED.fullmatch(key)]
+        if touched and self._tied is not False:
             raise CkptflowError(
                 f"The adapter changes {touched[0]}, which this model may tie to another tensor. "
                 "Merge it with peft."
             )
 
     def _were_trained_apart(self, adapter: Adapter) -> bool:
-        updates = {plain(f"{module}.weight"): parts for module, parts in adapter.updates.items()}
-        saved = [key for key in self._pair if plain(key) in map(plain, adapter.whole)]
-        with_tokens = [key for key in self._pair if TOKENS in updates.get(plain(key), ())]
-        with_lora = [key for key in self._pair if plain(key) in updates and key not in with_tokens]
-        apart = with_lora + list(filter(self._is_a_copy, saved))
-        if with_tokens and apart:
+        """Return whether the two were trained separately. If not, share the trained tensor."""
+        updates = {
+            normalise_key(f"{module}.weight"): parts for module, parts in adapter.updates.items()
+        }
+        saved = [
+            key for key in self._pair if normalise_key(key) in map(normalise_key, adapter.whole)
+        ]
+        with_tokens = [
+            key for key in self._pair if TRAINABLE_TOKENS in updates.get(normalise_key(key), ())
+        ]
+        with_lora = [
+            key for key in self._pair if normalise_key(key) in updates and key not in with_tokens
+        ]
+        trained_separately = with_lora + list(filter(self._is_trained_copy, saved))
+        if with_tokens and trained_separately:
             raise CkptflowError(
                 f"The adapter has trainable tokens in {with_tokens[0]}, and trains the tied "
-                f"{apart[0]} too. Merge it with peft."
+                f"{trained_separately[0]} too. Merge it with peft."
             )
         if with_tokens:
-            return self._have_other_rows(with_tokens)
+            return self._have_different_rows(with_tokens)
         embedding, head = self._pair
         tied_key = find_tied_key(self._settings, self._where)
         if tied_key == "modules_to_save":
@@ -111,12 +121,18 @@ class Tie:
             if head not in saved:
                 self._share(embedding)
             return False  # two copies are compared later, as any tied pair is
-        if tied_key and not _share_a_factor(*(updates.get(plain(key), {}) for key in self._pair)):
-            raise self._build_tying_error()
-        return bool(apart)
+        if tied_key:
+            embedding_update = updates.get(normalise_key(embedding), {})
+            head_update = updates.get(normalise_key(head), {})
+            if not _share_a_factor(embedding_update, head_update):
+                raise self._build_tying_error()
+        return bool(trained_separately)
 
-    def _have_other_rows(self, with_tokens: list[str]) -> bool:
-        """peft gives the embedding's trained rows to a tied head, but not the other way round."""
+    def _have_different_rows(self, with_tokens: list[str]) -> bool:
+        """Return whether trainable tokens give the embedding and the head different rows.
+
+        peft gives the embedding's trained rows to a tied head, but not the other way round.
+        """
         embedding, _ = self._pair
         if with_tokens == [embedding]:
             self._share(embedding)
@@ -135,7 +151,7 @@ class Tie:
     def _share(self, key: str) -> None:
         self._tensors.update(dict.fromkeys(self._pair, self._tensors[key]))
 
-    def _is_a_copy(self, key: str) -> bool:
-        """peft trains a copy of each of ``modules_to_save``, which nothing else shares."""
-        module = plain(key).removesuffix(".weight")
-        return any(module.endswith(plain(name)) for name in self._settings.modules_to_save)
+    def _is_trained_copy(self, key: str) -> bool:
+        """Return whether peft trained an untied copy of the tensor, for ``modules_to_save``."""
+        module = normalise_key(key).removesuffix(".weight")
+        return any(module.endswith(normalise_key(name)) for name in self._settings.modules_to_save)

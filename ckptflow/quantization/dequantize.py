@@ -26,36 +26,41 @@ from ckptflow.tensors.stream import Reader
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
-_KEYS = ("quantization_config", "compression_config")
+_CONFIG_KEYS = ("quantization_config", "compression_config")
 _METHODS = ("fp8", "mxfp4", "compressed-tensors")
-_SCALES = (*FLOATS, "uint8", "float8_e8m0fnu")
-_LEFT_OVER = re.compile(
+_SCALE_DTYPES = (*FLOATS, "uint8", "float8_e8m0fnu")
+_QUANTISATION_TENSOR = re.compile(
     r".*(_scale|_scale_inv|_scales|_blocks|_zero_point|_packed|_g_idx|weight_shape)"
 )
-_WHOLE = limits.AXIS  # a cell that spans its axis
+_WHOLE_AXIS = limits.AXIS  # a block size that spans its whole axis
 
 
 class Scheme(NamedTuple):
-    form: str
-    cell: tuple[int, int]
+    form: str  # "fp8" or "int4"
+    block: tuple[int, int]  # the rows and columns that share one scale
     symmetric: bool = True
 
 
 def settings_in(config: Config, where: str) -> Config:
-    """Empty unless the config says that its weights are quantised."""
-    places = (config, get_typed(config, "text_config", dict, where))
-    pick_settings = (get_typed(place, key, dict, where) for place in places for key in _KEYS)
-    return next(filter(None, pick_settings), {})
+    """Return the config's quantization_config, or an empty dict if it has none."""
+    for section in (config, get_typed(config, "text_config", dict, where)):
+        for key in _CONFIG_KEYS:
+            if settings := get_typed(section, key, dict, where):
+                return settings
+    return {}
 
 
 def without_quantisation(config: Config) -> Config:
-    plain = {key: value for key, value in config.items() if key not in _KEYS}
+    plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
     if isinstance(text := plain.get("text_config"), dict):
-        plain["text_config"] = {key: value for key, value in text.items() if key not in _KEYS}
+        plain["text_config"] = {
+            key: value for key, value in text.items() if key not in _CONFIG_KEYS
+        }
     return plain
 
 
 def method_of(settings: Config, where: str) -> str:
+    """Return the quant_method, refusing one that cannot be decoded."""
     if (method := settings.get("quant_method")) not in _METHODS:
         raise CkptflowError(
             f"{where} describes quantised weights with {format_setting('quant_method', method)}. "
@@ -65,102 +70,115 @@ def method_of(settings: Config, where: str) -> str:
 
 
 def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tensors, int]:
-    """The tensors with plain weights in place of codes and scales, and how many those are."""
+    """Return the tensors with the quantised weights decoded, and the number of those weights."""
     settings = settings_in(config, where)
     method = method_of(settings, where)
-    schemes, left, decoded = _schemes(method, settings, where), dict(saved), {}
-    lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
+    schemes = _read_schemes(method, settings, where)
+    remaining = dict(saved)
+    decoded: Tensors = {}
+    module_lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
 
     def find_schemes(name: str) -> set[Scheme]:
-        groups = lists.find_groups(name) if lists else schemes
+        groups = module_lists.find_groups(name) if module_lists else schemes
         return {schemes[group] for group in groups if group in schemes}
 
     with Reader() as reader:
         for key, codes in saved.items():
             name = key.removesuffix("_blocks").removesuffix("_packed")
             if method == "mxfp4" and key.endswith("_blocks"):
-                experts = _mxfp4(key, codes, _take(left, key, f"{name}_scales"))
+                experts = _decode_mxfp4(key, codes, _pop_required(remaining, key, f"{name}_scales"))
                 decoded[name] = stack([transpose(cast(each, dtype, name)) for each in experts])
             elif method == "compressed-tensors" and key.endswith("weight_packed"):
-                decoded[name] = cast(_int4(name, left, find_schemes(name), reader), dtype, name)
+                decoded[name] = cast(
+                    _decode_int4(name, remaining, find_schemes(name), reader), dtype, name
+                )
             elif method != "mxfp4" and codes.dtype in ("float8_e4m3fn", "float8_e5m2"):
-                decoded[name] = _fp8(name, left, find_schemes(name), method, dtype)
+                decoded[name] = _decode_fp8(name, remaining, find_schemes(name), method, dtype)
             else:
                 continue
-            del left[key]
-    # A model of no known family may have such names of its own, but not beside a decoded weight.
+            del remaining[key]
+    _refuse_undecoded(remaining, decoded, where)
+    if both := decoded.keys() & remaining.keys():
+        raise CkptflowError(f"{where}: {min(both)} is there both quantised and not.")
+    if module_lists:
+        module_lists.check_unquantised(remaining, decoded, config)
+    else:
+        check_skipped_modules(settings, remaining, decoded, config, where)
+    return remaining | decoded, len(decoded)
+
+
+def _refuse_undecoded(remaining: Tensors, decoded: Tensors, where: str) -> None:
+    """Refuse scales, zero points and the like that no decoded weight used."""
+    # An unsupported architecture may have such names of its own, but not beside a decoded weight.
     modules = {name.rpartition(".")[0] for name in decoded}
-    for key in filter(_LEFT_OVER.fullmatch, left):
-        if (
-            key.rpartition(".")[0] in modules
-            or ".weight_" in key
-            or key.endswith(("k_scale", "v_scale"))
-        ):
+    for key in filter(_QUANTISATION_TENSOR.fullmatch, remaining):
+        is_beside_decoded = key.rpartition(".")[0] in modules
+        if is_beside_decoded or ".weight_" in key or key.endswith(("k_scale", "v_scale")):
             raise CkptflowError(
                 f"{where}: {key} is a part of a quantisation that source.dequantize cannot decode. "
                 "Convert the unquantised model."
             )
-    if both := decoded.keys() & left.keys():
-        raise CkptflowError(f"{where}: {min(both)} is there both quantised and not.")
-    if lists:
-        lists.check_plain(left, decoded, config)
-    else:
-        check_skipped_modules(settings, left, decoded, config, where)
-    return left | decoded, len(decoded)
 
 
-def _schemes(method: str, settings: Config, where: str) -> dict[str, Scheme]:
+def _read_schemes(method: str, settings: Config, where: str) -> dict[str, Scheme]:
     """Return the scheme of each group that quantises weights."""
     if method == "fp8":
-        block = config_value(settings, "weight_block_size", tuple[Size, Size] | None, where=where)
-        return {method: Scheme("fp8", block or (_WHOLE, _WHOLE))}
+        block_size = config_value(
+            settings, "weight_block_size", tuple[Size, Size] | None, where=where
+        )
+        return {method: Scheme("fp8", block_size or (_WHOLE_AXIS, _WHOLE_AXIS))}
     for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
         if is_enabled(settings.get(key)):
             raise CkptflowError(f"{where} has a {key}, which source.dequantize cannot undo.")
     groups = config_value(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
     weights = {name: get_typed(group, "weights", dict, where) for name, group in groups.items()}
-    return {name: _scheme(each, where) for name, each in weights.items() if each}
+    return {name: _parse_scheme(each, where) for name, each in weights.items() if each}
 
 
-def _scheme(weights: Config, where: str) -> Scheme:
-    kind, strategy = (
-        f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.9}",
-        weights.get("strategy"),
-    )
+def _parse_scheme(weights: Config, where: str) -> Scheme:
+    kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.9}"
+    strategy = weights.get("strategy")
     if kind not in ("float8", "int4") or strategy not in ("tensor", "channel", "group", "block"):
         raise CkptflowError(
-            f"{where} has {kind} weights with {format_setting('strategy', strategy)}. source.dequantize "
-            "decodes compressed-tensors' FP8 and INT4, by tensor, channel, group or block."
+            f"{where} has {kind} weights with {format_setting('strategy', strategy)}. "
+            "source.dequantize decodes compressed-tensors' FP8 and INT4, by tensor, channel, "
+            "group or block."
         )
-    cell = (_WHOLE if strategy == "tensor" else 1, _WHOLE)
+    block = (_WHOLE_AXIS if strategy == "tensor" else 1, _WHOLE_AXIS)
     if strategy == "group":
-        cell = (1, config_value(weights, "group_size", Size, where=where))
+        block = (1, config_value(weights, "group_size", Size, where=where))
     elif strategy == "block":
-        cell = config_value(weights, "block_structure", tuple[Size, Size], where=where)
-    return Scheme(
-        "fp8" if kind == "float8" else "int4", cell, weights.get("symmetric") is not False
-    )
+        block = config_value(weights, "block_structure", tuple[Size, Size], where=where)
+    form = "fp8" if kind == "float8" else "int4"
+    return Scheme(form, block, symmetric=weights.get("symmetric") is not False)
 
 
-def _take(left: Tensors, owner: str, *spellings: str) -> Tensor:
-    for key in spellings:
-        if key in left:
-            return left.pop(key)
-    raise CkptflowError(f"{owner} is quantised, but its {spellings[0]} is missing.")
+def _pop_required(remaining: Tensors, owner: str, *keys: str) -> Tensor:
+    """Remove and return the first of ``keys`` that is present. The weight ``owner`` needs one."""
+    for key in keys:
+        if key in remaining:
+            return remaining.pop(key)
+    raise CkptflowError(f"{owner} is quantised, but its {keys[0]} is missing.")
 
 
-def _cells(shape: Shape, cell: Shape) -> Shape:
-    return tuple(math.ceil(length / size) for length, size in zip(shape, cell, strict=True))
+def _count_blocks(shape: Shape, block: Shape) -> Shape:
+    """Return the number of blocks along each axis, counting a partial last block."""
+    return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=True))
 
 
-def _scheme_for(name: str, shape: Shape, scales: Tensor, form: str, schemes: set[Scheme]) -> Scheme:
-    """Cells are as the config says. Dividing the shapes would be wrong where the last is ragged."""
+def _select_scheme(
+    name: str, shape: Shape, scales: Tensor, form: str, schemes: set[Scheme]
+) -> Scheme:
+    """Return the one configured scheme whose blocks give the shape of the scales.
+
+    Dividing the shapes instead would give a wrong block size where the last block is partial.
+    """
     fitting = {
-        each._replace(cell=(min(each.cell[0], shape[0]), min(each.cell[1], shape[1])))
+        each._replace(block=(min(each.block[0], shape[0]), min(each.block[1], shape[1])))
         for each in schemes
-        if each.form == form and _cells(shape, each.cell) == scales.shape
+        if each.form == form and _count_blocks(shape, each.block) == scales.shape
     }
-    if len(fitting) != 1 or scales.dtype not in _SCALES or not math.prod(shape):
+    if len(fitting) != 1 or scales.dtype not in _SCALE_DTYPES or not math.prod(shape):
         raise CkptflowError(
             f"{name} has the shape {list(shape)} and {list(scales.shape)} scales of "
             f"{scales.dtype}, which fit {'several' if len(fitting) > 1 else 'none'} of the {form} "
@@ -170,6 +188,7 @@ def _scheme_for(name: str, shape: Shape, scales: Tensor, form: str, schemes: set
 
 
 def _as_matrix(name: str, tensor: Tensor) -> Tensor:
+    """Return the tensor as a matrix. A single value, such as a per-tensor scale, is 1 x 1."""
     if len(tensor.shape) != 2 and tensor.size == 1 and isinstance(tensor, Stored):
         return reshape(tensor, (1, 1))
     if len(tensor.shape) != 2:
@@ -177,74 +196,81 @@ def _as_matrix(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _fp8(name: str, left: Tensors, schemes: set[Scheme], method: str, dtype: str) -> Tensor:
-    """Despite the name, ``scale_inv`` is multiplied by."""
+def _decode_fp8(
+    name: str, remaining: Tensors, schemes: set[Scheme], method: str, dtype: str
+) -> Tensor:
+    """Decode an FP8 matrix or stack of experts. Despite its name, ``scale_inv`` multiplies."""
 
-    def matrix(codes: Tensor, scales: Tensor) -> Tensor:
+    def decode_matrix(codes: Tensor, scales: Tensor) -> Tensor:
         codes, scales = _as_matrix(name, codes), _as_matrix(name, scales)
-        cell = _scheme_for(name, codes.shape, scales, "fp8", schemes).cell
-        decoded: Tensor = Computed("float32", codes.shape, Decoded("fp8", codes, scales, cell))
+        block = _select_scheme(name, codes.shape, scales, "fp8", schemes).block
+        decoded: Tensor = Computed("float32", codes.shape, Decoded("fp8", codes, scales, block))
         if method == "compressed-tensors":
-            decoded = _in_dtype_of(scales, decoded, name)
+            decoded = _round_to_scale_dtype(scales, decoded, name)
         return cast(decoded, dtype, name)
 
-    codes, scales = left[name], _take(left, name, f"{name}_scale_inv", f"{name}_scale")
+    codes = remaining[name]
+    scales = _pop_required(remaining, name, f"{name}_scale_inv", f"{name}_scale")
     if len(codes.shape) == 3 and codes.size and scales.shape[:1] == codes.shape[:1]:
-        experts = _experts(name, codes)
-        return stack([matrix(select(codes, number), select(scales, number)) for number in experts])
-    return matrix(codes, scales)
+        experts = _list_experts(name, codes)
+        return stack(
+            [decode_matrix(select(codes, number), select(scales, number)) for number in experts]
+        )
+    return decode_matrix(codes, scales)
 
 
-def _experts(name: str, codes: Tensor) -> range:
+def _list_experts(name: str, codes: Tensor) -> range:
     limits.enforce(f"The number of experts in {name}", codes.shape[0], limits.REPEATS)
     return range(codes.shape[0])
 
 
-def _in_dtype_of(scales: Tensor, decoded: Tensor, name: str) -> Tensor:
-    """compressed-tensors computes in that."""
-    narrower = scales.dtype in ("float16", "bfloat16")
-    return cast(decoded, scales.dtype, name) if narrower else decoded
+def _round_to_scale_dtype(scales: Tensor, decoded: Tensor, name: str) -> Tensor:
+    """Round to the dtype of the scales, in which compressed-tensors computes."""
+    is_16_bit = scales.dtype in ("float16", "bfloat16")
+    return cast(decoded, scales.dtype, name) if is_16_bit else decoded
 
 
-def _int4(name: str, left: Tensors, schemes: set[Scheme], reader: Reader) -> Tensor:
-    codes, scales = (
-        _as_matrix(name, t) for t in (left[f"{name}_packed"], _take(left, name, f"{name}_scale"))
-    )
-    pick_settings = _take(left, name, f"{name}_shape")
+def _decode_int4(name: str, remaining: Tensors, schemes: set[Scheme], reader: Reader) -> Tensor:
+    codes = remaining[f"{name}_packed"]
+    scales = _pop_required(remaining, name, f"{name}_scale")
+    codes, scales = _as_matrix(name, codes), _as_matrix(name, scales)
+    stored_shape = _pop_required(remaining, name, f"{name}_shape")
     if (
         codes.dtype != "int32"
-        or pick_settings.shape != (2,)
-        or pick_settings.dtype not in ("int32", "int64")
+        or stored_shape.shape != (2,)
+        or stored_shape.dtype not in ("int32", "int64")
     ):
         raise CkptflowError(f"{name}_packed is not int32 with a {name}_shape of two numbers.")
-    shape = tuple(map(int, values(reader.read(pick_settings), pick_settings.dtype)))
+    shape = tuple(map(int, values(reader.read(stored_shape), stored_shape.dtype)))
     if shape == (0, 0):  # a dry run has only the headers
         shape = codes.shape[0], 8 * codes.shape[1]
-    if _cells(shape, (1, 8)) != codes.shape:
+    if _count_blocks(shape, (1, 8)) != codes.shape:
         raise CkptflowError(
             f"{name}_packed has the shape {list(codes.shape)}, and not {list(shape)} / 8."
         )
-    scheme, zero_points = _scheme_for(name, shape, scales, "int4", schemes), None
+    scheme = _select_scheme(name, shape, scales, "int4", schemes)
+    zero_points = None
     if not scheme.symmetric:
-        zero_points = _take(left, name, f"{name}_zero_point")
-        expected = _cells(shape, (8, scheme.cell[1]))
-        if (zero_points.dtype, zero_points.shape, scheme.cell[0]) != ("int32", expected, 1):
+        zero_points = _pop_required(remaining, name, f"{name}_zero_point")
+        expected = _count_blocks(shape, (8, scheme.block[1]))
+        if (zero_points.dtype, zero_points.shape, scheme.block[0]) != ("int32", expected, 1):
             raise CkptflowError(f"{name}_zero_point is not {list(expected)} of packed int32.")
-    matrix = Decoded("int4", codes, scales, scheme.cell, zero_points)
-    return _in_dtype_of(scales, Computed("float32", shape, matrix), name)
+    matrix = Decoded("int4", codes, scales, scheme.block, zero_points)
+    return _round_to_scale_dtype(scales, Computed("float32", shape, matrix), name)
 
 
-def _mxfp4(key: str, codes: Tensor, scales: Tensor) -> list[Tensor]:
-    """Each expert's matrix, outputs by inputs. Sixteen bytes hold the 32 codes of a cell."""
+def _decode_mxfp4(key: str, codes: Tensor, scales: Tensor) -> list[Tensor]:
+    """Return each expert's matrix, outputs by inputs. A block's 32 codes take 16 bytes."""
     fits = len(scales.shape) == 3 and codes.size and codes.shape == (*scales.shape, 16)
     if not (fits and codes.dtype == scales.dtype == "uint8" and isinstance(codes, Stored)):
         raise CkptflowError(
             f"{key} is {list(codes.shape)} of {codes.dtype}, with {list(scales.shape)} scales; "
             "MXFP4 has 16 bytes for each scale, by expert, row and cell."
         )
-    experts, rows, cells = scales.shape
-    codes = reshape(codes, (experts, rows, 16 * cells))
+    experts, rows, blocks = scales.shape
+    codes = reshape(codes, (experts, rows, 16 * blocks))
     matrices = (
-        Decoded("mxfp4", select(codes, n), select(scales, n), (1, 32)) for n in _experts(key, codes)
+        Decoded("mxfp4", select(codes, n), select(scales, n), (1, 32))
+        for n in _list_experts(key, codes)
     )
-    return [Computed("float32", (rows, 32 * cells), matrix) for matrix in matrices]
+    return [Computed("float32", (rows, 32 * blocks), matrix) for matrix in matrices]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ckptflow.adapters.keys import HEAD, Tensors, plain
+from ckptflow.adapters.keys import HEAD, Tensors, normalise_key
 from ckptflow.adapters.module_groups import (
     DECODER,
     MTP,
@@ -33,12 +33,14 @@ _UP_TO_A_DOT = r"(?:{})(?:(?<=\.)|(?=\.|$))"
 def _list_names(key: str, is_loose: bool) -> list[str]:
     """Return the module's name in the file, and the one that it has in memory.
 
-    A loose list adds what other classes and releases call it. Those may excuse a tensor but never
-    accuse one: "re:.*gate" means Mixtral's router, though it also fits w1 renamed to gate_proj.
+    ``is_loose`` adds its names in other classes and releases. A match on those may allow a tensor,
+    but must never refuse one: "re:.*gate" means Mixtral's router, though it also matches w1 renamed
+    to gate_proj.
     """
-    stack, module = _STACK.fullmatch(key), key.removesuffix(".weight")
+    stack = _STACK.fullmatch(key)
+    module = key.removesuffix(".weight")
     names = [stack[1] if stack else module]  # a stack of experts is one module
-    if plain(key) == HEAD:
+    if normalise_key(key) == HEAD:
         return [module, "lm_head"]
     if module.startswith("language_model.model."):
         names.append(names[0].replace("language_model.model.", "model.language_model."))
@@ -46,28 +48,27 @@ def _list_names(key: str, is_loose: bool) -> list[str]:
         names.append(f"model.{names[0]}")
     if not is_loose:
         return names
-    parent, _, leaf = plain(module).rpartition(".")
-    inner = [plain(module), f"{parent}.{_MIXTRAL_NAMES.get(leaf, leaf)}"]
+    parent, _, leaf = normalise_key(module).rpartition(".")
+    inner = [normalise_key(module), f"{parent}.{_MIXTRAL_NAMES.get(leaf, leaf)}"]
     if stack:
         inner += [parent, f"{parent}.0.{stack[2].removesuffix('_up')}_proj"]
     return names + [outer + name for outer in ("model.", "model.language_model.") for name in inner]
 
 
-class _Selection:
-    """A list of compressed-tensors: whole names, patterns after "re:", and classes."""
+class _CompressedSelection:
+    """A module list of compressed-tensors: whole names, patterns after "re:", and classes."""
 
     def __init__(self, entries: list[str], patterns: Patterns) -> None:
         self._patterns = patterns
         self._expressions = [entry[3:] for entry in entries if entry.startswith("re:")]
-        self._names = {*entries, *map(plain, entries)}
+        self._names = {*entries, *map(normalise_key, entries)}
         self.other_classes = set(filter(_CLASS.fullmatch, entries)) - {"Linear", "Embedding"}
 
-    def has(self, key: str, is_loose: bool = False) -> bool:
+    def selects(self, key: str, is_loose: bool = False) -> bool:
         names = _list_names(key, is_loose)
-        is_embedding = "embed" in names[0].rpartition(".")[2] and plain(key) != HEAD
-        if not self._names.isdisjoint(
-            [*names, plain(names[0]), "Embedding" if is_embedding else "Linear"]
-        ):
+        is_embedding = "embed" in names[0].rpartition(".")[2] and normalise_key(key) != HEAD
+        class_name = "Embedding" if is_embedding else "Linear"
+        if not self._names.isdisjoint([*names, normalise_key(names[0]), class_name]):
             return True
         return any(self._patterns.match(each, name) for each in self._expressions for name in names)
 
@@ -77,44 +78,53 @@ class CompressedLists:
 
     def __init__(self, settings: Config, where: str) -> None:
         self._where, patterns = where, Patterns(where)
-        self._ignored = _Selection(_read_list(settings, "ignore", where), patterns)
+        self._ignored = _CompressedSelection(_read_list(settings, "ignore", where), patterns)
         groups = config_value(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
         self._targets = {
-            name: _Selection(_read_list(group, "targets", where), patterns)
+            name: _CompressedSelection(_read_list(group, "targets", where), patterns)
             for name, group in groups.items()
             if group.get("weights") and "targets" in group
         }
-        self._unlisted = [name for name, group in groups.items() if "targets" not in group]
+        self._groups_without_targets = [
+            name for name, group in groups.items() if "targets" not in group
+        ]
 
     def find_groups(self, key: str) -> list[str]:
         """Return the groups that may have quantised the tensor."""
-        if self._ignored.has(key):
+        if self._ignored.selects(key):
             raise _build_error(self._where, f"{key} is quantised, but ignore selects it", "ignore")
         groups = [
             name
             for name, each in self._targets.items()
-            if each.other_classes or each.has(key, is_loose=True)
+            if each.other_classes or each.selects(key, is_loose=True)
         ]
-        if self._targets and not groups + self._unlisted:
+        if self._targets and not groups + self._groups_without_targets:
             finding = f"{key} is quantised, but the targets of no group select it"
             raise _build_error(self._where, finding, "targets")
-        return groups + self._unlisted
+        return groups + self._groups_without_targets
 
-    def check_plain(self, tensors: Tensors, decoded: Collection[str], config: Config) -> None:
-        """Refuse plain weights of linear layers that the lists call quantised."""
+    def check_unquantised(self, tensors: Tensors, decoded: Collection[str], config: Config) -> None:
+        """Refuse unquantised weights of linear layers that the lists say are quantised."""
         loaded = {find_group(key, config) for key in decoded} - {MTP} | {DECODER}
-        flags = (each.get("tie_word_embeddings") for each in (config, get_text_config(config)))
-        is_tied = any(flags)
-        wrong = [
+        is_tied = any(each.get("tie_word_embeddings") for each in (config, get_text_config(config)))
+
+        def is_linear(key: str) -> bool:
+            if normalise_key(key) == HEAD:
+                return not is_tied
+            return bool(PROJECTION.fullmatch(key.removesuffix(".weight")))
+
+        mismatched = [
             key
             for key in _list_matrices(tensors)
-            if (not is_tied if plain(key) == HEAD else PROJECTION.fullmatch(key[:-7]))
+            if is_linear(key)
             and find_group(key, config) in loaded
-            and any(each.has(key) for each in self._targets.values())
-            and not self._ignored.has(key, is_loose=True)
+            and any(each.selects(key) for each in self._targets.values())
+            and not self._ignored.selects(key, is_loose=True)
         ]
-        if wrong and not self._ignored.other_classes:
-            finding = f"{some(wrong)} is not quantised, but targets selects it and ignore does not"
+        if mismatched and not self._ignored.other_classes:
+            finding = (
+                f"{some(mismatched)} is not quantised, but targets selects it and ignore does not"
+            )
             raise _build_error(self._where, finding, "ignore")
 
 
@@ -122,32 +132,37 @@ def check_skipped_modules(
     settings: Config, tensors: Tensors, decoded: Collection[str], config: Config, where: str
 ) -> None:
     """Check the lists of fp8 and mxfp4. ``tensors`` are those that are not quantised."""
-    patterns, every_entry = Patterns(where), []
+    patterns = Patterns(where)
+    all_entries = []
     for name in ("modules_to_not_convert", "ignored_layers"):
-        skipped = _Skipped(entries := _read_list(settings, name, where), patterns)
-        every_entry += entries
-        if entries and (wrong := [key for key in decoded if skipped.has(key)]):
-            raise _build_error(where, f"{some(wrong)} is quantised, but {name} selects it", name)
-    # Publishers leave whole kinds of layers plain without listing them, but not single ones.
-    kinds, skipped = {_NUMBER.sub(".", key) for key in decoded}, _Skipped(every_entry, patterns)
-    wrong = [
+        entries = _read_list(settings, name, where)
+        skipped = _SkippedModules(entries, patterns)
+        all_entries += entries
+        if entries and (mismatched := [key for key in decoded if skipped.selects(key)]):
+            raise _build_error(
+                where, f"{some(mismatched)} is quantised, but {name} selects it", name
+            )
+    # Publishers leave whole kinds of layers unquantised and unlisted, but not single ones.
+    kinds = {_NUMBER.sub(".", key) for key in decoded}
+    skipped = _SkippedModules(all_entries, patterns)
+    mismatched = [
         key
         for key in tensors
         if _NUMBER.sub(".", key) in kinds
         and find_component(key, config) != MTP
-        and not skipped.has(key, is_loose=True)
-        and not any(entry in key for entry in every_entry)  # as some servers match
+        and not skipped.selects(key, is_loose=True)
+        and not any(entry in key for entry in all_entries)  # as some servers match
     ]
-    if wrong:
+    if mismatched:
         finding = (
-            f"{some(wrong)} is not quantised, unlike its counterparts, and "
+            f"{some(mismatched)} is not quantised, unlike its counterparts, and "
             "modules_to_not_convert does not select it"
         )
         raise _build_error(where, finding, "modules_to_not_convert")
 
 
-class _Skipped:
-    """A list of transformers: an entry is a pattern for a name's start, or the name's end."""
+class _SkippedModules:
+    """A module list of transformers: each entry is a pattern for a name's start, or a suffix."""
 
     def __init__(self, entries: list[str], patterns: Patterns) -> None:
         self._patterns, self._entries = patterns, set(entries)
@@ -158,11 +173,12 @@ class _Skipped:
             if not _LITERAL.fullmatch(entry)
         ]
 
-    def has(self, key: str, is_loose: bool = False) -> bool:
+    def selects(self, key: str, is_loose: bool = False) -> bool:
         for name in _list_names(key, is_loose):
-            dots = [place for place, letter in enumerate(name) if letter == "."]
-            starts = [name[: place + more] for place in dots for more in (0, 1)]
-            if not self._entries.isdisjoint([*starts, *(name[n:] for n in range(len(name)))]):
+            dots = [index for index, letter in enumerate(name) if letter == "."]
+            prefixes = [name[:end] for dot in dots for end in (dot, dot + 1)]
+            suffixes = [name[start:] for start in range(len(name))]
+            if not self._entries.isdisjoint(prefixes + suffixes):
                 return True
             if any(self._patterns.match(each, name, _UP_TO_A_DOT) for each in self._expressions):
                 return True

@@ -32,7 +32,7 @@ def may_be_refused(how, field, value):
     if field == "init_lora_weights":
         return value in ALTERED_BASE
     if how == "edited":
-        return field == "peft_type" or field not in adapter_settings._HARMLESS
+        return field == "peft_type" or field not in adapter_settings._IGNORED_KEYS
     return field in (*VARIANTS, "lora_bias")  # the base has no bias to take a lora_bias
 
 
