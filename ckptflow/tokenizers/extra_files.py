@@ -1,4 +1,4 @@
-"""Which files of a source's folder travel with its weights, and which are left behind."""
+"""Chooses which files of a source's folder are copied with its weights."""
 
 import fnmatch
 import itertools
@@ -22,7 +22,7 @@ _TOKENIZER = (
     *_VOCABULARIES, "tokenizer*.json", "merges.txt", "bpe.codes", "added_tokens.json",
     "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja", GENERATION,
 )  # fmt: skip
-_USUAL = (
+_STANDARD_FILES = (
     "*processor_config.json", "audio_tokenizer_config.json", "normalizer.json", "LICENSE*",
     "NOTICE*", "USE_POLICY*", MODULES, "sentence_bert_config.json",
     "config_sentence_transformers.json", "1_Pooling/config.json", "modeling_*.py",
@@ -35,7 +35,7 @@ CONFIGS = (
 )  # fmt: skip
 _WEIGHTS = (*WEIGHT_SUFFIXES, ".distcp", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
 # Other copies of the model, and what a trainer leaves.
-_NO_PART = (
+_NOT_OF_THE_MODEL = (
     "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*", "checkpoint_[0-9]*",
     "checkpoints", "global_step*", "iter_[0-9]*", "release", "runs", "logs", "outputs", "wandb",
     "tensorboard", "rollout", "zero_to_fp32.py", "trainer_state.json", "args.json", "latest",
@@ -56,8 +56,8 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def is_usual(name: str) -> bool:
-    """Whether a file travels from any folder."""
-    return _matches(name, _TOKENIZER + _USUAL)
+    """Return whether a file is one of the standard ones, which are copied from any folder."""
+    return _matches(name, _TOKENIZER + _STANDARD_FILES)
 
 
 def is_config(name: str) -> bool:
@@ -79,44 +79,47 @@ def has_vocabulary(names: Iterable[str]) -> bool:
 def select_files_to_copy(
     names: Collection[str], config: dict[str, Any], modules: list[str]
 ) -> list[str]:
-    """Of the files in a model's own folder, those that it may need.
+    """Return those files in a model's own folder that the model may need.
 
-    A model's code is copied as bytes, and never imported.
+    A model's remote code is copied as bytes, and never imported.
     """
-    has_code = bool(config.get("auto_map")) or any(_matches(n, ["modeling_*.py"]) for n in names)
-    weighty = {name.partition("/")[0] for name in names if is_weight_file(name)}
-    outputs = {name.partition("/")[0] for name in names if name.endswith(f"/{MANIFEST}")}
+    has_remote_code = bool(config.get("auto_map")) or any(
+        _matches(n, ["modeling_*.py"]) for n in names
+    )
+    folders_with_weights = {name.partition("/")[0] for name in names if is_weight_file(name)}
+    earlier_outputs = {name.partition("/")[0] for name in names if name.endswith(f"/{MANIFEST}")}
 
-    def travels(name: str) -> bool:
+    def should_copy(name: str) -> bool:
         top, nested, _ = name.partition("/")
         if is_usual(name) or (nested and top in modules):
             return True
-        if _matches(top, _NO_PART) or top in outputs:
+        if _matches(top, _NOT_OF_THE_MODEL) or top in earlier_outputs:
             return False
         if nested:
-            return has_code or top not in weighty
-        return name.endswith(".py") or (
-            has_code and not is_weight_file(name) and not is_config(name)
-        )
+            return has_remote_code or top not in folders_with_weights
+        if name.endswith(".py"):
+            return True
+        return has_remote_code and not is_weight_file(name) and not is_config(name)
 
-    return [name for name in names if _is_plain_name(name) and travels(name)]
+    return [name for name in names if _is_plain_name(name) and should_copy(name)]
 
 
 def module_folders(path: Place) -> list[str]:
-    """The subfolders that sentence-transformers' modules.json lists."""
+    """Return the subfolders that sentence-transformers' modules.json lists."""
     try:
         listed = json.loads(read_text(path)) if path.is_file() and path.size() else []
-    except (ValueError, RecursionError):  # it travels as it is
+    except (ValueError, RecursionError):  # the file is still copied as it is
         return []
     modules = listed if isinstance(listed, list) else []
     return [str(each.get("path")).partition("/")[0] for each in modules if isinstance(each, dict)]
 
 
 def in_model_folder(folder: Place, config: dict[str, Any]) -> dict[str, Place]:
+    """Return the files to copy from a model's own folder, by their relative names."""
     modules = module_folders(folder / MODULES)
     names = [path.name for path in folder.iterdir() if path.is_file()]
     for path in folder.iterdir():
-        wanted = path.name in modules or not _matches(path.name, _NO_PART)
+        wanted = path.name in modules or not _matches(path.name, _NOT_OF_THE_MODEL)
         if wanted and _is_plain_name(path.name) and path.is_dir():
             inside = list(itertools.islice(path.storage.walk(str(path)), limits.EXTRA_FILES + 1))
             if len(inside) <= limits.EXTRA_FILES:  # or else it is data, and no part of a model
@@ -125,56 +128,61 @@ def in_model_folder(folder: Place, config: dict[str, Any]) -> dict[str, Place]:
 
 
 def _is_plain_name(name: str) -> bool:
-    """Not hidden, and one that SHA256SUMS can hold as it is."""
+    """Return whether a name is not hidden, and can be written to SHA256SUMS unescaped."""
     hidden = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
     return name.isprintable() and "\\" not in name and not hidden
 
 
-def _matching(folder: Place, patterns: Iterable[str]) -> dict[str, Place]:
+def _find_matching_files(folder: Place, patterns: Iterable[str]) -> dict[str, Place]:
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     names = {path.relative_to(folder).as_posix(): path for path in paths}
     return {name: path for name, path in names.items() if _is_plain_name(name)}
 
 
 def usual_in(folder: Place) -> dict[str, Place]:
-    return _matching(folder, _TOKENIZER + _USUAL)
+    """Return a folder's standard files: tokenizer, processor, licence and remote code."""
+    return _find_matching_files(folder, _TOKENIZER + _STANDARD_FILES)
 
 
 def tokenizer_in(path: Place) -> dict[str, Place]:
-    """A folder's tokenizer files, or one such file."""
+    """Return the tokenizer files of a folder, or the one file that the path names."""
     if path.is_dir():
-        has_code = (optional_json(path / "tokenizer_config.json") or {}).get("auto_map")
-        return _matching(path, [*_TOKENIZER, "*.py" if has_code else "tokenization_*.py"])
+        has_remote_code = (optional_json(path / "tokenizer_config.json") or {}).get("auto_map")
+        return _find_matching_files(
+            path, [*_TOKENIZER, "*.py" if has_remote_code else "tokenization_*.py"]
+        )
     # Trainers take a SentencePiece model under any name, and transformers under one.
     return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
 
 
 def not_copied(folder: Place, used: Iterable[Place]) -> list[str]:
-    """What is in a folder and is not used. A subfolder of which nothing is used is named whole."""
+    """Return the names of a folder's unused files. A wholly unused subfolder is named once."""
     used = set(used)
-    holders = {parent for path in used for parent in path.parents}
+    used_folders = {parent for path in used for parent in path.parents}
 
-    def unused(parent: Place) -> Iterator[str]:
+    def list_unused(parent: Place) -> Iterator[str]:
         for path in sorted(parent.iterdir()):
             name = path.relative_to(folder).as_posix()
-            if path in holders:
-                yield from unused(path)
-            elif (
-                path not in used and not path.name.startswith((".", "__py")) and not is_config(name)
-            ):
+            if path in used_folders:
+                yield from list_unused(path)
+            elif not (path in used or path.name.startswith((".", "__py")) or is_config(name)):
                 yield f"{name}/" if path.is_dir() else name
 
-    return [ascii(name)[1:-1] if not name.isprintable() else name for name in unused(folder)]
+    return [ascii(name)[1:-1] if not name.isprintable() else name for name in list_unused(folder)]
 
 
 def described(name: str, path: Place) -> ExtraFile:
+    """Return a file's path and hash, refusing a standard file that is only a placeholder."""
     if is_usual(name) and path.size():
         reject_placeholder(path)
     return ExtraFile(str(path), hash_of(path))
 
 
 def placeholders_among(files: dict[str, ExtraFile]) -> list[str]:
-    """A part of the model that was not downloaded need not stop the rest."""
+    """Return a warning for each extra weight file that is only a placeholder.
+
+    A component that was not downloaded need not stop the conversion of the rest.
+    """
     warnings = []
     for name in filter(is_weight_file, files):
         try:
@@ -185,7 +193,7 @@ def placeholders_among(files: dict[str, ExtraFile]) -> list[str]:
 
 
 def size(file: ExtraFile) -> int:
-    """About right for a converted vocabulary, and exact otherwise."""
+    """Return the file's size in the output, which is an estimate for a tiktoken vocabulary."""
     if not file.path:
         return len(file.text)
     return Place(file.path).size() * (5 if file.from_tiktoken else 1)

@@ -1,4 +1,4 @@
-"""The token ids of an output's configs, so that generation stops where the model means it to."""
+"""Chooses the token ids of an output's configs, so that generation stops where it should."""
 
 from typing import Any, NamedTuple
 
@@ -16,43 +16,53 @@ class TokenIds(NamedTuple):
 
 
 def token_ids(
-    own: Config,
+    source_config: Config,
     others: list[Config],
     generation: Config | None,
     tokenizer: Tokenizer,
-    foreign: bool,
+    is_external_tokenizer: bool,
     vocab_size: int,
 ) -> TokenIds:
-    """The source's own config decides, then ``others`` in turn, then the tokenizer.
+    """Return the ids to add, taken from the source's config, ``others`` or the tokenizer.
 
-    A ``foreign`` tokenizer is one from outside the source's folder, which may not fit its config.
+    The first of those with an end token decides. An external tokenizer is one from outside the
+    source's folder, which may not fit the config.
     """
-    if own.get(EOS) is not None and not foreign:
+    if source_config.get(EOS) is not None and not is_external_tokenizer:
         return TokenIds({}, None, [])
     tokens = tokenizer.tokens
-    lent = next((_ids_in(config) for config in others if config.get(EOS) is not None), {})
-    found = dict(tokens.ids)
+    other_ids = next(
+        (_select_token_ids(config) for config in others if config.get(EOS) is not None), {}
+    )
+    tokenizer_ids = dict(tokens.ids)
     # transformers needs the padding id to have a row, and freezes that row in training.
-    pad = found.pop("pad_token_id", vocab_size)
-    if pad < vocab_size and pad not in (found.get("bos_token_id"), *as_list(found.get(EOS))):
-        found["pad_token_id"] = pad
-    if own.get(EOS) is not None:
-        stops = as_list((generation or {}).get(EOS)) or as_list(own[EOS])
-        return TokenIds({}, None, _unheeded(found, stops))
-    ids = {key: id_ for key, id_ in (lent or found).items() if key == EOS or key not in own}
+    pad = tokenizer_ids.pop("pad_token_id", vocab_size)
+    if pad < vocab_size and pad not in (
+        tokenizer_ids.get("bos_token_id"),
+        *as_list(tokenizer_ids.get(EOS)),
+    ):
+        tokenizer_ids["pad_token_id"] = pad
+    if source_config.get(EOS) is not None:
+        stop_ids = as_list((generation or {}).get(EOS)) or as_list(source_config[EOS])
+        return TokenIds({}, None, _check_end_token(tokenizer_ids, stop_ids))
+    ids = {
+        key: id_
+        for key, id_ in (other_ids or tokenizer_ids).items()
+        if key == EOS or key not in source_config
+    }
     if EOS not in ids:
         warning = "No config or tokenizer names an end token, so generation may not stop."
         return TokenIds(ids, None, [warning] if tokens.size else [])
     if generation is None:
-        return TokenIds(ids, None, _unheeded(found, as_list(ids[EOS])))
-    stops = as_list(generation.get(EOS))
-    if missing := [id_ for id_ in as_list(ids[EOS]) if id_ not in stops]:
+        return TokenIds(ids, None, _check_end_token(tokenizer_ids, as_list(ids[EOS])))
+    stop_ids = as_list(generation.get(EOS))
+    if missing := [id_ for id_ in as_list(ids[EOS]) if id_ not in stop_ids]:
         warning = f"Added the end token {missing[0]} to generation_config.json, which lacked it."
-        return TokenIds(ids, generation | {EOS: stops + missing}, [warning])
-    return TokenIds(ids, None, _unheeded(found, stops))
+        return TokenIds(ids, generation | {EOS: stop_ids + missing}, [warning])
+    return TokenIds(ids, None, _check_end_token(tokenizer_ids, stop_ids))
 
 
-def _ids_in(config: Config) -> Config:
+def _select_token_ids(config: Config) -> Config:
     return {key: config[key] for key in TOKEN_IDS if key in config}
 
 
@@ -62,8 +72,11 @@ def as_list(ids: Any) -> list[Any]:
     return ids if isinstance(ids, list) else [ids]
 
 
-def _unheeded(tokenizer_ids: Config, stops: list[Any]) -> list[str]:
-    ends = as_list(tokenizer_ids.get(EOS))
-    if not ends or ends[0] in stops:
+def _check_end_token(tokenizer_ids: Config, stop_ids: list[Any]) -> list[str]:
+    """Return a warning if the config does not stop at the tokenizer's end token."""
+    end_ids = as_list(tokenizer_ids.get(EOS))
+    if not end_ids or end_ids[0] in stop_ids:
         return []
-    return [f"The tokenizer ends a text with token {ends[0]}, but the config stops at {stops}."]
+    return [
+        f"The tokenizer ends a text with token {end_ids[0]}, but the config stops at {stop_ids}."
+    ]

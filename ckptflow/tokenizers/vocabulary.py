@@ -1,4 +1,4 @@
-"""How many of a padded embedding's rows are the model's. Only proven padding is trimmed."""
+"""Finds the true vocabulary size of a padded embedding. Only proven padding is trimmed."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 64
 
 
 class Size(NamedTuple):
-    """What someone says that the vocabulary's size is."""
+    """A vocabulary size, and the setting or file that it comes from."""
 
     tokens: int
     origin: str
@@ -34,12 +34,15 @@ class Vocabulary(NamedTuple):
 
 
 def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> Vocabulary:
-    """A row stays if any of these sizes covers it, or if it cannot be shown to be padding."""
+    """Return the number of embedding rows to keep.
+
+    A row stays if any of the sizes covers it, or if it cannot be shown to be padding.
+    """
     largest = max(sizes, key=lambda size: size.tokens)
     used = rows_in_use(padded.matrices, padded.rows, largest.tokens)
-    explained = rule_explains(padded.rows, largest.tokens, padded.multiples)
-    unreachable = any(size.reliable for size in sizes)
-    proven = used == largest.tokens or (used == padded.rows and explained and unreachable)
+    matches_rule = matches_padding_rule(padded.rows, largest.tokens, padded.multiples)
+    has_reliable_size = any(size.reliable for size in sizes)
+    proven = used == largest.tokens or (used == padded.rows and matches_rule and has_reliable_size)
     kept = largest.tokens if proven else used
     for size in sizes:
         relied_on = size.origin == GIVEN or (size is largest and size.origin not in (ARGS, SIDECAR))
@@ -57,11 +60,12 @@ def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> V
             f"{kept:,} (from {origin})."
         )
     if not proven:
-        why = "they differ from the padding after them"
-        if used == padded.rows:
-            why = (
-                "a token may reach them" if explained else "the padding rule does not explain them"
-            )
+        if used != padded.rows:
+            why = "they differ from the padding after them"
+        elif matches_rule:
+            why = "a token may reach them"
+        else:
+            why = "the padding rule does not explain them"
         warnings.append(
             f"Kept {kept - largest.tokens:,} embedding rows beyond the vocabulary of "
             f"{largest.tokens:,} that {largest.origin} gives, since {why}. If tokens were added, "
@@ -74,45 +78,53 @@ def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> V
 
 
 def is_padding(matrices: list[Tensor], size: int, multiples: list[int]) -> bool:
-    """Whether the rows past a vocabulary's size can be a trainer's padding."""
+    """Return whether the rows past a vocabulary's size can be a trainer's padding."""
     rows = matrices[0].shape[0]
     used = rows_in_use(matrices, rows, size)
-    return used == size or (used == rows and rule_explains(rows, size, multiples))
+    return used == size or (used == rows and matches_padding_rule(rows, size, multiples))
 
 
-def rule_explains(rows: int, size: int, multiples: list[int]) -> bool:
+def matches_padding_rule(rows: int, size: int, multiples: list[int]) -> bool:
+    """Return whether rounding the size up to one of the multiples gives this many rows."""
     return any(-(-size // multiple) * multiple == rows for multiple in multiples)
 
 
 def rows_in_use(matrices: list[Tensor], rows: int, at_least: int) -> int:
-    """Converters pad with one row again and again. Those before that run may have been trained."""
+    """Return the number of rows that may have been trained.
+
+    Converters pad by repeating one row, so these are the rows before the final run of equal ones.
+    """
     if at_least == rows or not matrices or any(matrix.shape[0] != rows for matrix in matrices):
         return rows
     with Reader() as reader:
-        runs = [_final_run(reader, matrix, at_least) for matrix in matrices]
+        runs = [_find_final_run(reader, matrix, at_least) for matrix in matrices]
     used = max(start for start, _ in runs)
-    if at_least < used < rows and not runs[0][1]:
+    _, is_filler = runs[0]
+    if at_least < used < rows and not is_filler:
         used += 1  # any other run may repeat the last real row
     return used
 
 
-def _final_run(reader: Reader, matrix: Tensor, at_least: int) -> tuple[int, bool]:
+def _find_final_run(reader: Reader, matrix: Tensor, at_least: int) -> tuple[int, bool]:
     """Return where the equal rows at the end begin, and whether they are zeros or the mean row."""
     start = rows = matrix.shape[0]
-    last = reader.read(narrow(matrix, 0, rows - 1, rows))
+    last_row = reader.read(narrow(matrix, 0, rows - 1, rows))
     while start > at_least:
         first = max(start - _ROWS_AT_ONCE, at_least)
-        unlike = np.flatnonzero((reader.read(narrow(matrix, 0, first, start)) != last).any(axis=1))
-        if unlike.size:
-            start = first + int(unlike[-1]) + 1
+        batch = reader.read(narrow(matrix, 0, first, start))
+        differing = np.flatnonzero((batch != last_row).any(axis=1))
+        if differing.size:
+            start = first + int(differing[-1]) + 1
             break
         start = first
-    if not last.any() and start > at_least:
+    if not last_row.any() and start > at_least:
         # Megatron adds zeros after the mean rows of a torch_dist that it loads at a higher TP.
-        earlier_start, is_mean = _final_run(reader, narrow(matrix, 0, 0, start), at_least)
+        earlier_start, is_mean = _find_final_run(reader, narrow(matrix, 0, 0, start), at_least)
         return (earlier_start if is_mean else start), True
-    is_filler = not last.any() or (
-        start > 0
-        and np.array_equal(last, reader.read(padding_rows(narrow(matrix, 0, 0, start), 1)))
-    )
-    return (rows if start == rows - 1 and not is_filler else start), is_filler
+    is_filler = not last_row.any()
+    if not is_filler and start > 0:
+        mean_row = reader.read(padding_rows(narrow(matrix, 0, 0, start), 1))
+        is_filler = np.array_equal(last_row, mean_row)
+    if start == rows - 1 and not is_filler:  # one ordinary row is no run
+        return rows, False
+    return start, is_filler

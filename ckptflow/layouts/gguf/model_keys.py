@@ -1,6 +1,7 @@
-"""The keys under an architecture's prefix that ckptflow understands. Any other is an assumption.
+"""The GGUF keys under an architecture's prefix that ckptflow knows.
 
-False and 0 mean nothing special here: llama.cpp has a default of its own for each key.
+Any other key is an unknown setting, even if it is false or 0: llama.cpp has a default of its own
+for each key.
 """
 
 from typing import Any
@@ -56,9 +57,8 @@ def select_keys(
     known = {key: value for key, value in keys.items() if key in types}
     for key, value in known.items():
         if type(value) is not types[key]:
-            raise CkptflowError(
-                f"{path} has {format_setting(prefix + key, value)}; expected {_TYPE_NAMES[types[key]]}."
-            )
+            setting = format_setting(prefix + key, value)
+            raise CkptflowError(f"{path} has {setting}; expected {_TYPE_NAMES[types[key]]}.")
     _require_supported(known, prefix, path)
     unknown = (format_setting(key, value) for key, value in keys.items() if key not in known)
     return known, [UnknownSetting(text, path.name, may_change_outputs=True) for text in unknown]

@@ -47,7 +47,8 @@ class Config(Struct):
     added_tokens_decoder: dict[int, AddedToken] = {}
     chat_template: str | list[Template] | None = None
 
-    def text_of(self, name: str) -> str | None:
+    def get_token_text(self, name: str) -> str | None:
+        """Return the text of a special token, given its short name, such as "bos"."""
         token: str | AddedToken | None = getattr(self, f"{name}_token")
         return token.content if isinstance(token, AddedToken) else token
 
@@ -59,27 +60,27 @@ class TokenizerFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
-    def place(self, name: str) -> Place:
+    def get_path(self, name: str) -> Place:
         return Place(self._files[name].path)
 
     def text(self, name: str) -> str:
-        if (file := self._files[name]).from_tiktoken:
-            return tiktoken.as_json(self.place(name)).decode()
-        return (
-            file.text
-            if not file.path or not self.place(name).size()
-            else read_text(self.place(name))
-        )
+        file = self._files[name]
+        if file.from_tiktoken:
+            return tiktoken.as_json(self.get_path(name)).decode()
+        if file.path and self.get_path(name).size():
+            return read_text(self.get_path(name))
+        return file.text
 
-    def parsed(self, name: str, kind: type[T]) -> T | None:
+    def parse(self, name: str, kind: type[T]) -> T | None:
+        """Parse a JSON file as ``kind``, or return None if it is absent."""
         if name not in self._files:
             return None
         try:
-            # The first is large, so only the keys in ``kind`` are kept. The second is a list.
+            # tokenizer.json is large, so only ``kind``'s keys are kept. modules.json is a list.
             if name in (JSON, MODULES):
                 return msgspec.json.decode(self.text(name), type=kind)
             file = self._files[name]
-            content = read_json(self.place(name)) if file.path else json.loads(file.text)
+            content = read_json(self.get_path(name)) if file.path else json.loads(file.text)
             return msgspec.convert(content, kind, str_keys=True)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise CkptflowError(f"{self.place(name)} is not as expected ({error}).") from None
+            raise CkptflowError(f"{self.get_path(name)} is not as expected ({error}).") from None

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import ckptflow
 from ckptflow.layouts.gguf import pooling
-from ckptflow.layouts.gguf.vocabulary import SPACE_AGAIN
+from ckptflow.layouts.gguf.vocabulary import EXTRA_SPACE_WARNING
 from tests import models, support
 from tests.layouts.gguf.small_tokenizers import QWEN, byte_level, model_with
 from tests.layouts.gguf.test_files import keys_in
@@ -94,7 +94,7 @@ def test_gguf_space_after_special_tokens(tmp_path, kind, settings, prefix, warne
     source = configure(model_with(kind, tmp_path / "in"), tokenizer_class=LLAMA, **settings)
     keys, warnings = convert(source, tmp_path)
     assert keys["add_space_prefix"] == prefix
-    assert warnings.count(SPACE_AGAIN) == warned
+    assert warnings.count(EXTRA_SPACE_WARNING) == warned
 
 
 @pytest.mark.parametrize(
