@@ -1,4 +1,4 @@
-"""Recognises the usual mistakes of converters in tensors that differ."""
+"""Finds the likely cause of tensors that differ, among the usual mistakes of converters."""
 
 from collections import Counter
 
@@ -13,7 +13,7 @@ from ckptflow.tensors.recipes import Tensor, cast, rotary
 from ckptflow.tensors.stream import Reader
 
 Tensors = dict[str, Tensor]
-_FUSED = {
+_FUSION_MISTAKES = {
     ("q", "k", "v"): "QKV is not interleaved the same way: rows have moved among q, k and v",
     ("gate", "up"): "gate and up were cut after joining: rows have moved between them",
 }
@@ -22,50 +22,62 @@ _FUSED = {
 def diagnose(
     a: Tensors, b: Tensors, unequal: list[str], digests: Digests, arch: Architecture
 ) -> list[str]:
+    """Return a sentence for each known mistake that explains some of the ``unequal`` tensors."""
     names = [name for name in unequal if a[name].shape == b[name].shape]
     causes = []
-    retyped = [
-        n for n in names if a[n].dtype != b[n].dtype and {a[n].dtype, b[n].dtype} <= {*FLOATS}
-    ]
-    if recast := [n for n in retyped if _cast_gives(a[n], b[n]) or _cast_gives(b[n], a[n])]:
-        first = recast[0]
+    only_cast = [name for name in names if _differ_only_by_cast(a[name], b[name])]
+    if only_cast:
+        first = only_cast[0]
         causes.append(
             f"a mere dtype cast ({a[first].dtype} and {b[first].dtype}) explains "
-            f"{len(recast)} of {len(unequal)} differing tensors"
+            f"{len(only_cast)} of {len(unequal)} differing tensors"
         )
-    unexplained = [name for name in names if name not in recast]
-    if moved := _moved_tensors({n: _narrowed(a[n], b[n]) for n in unexplained}, digests):
-        name, home = next(iter(moved.items()))
-        what = "experts" if name.split(".experts.")[0] == home.split(".experts.")[0] else "layers"
-        causes.append(f"{what} are in the wrong order: B's {name} is A's {home}")
+    unexplained = [name for name in names if name not in only_cast]
+    pairs = {name: _cast_to_narrower_dtype(a[name], b[name]) for name in unexplained}
+    moved = _find_moved_tensors(pairs, digests)
+    if moved:
+        name_in_b, name_in_a = next(iter(moved.items()))
+        same_layer = name_in_b.split(".experts.")[0] == name_in_a.split(".experts.")[0]
+        what = "experts" if same_layer else "layers"
+        causes.append(f"{what} are in the wrong order: B's {name_in_b} is A's {name_in_a}")
     # A converter makes one mistake in every layer, so the first tensor of each kind is enough.
     examples: dict[str, str] = {}
-    for name in (n for n in unexplained if n not in moved and a[n].shape):
-        examples.setdefault(name_pattern(name), name)
-    return causes + _moved_rows(a, b, list(examples.values()), arch.rotary_tensors())
+    for name in unexplained:
+        if name not in moved and a[name].shape:
+            examples.setdefault(name_pattern(name), name)
+    return causes + _diagnose_row_order(a, b, list(examples.values()), arch.rotary_tensors())
 
 
-def _narrowed(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in the narrower dtype, so that a cast on top does not hide a mistake."""
+def _differ_only_by_cast(one: Tensor, other: Tensor) -> bool:
+    if one.dtype == other.dtype or one.dtype not in FLOATS or other.dtype not in FLOATS:
+        return False
+    return _is_cast_of(one, other) or _is_cast_of(other, one)
+
+
+def _cast_to_narrower_dtype(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both tensors in the narrower dtype, so that an added cast does not hide a mistake."""
     dtype = min(one, other, key=lambda tensor: tensor.nbytes).dtype
     return (cast(one, dtype, ""), cast(other, dtype, "")) if dtype in FLOATS else (one, other)
 
 
-def _moved_tensors(pairs: dict[str, tuple[Tensor, Tensor]], known: Digests) -> dict[str, str]:
-    """For each tensor of B that A holds in another layer or expert, its name in A."""
+def _find_moved_tensors(pairs: dict[str, tuple[Tensor, Tensor]], known: Digests) -> dict[str, str]:
+    """Map each tensor of B that A has in another layer or expert to its name in A."""
+    undigested = (tensor for pair in pairs.values() for tensor in pair if tensor not in known)
     try:
-        digests = {
-            **known,
-            **digest_all(t for two in pairs.values() for t in two if t not in known),
-        }
+        digests = {**known, **digest_all(undigested)}
     except CkptflowError:  # a value does not fit the narrower dtype
         return {}
-    homes = {(name_pattern(name), digests[ours]): name for name, (ours, _) in pairs.items()}
-    found = {name: homes.get((name_pattern(name), digests[b])) for name, (_, b) in pairs.items()}
-    return {name: home for name, home in found.items() if home and home != name}
+    names_in_a = {(name_pattern(name), digests[a]): name for name, (a, _) in pairs.items()}
+    moved = {}
+    for name, (_, b) in pairs.items():
+        name_in_a = names_in_a.get((name_pattern(name), digests[b]))
+        if name_in_a and name_in_a != name:
+            moved[name] = name_in_a
+    return moved
 
 
-def _cast_gives(source: Tensor, result: Tensor) -> bool:
+def _is_cast_of(source: Tensor, result: Tensor) -> bool:
+    """Return whether casting ``source`` to the dtype of ``result`` gives ``result`` exactly."""
     recast = cast(source, result.dtype, "")
     try:
         digests = digest_all([recast, result])
@@ -74,11 +86,16 @@ def _cast_gives(source: Tensor, result: Tensor) -> bool:
     return digests[recast] == digests[result]
 
 
-def _moved_rows(a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, int]) -> list[str]:
+def _diagnose_row_order(
+    a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, int]
+) -> list[str]:
+    """Return the causes for matrices that have the same rows in other places."""
     causes: list[str] = []
     reordered = []
-    for name in (name for name in names if len(a[name].shape) == 2):
-        dtype = _narrowed(a[name], b[name])[0].dtype
+    for name in names:
+        if len(a[name].shape) != 2:
+            continue
+        dtype = _cast_to_narrower_dtype(a[name], b[name])[0].dtype
         if dtype not in FLOATS:
             dtype = "keep"
 
@@ -86,18 +103,21 @@ def _moved_rows(a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, 
             return _row_digests(cast(tensor, dtype, ""))
 
         try:
-            theirs, (layer, _, kind) = rows(b[name]), name.rpartition(".")
+            rows_of_b = rows(b[name])
+            layer, _, kind = name.rpartition(".")
             if name in head_sizes and any(
-                rows(rotary(a[name], head_sizes[name], way)) == theirs for way in (True, False)
+                rows(rotary(a[name], head_sizes[name], direction)) == rows_of_b
+                for direction in (True, False)
             ):
                 causes.append("q and k rows are in the other rotary order")
-            elif Counter(rows(a[name])) == Counter(theirs):
+            elif Counter(rows(a[name])) == Counter(rows_of_b):
                 reordered.append(name)
-            for kinds, cause in _FUSED.items():
+            for kinds, cause in _FUSION_MISTAKES.items():
                 group = [f"{layer}.{each}" for each in kinds]
-                if kind in kinds and all(n in a and n in b for n in group):
-                    before, after = ([Counter(rows(side[n])) for n in group] for side in (a, b))
-                    if before != after and sum(before, Counter()) == sum(after, Counter()):
+                if kind in kinds and all(each in a and each in b for each in group):
+                    in_a = [Counter(rows(a[each])) for each in group]
+                    in_b = [Counter(rows(b[each])) for each in group]
+                    if in_a != in_b and sum(in_a, Counter()) == sum(in_b, Counter()):
                         causes.append(cause)
         except CkptflowError:  # a value does not fit the narrower dtype
             continue

@@ -1,4 +1,4 @@
-"""Checks the CRCs that a source's zips have of their weights, from the reads that saving made."""
+"""Checks the CRCs in a source's zip files, reusing the CRCs that were computed while saving."""
 
 import bisect
 from collections import defaultdict
@@ -16,53 +16,65 @@ from ckptflow.tensors.stream import Reader
 
 
 def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> None:
-    """Only what saving did not read, such as replicas and padding, is read here."""
-    runs: dict[str, list[Extent]] = defaultdict(list)
+    """Raise if a zip member of the source does not match its CRC.
+
+    Only the bytes that saving did not read, such as replicas and padding, are read here.
+    """
+    known_extents: dict[str, list[Extent]] = defaultdict(list)
     for receipt in receipts:
         for path, extents in receipt.source_crcs.items():
-            runs[path] += extents
-    for extents in runs.values():
+            known_extents[path] += extents
+    for extents in known_extents.values():
         extents.sort(key=_offset)
     with Reader() as reader:
-        for (path, member, crc_at), name in _members(model).items():
-            crc_of = partial(_crc_of, path, runs[path], reader, tick)
-            if not _is_as_stated(member, crc_at, crc_of):
+        for (path, member, crc_at), name in _find_zip_members(model).items():
+            compute_crc = partial(_compute_crc, path, known_extents[path], reader, tick)
+            if not _matches_stored_crc(member, crc_at, compute_crc):
                 raise CkptflowError(
                     f"{path} is damaged: the bytes of {name} do not match their CRC. Download or "
                     "copy it again. If you edited it in place, save it again with torch.save."
                 )
 
 
-def _is_as_stated(member: Extent, crc_at: int, crc_of: Callable[[Extent], int]) -> bool:
+def _matches_stored_crc(member: Extent, crc_at: int, compute_crc: Callable[[Extent], int]) -> bool:
+    """Compare a member with its stored CRC.
+
+    If that CRC was not read with the headers, ``crc_at`` is its offset from the member's start.
+    """
     if not crc_at:
-        return crc_of(member) == member.crc
-    # Of the four bytes that state it, saving logged only their own CRC.
-    found = crc_of(member).to_bytes(4, "little")
-    return zlib_ng.crc32(found) == crc_of(Extent(member.offset + crc_at, 4))
+        return compute_crc(member) == member.crc
+    # Saving did not keep the four bytes of the stored CRC, only the CRC of those bytes.
+    found = compute_crc(member).to_bytes(4, "little")
+    return zlib_ng.crc32(found) == compute_crc(Extent(member.offset + crc_at, 4))
 
 
 def _offset(extent: Extent) -> int:
     return extent.offset
 
 
-def _members(model: Model) -> dict[tuple[str, Extent, int], str]:
-    """Each zip member that holds a part of the model, and the name of a tensor in it."""
-    copies = ((replica.name, replica.copy) for replica in model.replicas)
-    return {
-        (stored.path, stored.checksummed, stored.remote.crc_at if stored.remote else 0): name
-        for name, tensor in (*model.tensors.items(), *model.padding.items(), *copies)
-        for stored in stored_in(tensor)
-        if stored.checksummed
-    }
+def _find_zip_members(model: Model) -> dict[tuple[str, Extent, int], str]:
+    """Map each zip member with model weights, as (path, extent, crc_at), to a tensor's name."""
+    replicas = ((replica.name, replica.copy) for replica in model.replicas)
+    members = {}
+    for name, tensor in (*model.tensors.items(), *model.padding.items(), *replicas):
+        for stored in stored_in(tensor):
+            if stored.checksummed:
+                crc_at = stored.remote.crc_at if stored.remote else 0
+                members[stored.path, stored.checksummed, crc_at] = name
+    return members
 
 
-def _crc_of(path: str, runs: list[Extent], reader: Reader, tick: Tick, member: Extent) -> int:
+def _compute_crc(
+    path: str, known_extents: list[Extent], reader: Reader, tick: Tick, member: Extent
+) -> int:
+    """Combine the CRCs of the known extents within a member, reading only the gaps between them."""
     crc, position, end = 0, member.offset, member.offset + member.length
-    first, last = (bisect.bisect_left(runs, at, key=_offset) for at in (position, end))
-    for run in [*runs[first:last], Extent(end, 0)]:
-        if run.offset < position or run.offset + run.length > end:  # views may overlap
+    first = bisect.bisect_left(known_extents, position, key=_offset)
+    last = bisect.bisect_left(known_extents, end, key=_offset)
+    for extent in [*known_extents[first:last], Extent(end, 0)]:
+        if extent.offset < position or extent.offset + extent.length > end:  # views may overlap
             continue
-        crc = reader.crc(path, position, run.offset - position, tick, crc)
-        crc = zlib_ng.crc32_combine(crc, run.crc, run.length)
-        position = run.offset + run.length
+        crc = reader.crc(path, position, extent.offset - position, tick, crc)
+        crc = zlib_ng.crc32_combine(crc, extent.crc, extent.length)
+        position = extent.offset + extent.length
     return crc

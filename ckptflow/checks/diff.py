@@ -1,4 +1,4 @@
-"""Whether two checkpoints, in any two layouts, hold the same model."""
+"""Compares two checkpoints, in any two layouts, to see whether they are the same model."""
 
 import math
 import re
@@ -20,8 +20,8 @@ from ckptflow.tensors.recipes import Shifted, Tensor, narrow
 from ckptflow.tensors.stream import Reader
 from ckptflow.tokenizers.vocabulary import is_padding
 
-# How a model is labelled or stored, and not what it computes.
-_NO_DIFFERENCE = (
+# These settings say how a model is labelled or stored, and do not change what it computes.
+_COSMETIC_SETTINGS = (
     "model_type",
     "shared",
     "tied_embeddings",
@@ -29,22 +29,22 @@ _NO_DIFFERENCE = (
     "scores_tokens",
     "mtp_repeats_vocabulary",
 )
-_VOCABULARY = ("embed", "head")
+_VOCABULARY_TENSORS = ("embed", "head")
 
 
 class TensorDifference(Struct, frozen=True):
     name: str
     description: str
     max_difference: float | None = None
-    relative: float = math.inf  # the difference's Euclidean length, over that of A's tensor
-    squares: tuple[float, float] = (math.inf, 0.0)  # of those two lengths
+    relative: float = math.inf  # the L2 norm of the difference, divided by that of A's tensor
+    squares: tuple[float, float] = (math.inf, 0.0)  # the squares of those two norms
 
 
 class LayerDifference(Struct, frozen=True):
     name: str
     tensors: int
     changed: int
-    relative: float  # over the changed ones together
+    relative: float  # over the layer's changed tensors together
 
 
 class Diff(Struct, frozen=True):
@@ -62,36 +62,60 @@ class Diff(Struct, frozen=True):
 
 
 def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | None = None) -> Diff:
-    """With a ``tolerance``, tensors whose relative change is within it count as the same."""
+    """Compare the settings and the tensors of two models.
+
+    With a ``tolerance``, tensors whose relative change is within it count as the same.
+    """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise CkptflowError("The tolerance must be a number, 0 or more.")
     families = a.description.arch.category, b.description.arch.category
     if families[0] != families[1]:
-        why = [
-            f"{m.description.path}: {m.description.unsupported_reason}."
-            for m in (a, b)
-            if m.description.unsupported_reason
+        reasons = [
+            f"{model.description.path}: {model.description.unsupported_reason}."
+            for model in (a, b)
+            if model.description.unsupported_reason
         ]
-        return Diff(False, 0, {"family": families}, [], [], why)
-    fields, notes = _compare_facts(a, b)
+        return Diff(False, 0, {"family": families}, [], [], reasons)
+    fields, notes = _compare_settings(a, b)
     for side, model in (("A", a), ("B", b)):
         if assumptions := model.description.assumptions:
             notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
+
     first, second = dict(canonical(a)), dict(canonical(b))
-    if common := _common_vocabulary(a, b):
-        notes.append(f"The padding is unknown, so vocabularies were compared over {common} rows.")
+    if rows := _common_vocabulary_size(a, b):
+        notes.append(f"The padding is unknown, so vocabularies were compared over {rows} rows.")
         for tensors in (first, second):
-            tensors |= {n: narrow(tensors[n], 0, 0, common) for n in _VOCABULARY if n in tensors}
-    shared = [name for name in first if name in second]
-    notes += _line_up_offsets(first, second)
-    copies = [(side, replica) for side, m in (("A", a), ("B", b)) for replica in m.replicas]
-    digests = digest_all((side[name] for name in shared for side in (first, second)), tick)
-    unequal = [name for name in shared if digests[first[name]] != digests[second[name]]]
-    differences = on_threads(lambda n: _describe(n, first[n], second[n], tick), unequal)
+            for name in _VOCABULARY_TENSORS:
+                if name in tensors:
+                    tensors[name] = narrow(tensors[name], 0, 0, rows)
+    in_both = [name for name in first if name in second]
+    notes += _align_shifted_norms(first, second)
+    digests = digest_all((tensors[name] for name in in_both for tensors in (first, second)), tick)
+    unequal = [name for name in in_both if digests[first[name]] != digests[second[name]]]
+    differences = on_threads(
+        lambda name: _compare_tensors(name, first[name], second[name], tick), unequal
+    )
     differences += [TensorDifference(name, "only in A") for name in first if name not in second]
     differences += [TensorDifference(name, "only in B") for name in second if name not in first]
+    replica_differences, replica_notes = _compare_replicas(a, b)
+    differences += replica_differences
+    notes += replica_notes
+
+    likely_causes = causes.diagnose(first, second, unequal, digests, a.description.arch)
+    within_tolerance = all(
+        tolerance is not None and difference.relative <= tolerance for difference in differences
+    )
+    layers = _group_by_layer(list(first | second), differences)
+    same = within_tolerance and not fields
+    return Diff(same, len(in_both), fields, differences, likely_causes, notes, layers)
+
+
+def _compare_replicas(a: Model, b: Model) -> tuple[list[TensorDifference], list[str]]:
+    """Return a difference for each replica far from rank 0's, and a note for each small drift."""
+    differences, notes = [], []
+    replicas = [("A", each) for each in a.replicas] + [("B", each) for each in b.replicas]
     with Reader() as reader:
-        for side, replica in copies:
+        for side, replica in replicas:
             elements, largest, _ = distance(reader, replica.original, replica.copy)
             if elements and replica.must_equal:
                 raise CkptflowError(replica.must_equal)
@@ -100,37 +124,39 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
                 differences.append(TensorDifference(replica.name, f"in {side}, {drift}", largest))
             elif elements:
                 notes.append(f"In {side}, {drift}.")
-    found = causes.diagnose(first, second, unequal, digests, a.description.arch)
-    beyond = [each for each in differences if tolerance is None or not each.relative <= tolerance]
-    layers = _by_layer(list(first | second), differences)
-    return Diff(not fields and not beyond, len(shared), fields, differences, found, notes, layers)
+    return differences, notes
 
 
-def _relative(moved: float, size: float) -> float:
-    if not moved:
+def _relative_change(squared_error: float, squared_norm: float) -> float:
+    if not squared_error:
         return 0.0
-    return math.sqrt(moved / size) if 0 < size < math.inf else math.inf
+    return math.sqrt(squared_error / squared_norm) if 0 < squared_norm < math.inf else math.inf
 
 
-def _layer_of(name: str) -> str:
-    """The name up to its first number."""
+def _layer_name(name: str) -> str:
+    """Return a tensor's name up to its first number, such as "layers.3"."""
     match = re.match(r"(.*?\.\d+)\.", name)
     return match[1] if match else "outside the layers"
 
 
-def _by_layer(names: list[str], differences: list[TensorDifference]) -> list[LayerDifference]:
+def _group_by_layer(names: list[str], differences: list[TensorDifference]) -> list[LayerDifference]:
     squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for each in differences:
-        squares[_layer_of(each.name)].append(each.squares)
-    return [
-        LayerDifference(layer, count, len(own), _relative(*map(sum, zip(*own, strict=True))))
-        for layer, count in Counter(map(_layer_of, names)).items()
-        if (own := squares[layer])
-    ]
+        squares[_layer_name(each.name)].append(each.squares)
+    layers = []
+    for layer, count in Counter(map(_layer_name, names)).items():
+        if changed := squares[layer]:
+            squared_errors, squared_norms = zip(*changed, strict=True)
+            relative = _relative_change(sum(squared_errors), sum(squared_norms))
+            layers.append(LayerDifference(layer, count, len(changed), relative))
+    return layers
 
 
-def _line_up_offsets(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
-    """A norm that a layout shifts is the same if either side would be written from the other."""
+def _align_shifted_norms(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+    """Make norms that one layout stores minus 1 comparable, in place, and return notes on them.
+
+    The shift can round, so two norms count as equal if converting either one gives the other.
+    """
     equal = []
     with Reader() as reader:
         for name in [name for name in first if name in second]:
@@ -139,61 +165,71 @@ def _line_up_offsets(first: dict[str, Tensor], second: dict[str, Tensor]) -> lis
                 continue
             first[name], second[name] = offsets.as_stored(one, other)
             for pair in ((one, other), (other, one)):
-                if one.dtype == other.dtype and not distance(reader, *offsets.as_stored(*pair))[0]:
+                if one.dtype != other.dtype:
+                    break
+                if not distance(reader, *offsets.as_stored(*pair)).elements:
                     first[name] = second[name]
                     equal.append(pair)
                     break
-    if not (cost := offsets.cost_of(equal)) or not cost.lost:
+    cost = offsets.cost_of(equal)
+    if not cost or not cost.lost:
         return []
     return [f"One side has {offsets.in_words(cost)}; that is no difference."]
 
 
-def _common_vocabulary(a: Model, b: Model) -> int | None:
-    """The rows to compare, where the rest may be padding. A stated vocabulary is never cut."""
+def _common_vocabulary_size(a: Model, b: Model) -> int | None:
+    """Return how many vocabulary rows to compare if the rest may be padding, or else None.
+
+    A vocabulary whose size is known is never cut.
+    """
     if "vocab_size" not in a.description.missing_settings + b.description.missing_settings:
         return None
-    shorter = min(m.tensors["embed"].shape[0] for m in (a, b))
+    shorter = min(model.tensors["embed"].shape[0] for model in (a, b))
     for model in (a, b):
-        matrices = [model.tensors[name] for name in _VOCABULARY if name in model.tensors]
-        if matrices[0].shape[0] > shorter and not (
-            "vocab_size" in model.description.missing_settings
-            and is_padding(matrices, shorter, model.description.padding_multiples)
-        ):
+        matrices = [model.tensors[name] for name in _VOCABULARY_TENSORS if name in model.tensors]
+        if matrices[0].shape[0] <= shorter:
+            continue
+        if "vocab_size" not in model.description.missing_settings:
+            return None
+        if not is_padding(matrices, shorter, model.description.padding_multiples):
             return None
     return shorter
 
 
-def _leaves_out(description: Description, setting: str) -> bool:
-    """Files that have no RoPE base say nothing of its scaling either."""
-    return setting in description.missing_settings or (
-        setting in ("rope_type", *SCALING_SETTINGS) and "rope_theta" in description.missing_settings
-    )
+def _lacks_setting(description: Description, setting: str) -> bool:
+    if setting in description.missing_settings:
+        return True
+    # Files that do not record the RoPE base say nothing of its scaling either.
+    is_rope_scaling = setting in ("rope_type", *SCALING_SETTINGS)
+    return is_rope_scaling and "rope_theta" in description.missing_settings
 
 
-def _compare_facts(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
+def _compare_settings(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
+    """Return the settings that differ, and notes on those that are unknown or only cosmetic."""
     first, second = a.description.arch.settings, b.description.arch.settings
+    sides = (("A", a.description), ("B", b.description))
+    unknown = a.description.missing_settings + b.description.missing_settings
     fields, notes = {}, []
     for name, value in first.items():
-        sides = (("A", a.description), ("B", b.description))
-        missing_settings = [side for side, description in sides if _leaves_out(description, name)]
-        guessed = [side for side, description in sides if name in description.assumed]
-        if name in a.description.missing_settings + b.description.missing_settings or (
-            (missing_settings or guessed) and value != second[name]
-        ):
-            notes.append(f"{name} is not stated by {' or '.join(missing_settings or guessed)}.")
-        elif value != second[name] and name not in _NO_DIFFERENCE:
+        lacking = [side for side, description in sides if _lacks_setting(description, name)]
+        assuming = [side for side, description in sides if name in description.assumed]
+        if name not in unknown and value == second[name]:
+            continue
+        if lacking or assuming:
+            notes.append(f"{name} is not recorded by {' or '.join(lacking or assuming)}.")
+        elif name not in _COSMETIC_SETTINGS:
             fields[name] = value, second[name]
-        elif value != second[name] and name != "shared":
+        elif name != "shared":
             notes.append(f"{name} is {value} in A and {second[name]} in B; that is no difference.")
     return fields, notes
 
 
-def _describe(name: str, first: Tensor, second: Tensor, tick: Tick) -> TensorDifference:
+def _compare_tensors(name: str, first: Tensor, second: Tensor, tick: Tick) -> TensorDifference:
     if first.shape != second.shape:
         return TensorDifference(name, f"shape {list(first.shape)} against {list(second.shape)}")
     with Reader() as reader:
-        elements, largest, moved = distance(reader, first, second, lambda _: tick(0))
-        squares = moved, sum_of_squares(reader, first, tick)
+        elements, largest, squared_error = distance(reader, first, second, lambda _: tick(0))
+        squares = squared_error, sum_of_squares(reader, first, tick)
     dtypes = f"{first.dtype} against {second.dtype}, " if first.dtype != second.dtype else ""
     description = f"{dtypes}{elements:,} of {first.size:,} values differ, by up to {largest:.3g}"
-    return TensorDifference(name, description, largest, _relative(*squares), squares)
+    return TensorDifference(name, description, largest, _relative_change(*squares), squares)

@@ -1,4 +1,4 @@
-"""How far two tensors of one shape are apart."""
+"""Measures how much two tensors of the same shape differ."""
 
 from typing import NamedTuple
 
@@ -11,36 +11,42 @@ from ckptflow.tensors.stream import Reader
 
 
 class Distance(NamedTuple):
-    elements: int  # that differ
-    largest: float  # absolute difference; inf where only one side is finite
-    moved: float = 0.0  # the sum of the differences' squares
+    elements: int  # the number of elements that differ
+    largest: float  # the largest absolute difference; inf where only one side is finite
+    squared_error: float = 0.0  # the sum of the squared differences
 
 
 def distance(reader: Reader, first: Tensor, second: Tensor, tick: Tick = no_tick) -> Distance:
-    elements, largest, moved = 0, 0.0, 0.0
-    wide = np.complex128 if "complex64" in (first.dtype, second.dtype) else np.float64
+    elements, largest, squared_error = 0, 0.0, 0.0
+    wide_dtype = np.complex128 if "complex64" in (first.dtype, second.dtype) else np.float64
     same_dtype = first.dtype == second.dtype
-    for one, other in reader.pairs(first, second):
-        tick(one.nbytes)
-        if same_dtype and np.array_equal(one, other):
+    for first_block, second_block in reader.pairs(first, second):
+        tick(first_block.nbytes)
+        if same_dtype and np.array_equal(first_block, second_block):
             continue
         with np.errstate(all="ignore"):
-            a, b = values(one, first.dtype).astype(wide), values(other, second.dtype).astype(wide)
-            differs = one != other if same_dtype else (a != b) & ~(np.isnan(a) & np.isnan(b))
-            gaps = np.nan_to_num(np.abs(a - b)[differs], nan=np.inf, posinf=np.inf)
-            moved += float(np.square(gaps).sum())
-        elements += gaps.size
-        largest = max(largest, float(gaps.max(initial=0)))
-    return Distance(elements, largest, moved)
+            a = values(first_block, first.dtype).astype(wide_dtype)
+            b = values(second_block, second.dtype).astype(wide_dtype)
+            if same_dtype:
+                differs = first_block != second_block
+            else:
+                differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+            errors = np.nan_to_num(np.abs(a - b)[differs], nan=np.inf, posinf=np.inf)
+            squared_error += float(np.square(errors).sum())
+        elements += errors.size
+        largest = max(largest, float(errors.max(initial=0)))
+    return Distance(elements, largest, squared_error)
 
 
 def sum_of_squares(reader: Reader, tensor: Tensor, tick: Tick = no_tick) -> float:
-    """Of the finite values."""
+    """Return the sum of the squares of a tensor's finite values."""
     total = 0.0
     for block in reader.stream(tensor):
         tick(0)
         numbers = values(block, tensor.dtype)
         with np.errstate(all="ignore"):
-            sizes = (np.abs(numbers) if tensor.dtype == "complex64" else numbers).astype(np.float64)
-            total += float(np.square(sizes[np.isfinite(sizes)]).sum())
+            if tensor.dtype == "complex64":
+                numbers = np.abs(numbers)
+            numbers = numbers.astype(np.float64)
+            total += float(np.square(numbers[np.isfinite(numbers)]).sum())
     return total

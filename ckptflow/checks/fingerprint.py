@@ -1,4 +1,4 @@
-"""Digests of tensors, and the fingerprint of a model, which no layout changes."""
+"""Computes digests of tensors, and a model's fingerprint, which is the same in every layout."""
 
 import hashlib
 import itertools
@@ -14,15 +14,16 @@ from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
-_COST_OF_A_TENSOR = 32 << 10  # in bytes, so that a group of tiny ones stays small in memory too
+_OVERHEAD_PER_TENSOR = 32 << 10  # in bytes, so that a group of tiny tensors uses little memory too
 
 
 def canonical(model: Model) -> dict[str, Tensor]:
-    """The logical tensors with their rotary rows in halves."""
+    """Return the logical tensors, with the rows of q and k in Hugging Face's rotary order."""
     return permute_heads(model, "halves").tensors
 
 
 def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
+    """Compute the digest of each tensor."""
     states = list(map(Digest, tensors))
     with Reader() as reader:
         for number, (block,) in reader.in_blocks([(tensor,) for tensor in tensors]):
@@ -32,13 +33,17 @@ def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
 
 
 def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
-    """Equal recipes are equal bytes, so each is read once."""
+    """Split tensors into groups of about ``size`` bytes.
+
+    Equal recipes give equal bytes, so duplicates are dropped and each is read once.
+    """
     return even_runs(
-        list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes + _COST_OF_A_TENSOR, size
+        list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes + _OVERHEAD_PER_TENSOR, size
     )
 
 
 def matched(groups: list[list[Tensor]], results: list[list[str]]) -> Digests:
+    """Pair each tensor of the groups with its digest in ``results``."""
     return dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
 
 
@@ -48,7 +53,10 @@ def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:
-    """Version 1. Manifests hold these, so any change here needs a new version beside it."""
+    """Combine the tensors' digests into a version 1 fingerprint.
+
+    Manifests store these fingerprints, so any change here needs a new version beside this one.
+    """
     lines = "".join(f"{name}\t{digests[tensors[name]]}\n" for name in sorted(tensors))
     return "v1:" + hashlib.sha256(lines.encode()).hexdigest()[:32]
 

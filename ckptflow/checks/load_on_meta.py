@@ -1,4 +1,4 @@
-"""Has transformers load a model's keys and shapes on the meta device. It reads no weights.
+"""Loads a model's keys and shapes in transformers, on the meta device. No weights are read.
 
 ``checks/loading.py`` runs this file as a program, with a JSON request on standard input, so that
 torch's memory and transformers' settings stay out of the conversion's process.
@@ -36,9 +36,9 @@ def _is_cpu(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value) == "cpu"
 
 
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+def _remove_code_keys(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_code(value) if isinstance(value, dict) else value
+        key: _remove_code_keys(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not any(word in str(key) for word in _CODE_KEYS)
     }
@@ -62,7 +62,7 @@ def load(config: dict[str, Any], tensors: dict[str, tuple[str, list[int]]]) -> d
     }
     loader: Any = model_class
     with tempfile.NamedTemporaryFile("w") as file:  # only a file's Infinity is decoded
-        json.dump(_without_code(config), file)
+        json.dump(_remove_code_keys(config), file)
         file.flush()
         parsed_config = loader.config_class.from_json_file(file.name)
     with _OnMetaDevice():

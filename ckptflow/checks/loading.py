@@ -1,4 +1,4 @@
-"""``verify=load``: the installed transformers builds the output's class, and misses no tensor."""
+"""``verify=load``: checks that transformers builds the output's class and finds every tensor."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.storage import Place
 
 _PROGRAM = Place(__file__).parent / "load_on_meta.py"
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 # transformers' loader threads would not be on the meta device.
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
 
@@ -33,31 +33,34 @@ def check_load(output: Checkpoint) -> str:
     description = output.description
     config = hf.read_config(Place(description.path))
     if not isinstance(config.get("architectures"), list) or not config["architectures"]:
-        raise _cannot_check("the model's config.json names no class under architectures")
+        raise _cannot_check_error("the model's config.json names no class under architectures")
     layout = LAYOUTS[description.layout]
     assert isinstance(layout, hf.HuggingFace)
     saved = layout.saved_tensors(list(map(Place, description.files)), Place(description.path), [])
-    request = {"config": config, "tensors": {k: (t.dtype, t.shape) for k, t in saved.items()}}
+    tensors = {key: (tensor.dtype, tensor.shape) for key, tensor in saved.items()}
+    request = {"config": config, "tensors": tensors}
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [sys.executable, "-P", str(_PROGRAM)],  # -P: import nothing from the working folder
             input=json.dumps(request),
             env=os.environ | _ENVIRONMENT,
             capture_output=True,
             text=True,
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise _cannot_check(f"transformers did not build it in {_SECONDS} s") from None
-    if done.returncode:
-        last_lines = done.stderr.strip().splitlines()[-3:]
+        raise _cannot_check_error(
+            f"transformers did not build it in {_TIMEOUT_SECONDS} s"
+        ) from None
+    if process.returncode:
+        last_lines = process.stderr.strip().splitlines()[-3:]
         raise VerificationError(
             "Verification failed: transformers cannot load the output."
             + bullets(line.strip()[:300] for line in last_lines)
         )
-    answer = json.loads(done.stdout)
+    answer = json.loads(process.stdout)
     if "refusal" in answer:
-        raise _cannot_check(answer["refusal"])
+        raise _cannot_check_error(answer["refusal"])
     if answer["problems"]:
         raise VerificationError(
             f"Verification failed: the model is incomplete for {answer['loader']}."
@@ -66,5 +69,5 @@ def check_load(output: Checkpoint) -> str:
     return str(answer["loader"])
 
 
-def _cannot_check(reason: str) -> CkptflowError:
+def _cannot_check_error(reason: str) -> CkptflowError:
     return CkptflowError(f"verify=load cannot check this model: {reason}. Use verify=exact.")

@@ -1,4 +1,4 @@
-"""Checks on a folder that we published: is it intact, is it this conversion, may it be replaced."""
+"""Checks a published output folder: whether it is intact, up to date, or may be replaced."""
 
 from typing import NamedTuple
 
@@ -22,18 +22,24 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
 
 
-class Audit(NamedTuple):
-    intact: dict[str, FileRecord]  # with today's stamps
+class FileAudit(NamedTuple):
+    intact: dict[str, FileRecord]  # with their current stamps (size and times)
     missing: list[str]
     changed: list[str]
-    foreign: list[str]
+    foreign: list[str]  # files that the manifest does not list
 
 
-def audit(folder: Place, manifest: Manifest, trust_stamps: bool, tick: Tick = no_tick) -> Audit:
+def audit_files(
+    folder: Place, manifest: Manifest, trust_stamps: bool, tick: Tick = no_tick
+) -> FileAudit:
+    """Compare a folder's files with its manifest.
+
+    With ``trust_stamps``, a file whose size and times are unchanged is not hashed again.
+    """
     present = [name for name in folder.listing() if name != MANIFEST]
     ours = [name for name in present if name in manifest.files and (folder / name).is_file()]
 
-    def current(name: str) -> FileRecord | None:
+    def record_if_intact(name: str) -> FileRecord | None:
         recorded, now = manifest.files[name], (folder / name).stamp()
         if trust_stamps and now == recorded.stamp:
             return recorded
@@ -42,8 +48,8 @@ def audit(folder: Place, manifest: Manifest, trust_stamps: bool, tick: Tick = no
         fresh = checksum(folder / name, tick)
         return fresh if fresh.sha256 == recorded.sha256 else None
 
-    records = dict(zip(ours, on_threads(current, ours), strict=True))
-    return Audit(
+    records = dict(zip(ours, on_threads(record_if_intact, ours), strict=True))
+    return FileAudit(
         intact={name: record for name, record in records.items() if record},
         missing=[name for name in manifest.files if name not in records],
         changed=[name for name, record in records.items() if not record],
@@ -52,17 +58,17 @@ def audit(folder: Place, manifest: Manifest, trust_stamps: bool, tick: Tick = no
 
 
 def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[str]]:
-    """The manifest, and every way in which the folder is not as it says."""
+    """Return the folder's manifest, and a list of the ways in which the folder differs from it."""
     if not (folder / MANIFEST).is_file():
         raise CkptflowError(
             f"{folder} has no {MANIFEST}, so it is no output of ckptflow. "
             "To check it against another checkpoint, use diff."
         )
     manifest = read_manifest(folder)
-    found = audit(folder, manifest, trust_stamps=False, tick=tick)
-    problems = [f"{name} is missing" for name in found.missing]
-    problems += [f"{name} does not match its checksum" for name in found.changed]
-    problems += [f"{name} was not written by this conversion" for name in found.foreign]
+    audit = audit_files(folder, manifest, trust_stamps=False, tick=tick)
+    problems = [f"{name} is missing" for name in audit.missing]
+    problems += [f"{name} does not match its checksum" for name in audit.changed]
+    problems += [f"{name} was not written by this conversion" for name in audit.foreign]
     if problems:
         return manifest, problems
     model = exact.read_output(folder)[1]
@@ -70,13 +76,15 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     digests = digest_all([*tensors.values(), *exact.compared_in(expectations)], tick)
     problems += exact.list_unmet(expectations, digests)
     recorded = manifest.verification.output_fingerprint
-    if recorded and recorded != (actual := combine(tensors, digests)):
-        problems.append(f"the fingerprint is {actual}; the manifest says {recorded}")
+    if recorded:
+        actual = combine(tensors, digests)
+        if actual != recorded:
+            problems.append(f"the fingerprint is {actual}; the manifest says {recorded}")
     return manifest, problems
 
 
 def require_only_ours(folder: Place) -> Manifest | None:
-    """Refuse a folder that may never be replaced; return the manifest if it has one."""
+    """Refuse a folder with files that ckptflow did not write. Return its manifest, if any."""
     names = folder.listing()
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
@@ -94,19 +102,22 @@ def require_only_ours(folder: Place) -> Manifest | None:
 
 
 def require_replaceable(folder: Place, new: dict[str, FileRecord], overwrite: bool) -> None:
-    """The last look before publishing: a long run gives others time to write there."""
+    """Refuse to publish over a folder that may not be replaced by the files in ``new``.
+
+    This is checked again just before publishing, since a long run gives others time to write there.
+    """
     if require_only_ours(folder) is None and not overwrite:
-        # With no manifest to say what it was, only the very same files may take its place.
-        unlike = [
+        # With no manifest to say what it was, only identical files may replace it.
+        differing = [
             name
             for name in folder.listing()
             if name not in new or checksum(folder / name).sha256 != new[name].sha256
         ]
-        if unlike:
-            raise _refuse_other(folder, unlike)
+        if differing:
+            raise _different_conversion_error(folder, differing)
 
 
-def _refuse_other(folder: Place, differences: list[str]) -> CkptflowError:
+def _different_conversion_error(folder: Place, differences: list[str]) -> CkptflowError:
     return CkptflowError(
         f"{folder} holds a different conversion (it differs in {some(differences)}). "
         "Set output.overwrite=true to replace it, or choose another output.path."
@@ -114,43 +125,50 @@ def _refuse_other(folder: Place, differences: list[str]) -> CkptflowError:
 
 
 def same_conversion_in(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
-    """Refuse what can be refused without reading weights; return a manifest with our settings."""
+    """Return the folder's manifest if it has the same settings, or None if it must be written.
+
+    This reads no weights. It refuses a folder that holds anything else and may not be replaced.
+    """
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
-    differences, lacks = (
-        earlier_outputs.compare(folder, manifest, outline) if manifest else ([], [])
-    )
-    if manifest and not differences and not (lacks and overwrite):
-        return manifest
+    differences: list[str] = []
+    if manifest:
+        # ``improvements`` are what an output of an earlier release lacks.
+        differences, improvements = earlier_outputs.compare(folder, manifest, outline)
+        if not differences and not (improvements and overwrite):
+            return manifest
     require_only_ours(folder)
     if differences and not overwrite:
-        raise _refuse_other(folder, differences)
+        raise _different_conversion_error(folder, differences)
     return None
 
 
 def up_to_date(
     folder: Place, outline: Outline, model: Model, overwrite: bool, tick: Tick = no_tick
 ) -> Manifest | None:
-    """The manifest with fresh stamps if the folder is this conversion; None if it must be made."""
+    """Return the manifest, with fresh stamps, if the folder already holds this conversion.
+
+    Return None if the output must be written.
+    """
     manifest = same_conversion_in(folder, outline, overwrite)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.
     recorded = manifest.verification.source_fingerprint
-    same = manifest.source.files == model.description.files or (
+    same_source = manifest.source.files == model.description.files or (
         recorded is not None and recorded == fingerprint(model, tick)
     )
-    found = audit(folder, manifest, trust_stamps=True, tick=tick) if same else None
-    if found and not found.missing and not found.changed:
+    audit = audit_files(folder, manifest, trust_stamps=True, tick=tick) if same_source else None
+    if audit and not audit.missing and not audit.changed:
         source = replace(
             manifest.source, path=model.description.path, files=model.description.files
         )
-        return replace(manifest, source=source, files=found.intact)
+        return replace(manifest, source=source, files=audit.intact)
     require_only_ours(folder)
-    if not overwrite and not found:
-        raise _refuse_other(folder, ["the source's weights"])
-    if not overwrite and found and found.changed:
+    if not overwrite and not audit:
+        raise _different_conversion_error(folder, ["the source's weights"])
+    if not overwrite and audit and audit.changed:
         raise CkptflowError(
-            f"In {folder}, {some(found.changed)} changed after it was written. "
+            f"In {folder}, {some(audit.changed)} changed after it was written. "
             "Set output.overwrite=true to convert it again."
         )
     return None

@@ -1,4 +1,4 @@
-"""Reads an output back: the SHA-256 of its files, and close behind that its tensors' digests.
+"""Reads an output back, to compute the SHA-256 of its files and the digests of its tensors.
 
 A file's hash needs its bytes in the file's order, and a tensor's digest in the tensor's. When the
 two keep step, the second finds its bytes in the page cache, so the disk is read once even if the
@@ -19,76 +19,83 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import feed
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
-_STRIDE = 32 << 20  # of a file, before the next file has its turn
+_STRIDE = 32 << 20  # bytes hashed of one file before the next file has its turn
 
 
-class Share(Struct, frozen=True):
-    """The files of one job, and the tensors that follow their hashes."""
+class FileGroup(Struct, frozen=True):
+    """The files that one job hashes, and the tensors that it digests along the way."""
 
     sizes: dict[str, int]
     tensors: list[Tensor]
-    depths: list[float]  # how far into its file each tensor begins, from 0 to 1
+    positions: list[float]  # how far into its file each tensor begins, from 0 to 1
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values()) + sum(tensor.nbytes for tensor in self.tensors)
 
 
-class Sums(Struct, frozen=True):
+class Checksums(Struct, frozen=True):
     files: dict[str, FileRecord]
-    digests: list[str]  # of the share's tensors
+    digests: list[str]  # one for each tensor of the file group
 
 
 def shares(
-    folder: str, sizes: dict[str, int], tensors: list[Tensor], lanes: int | None, run_bytes: int
-) -> tuple[list[Share], list[Tensor]]:
-    """Divide the files among jobs. Also returns the tensors that follow no file's hash.
+    folder: str,
+    sizes: dict[str, int],
+    tensors: list[Tensor],
+    parallel_jobs: int | None,
+    bytes_per_job: int,
+) -> tuple[list[FileGroup], list[Tensor]]:
+    """Divide the files among jobs, and also return the tensors that no job digests.
 
-    ``lanes`` jobs run at once on one host. It is None where there are several hosts.
+    ``parallel_jobs`` is how many jobs run at once on one host, or None if there are several hosts.
     """
-    # No cache keeps what was read from a bucket.
+    # Reads from a bucket are not cached, so there nothing is gained by digesting along the way.
     names = {f"{folder}/{name}": name for name in sizes} if Place(folder).is_local else {}
-    anchors: dict[Tensor, Stored] = {}
+    anchor_of: dict[Tensor, Stored] = {}
     split_over_files = False
     for number, tensor in enumerate(tensors):
         if leaves := [leaf for leaf in stored_in(tensor) if leaf.path in names]:
-            anchors[tensor] = leaves[number % len(leaves)]  # so that each rank gets its part
+            anchor_of[tensor] = leaves[number % len(leaves)]  # so that each rank gets its part
             split_over_files |= any(leaf.path != leaves[0].path for leaf in leaves)
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
-    if split_over_files and lanes:  # then all the files must be under way together
-        runs = dealt(largest_first, sizes.__getitem__, lanes)
+    if split_over_files and parallel_jobs:  # then all files must be hashed at the same time
+        name_groups = dealt(largest_first, sizes.__getitem__, parallel_jobs)
     else:
-        runs = even_runs(largest_first, sizes.__getitem__, run_bytes)
-    found = [Share({name: sizes[name] for name in run}, [], []) for run in runs]
-    share_of = {name: share for share in found for name in share.sizes}
-    for tensor, leaf in anchors.items():
+        name_groups = even_runs(largest_first, sizes.__getitem__, bytes_per_job)
+    file_groups = [
+        FileGroup({name: sizes[name] for name in group}, [], []) for group in name_groups
+    ]
+    group_of_file = {name: file_group for file_group in file_groups for name in file_group.sizes}
+    for tensor, leaf in anchor_of.items():
         name = names[leaf.path]
-        share_of[name].tensors.append(tensor)
-        share_of[name].depths.append(leaf.offset / sizes[name])
-    return found, [tensor for tensor in tensors if tensor not in anchors]
+        group_of_file[name].tensors.append(tensor)
+        group_of_file[name].positions.append(leaf.offset / sizes[name])
+    return file_groups, [tensor for tensor in tensors if tensor not in anchor_of]
 
 
-def checksum(folder: str, share: Share, tick: Tick) -> Sums:
-    """SHA-256 of some files, and digests of tensors in them."""
+def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
+    """Compute the SHA-256 of a group of files, and the digests of the tensors in them."""
     Place(folder).storage.forget()  # a worker may have listed it before it was sealed
     Place(folder).kind()
-    stamps = {name: Place(folder, name).stamp() for name in share.sizes}
-    hashes = {name: hashlib.sha256() for name in share.sizes}
-    turns = max(share.sizes.values()) // _STRIDE + 1 if share.tensors else 1
-    due = defaultdict(list)
-    for tensor, depth in zip(share.tensors, share.depths, strict=True):
-        due[min(int(depth * turns), turns - 1)].append(tensor)
-    follower, groups, following = ThreadPoolExecutor(1), [], []
+    stamps = {name: Place(folder, name).stamp() for name in file_group.sizes}
+    hashes = {name: hashlib.sha256() for name in file_group.sizes}
+    turns = max(file_group.sizes.values()) // _STRIDE + 1 if file_group.tensors else 1
+    tensors_by_turn = defaultdict(list)
+    for tensor, position in zip(file_group.tensors, file_group.positions, strict=True):
+        tensors_by_turn[min(int(position * turns), turns - 1)].append(tensor)
+    digest_thread = ThreadPoolExecutor(1)
+    groups, futures = [], []
     try:
         for turn in range(turns):
             for name, stamp in stamps.items():
                 start, stop = stamp.size * turn // turns, stamp.size * (turn + 1) // turns
                 feed(hashes[name].update, Place(folder, name), start, stop, tick)
-            for group in digest_groups(due[turn], 2 * _STRIDE):
+            for group in digest_groups(tensors_by_turn[turn], 2 * _STRIDE):
                 groups.append(group)
-                following.append(follower.submit(digest, group, tick))
-        digests = matched(groups, [future.result() for future in following])
+                futures.append(digest_thread.submit(digest, group, tick))
+        digests = matched(groups, [future.result() for future in futures])
     finally:
-        follower.shutdown(cancel_futures=True)
+        digest_thread.shutdown(cancel_futures=True)
     files = {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}
-    return Sums(files, [digests[tensor] for tensor in share.tensors])
+    return Checksums(files, [digests[tensor] for tensor in file_group.tensors])

@@ -1,4 +1,4 @@
-"""Checks on a source that need its weights, made before anything is written."""
+"""The checks of a source that need its weights. They run before anything is written."""
 
 import re
 
@@ -18,7 +18,10 @@ _CHECKLIST = "checklist.chk"
 
 
 def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str, float]:
-    """Return the largest drift of each tensor whose replicas differ within the tolerance."""
+    """Check the source's own checksums, and that its replicas agree.
+
+    Return the largest drift of each tensor whose replicas differ within the tolerance.
+    """
     files = [Place(name) for name in model.description.files]
     if source.checklist:
         _check_checklist(files[0].parent, files, tick)
@@ -54,18 +57,20 @@ def drift_warnings(drift: dict[str, float]) -> list[str]:
 
 
 def _check_checklist(folder: Place, weights: list[Place], tick: Tick) -> None:
+    """Check the files against Meta's checklist.chk, which must list every weight file."""
     checklist = folder / _CHECKLIST
     if not checklist.is_file():
         raise CkptflowError(f"source.checklist is true, but there is no {checklist}.")
-    listed = {}
+    expected = {}
     for line in filter(None, map(str.strip, read_text(checklist).splitlines())):
         match = re.fullmatch(r"([0-9a-fA-F]{32}|[0-9a-fA-F]{64})\s+\*?(?:\./)?([^/\0]+)", line)
         if not match:
             raise CkptflowError(f"{checklist} has a line that is no checksum: {line[:80]!r}.")
-        listed[folder / match[2]] = match[1].lower()
-    for path in dict.fromkeys([*weights, *listed]):
-        if path not in listed or not path.is_file():
+        expected[folder / match[2]] = match[1].lower()
+    for path in dict.fromkeys([*weights, *expected]):
+        if path not in expected or not path.is_file():
             raise CkptflowError(f"{path.name} is not both in {checklist} and beside it.")
         # Meta's download scripts use MD5 and its newer tools SHA-256, under one file name.
-        if hash_of(path, "md5" if len(listed[path]) == 32 else "sha256", tick) != listed[path]:
+        algorithm = "md5" if len(expected[path]) == 32 else "sha256"
+        if hash_of(path, algorithm, tick) != expected[path]:
             raise CkptflowError(f"{path} does not match {_CHECKLIST}. Download it again.")

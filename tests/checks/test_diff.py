@@ -20,7 +20,7 @@ def test_unstated_facts_and_unknown_padding_are_no_difference(llama, tmp_path):
     for a, b, rows in ((llama, two, 116), (four, llama, 116), (two, four, 256)):
         result = ckptflow.diff(a, b)
         assert (result.same, result.compared, result.causes) == (True, 39, [])
-        assert "norm_eps is not stated" in str(result.notes)
+        assert "norm_eps is not recorded" in str(result.notes)
         assert f"compared over {rows} rows" in str(result.notes)
 
 
@@ -42,7 +42,7 @@ def test_weights_without_their_config_state_no_rope_scaling(hf_model, tmp_path):
     (theirs / "params.json").unlink()
     result = ckptflow.diff(source, theirs, model={"num_heads": 12})
     assert result.same
-    assert "rope_type is not stated by B." in result.notes
+    assert "rope_type is not recorded by B." in result.notes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
