@@ -1,4 +1,4 @@
-"""Gathers what travels with a source's weights."""
+"""Gathers the tokenizer files, other files and config keys that are copied with the weights."""
 
 import json
 from typing import Any
@@ -19,41 +19,48 @@ from ckptflow.tokenizers.token_ids import token_ids
 from ckptflow.tokenizers.tokenizer import MODEL, Tokenizer
 
 Config = dict[str, Any]
-_NEARLY_ALL = 0.9
+_MIN_TOKENIZER_FRACTION = 0.9
 
 
-def config_beside_tokenizer(around: Surroundings) -> Config:
-    return optional_json(Place(around.tokenizer, CONFIG)) or {} if around.tokenizer else {}
+def config_beside_tokenizer(surroundings: Surroundings) -> Config:
+    """Return the config.json in the folder that the tokenizer is taken from, or an empty config."""
+    if not surroundings.tokenizer:
+        return {}
+    return optional_json(Place(surroundings.tokenizer, CONFIG)) or {}
 
 
 def gather(
-    arch: Any, own_config: Config, base: Base, around: Surroundings, tokenizer: Tokenizer
+    arch: Any, own_config: Config, base: Base, surroundings: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
-    """The side files and the config keys that are no facts, and warnings about them."""
+    """Return the files and the Hugging Face config to copy to the output, and warnings on them."""
     files = {
-        name: extra_files.described(name, Place(path)) for name, path in around.extra_files.items()
+        name: extra_files.described(name, Place(path))
+        for name, path in surroundings.extra_files.items()
     }
     for name, file in files.items():
-        if around.named and Place(file.path).is_relative_to(around.named):
+        if surroundings.explicit_tokenizer and Place(file.path).is_relative_to(
+            surroundings.explicit_tokenizer
+        ):
             files[name] = replace(file, named=True)
     for name, file in tokenizer.declarations(getattr(arch, "vocab_size", 0)).items():
-        files[name] = replace(file, sha256=_sha256_in(files, file)) if name == MODEL else file
+        files[name] = replace(file, sha256=_find_sha256(files, file)) if name == MODEL else file
     config, warnings = dict(own_config), extra_files.placeholders_among(files)
     if isinstance(arch, Decoder):
-        lent = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
-        config = (lent if base.family == arch.category and not own_config else {}) | config
-        warnings += _add_token_ids(config, files, base, around, tokenizer, arch.vocab_size)
-        if around.tokenizer:
-            warnings += _misfit(tokenizer.tokens.size, arch.vocab_size)
+        if base.family == arch.category and not own_config:
+            config = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
+        warnings += _add_token_ids(config, files, base, surroundings, tokenizer, arch.vocab_size)
+        if surroundings.tokenizer:
+            warnings += _tokenizer_size_warnings(tokenizer.tokens.size, arch.vocab_size)
     elif not config and not isinstance(arch, Unsupported) and base.family == arch.category:
         config = base.hf_config
     attachments = Attachments(
-        extra_files=files, not_copied=around.not_copied, hf_config_text=json.dumps(config)
+        extra_files=files, not_copied=surroundings.not_copied, hf_config_text=json.dumps(config)
     )
     return attachments, warnings + tokenizer.warnings
 
 
-def _sha256_in(files: dict[str, ExtraFile], copy: ExtraFile) -> str:
+def _find_sha256(files: dict[str, ExtraFile], copy: ExtraFile) -> str:
+    """Return the SHA-256 of the file that ``copy`` is a copy of."""
     return next(file.sha256 for file in files.values() if file.path == copy.path)
 
 
@@ -61,27 +68,32 @@ def _add_token_ids(
     config: Config,
     files: dict[str, ExtraFile],
     base: Base,
-    around: Surroundings,
+    surroundings: Surroundings,
     tokenizer: Tokenizer,
     vocab_size: int,
 ) -> list[str]:
+    """Add the special token ids to ``config`` and ``files`` in place, and return warnings."""
     generation = optional_json(Place(files[GENERATION].path)) if GENERATION in files else None
-    # A tokenizer from elsewhere than the base knows better than the base where a text ends.
+    # If the tokenizer is not the base's and has an end token, that overrides the base's ids.
     from_base = (
-        around.tokenizer in (None, around.base) or "eos_token_id" not in tokenizer.tokens.ids
+        surroundings.tokenizer in (None, surroundings.base)
+        or "eos_token_id" not in tokenizer.tokens.ids
     )
-    others = [config_beside_tokenizer(around)]
+    fallback_configs = [config_beside_tokenizer(surroundings)]
     if from_base:
-        others += [base.hf_config, generation or {}]
-    ids = token_ids(config, others, generation, tokenizer, bool(around.tokenizer), vocab_size)
+        fallback_configs += [base.hf_config, generation or {}]
+    ids = token_ids(
+        config, fallback_configs, generation, tokenizer, bool(surroundings.tokenizer), vocab_size
+    )
     config |= ids.config
     if ids.generation:
         files[GENERATION] = ExtraFile(text=json_bytes(ids.generation).decode())
     return ids.warnings
 
 
-def _misfit(tokens: int | None, vocab_size: int) -> list[str]:
-    if tokens is None or _NEARLY_ALL * vocab_size <= tokens <= vocab_size:
+def _tokenizer_size_warnings(tokens: int | None, vocab_size: int) -> list[str]:
+    """Warn if the tokenizer is larger, or much smaller, than the model's vocabulary."""
+    if tokens is None or _MIN_TOKENIZER_FRACTION * vocab_size <= tokens <= vocab_size:
         return []
     return [
         f"The tokenizer has {tokens:,} tokens and the model {vocab_size:,}, so it may be another "

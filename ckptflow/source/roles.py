@@ -14,7 +14,7 @@ from ckptflow.base.errors import some
 from ckptflow.base.text import printable
 from ckptflow.base.threads import on_threads
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.source.tensor_files import Contents, contents_of, is_training_state
+from ckptflow.source.tensor_files import Contents, is_training_state, read_contents
 from ckptflow.storage import Place
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
@@ -24,27 +24,29 @@ READ, COPIED, IGNORED, IRRELEVANT = "read", "copied", "ignored", "irrelevant"
 OTHER_WEIGHTS, UNKNOWN = "other weights", "unknown"
 
 # Folders whose tensors are another model, or an export of this one.
-_OTHER_MODELS = ("critic", "ref", "original", "onnx", "openvino", "coreml", "metal")
-_LOGS = ("runs", "logs", "outputs", "wandb", "tensorboard", "rollout", "checkpoints")
-# A trainer's shards, which lie beside the whole weights that were joined from them.
-_SHARDS = re.compile(
+_OTHER_MODEL_FOLDERS = ("critic", "ref", "original", "onnx", "openvino", "coreml", "metal")
+_LOG_FOLDERS = ("runs", "logs", "outputs", "wandb", "tensorboard", "rollout", "checkpoints")
+# A trainer's shards, which are often kept beside the whole weights that were merged from them.
+_TRAINER_SHARD = re.compile(
     r"(model_world_size_\d+_rank_\d+|\w*mp_rank_\w+|model_optim_rng|pytorch_model_fsdp\w*)\.(pt|bin)"
     r"|shard-\d+-.*\.safetensors"
 )
-_WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated)([-.]\d+(-of-\d+)?)?\.\w+")
+_WHOLE_MODEL_FILE = re.compile(r"(model|pytorch_model|consolidated)([-.]\d+(-of-\d+)?)?\.\w+")
 _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+)|(?<=\.)\d+(?=\.)")
 _TEXT_SUFFIXES = (".json", ".jsonl", ".md", ".txt", ".yaml", ".py", ".png", ".jpg", ".log", ".csv")
-_NEARLY_ALL = 0.9
+_WHOLE_MODEL_FRACTION = 0.9
 
 
 class Listing(Struct, frozen=True):
     """A source's files, by their paths from its folder. Listing them opens none."""
 
-    roles: dict[str, str] = {}  # those that their names or their use decide
+    roles: dict[str, str] = {}  # of the files whose name or use decides their role
     unread: dict[str, str] = {}  # the full path of each file whose header must be looked at
 
 
 class WhatWasRead(NamedTuple):
+    """The properties of the loaded model that decide the roles of the other files."""
+
     sizes: list[int]  # the number of elements in each tensor
     is_adapter: bool
     has_config: bool
@@ -58,7 +60,7 @@ class Roles(NamedTuple):
 
 
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a glob matches the path, a folder that it is in, or the file's own name."""
+    """Return whether a glob matches the path, a folder that it is in, or the file's own name."""
     parts = name.rstrip("/").split("/")
     names = [*itertools.accumulate(parts, "{}/{}".format), parts[-1]]
     return any(fnmatch.filter(names, pattern.rstrip("/")) for pattern in patterns)
@@ -71,12 +73,17 @@ def list_folder(
     ignore: Collection[str],
     unfetched: dict[str, Place],
 ) -> Listing:
-    """``unfetched`` are the files that the Hub has in this folder and the cache has not."""
-    holders = {parent for path in (*read, *copied) for parent in path.parents}
+    """List a folder's files, with a role for each whose name or use decides it.
+
+    ``unfetched`` are the files of this folder that are on the Hub but not in the cache.
+    """
+    used_folders = {parent for path in (*read, *copied) for parent in path.parents}
     modules = extra_files.module_folders(folder / extra_files.MODULES)
     listing = Listing({}, {})
-    for name, path in (dict(_walk(folder, folder, holders)) | unfetched).items():
-        if is_training_state(name) and not (path in read and "optim_states" in name):
+    files = dict(_walk(folder, folder, used_folders)) | unfetched
+    for name, path in files.items():
+        has_zero_masters = "optim_states" in name and path in read
+        if is_training_state(name) and not has_zero_masters:
             listing.roles[name] = IRRELEVANT
         elif path in copied:
             listing.roles[name] = COPIED
@@ -88,7 +95,7 @@ def list_folder(
         elif is_ignored(name, ignore):
             listing.roles[name] = IGNORED
         elif name.endswith("/"):
-            listing.roles[name] = IRRELEVANT if _is_set_apart(path) else OTHER_WEIGHTS
+            listing.roles[name] = IRRELEVANT if _is_unrelated_folder(path) else OTHER_WEIGHTS
         elif _may_hold_tensors(name, path):
             listing.unread[name] = str(path)
         else:
@@ -96,7 +103,7 @@ def list_folder(
     return listing
 
 
-def _walk(folder: Place, top: Place, holders: set[Place]) -> Iterator[tuple[str, Place]]:
+def _walk(folder: Place, top: Place, used_folders: set[Place]) -> Iterator[tuple[str, Place]]:
     """Yield each file. A folder that is not looked into is yielded whole, ending in a slash."""
     for path in sorted(folder.iterdir()):
         name = printable(path.relative_to(top).as_posix())
@@ -104,15 +111,16 @@ def _walk(folder: Place, top: Place, holders: set[Place]) -> Iterator[tuple[str,
             continue
         if not path.is_dir():
             yield name, path
-        elif path in holders:
-            yield from _walk(path, top, holders)
-        elif _is_set_apart(path) and not _is_log_folder(name):
+        elif path in used_folders:
+            yield from _walk(path, top, used_folders)
+        elif _is_unrelated_folder(path) and not _is_log_folder(name):
             yield f"{name}/", path
         else:
-            yield from _files_below(name, path)
+            yield from _list_subfolder(name, path)
 
 
-def _files_below(name: str, folder: Place) -> list[tuple[str, Place]]:
+def _list_subfolder(name: str, folder: Place) -> list[tuple[str, Place]]:
+    """Return the files under a subfolder, or the subfolder itself if it has too many."""
     inside = sorted(itertools.islice(folder.storage.walk(str(folder)), limits.EXTRA_FILES + 1))
     if len(inside) > limits.EXTRA_FILES:
         return [(f"{name}/", folder)]
@@ -124,64 +132,70 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_log_folder(name: str) -> bool:
-    return name.partition("/")[0] in _LOGS
+    return name.partition("/")[0] in _LOG_FOLDERS
 
 
-def _is_set_apart(folder: Place) -> bool:
-    """Whether a folder is another step of the run, an output of ours, or logs."""
+def _is_unrelated_folder(folder: Place) -> bool:
+    """Return whether a folder is another step of the run, an output of ckptflow, or logs."""
     is_step = runs.iteration_of(folder) is not None or folder.name in ("release", "LATEST")
-    return is_step or folder.name in _LOGS or (folder / MANIFEST).is_file()
+    return is_step or folder.name in _LOG_FOLDERS or (folder / MANIFEST).is_file()
 
 
 def _may_hold_tensors(name: str, path: Place) -> bool:
-    """Opening a file costs a request in a bucket, and a run can have thousands of logs."""
+    """Return whether a file's header is worth reading.
+
+    Opening a file costs a request in a bucket, and a run can have thousands of logs.
+    """
     if _is_log_folder(name):
         return extra_files.is_weight_file(name)
     return path.is_local or not name.endswith(_TEXT_SUFFIXES)
 
 
 def assign_roles(listing: Listing, model: WhatWasRead) -> Roles:
-    """Read the headers of the unread files, and say what each is to the model that was read."""
+    """Read the headers of the unread files, and give each a role relative to the loaded model."""
     paths = list(map(Place, listing.unread.values()))
     workers = REQUESTS_AT_ONCE if any(path.is_remote for path in paths) else 1
-    found = on_threads(_contents, paths, workers)
+    found = on_threads(_read_contents, paths, workers)
     contents = {name: each for name, each in zip(listing.unread, found, strict=True) if each}
-    sets: dict[str, dict[str, Contents]] = defaultdict(dict)
+    shard_sets: dict[str, dict[str, Contents]] = defaultdict(dict)
     for name, each in contents.items():
-        sets[_SHARD_NUMBER.sub("N", name)][name] = each
+        shard_sets[_SHARD_NUMBER.sub("N", name)][name] = each
     roles = dict.fromkeys(listing.unread, IRRELEVANT) | listing.roles
-    for files in sets.values():
-        role = _role_of(files, model)
+    for files in shard_sets.values():
+        role = _choose_role(files, model)
         # Remote code may load any file that lies beside it.
         may_stay_copied = role != UNKNOWN or not model.is_supported
-        roles |= {name: role for name in files if roles[name] != COPIED or not may_stay_copied}
+        for name in files:
+            if not (may_stay_copied and roles[name] == COPIED):
+                roles[name] = role
     unknown = [name for name, role in roles.items() if role == UNKNOWN]
-    named = [name for name, role in roles.items() if role in (OTHER_WEIGHTS, IGNORED, UNKNOWN)]
-    named += [f"{name} (copied)" for name in contents if roles[name] == COPIED]
+    not_read = [name for name, role in roles.items() if role in (OTHER_WEIGHTS, IGNORED, UNKNOWN)]
+    not_read += [f"{name} (copied)" for name in contents if roles[name] == COPIED]
     return Roles(
-        _with_folders_joined(roles),
-        sorted(named),
-        [_describe(name, contents[name]) for name in unknown],
+        _collapse_irrelevant_folders(roles),
+        sorted(not_read),
+        [_describe_unknown_file(name, contents[name]) for name in unknown],
     )
 
 
-def _contents(path: Place) -> Contents | None:
-    if _SHARDS.fullmatch(path.name):
+def _read_contents(path: Place) -> Contents | None:
+    if _TRAINER_SHARD.fullmatch(path.name):
         return Contents(None, other_format=True)
-    return contents_of(path)
+    return read_contents(path)
 
 
-def _role_of(files: dict[str, Contents], model: WhatWasRead) -> str:
-    """``files`` are one file, or the numbered shards of one set of weights."""
+def _choose_role(files: dict[str, Contents], model: WhatWasRead) -> str:
+    """Return the role of one file, or of the numbered shards of one set of weights."""
     first = next(iter(files))
     folder, _, file_name = first.rpartition("/")
-    in_another_model = not {*folder.split("/")}.isdisjoint(_OTHER_MODELS) or _is_log_folder(first)
-    if in_another_model or any(each.other_format for each in files.values()):
+    if any(part in _OTHER_MODEL_FOLDERS for part in folder.split("/")) or _is_log_folder(first):
+        return OTHER_WEIGHTS
+    if any(each.other_format for each in files.values()):
         return OTHER_WEIGHTS
     if file_name.startswith("consolidated."):  # Meta's and Mistral's copy of the model
         return OTHER_WEIGHTS
     if any(each.sizes is None for each in files.values()):
-        return OTHER_WEIGHTS if _WHOLE_MODEL.fullmatch(file_name) else UNKNOWN
+        return OTHER_WEIGHTS if _WHOLE_MODEL_FILE.fullmatch(file_name) else UNKNOWN
     sizes = [size for each in files.values() for size in (each.sizes or {}).values()]
     if _is_lora(files[first]):
         # Trainers leave an adapter beside the weights that they merged it into. But verl's
@@ -190,17 +204,16 @@ def _role_of(files: dict[str, Contents], model: WhatWasRead) -> str:
         return OTHER_WEIGHTS if is_leftover or model.is_adapter else UNKNOWN
     # One copy of a model may store a tied head that another does not.
     without_head = sum(model.sizes) - max(model.sizes, default=0)
-    is_whole = sum(sizes) >= _NEARLY_ALL * without_head and len(sizes) > min(
-        len(model.sizes) // 2, 8
-    )
-    return OTHER_WEIGHTS if is_whole else UNKNOWN
+    has_enough_elements = sum(sizes) >= _WHOLE_MODEL_FRACTION * without_head
+    has_enough_tensors = len(sizes) > min(len(model.sizes) // 2, 8)
+    return OTHER_WEIGHTS if has_enough_elements and has_enough_tensors else UNKNOWN
 
 
 def _is_lora(contents: Contents) -> bool:
     return any(".lora_" in key for key in contents.sizes or ())
 
 
-def _describe(name: str, contents: Contents) -> str:
+def _describe_unknown_file(name: str, contents: Contents) -> str:
     if contents.sizes is None:
         return f"{name} holds tensors that cannot be listed"
     if _is_lora(contents):
@@ -211,11 +224,11 @@ def _describe(name: str, contents: Contents) -> str:
     return f"{name} holds {some((key or 'one tensor' for key in contents.sizes), 2)}"
 
 
-def _with_folders_joined(roles: dict[str, str]) -> dict[str, str]:
-    """A subfolder in which nothing matters gets one entry, so that new logs change nothing."""
+def _collapse_irrelevant_folders(roles: dict[str, str]) -> dict[str, str]:
+    """Give a subfolder of only irrelevant files one entry, so that new logs change nothing."""
     relevant = {name.partition("/")[0] for name, role in roles.items() if role != IRRELEVANT}
-    joined = {}
+    collapsed = {}
     for name, role in sorted(roles.items()):
         top, slash, _ = name.partition("/")
-        joined[name if top in relevant else top + slash] = role
-    return joined
+        collapsed[name if top in relevant else top + slash] = role
+    return collapsed

@@ -21,9 +21,11 @@ from ckptflow.tokenizers import extra_files
 
 
 class Surroundings(Struct, frozen=True):
+    """The base model, the tokenizer and the other files that go with a source's weights."""
+
     base: str | None = None  # source.base, or else a folder with a config that the source leads to
     tokenizer: str | None = None  # where the tokenizer is from, if not from the root folder
-    named: str | None = None  # the same, if the user named it
+    explicit_tokenizer: str | None = None  # the same, if it is from source.tokenizer
     extra_files: dict[str, str] = {}
     not_copied: list[str] = []
     configs: list[str] = []
@@ -34,120 +36,158 @@ class Surroundings(Struct, frozen=True):
 def surroundings_of(
     layout: Layout, weights: list[Place], root: Place, outer: Place, scope: Place, source: Source
 ) -> Surroundings:
-    """``outer`` is the folder whose other contents are left behind: the root, or one above it.
+    """Find a source's base model and tokenizer, and decide which of its files are copied.
 
-    ``scope`` is the folder in which every file gets a role.
+    ``outer`` is the folder whose other contents are reported as not copied: the root, or one above
+    it. ``scope`` is the folder in which every file gets a role.
     """
     companions = layout.companions(weights, root)
-    files = {n: p for n, p in _files_in(root).items() if not roles.is_ignored(n, source.ignore)}
-    if isinstance(layout, Sharded) and root in weights[0].parent.parents:  # under any name
-        files = {n: p for n, p in files.items() if not p.is_relative_to(weights[0].parent)}
+    source_files = _find_source_files(layout, weights, root, source)
     base = next((folder for folder in companions.bases if optional_json(folder / CONFIG)), None)
     if source.base:
-        base = _base_folder(source.base)
-    in_base = _files_in(base) if base and base != root else {}
-    lent = _without_weights(in_base)
-    tokenizer = _tokenizer(layout, root, companions, source, base)
-    own = {name: path for name, path in files.items() if extra_files.is_tokenizer_file(name)}
+        base = _resolve_base_folder(source.base)
+    base_files = _find_extra_files(base) if base and base != root else {}
+    from_base = _drop_weight_files(base_files)
+
+    tokenizer = _find_tokenizer(layout, root, companions, source, base)
+    tokenizer_files = _keep_tokenizer_files(source_files)
     if tokenizer:
         borrowed = extra_files.tokenizer_in(tokenizer)
-        own = borrowed if source.tokenizer else _without_outranked(borrowed, own) | own
+        if source.tokenizer:
+            tokenizer_files = borrowed
+        else:
+            tokenizer_files = _drop_overriding_files(borrowed, tokenizer_files) | tokenizer_files
     # Files of two tokenizers must not mix.
-    carried = {n: p for n, p in (lent | files).items() if not extra_files.has_tokenizer([n])} | own
+    copied = {
+        name: path
+        for name, path in (from_base | source_files).items()
+        if not extra_files.has_tokenizer([name])
+    }
+    copied |= tokenizer_files
+
     configs = [path for path in companions.configs if path.is_file()]
     for folder in dict.fromkeys(filter(None, (root, weights[0].parent, base, tokenizer))):
         configs += (path for path in sorted(folder.glob("*.json")) if path.is_file())
     read = {*weights, *layout.markers(weights), *companions.configs}
-    read.update([base / CONFIG] if base else [])
-    left = {f"{name} of the base" for name in in_base if name not in lent}
-    left.update(_unfetched_by_folder(source.unfetched, root))
-    if _is_own_folder(outer, weights):
-        left.update(extra_files.not_copied(outer, [*read, *carried.values()]))
+    if base:
+        read.add(base / CONFIG)
+
+    not_copied = {f"{name} of the base" for name in base_files if name not in from_base}
+    not_copied.update(_group_unfetched_by_folder(source.unfetched, root))
+    if _belongs_to_model(outer, weights):
+        not_copied.update(extra_files.not_copied(outer, [*read, *copied.values()]))
     listing = Listing()
-    if user_place(source.path).is_dir() or _is_own_folder(scope, weights):
+    if user_place(source.path).is_dir() or _belongs_to_model(scope, weights):
         on_the_hub = {name: Place(source.hub or "", name) for name in source.unfetched}
-        listing = roles.list_folder(scope, read, set(carried.values()), source.ignore, on_the_hub)
-    of_base = {n: str(p) for n, p in in_base.items() if extra_files.is_tokenizer_file(n)}
+        listing = roles.list_folder(scope, read, set(copied.values()), source.ignore, on_the_hub)
+    base_tokenizer = _keep_tokenizer_files(base_files)
     return Surroundings(
         base=str(base) if base else None,
         tokenizer=str(tokenizer) if tokenizer else None,
-        named=str(tokenizer) if source.tokenizer else None,
-        extra_files={name: str(path) for name, path in sorted(carried.items())},
-        not_copied=sorted(left),
+        explicit_tokenizer=str(tokenizer) if source.tokenizer else None,
+        extra_files={name: str(path) for name, path in sorted(copied.items())},
+        not_copied=sorted(not_copied),
         configs=list(map(str, configs)),
-        base_tokenizer=of_base,
+        base_tokenizer={name: str(path) for name, path in base_tokenizer.items()},
         listing=listing,
     )
 
 
-def _unfetched_by_folder(names: list[str], root: Place) -> Iterator[str]:
-    """A folder of which nothing was fetched is named whole."""
+def _find_source_files(
+    layout: Layout, weights: list[Place], root: Place, source: Source
+) -> dict[str, Place]:
+    """Return the source's own files to copy, without ignored files or its folder of shards."""
+    files = {
+        name: path
+        for name, path in _find_extra_files(root).items()
+        if not roles.is_ignored(name, source.ignore)
+    }
+    shard_folder = weights[0].parent  # it may have any name
+    if isinstance(layout, Sharded) and root in shard_folder.parents:
+        return {name: path for name, path in files.items() if not path.is_relative_to(shard_folder)}
+    return files
+
+
+def _keep_tokenizer_files(files: dict[str, Place]) -> dict[str, Place]:
+    return {name: path for name, path in files.items() if extra_files.is_tokenizer_file(name)}
+
+
+def _group_unfetched_by_folder(names: list[str], root: Place) -> Iterator[str]:
+    """Yield the files that were not downloaded, or their folder if none of its files were."""
     for name in names:
         top, slash, _ = name.partition("/")
-        yield top + slash if slash and not (root / top).is_dir() and top != root.name else name
+        whole_folder_unfetched = slash and not (root / top).is_dir() and top != root.name
+        yield top + slash if whole_folder_unfetched else name
 
 
-def _without_outranked(borrowed: dict[str, Place], own: dict[str, Place]) -> dict[str, Place]:
+def _drop_overriding_files(borrowed: dict[str, Place], own: dict[str, Place]) -> dict[str, Place]:
     """Drop the borrowed files that transformers would prefer to the source's own settings."""
-    config = optional_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else None
-    outranking: list[str] = []
-    if (config or {}).get("chat_template") or any(n.startswith("chat_template.") for n in own):
-        outranking += ("chat_template.", "additional_chat_templates/")
-    if (config or {}).get("eos_token"):
-        outranking.append("special_tokens_map.json")
-    return {name: path for name, path in borrowed.items() if not name.startswith(tuple(outranking))}
+    config: dict[str, Any] = {}
+    if "tokenizer_config.json" in own:
+        config = optional_json(own["tokenizer_config.json"]) or {}
+    overriding: list[str] = []
+    if config.get("chat_template") or any(name.startswith("chat_template.") for name in own):
+        overriding += ("chat_template.", "additional_chat_templates/")
+    if config.get("eos_token"):
+        overriding.append("special_tokens_map.json")
+    return {name: path for name, path in borrowed.items() if not name.startswith(tuple(overriding))}
 
 
-def _model_config(folder: Place) -> dict[str, Any] | None:
-    """None unless the folder is one model's own, so that all in it may belong to that model."""
+def _read_model_config(folder: Place) -> dict[str, Any] | None:
+    """Return the folder's Hugging Face config, or None if it is not the folder of one model.
+
+    Everything in a model's own folder may belong to that model.
+    """
     if (folder / CONFIG).is_file():
         return optional_json(folder / CONFIG)
     return read_sidecar(folder).hf_config if (folder / SIDECAR).is_file() else None
 
 
-def _files_in(folder: Place) -> dict[str, Place]:
-    config = _model_config(folder)
+def _find_extra_files(folder: Place) -> dict[str, Place]:
+    """Return the tokenizer, config and other files of a folder that are copied to an output."""
+    config = _read_model_config(folder)
     if config is None:
         return extra_files.usual_in(folder)
     return extra_files.in_model_folder(folder, config)
 
 
-def _without_weights(files: dict[str, Place]) -> dict[str, Place]:
-    """A base lends no weights, nor the list of modules that would call for them."""
-    weighty = {name.partition("/")[0] for name in files if extra_files.is_weight_file(name)}
-    unwanted = weighty | {extra_files.MODULES} if weighty else set()
+def _drop_weight_files(files: dict[str, Place]) -> dict[str, Place]:
+    """Drop a base's weight files, and the list of modules that would refer to them."""
+    with_weights = {name.partition("/")[0] for name in files if extra_files.is_weight_file(name)}
+    unwanted = with_weights | {extra_files.MODULES} if with_weights else set()
     return {name: path for name, path in files.items() if name.partition("/")[0] not in unwanted}
 
 
-def _base_folder(text: str) -> Place:
+def _resolve_base_folder(text: str) -> Place:
     path = existing_place(text, "source.base")
     return path if path.is_dir() else path.parent
 
 
-def _tokenizer(
+def _find_tokenizer(
     layout: Layout, root: Place, companions: Companions, source: Source, base: Place | None
 ) -> Place | None:
+    """Return the path to take the tokenizer from, or None if the root has one or none is found."""
     if source.tokenizer:
         given = existing_place(source.tokenizer, "source.tokenizer")
         if not extra_files.has_tokenizer(extra_files.tokenizer_in(given)):
             raise CkptflowError(f"{source.tokenizer} holds no tokenizer. Check source.tokenizer.")
         return given
-    if _holds_vocabulary(root):
+    if _has_vocabulary(root):
         return None
     places = list(companions.tokenizers)
     if layout.group == "meta":  # where LLaMA 1 and Llama 2 keep it
         places.append(root.parent / "tokenizer.model")
     if base:
         places.append(base)
-    return next(filter(_holds_vocabulary, [*places, *companions.bases]), None)
+    return next(filter(_has_vocabulary, [*places, *companions.bases]), None)
 
 
-def _holds_vocabulary(path: Place) -> bool:
+def _has_vocabulary(path: Place) -> bool:
     readable = path.is_dir() or path.is_file()
     return readable and extra_files.has_vocabulary(extra_files.tokenizer_in(path))
 
 
-def _is_own_folder(folder: Place, weights: list[Place]) -> bool:
-    """A lone file's neighbours may have nothing to do with it."""
+def _belongs_to_model(folder: Place, weights: list[Place]) -> bool:
+    """Return whether a folder's files belong to the model, as a lone file's neighbours may not."""
     configs = (folder / name for name in (CONFIG, SIDECAR, "params.json", ADAPTER_CONFIG))
     return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)

@@ -1,4 +1,4 @@
-"""Tells from a file's header whether it holds tensors, and from its name what it usually is."""
+"""Detects files of tensors by their headers, and files of training state by their names."""
 
 import re
 from typing import NamedTuple
@@ -32,44 +32,48 @@ class Contents(NamedTuple):
 
 
 def is_training_state(name: str) -> bool:
-    """Whether a file, or a folder that it is in, has a name of optimizer, RNG or data state."""
+    """Return whether a file, or a folder above it, is named as optimizer, RNG or data state."""
     *folders, file = name.split("/")
     return bool(_TRAINING_STATE.fullmatch(file)) or any(map(_STATE_FOLDER.fullmatch, folders))
 
 
-def contents_of(path: Place) -> Contents | None:
-    """Return None if the file holds no tensors."""
+def read_contents(path: Place) -> Contents | None:
+    """List the tensors in a file from its header. Return None if it holds no tensors."""
     if not path.is_file():
         return None
     try:
         with path.open() as file:
-            head = file.read(256)
+            header = file.read(256)
     except PermissionError:
         return Contents(None) if path.suffix in WEIGHT_SUFFIXES else None
-    if head.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
+    if header.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
         return Contents(None, other_format=True)
-    is_pickle = head.startswith(b"\x80") and _TORCH_PICKLE_MAGIC not in head[:32]
-    is_placeholder = path.suffix in WEIGHT_SUFFIXES and (not head or head.startswith(_LFS_POINTER))
-    if is_placeholder or path.name.endswith(_ARCHIVES) or (is_pickle and b"numpy" in head):
-        return Contents(None, other_format=True)
-    if is_pickle and b"_rebuild_" in head:  # tensors that pickle.dump wrote
-        return Contents(None)
-    is_torch = _TORCH_PICKLE_MAGIC in head[:32] or (
-        head.startswith(b"PK") and _is_torch_zip(path, head)
+    is_torch_pickle = _TORCH_PICKLE_MAGIC in header[:32]
+    is_pickle = header.startswith(b"\x80") and not is_torch_pickle
+    is_placeholder = path.suffix in WEIGHT_SUFFIXES and (
+        not header or header.startswith(_LFS_POINTER)
     )
-    is_mindspore = path.suffix == ".ckpt" and head.startswith(b"\x0a")
-    if not (is_torch or is_mindspore or head[4:9] == SAFETENSORS_MARK):
+    if is_placeholder or path.name.endswith(_ARCHIVES) or (is_pickle and b"numpy" in header):
+        return Contents(None, other_format=True)
+    if is_pickle and b"_rebuild_" in header:  # tensors that pickle.dump wrote
+        return Contents(None)
+    is_torch = is_torch_pickle or (header.startswith(b"PK") and _is_torch_zip(path, header))
+    is_mindspore = path.suffix == ".ckpt" and header.startswith(b"\x0a")
+    if not (is_torch or is_mindspore or header[4:9] == SAFETENSORS_MARK):
         return None
     try:
         tensors = flatten({"": read_tree(path)}, path)
     except CkptflowError as error:
         if is_retryable(error):
             raise
-        return Contents(None)  # damaged or sharded; it is then known by its name, or unaccounted
+        return Contents(None)  # damaged or sharded, so only its name can give it a role
     sizes = {key.removeprefix("."): tensor.size for key, tensor in tensors.items()}
     return Contents(sizes) if sizes else None
 
 
-def _is_torch_zip(path: Place, head: bytes) -> bool:
-    """The first member's name is in the header. A TorchScript archive begins with its data."""
-    return path.suffix in WEIGHT_SUFFIXES or b"/data" in head
+def _is_torch_zip(path: Place, header: bytes) -> bool:
+    """Return whether a zip file is torch's, by its suffix or its first member's name.
+
+    That name is in the header. A TorchScript archive begins with its data folder.
+    """
+    return path.suffix in WEIGHT_SUFFIXES or b"/data" in header

@@ -1,4 +1,4 @@
-"""Puts the special tokens that a model was trained with into the configs that its base lends.
+"""Puts the special tokens that a model was trained with into the configs taken from its base.
 
 An adapter has no config of its own, so only its tokenizer records a new end or padding token.
 """
@@ -21,31 +21,32 @@ PAD = "pad_token_id"
 
 
 def prefer_trained_ids(
-    attachments: Attachments, arch: Architecture, around: Surroundings, tokenizer: Tokenizer
+    attachments: Attachments, arch: Architecture, surroundings: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
     """Return the attachments with the tokenizer's ids, and a warning for each that changed."""
     config, files = attachments.hf_config, dict(attachments.extra_files)
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     # A reward model scores the last token that is not padding, so its config must have that id.
-    is_scorer = bool(getattr(arch, "num_labels", 0)) or "score.weight" in getattr(
-        arch, "tensors", ()
-    )
-    trained = _trained_ids(around, tokenizer, is_scorer) if config else {}
-    if text.get(PAD) is None and not is_scorer:
+    has_score_weight = "score.weight" in getattr(arch, "tensors", ())
+    is_reward_model = has_score_weight or bool(getattr(arch, "num_labels", 0))
+    trained = _find_trained_ids(surroundings, tokenizer, is_reward_model) if config else {}
+    if text_config.get(PAD) is None and not is_reward_model:
         trained.pop(PAD, None)  # transformers would freeze that row in training
-    rows = getattr(arch, "vocab_size", text.get("vocab_size"))
-    if type(rows) is int:
-        trained = {key: id_ for key, id_ in trained.items() if max(as_list(id_)) < rows}
-    changed = {key: id_ for key, id_ in trained.items() if not _includes(text.get(key), id_)}
-    text |= changed
+    vocab_size = getattr(arch, "vocab_size", text_config.get("vocab_size"))
+    if type(vocab_size) is int:
+        trained = {key: id_ for key, id_ in trained.items() if max(as_list(id_)) < vocab_size}
+    changed = {
+        key: id_ for key, id_ in trained.items() if not _includes_all(text_config.get(key), id_)
+    }
+    text_config |= changed
     config |= {key: id_ for key, id_ in changed.items() if key in config}
     warnings = [
         f"Took {key}={id_} from the tokenizer, not the base." for key, id_ in changed.items()
     ]
     if GENERATION in files and trained:
-        before = _read(files[GENERATION])
+        before = _read_config(files[GENERATION])
         after = before | {key: id_ for key, id_ in changed.items() if key in before and key != EOS}
-        if EOS in trained and not _includes(before.get(EOS), trained[EOS]):
+        if EOS in trained and not _includes_all(before.get(EOS), trained[EOS]):
             after[EOS] = as_list(before.get(EOS)) + as_list(trained[EOS])
             warnings.append(f"Added the end token {trained[EOS]} to {GENERATION}, which lacked it.")
         if after != before:
@@ -53,22 +54,26 @@ def prefer_trained_ids(
     return replace(attachments, extra_files=files, hf_config_text=json.dumps(config)), warnings
 
 
-def _trained_ids(around: Surroundings, tokenizer: Tokenizer, is_scorer: bool) -> Config:
+def _find_trained_ids(
+    surroundings: Surroundings, tokenizer: Tokenizer, is_reward_model: bool
+) -> Config:
     """Return the ids in which the tokenizer differs from the base's."""
-    paths = {path for name, path in around.extra_files.items() if has_tokenizer([name])}
-    if paths <= set(around.base_tokenizer.values()) and not is_scorer:
+    paths = {path for name, path in surroundings.extra_files.items() if has_tokenizer([name])}
+    if paths <= set(surroundings.base_tokenizer.values()) and not is_reward_model:
         return {}
-    of_base = Tokenizer(around.base_tokenizer).tokens.ids
+    base_ids = Tokenizer(surroundings.base_tokenizer).tokens.ids
     return {
         key: id_
         for key, id_ in tokenizer.tokens.ids.items()
-        if id_ != of_base.get(key) or (key == PAD and is_scorer)
+        if id_ != base_ids.get(key) or (key == PAD and is_reward_model)
     }
 
 
-def _includes(stated: Any, ids: Any) -> bool:
-    return all(id_ in as_list(stated) for id_ in as_list(ids))
+def _includes_all(configured: Any, ids: Any) -> bool:
+    return all(id_ in as_list(configured) for id_ in as_list(ids))
 
 
-def _read(file: ExtraFile) -> Config:
-    return (optional_json(Place(file.path)) or {}) if file.path else dict(json.loads(file.text))
+def _read_config(file: ExtraFile) -> Config:
+    if file.path:
+        return optional_json(Place(file.path)) or {}
+    return dict(json.loads(file.text))
