@@ -10,7 +10,7 @@ os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-# Until a command has been imported, Ctrl-C ends it with no traceback.
+# While a command is still being imported, Ctrl-C should end it without a traceback.
 _IS_A_COMMAND = sys.argv[:1] == ["-m"] or Path(*sys.argv[:1]).name == "ckptflow"
 if _IS_A_COMMAND and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -15,16 +15,16 @@ from flows.history import recording
 def batch() -> int:
     choices = config.choices_text(command.config_dir(), "batch")
     arguments = command.parse(command.parser("batch", __doc__ + choices))
-    chosen = batches.read_batch(arguments.overrides, arguments.config_dir)
+    definition = batches.read_batch(arguments.overrides, arguments.config_dir)
     done: list[Result] = []
-    if chosen.jobs[0]["dry_run"] or not chosen.jobs[0]["history"]:
-        running.run_batch(globs.expand(chosen.jobs), running.without_history, done)
-        return results.conclude(done)
-    with recording.recorded_runs(chosen.jobs, chosen.name):
+    if definition.jobs[0]["dry_run"] or not definition.jobs[0]["history"]:
+        running.run_batch(globs.expand(definition.jobs), running.without_history, done)
+        return results.print_final_report(done)
+    with recording.recorded_runs(definition.jobs, definition.name):
         from flows.history.pipelines import run_batch
 
-        run_batch(chosen, done)
-    return results.conclude(done)
+        run_batch(definition, done)
+    return results.print_final_report(done)
 
 
 def main() -> None:

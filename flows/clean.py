@@ -1,4 +1,4 @@
-"""List the unfinished work under a folder that no run holds. With --delete, remove it.
+"""List the unfinished work under a folder that no run is using. With --delete, remove it.
 
   python -m flows.clean
   python -m flows.clean s3://exports --delete
@@ -20,33 +20,34 @@ def clean() -> int:
     arguments = command.parse(parser)
     if len(arguments.overrides) > 1:
         raise CkptflowError("clean takes one folder and no keys.")
-    folder = user_place(next(iter(arguments.overrides), OutputConfig.root)).resolve()
+    path = arguments.overrides[0] if arguments.overrides else OutputConfig.root
+    folder = user_place(path).resolve()
     outputs = folder.storage.unfinished_under(str(folder))
     if arguments.overrides and not outputs and not folder.is_dir():
         raise CkptflowError(f"{folder} is not a folder.")
-    sizes, held = {}, []
+    sizes, in_use = {}, []
     for output in outputs:
         destination = folder.storage.destination(output)
         try:
-            if (size := destination.unfinished_bytes()) is not None and arguments.delete:
+            size = destination.unfinished_bytes()
+            if size is not None and arguments.delete:
                 destination.discard()
         except BusyError:
             size = None
         if size is None:
-            held.append(printable(output))
+            in_use.append(printable(output))
         else:
             sizes[printable(output)] = size
-    done = "Deleted" if arguments.delete else "Unfinished"
+    label = "Deleted" if arguments.delete else "Unfinished"
     hint = "; --delete removes it" if sizes and not arguments.delete else ""
-    terminal.show(
-        [
-            *((done, f"{show_size(size):>9}  for {short_path(to)}") for to, size in sizes.items()),
-            *(("In use", short_path(output)) for output in held),
-            ("Total", f"{show_size(sum(sizes.values()))} for {count(len(sizes), 'output')}{hint}"),
-        ]
-    )
+    lines = [
+        (label, f"{show_size(size):>9}  for {short_path(output)}") for output, size in sizes.items()
+    ]
+    lines += [("In use", short_path(output)) for output in in_use]
+    total = f"{show_size(sum(sizes.values()))} for {count(len(sizes), 'output')}"
+    terminal.print_lines([*lines, ("Total", total + hint)])
     terminal.answer(
-        {"unfinished": sizes, "in_use": held, "deleted": arguments.delete, "error": None}
+        {"unfinished": sizes, "in_use": in_use, "deleted": arguments.delete, "error": None}
     )
     return 0
 

@@ -8,8 +8,8 @@
 What to read
   source.path=PATH       a folder, a file, s3://bucket/prefix, or hf://org/name[@revision]
   source.stream=true     read hf:// weights by ranges, and download none
-  model=NAME             a preset: the default source, and the facts that files leave out
-  model.KEY=VALUE        one such fact, such as model.num_heads or model.vocab_size
+  model=NAME             a preset: the default source, and the settings that files leave out
+  model.KEY=VALUE        one such setting, such as model.num_heads or model.vocab_size
   source=NAME            the layout to take, where a folder holds more than one
   source.base=PATH       the model that it was trained from: gives the config and tokenizer it lacks
   source.tokenizer=PATH  where to take the tokenizer from
@@ -24,7 +24,7 @@ What to write
   target.iteration=N                     Megatron: write iter_N in place of release
   target.shards=N, .max_shard_size=5GB   Hugging Face sharding
   target.dtype=keep|fp32|fp16|bf16
-  target.context_length, .eos_token_id   what the output is to state otherwise than the source
+  target.context_length, .eos_token_id   values to write in place of the source's
   output.path=DIR        or s3://bucket/prefix; default: outputs/<model>/<target>
                          it may hold {iteration}, ${target.tp} or ${oc.env:SCRATCH}
   output.root=DIR        in place of outputs/
@@ -64,8 +64,9 @@ def convert() -> int:
         if not arguments.json:
             print("---\n".join(OmegaConf.to_yaml(escaped(each)) for each in configs), end="")
         return 0
-    converting.convert_each(jobs := list(map(Result, configs)))
-    return results.conclude(jobs, several=arguments.multirun)
+    jobs = list(map(Result, configs))
+    converting.convert_each(jobs)
+    return results.print_final_report(jobs, several=arguments.multirun)
 
 
 def main() -> None:

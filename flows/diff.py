@@ -16,10 +16,10 @@ from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.report import words
 from flows.cli import command, terminal
 
-_MOST_SHOWN = 20
+_MAX_LINES = 20
 
 
-def _moved(relative: float) -> str:
+def _change_suffix(relative: float) -> str:
     return f" (relative change {relative:.3g})" if math.isfinite(relative) else ""
 
 
@@ -32,10 +32,11 @@ def _verdict(result: Diff, tolerance: float | None) -> str:
     return f"same model: {count(result.compared, 'tensor')} bit-identical"
 
 
-def _first(lines: words.Lines, most: int | None) -> words.Lines:
-    if most is None or len(lines) <= most:
+def _truncate(lines: words.Lines, limit: int | None) -> words.Lines:
+    if limit is None or len(lines) <= limit:
         return lines
-    return [*lines[:most], (lines[0][0], f"... and {len(lines) - most:,} more; see --all")]
+    label = lines[0][0]
+    return [*lines[:limit], (label, f"... and {len(lines) - limit:,} more; see --all")]
 
 
 def diff() -> int:
@@ -47,7 +48,8 @@ def diff() -> int:
         help="the relative change up to which a tensor counts as the same",
     )
     arguments = command.parse(parser)
-    paths, most = (arguments.a, arguments.b), None if arguments.all else _MOST_SHOWN
+    paths = arguments.a, arguments.b
+    limit = None if arguments.all else _MAX_LINES
     a, b = (read_model(command.source_of(path, arguments, "diff")) for path in paths)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
     with terminal.Progress("diff", size) as tick:
@@ -55,21 +57,29 @@ def diff() -> int:
     tensors = sorted(result.tensors, key=lambda each: -each.relative)
     layers = sorted(result.layers, key=lambda each: -each.relative)
     verdict = _verdict(result, arguments.tolerance)
-    listed = [{k: v for k, v in asdict(each).items() if k != "squares"} for each in tensors]
-    terminal.answer(asdict(result) | {"tensors": listed, "verdict": verdict, "error": None})
-    tensor_lines = [("Tensor", f"{t.name}: {t.description}{_moved(t.relative)}") for t in tensors]
+    tensors_json = [
+        {key: value for key, value in asdict(each).items() if key != "squares"} for each in tensors
+    ]
+    terminal.answer(asdict(result) | {"tensors": tensors_json, "verdict": verdict, "error": None})
+    tensor_lines = [
+        ("Tensor", f"{each.name}: {each.description}{_change_suffix(each.relative)}")
+        for each in tensors
+    ]
     layer_lines = [
-        ("Layer", f"{each.name}: {each.changed} of {each.tensors} differ{_moved(each.relative)}")
+        (
+            "Layer",
+            f"{each.name}: {each.changed} of {each.tensors} differ{_change_suffix(each.relative)}",
+        )
         for each in layers
     ]
-    terminal.show(
+    terminal.print_lines(
         [
             ("A", words.source_text(a.description)),
             ("B", words.source_text(b.description)),
             *(("Field", f"{name}: {x} against {y}") for name, (x, y) in result.fields.items()),
-            *_first(tensor_lines, most),
-            *_first(layer_lines, most),
-            *_first([("Note", note) for note in result.notes], most),
+            *_truncate(tensor_lines, limit),
+            *_truncate(layer_lines, limit),
+            *_truncate([("Note", note) for note in result.notes], limit),
             *(("Cause", cause) for cause in result.causes),
             ("Verdict", verdict),
         ]

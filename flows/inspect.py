@@ -27,18 +27,19 @@ from ckptflow.storage import Place
 from flows.cli import command, terminal
 
 
-def read(source: Source, with_weights: bool) -> Model:
+def _read_source(source: Source, with_weights: bool) -> Model:
+    """Read a checkpoint. From the Hub, its weights are downloaded only if they are needed."""
     source = hub.fetch(source if with_weights else replace(source, stream=True))
     model = conversion.read(source)
-    return replace(
-        model, description=replace(model.description, path=source.hub or model.description.path)
-    )
+    path = source.hub or model.description.path
+    return replace(model, description=replace(model.description, path=path))
 
 
-def describe(model: Model) -> dict[str, Any]:
+def _build_report(model: Model) -> dict[str, Any]:
+    """Return what ``--json`` prints about a model."""
     description, ties = model.description, model.description.arch.ties()
-    distinct = [tensor for name, tensor in model.tensors.items() if name not in ties]
-    valid = {name: valid_tp_sizes(description, layout) for name, layout in LAYOUTS.items()}
+    untied = [tensor for name, tensor in model.tensors.items() if name not in ties]
+    tp_sizes = {name: valid_tp_sizes(description, layout) for name, layout in LAYOUTS.items()}
     return {
         "path": description.path,
         "layout": description.layout,
@@ -50,13 +51,13 @@ def describe(model: Model) -> dict[str, Any]:
             name: getattr(description.options, name) for name in ("tp", "pp", "vpp", "ep")
         },
         "expert_tp": description.options.expert_tp,
-        "dtypes": dict(Counter(tensor.dtype for tensor in distinct)),
-        "tensors": len(distinct),
-        "parameters": sum(tensor.size for tensor in distinct),
+        "dtypes": dict(Counter(tensor.dtype for tensor in untied)),
+        "tensors": len(untied),
+        "parameters": sum(tensor.size for tensor in untied),
         "bytes": sum(stamp.size for stamp in description.files.values()),
         "files": len(description.files),
         "targets": targets_of(description),
-        "valid_tp": {name: sizes for name, sizes in valid.items() if sizes},
+        "valid_tp": {name: sizes for name, sizes in tp_sizes.items() if sizes},
         "valid_pp": valid_sizes(description, "num_layers"),
         "valid_ep": valid_sizes(description, "num_experts"),
         "iteration": description.iteration,
@@ -66,8 +67,8 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def _manifest_beside(description: Description) -> Manifest | None:
-    """Only if it lists the weights that were read."""
+def _find_manifest(description: Description) -> Manifest | None:
+    """Return the manifest in a folder above the weights, if it lists the weights that were read."""
     weights = Place(next(iter(description.files)))
     for folder in weights.parents[:3]:
         with suppress(CkptflowError):
@@ -90,53 +91,58 @@ def _provenance(manifest: Manifest) -> dict[str, Any]:
     }
 
 
+def _format_report(
+    report: dict[str, Any], description: Description, manifest: Manifest | None
+) -> words.Lines:
+    neutral = description.arch.neutral_settings()
+    settings = [
+        f"{name}={value}"
+        for name, value in report["architecture"].items()
+        if value and value != neutral.get(name) and name != "shared"
+    ]
+    dtypes = [f"{count(number, 'tensor')} of {dtype}" for dtype, number in report["dtypes"].items()]
+    on_disk = f"{show_size(report['bytes'])} in {count(report['files'], 'file')}"
+    lines = [
+        ("Checkpoint", words.source_text(description)),
+        ("Model", description.arch.summary()),
+        ("Family", report["family"]),
+        ("Architecture", " ".join(settings)),
+        *words.name_list("Assuming", description.assumptions),
+        ("Dtypes", ", ".join(dtypes)),
+        ("Size", f"{report['parameters']:,} parameters; {on_disk}"),
+        ("Targets", ", ".join(report["targets"])),
+    ]
+    for layout, sizes in report["valid_tp"].items():
+        lines.append(("Valid TP", f"{layout}: {', '.join(map(str, sizes))}"))
+    lines += words.name_list("Valid PP", list(map(str, report["valid_pp"])))
+    lines += words.name_list("Valid EP", list(map(str, report["valid_ep"])))
+    if manifest:
+        lines += words.provenance(manifest)
+    if "fingerprint" in report:
+        lines.append(("Fingerprint", report["fingerprint"]))
+
+    notes, warnings = list(description.notes), list(description.warnings)
+    if description.unsupported_reason:
+        notes.insert(0, f"Unsupported architecture: {description.unsupported_reason}.")
+    if description.missing_settings:
+        warnings.append(missing_settings_message("It", description.missing_settings, {}))
+    return lines + words.remarks(notes, warnings, [], description.attachments.random_weights)
+
+
 def inspect() -> int:
     parser = command.parser("inspect", __doc__, "path")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = command.parse(parser)
     source = command.source_of(arguments.path, arguments, "inspect")
-    model = read(source, with_weights=arguments.fingerprint)
-    description, found = model.description, describe(model)
+    model = _read_source(source, with_weights=arguments.fingerprint)
+    report = _build_report(model)
     if arguments.fingerprint:
-        with terminal.Progress("fingerprint", found["bytes"]) as tick:
-            found["fingerprint"] = fingerprint(model, tick)
-    made = _manifest_beside(description)
-    terminal.answer(found | {"provenance": made and _provenance(made), "error": None})
-    neutral = description.arch.neutral_settings()
-    stated = [(k, v) for k, v in found["architecture"].items() if v != neutral.get(k)]
-    lacking = (
-        [missing_settings_message("It", description.missing_settings, {})]
-        if description.missing_settings
-        else []
-    )
-    unsupported_reason = (
-        [f"No known family: {description.unsupported_reason}."]
-        if description.unsupported_reason
-        else []
-    )
-    on_disk = f"{show_size(found['bytes'])} in {count(found['files'], 'file')}"
-    lines = [
-        ("Checkpoint", words.source_text(description)),
-        ("Model", description.arch.summary()),
-        ("Family", found["family"]),
-        ("Architecture", " ".join(f"{k}={v}" for k, v in stated if v and k != "shared")),
-        *words.listed("Assuming", description.assumptions),
-        ("Dtypes", ", ".join(f"{count(n, 'tensor')} of {d}" for d, n in found["dtypes"].items())),
-        ("Size", f"{found['parameters']:,} parameters; {on_disk}"),
-        ("Targets", ", ".join(found["targets"])),
-        *(
-            ("Valid TP", f"{name}: {', '.join(map(str, n))}")
-            for name, n in found["valid_tp"].items()
-        ),
-        *words.listed("Valid PP", list(map(str, found["valid_pp"]))),
-        *words.listed("Valid EP", list(map(str, found["valid_ep"]))),
-        *(words.provenance(made) if made else []),
-        *([("Fingerprint", found["fingerprint"])] if arguments.fingerprint else []),
-    ]
-    notes, warnings = unsupported_reason + description.notes, description.warnings + lacking
-    terminal.show(
-        lines + words.remarks(notes, warnings, [], description.attachments.random_weights)
-    )
+        with terminal.Progress("fingerprint", report["bytes"]) as tick:
+            report["fingerprint"] = fingerprint(model, tick)
+    manifest = _find_manifest(model.description)
+    provenance = _provenance(manifest) if manifest else None
+    terminal.answer(report | {"provenance": provenance, "error": None})
+    terminal.print_lines(_format_report(report, model.description, manifest))
     return 0
 
 

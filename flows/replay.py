@@ -20,28 +20,39 @@ from flows.cli.results import Result
 from flows.history import converting
 
 
-def _mapping(holder: dict[str, Any], key: str) -> dict[str, Any]:
-    return value if isinstance(value := holder.get(key), dict) else {}
+def _get_mapping(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    value = parent.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def _source_path(manifest: Manifest) -> str:
-    """The same commit and the same step, wherever the branch or the tracker is by now."""
+    """Return the commit or the step that was read, even if the branch or tracker has moved on."""
     source = manifest.source
+    if source.hub:
+        return source.hub
     step = next((step_holding(Place(file)) for file in source.files), None)
-    return source.hub or str(step if step and Place(source.path) in step.parents else source.path)
+    if step and Place(source.path) in step.parents:
+        return str(step)
+    return str(source.path)
 
 
-def _recorded(manifest: Manifest) -> dict[str, Any]:
-    """What decides the bytes, by key. The Python API records it in a shape of its own."""
-    source, target = (_mapping(manifest.config, group) for group in ("source", "target"))
+def _recorded_keys(manifest: Manifest) -> dict[str, Any]:
+    """Return the recorded config keys that decide the output's bytes.
+
+    The Python API records some of them elsewhere: under ``source.facts`` and ``target.options``.
+    """
+    source, target = (_get_mapping(manifest.config, group) for group in ("source", "target"))
     groups = {
-        "model": _mapping(manifest.config, "model") | _mapping(source, "facts"),
+        "model": _get_mapping(manifest.config, "model") | _get_mapping(source, "facts"),
         "source": source | {"path": _source_path(manifest)},
-        "target": target | _mapping(target, "options"),
+        "target": target | _get_mapping(target, "options"),
     }
-    keys = {f"{g}.{key}": value for g, held in groups.items() for key, value in held.items()}
+    keys = {
+        f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()
+    }
     for key in ("source.base", "source.tokenizer"):
-        if isinstance(path := keys.get(key), str) and Place(path).is_local and path[:1] != "~":
+        path = keys.get(key)
+        if isinstance(path, str) and Place(path).is_local and not path.startswith("~"):
             keys[key] = str(Place(manifest.working_folder, path))
     if manifest.computed.base.startswith(hub.SCHEME):
         keys["source.base"] = manifest.computed.base
@@ -50,13 +61,19 @@ def _recorded(manifest: Manifest) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key in known and value is not None}
 
 
-def _as_overrides(keys: dict[str, Any], where: Place) -> list[str]:
-    """A manifest is a file like any other: nothing in it is resolved."""
-    typed = {key: typed_paths.escaped(value) for key, value in keys.items()}
+def _to_overrides(keys: dict[str, Any], where: Place) -> list[str]:
+    """Return the keys as Hydra overrides. A manifest is untrusted, so no ``${...}`` is resolved."""
+    escaped_values = {key: typed_paths.escaped(value) for key, value in keys.items()}
     for key, value in keys.items():
         if "${" in str(value) and not (key in typed_paths.PATHS and isinstance(value, str)):
             raise CkptflowError(f"{where} has a {key} that ckptflow did not write.")
-    return list(batches.overrides_of(typed))
+    return list(batches.to_overrides(escaped_values))
+
+
+def _find_differing_files(before: Manifest, after: Manifest) -> list[str]:
+    old = {name: file.sha256 for name, file in before.files.items()}
+    new = {name: file.sha256 for name, file in after.files.items()}
+    return sorted(name for name in old | new if old.get(name) != new.get(name))
 
 
 def replay() -> int:
@@ -64,26 +81,25 @@ def replay() -> int:
     folder = existing_place(arguments.folder, "the folder")
     if not (folder / MANIFEST).is_file():
         raise CkptflowError(f"{folder} has no {MANIFEST}, so it is no output of ckptflow.")
-    if (manifest := read_manifest(folder)).source.layout == "random":
+    manifest = read_manifest(folder)
+    if manifest.source.layout == "random":
         raise CkptflowError(f"{folder} is a sample, and was converted from nothing.")
-    chosen_anew = tuple(f"{each.partition('=')[0]}." for each in arguments.overrides)
+    # Choosing a group again, as in target=hf, drops the keys that were recorded under it.
+    replaced_groups = tuple(f"{each.partition('=')[0]}." for each in arguments.overrides)
     keys = {
-        k: v
-        for k, v in _recorded(manifest).items()
-        if k == "source.path" or not k.startswith(chosen_anew)
+        key: value
+        for key, value in _recorded_keys(manifest).items()
+        if key == "source.path" or not key.startswith(replaced_groups)
     }
-    overrides = _as_overrides(keys | {"output.path": as_a_name(str(folder))}, folder / MANIFEST)
+    overrides = _to_overrides(keys | {"output.path": as_a_name(str(folder))}, folder / MANIFEST)
     result = Result(config.compose([*overrides, *arguments.overrides], arguments.config_dir))
     converting.convert_each([result])
     if result.outcome:
-        then, now = (
-            {n: f.sha256 for n, f in m.files.items()} for m in (manifest, result.outcome.manifest)
-        )
-        differing = sorted(name for name in then | now if then.get(name) != now.get(name))
+        differing = _find_differing_files(manifest, result.outcome.manifest)
         verdict = f"other bytes in {some(differing)} than" if differing else "the same bytes as"
-        terminal.show([("Replay", f"{verdict} {short_path(folder)} was written with")])
-        terminal.answer(result.document() | {"differing_files": differing})
-    return results.conclude([result], several=False)
+        terminal.print_lines([("Replay", f"{verdict} {short_path(folder)} was written with")])
+        terminal.answer(result.to_json() | {"differing_files": differing})
+    return results.print_final_report([result], several=False)
 
 
 def main() -> None:

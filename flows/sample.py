@@ -31,7 +31,7 @@ def sample() -> int:
     path = output["path"] or str(preset_folder(model["name"]))
     runner = Runner(progress=terminal.Progress)
     folder, manifest, _ = write_sample(weights, target, path, output["overwrite"], runner)
-    terminal.show(
+    terminal.print_lines(
         [
             ("Model", manifest.model),
             ("Sample", f"{short_path(folder)} ({words.output_text(manifest)})"),

@@ -12,35 +12,35 @@ from ckptflow.base.errors import CkptflowError
 from flows.cli import command, terminal
 from flows.history import access, servers
 
-_SECONDS_BETWEEN_SWEEPS = 5
+_SECONDS_BETWEEN_CLEANUPS = 5
 
 
 def ui() -> int:
     arguments = command.parse(command.parser("ui", __doc__, reports=False))
-    port, auth, others = command.take_server_keys(arguments.overrides)
-    if others:
-        raise CkptflowError(f"ui takes only port=N and auth=true, not {others[0]}.")
-    if running := servers.standing_url():
+    port, auth, other_keys = command.take_server_keys(arguments.overrides)
+    if other_keys:
+        raise CkptflowError(f"ui takes only port=N and auth=true, not {other_keys[0]}.")
+    if running := servers.persistent_server_url():
         raise CkptflowError(f"The UI is already running at {running.removesuffix('/api')}.")
-    secret = servers.kept_secret(make=True) if auth else None
+    secret = servers.saved_secret(create=True) if auth else None
     with (
         servers.Server(port or servers.UI_PORT, secret) as server,
-        access.using(server.url, secret),
+        access.use_server(server.url, secret),
     ):
         server.wait_until_up()
         access.require_access(server.url)
         from flows.history import runs
 
         runs.close_abandoned()
-        terminal.say(f"The run history is at {access.ui_url()}/runs. Ctrl-C stops it.")
-        access.say_who_can_reach(auth, "and read or change the history")
+        terminal.print_text(f"The run history is at {access.ui_url()}/runs. Ctrl-C stops it.")
+        access.report_server_access(auth, "and read or change the history")
         try:
-            while server.alive():
-                time.sleep(_SECONDS_BETWEEN_SWEEPS)
+            while server.is_alive():
+                time.sleep(_SECONDS_BETWEEN_CLEANUPS)
                 runs.close_abandoned()
         except KeyboardInterrupt:
             return 0
-        raise server.failure()
+        raise server.failure_error()
 
 
 def main() -> None:

@@ -30,15 +30,14 @@ def verify() -> int:
         terminal.fail(error)
         return 1
     fingerprint = manifest.verification.output_fingerprint
-    terminal.show(
-        [
-            ("Model", manifest.model),
-            ("Verdict", f"intact: {count(len(manifest.files), 'file')} match their checksums"),
-            *([("Fingerprint", f"{fingerprint}, as recorded")] if fingerprint else []),
-            ("When written", words.verdict(manifest)),
-            *words.remarks([], [], [], manifest.random_weights),
-        ]
-    )
+    lines = [
+        ("Model", manifest.model),
+        ("Verdict", f"intact: {count(len(manifest.files), 'file')} match their checksums"),
+    ]
+    if fingerprint:
+        lines.append(("Fingerprint", f"{fingerprint}, as recorded"))
+    lines.append(("When written", words.verdict(manifest)))
+    terminal.print_lines(lines + words.remarks([], [], [], manifest.random_weights))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""What a person finds on a run's page in the Prefect UI."""
+"""Creates the artifacts on a run's page in the Prefect UI."""
 
 import base64
 import re
@@ -22,72 +22,82 @@ from ckptflow.report.rank_picture import rank_picture
 from ckptflow.storage import Place
 from tasks import logs, meter
 
-_MOST_ROWS, _LONGEST_WORD = 600, 60
-_SECONDS_BETWEEN_UPDATES, _SECONDS_BETWEEN_LINES = 2, 10
+_MAX_ROWS = 600
+_MAX_INLINE_WORD_LENGTH = 60
+_SECONDS_BETWEEN_UPDATES = 2
+_SECONDS_BETWEEN_LINES = 10
 
 
-def _sent(call: Callable[..., Any], *arguments: object) -> Any:
-    with meter.if_recorded():
+def _call_server(call: Callable[..., Any], *arguments: object) -> Any:
+    """Make a call to the Prefect server. Return None if it fails, or if the server is gone."""
+    with meter.ignore_server_errors():
         return None if meter.history_is_lost.is_set() else call(*arguments)
     return None
 
 
-def _markdown(text: str, key: str, description: str) -> None:
-    _sent(artifacts.create_markdown_artifact, text, key, description)
+def _create_markdown(text: str, key: str, description: str) -> None:
+    _call_server(artifacts.create_markdown_artifact, text, key, description)
 
 
-class ProgressRecord:
+class ProgressArtifact:
+    """Shows a step's progress as a bar in the UI, and as occasional lines in the run's log."""
+
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total = label, total
-        self._id = _sent(
+        self._id = _call_server(
             artifacts.create_progress_artifact, 0, f"{label}-progress", f"Progress of {label}"
         )
-        self._started = self._updated = self._told = time.monotonic()
+        self._started_at = self._updated_at = self._logged_at = time.monotonic()
 
     def update(self, done: int, reused: int) -> None:
+        """Record that ``done`` bytes are finished, of which ``reused`` were by an earlier run."""
         now, percent = time.monotonic(), 100 * done // self._total
-        if self._id and now - self._updated > _SECONDS_BETWEEN_UPDATES:
-            _sent(artifacts.update_progress_artifact, self._id, percent)
-            self._updated = now
-        if now - self._told > _SECONDS_BETWEEN_LINES and reused < done < self._total:
-            left = (now - self._started) * (self._total - done) / (done - reused)
-            logs.tell(f"{self._label}: {percent}% of {show_size(self._total)}, {left:.0f} s left")
-            self._told = now
+        if self._id and now - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+            _call_server(artifacts.update_progress_artifact, self._id, percent)
+            self._updated_at = now
+        if now - self._logged_at > _SECONDS_BETWEEN_LINES and reused < done < self._total:
+            left = (now - self._started_at) * (self._total - done) / (done - reused)
+            logs.write(f"{self._label}: {percent}% of {show_size(self._total)}, {left:.0f} s left")
+            self._logged_at = now
 
     def end(self) -> None:
         if self._id:
-            _sent(artifacts.update_progress_artifact, self._id, 100)
-        seconds = time.monotonic() - self._started
-        logs.tell(f"{self._label}: {show_size(self._total)} in {seconds:.1f} s")
+            _call_server(artifacts.update_progress_artifact, self._id, 100)
+        seconds = time.monotonic() - self._started_at
+        logs.write(f"{self._label}: {show_size(self._total)} in {seconds:.1f} s")
 
 
-def code(text: str) -> str:
-    """Markdown that shows any text as it is."""
+def _inline_code(text: str) -> str:
+    """Return a Markdown code span that shows any text literally."""
     text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"
 
 
-def listing(rows: list[list[str]]) -> str:
-    """A head, and the rest under it. The UI lets a wide table run under its side panel."""
-    items = ["  \n  ".join(code(cell) for cell in row if cell) for row in rows[:_MOST_ROWS]]
-    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
+def _format_rows(rows: list[list[str]]) -> str:
+    """Return a Markdown list with an item for each row, and a line for each cell.
+
+    It is not a table, because the UI lets a wide table run under its side panel.
+    """
+    items = ["  \n  ".join(_inline_code(cell) for cell in row if cell) for row in rows[:_MAX_ROWS]]
+    more = f"\n\nAnd {len(rows) - _MAX_ROWS:,} more." if len(rows) > _MAX_ROWS else ""
     return "".join(f"- {item}\n" for item in items) + more
 
 
-def _labelled(lines: words.Lines) -> str:
-    return "".join(f"- **{label}** {_fitted(text)}\n" for label, text in lines[:_MOST_ROWS])
+def _format_lines(lines: words.Lines) -> str:
+    return "".join(f"- **{label}** {_format_value(text)}\n" for label, text in lines[:_MAX_ROWS])
 
 
-def _fitted(text: str) -> str:
-    """A long path cannot wrap, so it gets a block, which scrolls."""
-    if max(map(len, text.split()), default=0) <= _LONGEST_WORD:
-        return code(text)
+def _format_value(text: str) -> str:
+    """Return text as a code span, or as a scrolling block if it has a path too long to wrap."""
+    if max(map(len, text.split()), default=0) <= _MAX_INLINE_WORD_LENGTH:
+        return _inline_code(text)
     fence = "```" + "`" * text.count("`")
     return f"\n  {fence}\n  {printable(text)}\n  {fence}"
 
 
-def _keys_by_kind(description: Description) -> dict[str, str]:
+def _key_patterns(description: Description) -> dict[str, str]:
+    """Map the name pattern of each kind of logical tensor to its key pattern in the layout."""
     keys: dict[str, str] = {}
     for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
         for kind in {name_pattern(part.name) for part in entry.boxes} - keys.keys():
@@ -95,42 +105,53 @@ def _keys_by_kind(description: Description) -> dict[str, str]:
     return keys
 
 
-def describe_plan(plan: Plan) -> None:
-    before, after = _keys_by_kind(plan.source), _keys_by_kind(plan.output)
+def record_plan(plan: Plan) -> None:
+    """Create the artifacts for the name mapping and the picture of the ranks."""
+    source_keys, output_keys = _key_patterns(plan.source), _key_patterns(plan.output)
     shapes = plan.source.arch.shapes()
-    example = {name_pattern(name): shape for name, shape in shapes.items()}
+    shape_of_kind = {name_pattern(name): shape for name, shape in shapes.items()}
     rows = [
         [
-            f"{kind} {list(example[kind])} x{count}",
-            f"from {before[kind]}",
-            f"to {after[kind]}" if kind in after else "left out",
+            f"{kind} {list(shape_of_kind[kind])} x{count}",
+            f"from {source_keys[kind]}",
+            f"to {output_keys[kind]}" if kind in output_keys else "left out",
         ]
         for kind, count in Counter(map(name_pattern, shapes)).items()
     ]
     layouts = f"{plan.source.layout} to {plan.output.layout}"
-    _markdown(listing(rows), "name-mapping", f"Each kind of tensor, from {layouts}")
+    _create_markdown(_format_rows(rows), "name-mapping", f"Each kind of tensor, from {layouts}")
     url = f"data:image/svg+xml;base64,{base64.b64encode(rank_picture(plan).encode()).decode()}"
-    _sent(artifacts.create_image_artifact, url, "ranks", "How the model lies over the files")
+    _call_server(
+        artifacts.create_image_artifact, url, "ranks", "How the model is split over the files"
+    )
 
 
-def describe_lines(lines: words.Lines, description: str) -> None:
-    _markdown(_labelled([*lines, ("Host", socket.gethostname())]), "summary", description)
+def record_summary(lines: words.Lines, description: str) -> None:
+    _create_markdown(
+        _format_lines([*lines, ("Host", socket.gethostname())]), "summary", description
+    )
 
 
-def describe_result(folder: Place, manifest: Manifest, up_to_date: bool) -> None:
-    describe_lines(words.summary(folder, manifest, up_to_date, str), "Summary and launch flags")
+def record_result(folder: Place, manifest: Manifest, up_to_date: bool) -> None:
+    """Create the summary artifact and, for a new output, those for its files and verification."""
+    record_summary(words.summary(folder, manifest, up_to_date, str), "Summary and launch flags")
     if up_to_date:
         return
-    files = [[f"{n}, {show_size(f.stamp.size)}", f.sha256] for n, f in manifest.files.items()]
-    _markdown(listing(files), "files", "Sizes and SHA-256")
-    if manifest.verification.level != "none":
-        _markdown(_labelled(words.verification(manifest)), "verification", "What was proven")
-
-
-def describe_batch(rows: list[list[str]]) -> None:
-    jobs = [
-        [f"{source} to {target}", f"{result} ({time})", to]
-        for source, target, result, time, to in rows
+    files = [
+        [f"{name}, {show_size(file.stamp.size)}", file.sha256]
+        for name, file in manifest.files.items()
     ]
-    host = _labelled([("Host", socket.gethostname())])
-    _markdown(f"{host}\n---\n\n{listing(jobs)}", "batch", "The result of each job")
+    _create_markdown(_format_rows(files), "files", "Sizes and SHA-256")
+    if manifest.verification.level != "none":
+        _create_markdown(
+            _format_lines(words.verification(manifest)), "verification", "What was proven"
+        )
+
+
+def record_batch(rows: list[list[str]]) -> None:
+    jobs = [
+        [f"{source} to {target}", f"{result} ({duration})", output]
+        for source, target, result, duration, output in rows
+    ]
+    host = _format_lines([("Host", socket.gethostname())])
+    _create_markdown(f"{host}\n---\n\n{_format_rows(jobs)}", "batch", "The result of each job")

@@ -1,4 +1,4 @@
-"""The tick that tasks are given: it tells of progress, and stops them when the run must end."""
+"""The progress callback that tasks are given, which also stops them when the run must end."""
 
 import threading
 from collections.abc import Iterator
@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from ckptflow.base.errors import StoppedError
 from ckptflow.base.runner import Tick
 
-stop = threading.Event()
+stop = threading.Event()  # makes every task raise at its next tick
 interrupted = threading.Event()  # by a signal
 history_is_lost = threading.Event()  # the server has stopped answering
 _listeners: list[Tick] = []
 
 
 def tick(nbytes: int) -> None:
+    """Report ``nbytes`` of progress, or raise if the run was asked to stop."""
     if stop.is_set():
         raise StoppedError("The run was stopped. The same command goes on from here.")
     for listener in _listeners:
@@ -21,7 +22,8 @@ def tick(nbytes: int) -> None:
 
 
 @contextmanager
-def heard_by(listener: Tick) -> Iterator[None]:
+def reporting_to(listener: Tick) -> Iterator[None]:
+    """Pass every tick to ``listener`` while the block runs."""
     _listeners.append(listener)
     try:
         yield
@@ -30,8 +32,8 @@ def heard_by(listener: Tick) -> Iterator[None]:
 
 
 @contextmanager
-def if_recorded() -> Iterator[None]:
-    """For a call to Prefect's server, whose failure must not end the work."""
+def ignore_server_errors() -> Iterator[None]:
+    """Suppress a failed call to the Prefect server, which must not end the conversion."""
     import httpx
     from prefect.exceptions import PrefectException
 

@@ -13,14 +13,14 @@ from ckptflow.base.runner import Progress, Runner, WorkItem
 from ckptflow.base.threads import cores
 from conf.schema import RunnerConfig
 from tasks import logs, meter
-from tasks.artifacts import ProgressRecord
+from tasks.artifacts import ProgressArtifact
 from tasks.catalog import Call, recorded, task_of
 
 A = TypeVarTuple("A")
 T = TypeVar("T")
 
 
-def task_runner(settings: dict[str, Any]) -> TaskRunner[Any]:
+def make_task_runner(settings: dict[str, Any]) -> TaskRunner[Any]:
     runner = RunnerConfig(**settings)
     if runner.kind == "threads":
         return ThreadPoolTaskRunner(max_workers=runner.workers or cores())
@@ -49,54 +49,71 @@ class PrefectRunner(Runner):
     ) -> None:
         super().__init__(settings.workers, progress)
         self.across_hosts, self.tick, self._note = settings.kind == "dask", meter.tick, note
-        self.started = started  # task runs, by name
-        self._delays = [settings.retry_delay * 2**attempt for attempt in range(settings.retries)]
-        self._latest: list[Any] = []  # the results that the next tasks follow, in the graph
+        self.started = started  # the number of task runs, by task name
+        self._retry_delays = [
+            settings.retry_delay * 2**attempt for attempt in range(settings.retries)
+        ]
+        self._upstream: list[Any] = []  # what the next tasks depend on in the UI's graph
 
-    def _task(self, task: Task[Any, Any], run_name: str, **options: Any) -> Task[Any, Any]:
+    def _configure_task(
+        self, task: Task[Any, Any], run_name: str, **options: Any
+    ) -> Task[Any, Any]:
         self.started[options.get("name", task.name)] += 1
-        options |= {"retries": len(self._delays), "retry_delay_seconds": self._delays or 0}
+        options |= {
+            "retries": len(self._retry_delays),
+            "retry_delay_seconds": self._retry_delays or 0,
+        }
         return task.with_options(task_run_name=run_name, **options)
 
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
         meter.tick(0)
         call = Call(step, arguments)
-        self._latest = [self._task(task_of(step), step.__name__)(call, wait_for=self._latest)]
-        return cast(T, call.result(self._latest[0]))
+        self._upstream = [
+            self._configure_task(task_of(step), step.__name__)(call, wait_for=self._upstream)
+        ]
+        return cast(T, call.result(self._upstream[0]))
 
     def show_as_cached(self, *names: str) -> None:
+        """Add a Cached task run to the history for each of these steps that did not run."""
         for name in names:
             if not self.started[name]:
-                self._task(recorded, name, name=name)(wait_for=self._latest)
+                self._configure_task(recorded, name, name=name)(wait_for=self._upstream)
 
     def map(
         self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
     ) -> list[Any]:
-        total, finished, reused = sum(job.nbytes for job in jobs) or 1, 0, 0
-        record, results, returned = ProgressRecord(label, total), {}, []
-        with self.progress(label, total) as tick, meter.heard_by(tick):
+        total = sum(job.nbytes for job in jobs) or 1
+        finished = reused = 0
+        artifact = ProgressArtifact(label, total)
+        results, task_results = {}, []
+        with self.progress(label, total) as tick, meter.reporting_to(tick):
             for wave in waves or [list(range(len(jobs)))]:
-                for number, result, text, cached in self._finished(jobs, wave):
+                for number, result, text, cached in self._run_jobs(jobs, wave):
                     results[number] = result
-                    returned.append(text)
+                    task_results.append(text)
                     finished += jobs[number].nbytes
                     if cached:
                         reused += jobs[number].nbytes
                     if cached or self.across_hosts:  # so its bytes were not ticked here
                         tick(jobs[number].nbytes)
-                    record.update(finished, reused)
-                    meter.tick(0)  # Dask's workers do not hear of a stop
-        record.end()
+                    artifact.update(finished, reused)
+                    meter.tick(0)  # Dask's workers cannot see the stop flag, so check it here
+        artifact.end()
         if reused:
-            self._note(resumed := f"{label}: {reused / total:.0%} was done by an earlier run")
-            logs.tell(resumed)
-        self._latest = returned or self._latest
+            message = f"{label}: {reused / total:.0%} was done by an earlier run"
+            self._note(message)
+            logs.write(message)
+        self._upstream = task_results or self._upstream
         return [results[number] for number in range(len(jobs))]
 
-    def _finished(
+    def _run_jobs(
         self, jobs: list[WorkItem], numbers: list[int], refresh: bool = False
     ) -> Iterator[tuple[int, Any, str, bool]]:
-        """Each job's number, its result, what its task returned, and whether that was cached."""
+        """Run the numbered jobs as tasks, and run again those whose cached result is stale.
+
+        As each ends, yield its number, its result, what its task returned, and whether that was
+        cached.
+        """
         running: dict[Any, tuple[int, Call]] = {}
         stale = []
         try:
@@ -104,17 +121,15 @@ class PrefectRunner(Runner):
                 job = jobs[number]
                 call = Call(job.step, (*job.arguments, meter.tick), job.read)
                 name = f"{job.step.__name__}-{number + 1}"
-                task = self._task(task_of(job.step), name, refresh_cache=refresh)
-                running[task.submit(call, wait_for=self._latest)] = number, call
+                task = self._configure_task(task_of(job.step), name, refresh_cache=refresh)
+                running[task.submit(call, wait_for=self._upstream)] = number, call
             for future in as_completed(list(running)):
                 number, call = running.pop(future)
                 text: Any = future.result()
-                result, cached, holds = (
-                    call.result(text),
-                    future.state.name == "Cached",
-                    jobs[number].still_holds,
-                )
-                if cached and holds and not holds(result):
+                result = call.result(text)
+                cached = future.state.name == "Cached"
+                is_still_valid = jobs[number].still_holds
+                if cached and is_still_valid and not is_still_valid(result):
                     stale.append(number)
                 else:
                     yield number, result, text, cached
@@ -128,4 +143,4 @@ class PrefectRunner(Runner):
             wait(list(running), timeout=None if isinstance(error, Exception) else 0.2)
             raise
         if stale:
-            yield from self._finished(jobs, stale, refresh=True)
+            yield from self._run_jobs(jobs, stale, refresh=True)

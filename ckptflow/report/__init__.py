@@ -1,1 +1,1 @@
-"""Results in words and pictures."""
+"""Summaries and pictures of a conversion's results."""

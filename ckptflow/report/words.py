@@ -1,4 +1,4 @@
-"""Results in words, as labelled lines. The terminal and the UI only lay them out."""
+"""Formats results as labelled lines of text, which the terminal and the UI then lay out."""
 
 import re
 from collections.abc import Callable
@@ -18,6 +18,7 @@ RANDOM_WEIGHTS = "The weights are random: this is a sample, not a trained model.
 
 
 def layout_text(layout: str, options: Options) -> str:
+    """Return the layout's name with its parallel sizes, such as "megatron, TP 4, te norms"."""
     sizes = {"TP": options.tp, "PP": options.pp, "VPP": options.vpp, "EP": options.ep}
     parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
     if options.etp:
@@ -28,39 +29,45 @@ def layout_text(layout: str, options: Options) -> str:
 
 
 def verdict(manifest: Manifest) -> str:
+    """Return the sentence that says what was verified, and what that does not cover."""
     result, dtype = manifest.verification, manifest.settings.dtype
     assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
-    limits = assuming + "".join(f"; {text}" for text in _limits_of_verdict(manifest))
+    caveats = assuming + "".join(f"; {text}" for text in _verdict_caveats(manifest))
     if result.level == "none":
-        return f"not verified (checksums only){limits}"
+        return f"not verified (checksums only){caveats}"
     cast = "" if dtype == "keep" else f" cast to {dtype}"
     if result.kept_float32:
         cast += f" ({result.kept_float32:,} stay float32)"
-    shifted = f", and {offsets.in_words(result.offsets)}" if result.offsets else ""
-    identical = count(result.tensors - (result.offsets.tensors if result.offsets else 0), "tensor")
-    source = _what_was_read(manifest.computed)
-    return f"verified: {identical} bit-identical to {source}{cast}{shifted}{limits}"
+    identical, shifted = result.tensors, ""
+    if result.offsets:
+        identical -= result.offsets.tensors
+        shifted = f", and {offsets.in_words(result.offsets)}"
+    tensors, reference = count(identical, "tensor"), _describe_reference(manifest.computed)
+    return f"verified: {tensors} bit-identical to {reference}{cast}{shifted}{caveats}"
 
 
-def _limits_of_verdict(manifest: Manifest) -> list[str]:
-    limits = [f"source.override.{name}={value}" for name, value in manifest.overrides.items()]
+def _verdict_caveats(manifest: Manifest) -> list[str]:
+    caveats = [f"source.override.{name}={value}" for name, value in manifest.overrides.items()]
     if manifest.completeness_unchecked and not manifest.verification.loaded_as:
-        limits.append(f"completeness not checked ({manifest.completeness_unchecked})")
+        caveats.append(f"completeness not checked ({manifest.completeness_unchecked})")
     if manifest.not_read:
-        limits.append(f"not read: {some(manifest.not_read)}")
-    return limits
+        caveats.append(f"not read: {some(manifest.not_read)}")
+    return caveats
 
 
-def _what_was_read(done: Computations) -> str:
+def _describe_reference(computed: Computations) -> str:
+    """Describe what the output was compared with: the source, merged or dequantised if it was."""
     text = "the source"
-    if done.base:
-        text = f"the adapter merged into {done.base} ({done.merged:,} changed)"
-    if done.decoded:
-        text += f" with {done.decoded:,} decoded from {done.quantisation} to {done.decoded_to}"
+    if computed.base:
+        text = f"the adapter merged into {computed.base} ({computed.merged:,} changed)"
+    if computed.decoded:
+        dtypes = f"from {computed.quantisation} to {computed.decoded_to}"
+        text += f" with {computed.decoded:,} decoded {dtypes}"
     return text
 
 
 def verification(manifest: Manifest) -> Lines:
+    """Return the lines for the verdict, the load and logits checks, and the fingerprints."""
     result = manifest.verification
     lines = [("Verdict", verdict(manifest))]
     if result.loaded_as:
@@ -78,15 +85,21 @@ def verification(manifest: Manifest) -> Lines:
     return lines
 
 
-def remarks(notes: list[str], warnings: list[str], left_out: list[str], random: bool) -> Lines:
-    groups = dict.fromkeys(re.sub(r"^text\..*", "text.* (the text tower)", n) for n in left_out)
-    lines = [("Left out", some(groups, 12))] if groups else []
+def remarks(
+    notes: list[str], warnings: list[str], left_out: list[str], random_weights: bool
+) -> Lines:
+    """Return the lines for the tensors that were left out, the notes and the warnings."""
+    names = (re.sub(r"^text\..*", "text.* (the text encoder)", name) for name in left_out)
+    lines = name_list("Left out", list(dict.fromkeys(names)))
     lines += [("Note", note) for note in notes]
     lines += [("Warning", text) for text in warnings]
-    return [*lines, ("Warning", RANDOM_WEIGHTS)] if random else lines
+    if random_weights:
+        lines.append(("Warning", RANDOM_WEIGHTS))
+    return lines
 
 
-def listed(label: str, names: list[str]) -> Lines:
+def name_list(label: str, names: list[str]) -> Lines:
+    """Return one line with the first few names, or no line if there are none."""
     return [(label, some(names, 12))] if names else []
 
 
@@ -95,80 +108,92 @@ def _config_lines(changes: list[str]) -> Lines:
 
 
 def output_text(manifest: Manifest) -> str:
+    """Return the output's layout and size, such as "megatron, TP 4, te norms; 26.0 GB"."""
     layout = layout_text(manifest.settings.layout, Options(**manifest.settings.options))
-    return f"{layout}; {show_size(sum(file.stamp.size for file in manifest.files.values()))}"
+    size = sum(file.stamp.size for file in manifest.files.values())
+    return f"{layout}; {show_size(size)}"
 
 
-def _launch(layout: str, flags: list[str]) -> Lines:
+def _launch_lines(layout: str, flags: list[str]) -> Lines:
     return [(LAYOUTS[layout].launch_label, " ".join(flags))] if flags else []
 
 
-def _at(iteration: int | None) -> str:
+def _iteration_suffix(iteration: int | None) -> str:
     return "" if iteration is None else f", iteration {iteration}"
 
 
 def summary(
-    folder: Place, manifest: Manifest, up_to_date: bool, shown: Callable[[Any], str] = short_path
+    folder: Place,
+    manifest: Manifest,
+    up_to_date: bool,
+    format_path: Callable[[Any], str] = short_path,
 ) -> Lines:
-    """``shown`` gives the text of a path."""
-    source, state = manifest.source, ": up to date" if up_to_date else ""
+    """Return the lines that summarise a finished conversion."""
+    source = manifest.source
+    source_path = source.hub or format_path(source.path)
+    state = ": up to date" if up_to_date else ""
     return [
         ("Model", manifest.model),
-        ("Source", f"{source.hub or shown(source.path)} ({source.layout}{_at(source.iteration)})"),
-        ("Output", f"{shown(folder)} ({output_text(manifest)}){state}"),
+        ("Source", f"{source_path} ({source.layout}{_iteration_suffix(source.iteration)})"),
+        ("Output", f"{format_path(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
         *_config_lines(manifest.config_changes),
-        *listed("Left behind", manifest.not_copied),
+        *name_list("Not copied", manifest.not_copied),
         *remarks(manifest.notes, manifest.warnings, manifest.left_out, manifest.random_weights),
-        *_launch(manifest.settings.layout, manifest.launch_flags),
+        *_launch_lines(manifest.settings.layout, manifest.launch_flags),
     ]
 
 
-def source_text(description: Description, shown: Callable[[Any], str] = short_path) -> str:
+def source_text(description: Description, format_path: Callable[[Any], str] = short_path) -> str:
+    """Return a checkpoint's path with its layout and iteration."""
     layout = layout_text(description.layout, description.options)
-    return f"{shown(description.path)} ({layout}{_at(description.iteration)})"
+    return f"{format_path(description.path)} ({layout}{_iteration_suffix(description.iteration)})"
 
 
 def provenance(manifest: Manifest) -> Lines:
+    """Return the lines that say what an output was made from, when, and with which verdict."""
     source, version = manifest.source, manifest.versions.get("ckptflow")
+    source_path = source.hub or source.path
     return [
-        ("Made from", f"{source.hub or source.path} ({source.layout}{_at(source.iteration)})"),
+        ("Made from", f"{source_path} ({source.layout}{_iteration_suffix(source.iteration)})"),
         ("Written", f"{manifest.created}, by ckptflow {version}"),
         ("When written", verdict(manifest)),
     ]
 
 
+def _describe_disk_use(needed: int, free: int | None) -> str:
+    size = show_size(needed)
+    if free is None:
+        return f"{size} in the bucket, and twice that while it is published; no local disk"
+    text = f"{size} needed, {show_size(free)} free"
+    return text if free >= needed else f"{text}: not enough"
+
+
 def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Lines:
-    description, tensors = plan.output, len(plan.output.arch.shapes())
+    """Return the lines that describe a plan. ``free`` is the free space, or None in a bucket."""
+    description = plan.output
+    layout = layout_text(description.layout, description.options)
+    tensors, slabs = count(len(description.arch.shapes()), "tensor"), count(len(plan.slabs), "slab")
     files = [("File", f"{show_size(size):>9}  {name}") for name, size in plan.sizes.items()]
     if len(files) > 40:
         files[30:] = [("File", f"... and {len(files) - 30} more")]
-    room = "in the bucket, and twice that while it is published; no local disk"
-    if free is not None:
-        room = f"needed, {show_size(free)} free" + ("" if free >= plan.nbytes else ": not enough")
     return [
         ("Model", description.arch.summary()),
         ("Source", source_text(plan.source)),
-        (
-            "Output",
-            f"{short_path(folder)} ({layout_text(description.layout, description.options)})",
-        ),
-        (
-            "Plan",
-            f"{count(tensors, 'tensor')} in {count(len(plan.slabs), 'slab')}, dtype {plan.dtype}",
-        ),
+        ("Output", f"{short_path(folder)} ({layout})"),
+        ("Plan", f"{tensors} in {slabs}, dtype {plan.dtype}"),
         *files,
-        ("Disk", f"{show_size(plan.nbytes)} {room}"),
+        ("Disk", _describe_disk_use(plan.nbytes, free)),
         ("Memory", "under 512 MiB on two cores, whatever the model's size"),
-        *listed("Assuming", description.assumptions),
-        *listed("Not read", description.not_read),
+        *name_list("Assuming", description.assumptions),
+        *name_list("Not read", description.not_read),
         *_config_lines(plan.config_changes),
-        *listed("Left behind", description.attachments.not_copied),
+        *name_list("Not copied", description.attachments.not_copied),
         *remarks(
             description.notes,
             description.warnings,
             plan.left_out,
             description.attachments.random_weights,
         ),
-        *_launch(description.layout, flags),
+        *_launch_lines(description.layout, flags),
     ]

@@ -1,4 +1,4 @@
-"""The globs in a batch's sources."""
+"""Expands the globs in a batch's source paths into one job for each match."""
 
 import copy
 import glob
@@ -16,7 +16,7 @@ from flows.cli.config import Resolved
 from flows.cli.job import as_a_name
 from flows.cli.results import Result
 
-_NAME = "{name}"
+_NAME_PLACEHOLDER = "{name}"
 
 
 def _is_glob(job: Resolved) -> bool:
@@ -26,55 +26,66 @@ def _is_glob(job: Resolved) -> bool:
     return user_place(path).is_remote or not user_place(path).exists()
 
 
-def require_an_output_for_each(job: Resolved) -> None:
-    output = job["output"]["path"] or _NAME
-    if _is_glob(job) and _NAME not in output and ITERATION not in output:
+def require_distinct_outputs(job: Resolved) -> None:
+    """Refuse a glob whose matches would all be written to the same output path."""
+    output = job["output"]["path"] or _NAME_PLACEHOLDER
+    if _is_glob(job) and _NAME_PLACEHOLDER not in output and ITERATION not in output:
         raise CkptflowError(
-            f"with a glob, output.path needs {_NAME}, which stands for each match, or {ITERATION}."
+            f"with a glob, output.path needs {_NAME_PLACEHOLDER}, which stands for each match, "
+            f"or {ITERATION}."
         )
 
 
-def _matches(pattern: Place, fixed: int) -> list[Place]:
+def _find_matches(pattern: Place, fixed_parts: int) -> list[Place]:
+    """Return the paths that match a pattern, whose first ``fixed_parts`` parts have no wildcard."""
     if pattern.is_local:
         return sorted(map(Place, glob.glob(str(pattern))))  # noqa: PTH207 (it may be absolute)
-    if fixed < 2:
+    if fixed_parts < 2:
         raise CkptflowError(f"{pattern} has a glob in the name of its bucket.")
     pattern.storage.forget()
-    top = Place(*pattern.parts[:fixed])
-    top.iterdir()  # which says if it may not be listed
-    return top.glob("/".join(pattern.parts[fixed:]))
+    top = Place(*pattern.parts[:fixed_parts])
+    top.iterdir()  # this raises if listing is not permitted
+    return top.glob("/".join(pattern.parts[fixed_parts:]))
 
 
 def expand(jobs: list[Resolved]) -> Iterator[Result]:
-    """Each job as the disk is now. Some have ended already: they must wait, or cannot be listed."""
+    """Yield a result for each job or glob match, listing the files only when its turn comes.
+
+    A result is already final if its source must be waited for, or cannot be listed.
+    """
     for job in map(copy.deepcopy, jobs):
         if not _is_glob(job):
-            if _NAME in (output := job["output"]["path"] or ""):
-                job["output"]["path"] = output.replace(_NAME, as_a_name(labels.model(job)))
+            output = job["output"]["path"] or ""
+            if _NAME_PLACEHOLDER in output:
+                job["output"]["path"] = output.replace(
+                    _NAME_PLACEHOLDER, as_a_name(labels.model(job))
+                )
             yield Result(job)
             continue
         pattern = user_place(job["source"]["path"])
-        fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
+        fixed_parts = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
         try:
-            matches = _matches(pattern, fixed)
+            matches = _find_matches(pattern, fixed_parts)
         except CkptflowError as error:
             yield Result(job, error=error)
             continue
         if not matches:
             yield Result(job, waiting="no match yet")
-        yield from (_for_match(job, match, fixed) for match in matches)
+        yield from (_job_for_match(job, match, fixed_parts) for match in matches)
 
 
-def _for_match(job: Resolved, match: Place, fixed: int) -> Result:
-    result = Result(copy.deepcopy(job), "/".join(match.parts[fixed:]))
+def _job_for_match(job: Resolved, match: Place, fixed_parts: int) -> Result:
+    result = Result(copy.deepcopy(job), "/".join(match.parts[fixed_parts:]))
     try:
         require_utf8(match)
     except CkptflowError as error:
         return Result(job, error=error)
-    owner = as_a_name(job["model"]["name"] or Place(*match.parts[:fixed]).resolve().name)
-    usual = Place(job["output"]["root"], owner, as_a_name(result.match), labels.target(job))
-    output = (job["output"]["path"] or "").replace(_NAME, as_a_name(result.match)) or str(usual)
-    result.config["source"]["path"], result.config["output"]["path"] = str(match), output
+    model_name = as_a_name(job["model"]["name"] or Place(*match.parts[:fixed_parts]).resolve().name)
+    match_name = as_a_name(result.match)
+    default_output = Place(job["output"]["root"], model_name, match_name, labels.target(job))
+    output = (job["output"]["path"] or "").replace(_NAME_PLACEHOLDER, match_name)
+    result.config["source"]["path"] = str(match)
+    result.config["output"]["path"] = output or str(default_output)
     with suppress(CkptflowError):  # a broken tracker file fails the job, and not the batch
         result.waiting = "still being written" if still_being_written(match) else ""
     return result

@@ -1,4 +1,4 @@
-"""What became of each job: in a word, as lines, as a table, and as JSON."""
+"""The result of each job, and its forms as a status, summary lines, a table row and JSON."""
 
 import time
 from collections import Counter
@@ -13,8 +13,8 @@ from ckptflow.report import words
 from ckptflow.storage import short_path
 from flows.cli import labels, terminal
 
-HEADER = ["Source", "Target", "Result", "Time", "Output"]
-_KINDS: dict[type[BaseException], str] = {
+_TABLE_HEADER = ["Source", "Target", "Result", "Time", "Output"]
+_ERROR_KINDS: dict[type[BaseException], str] = {
     errors.VerificationError: "verification",
     errors.TransientError: "transient",
     errors.BusyError: "busy",
@@ -26,39 +26,43 @@ _KINDS: dict[type[BaseException], str] = {
 
 
 def error_document(error: BaseException) -> dict[str, Any]:
-    kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "bug")
+    """Return the ``error`` object of the ``--json`` output."""
+    kind = next((name for cls, name in _ERROR_KINDS.items() if isinstance(error, cls)), "bug")
     retryable = kind in ("busy", "stopped") or errors.is_retryable(error)
     return {"kind": kind, "retryable": retryable, "message": terminal.message_of(error)}
 
 
 @dataclass(eq=False)
 class Result:
-    """It ends with one of an outcome, a plan, an error, or a reason to wait."""
+    """A job's config, and how it ended: with an outcome, a plan, an error, or a reason to wait."""
 
     config: dict[str, Any]
-    match: str = ""  # of a glob
+    match: str = ""  # the part of the source's path that a batch's glob matched
     outcome: Outcome | None = None
     plan: words.Lines | None = None
-    files: dict[str, int] | None = None  # of a plan
+    files: dict[str, int] | None = None  # the file sizes of a dry run's plan
     error: BaseException | None = None
-    waiting: str = ""
+    waiting: str = ""  # why the job cannot run yet
     output: str | None = None
     link: str | None = None  # to its run in the UI
     log: Path | None = None
     started: float = field(default_factory=time.monotonic)
     seconds: float = 0
 
-    def planned(self, conversion: Conversion) -> None:
+    def record_plan(self, conversion: Conversion) -> None:
         plan, free = conversion.plan, conversion.destination.free_bytes()
         self.plan = words.dry_run(plan, conversion.folder, free, conversion.launch_flags)
         self.files, self.output = plan.sizes, str(conversion.folder)
 
     def restart(self) -> None:
+        """Restart the job's timer."""
         self.started = time.monotonic()
 
     def ended(self) -> "Result":
+        """Record the job's duration and output path, and return the result itself."""
         self.seconds = time.monotonic() - self.started
-        self.output = str(self.outcome.path) if self.outcome else self.output
+        if self.outcome:
+            self.output = str(self.outcome.path)
         return self
 
     @property
@@ -69,38 +73,41 @@ class Result:
     def status(self) -> str:
         if self.outcome:
             return "up to date" if self.outcome.up_to_date else "converted"
-        return "failed" if self.error else "planned" if self.plan else "waiting"
+        if self.error:
+            return "failed"
+        return "planned" if self.plan else "waiting"
 
     def show(self) -> None:
         if self.outcome:
-            where = f"; log in {short_path(self.log)}" if self.log else ""
+            log_note = f"; log in {short_path(self.log)}" if self.log else ""
             link = [("Run", self.link)] if self.link else []
-            terminal.show(
-                [*words.summary(*self.outcome), *link, ("Time", f"{self.seconds:.1f} s{where}")]
+            terminal.print_lines(
+                [*words.summary(*self.outcome), *link, ("Time", f"{self.seconds:.1f} s{log_note}")]
             )
         elif self.plan:
-            terminal.show(self.plan)
-            terminal.say("Dry run: nothing was written.")
+            terminal.print_lines(self.plan)
+            terminal.print_text("Dry run: nothing was written.")
         elif self.error:
             terminal.fail(self.error, self.log)
 
-    def row(self, whole_path: bool = False) -> list[str]:
+    def table_row(self, whole_path: bool = False) -> list[str]:
         text = self.waiting or self.status
         if self.status == "failed" and self.error:
             text = "FAILED: " + terminal.message_of(self.error).partition("\n")[0]
         elif self.status == "converted" or self.verdict == "unverified":
             text = f"{text}, {self.verdict}".removeprefix("converted, ")
-        output = self.output if whole_path or not self.output else short_path(self.output)
+        output = self.output or ""
+        if output and not whole_path:
+            output = short_path(output)
         source, target = labels.source(self.config, self.match), labels.target(self.config)
-        return [source, target, text, f"{self.seconds:.1f} s", output or ""]
+        return [source, target, text, f"{self.seconds:.1f} s", output]
 
-    def document(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
+        source = self.config["source"]["path"] or self.config["model"]["name"] or ""
         return {
             "status": self.status,
             "verdict": self.verdict,
-            "source": printable(
-                self.config["source"]["path"] or self.config["model"]["name"] or ""
-            ),
+            "source": printable(source),
             "output": self.output,
             "seconds": round(self.seconds, 2),
             "error": error_document(self.error) if self.status == "failed" and self.error else None,
@@ -112,8 +119,8 @@ class Result:
         }
 
 
-def tally(results: list[Result]) -> str:
-    """Such as "1 converted, 2 up to date"."""
+def summarise_statuses(results: list[Result]) -> str:
+    """Return a count of the results by status, such as "1 converted, 2 up to date"."""
     counts = Counter(result.status for result in results)
     order = ("failed", "converted", "up to date", "planned", "waiting")
     text = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
@@ -121,18 +128,17 @@ def tally(results: list[Result]) -> str:
     return f"{text} ({unverified} unverified)" if unverified else text
 
 
-def conclude(results: list[Result], several: bool = True) -> int:
-    """Print what comes last, and give the exit status."""
-    documents = [result.document() for result in results] if terminal.mode.json else []
+def print_final_report(results: list[Result], several: bool = True) -> int:
+    """Print the closing table or the JSON document, and return the exit status."""
+    documents = [result.to_json() for result in results] if terminal.mode.json else []
     failures = [each["error"] for each in documents if each["error"]]
     if several:
-        terminal.say(tally(results))
-        terminal.show_table(HEADER, [result.row() for result in results])
+        summary = summarise_statuses(results)
+        terminal.print_text(summary)
+        terminal.print_table(_TABLE_HEADER, [result.table_row() for result in results])
         retryable = any(each["retryable"] for each in failures)
-        error = {"kind": "jobs", "retryable": retryable, "message": tally(results)}
-        documents = [
-            {"summary": tally(results), "error": error if failures else None, "jobs": documents}
-        ]
+        error = {"kind": "jobs", "retryable": retryable, "message": summary}
+        documents = [{"summary": summary, "error": error if failures else None, "jobs": documents}]
     if documents:
         terminal.answer(documents[0])
     return int(any(result.status == "failed" for result in results))

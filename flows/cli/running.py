@@ -12,12 +12,13 @@ from flows.cli.results import Result
 
 
 def without_history(result: Result) -> None:
+    """Run one job without Prefect, and store its outcome, plan or error in ``result``."""
     if result.error:
         return
     try:
         job = job_of(result.config)
         if job.dry_run:
-            result.planned(conversion.dry_run(job.request))
+            result.record_plan(conversion.dry_run(job.request))
         else:
             runner = Runner(job.runner.workers, terminal.Progress)
             result.outcome = conversion.convert(job.request, runner)
@@ -26,12 +27,20 @@ def without_history(result: Result) -> None:
 
 
 def run_batch(jobs: Iterable[Result], run: Callable[[Result], None], done: list[Result]) -> None:
-    """Go on past failures. ``done`` has the jobs so far, even if the batch is stopped."""
+    """Run the jobs in turn, going on past failures.
+
+    Each is appended to ``done``, so the caller has the results so far even if the batch is stopped.
+    """
     for result in jobs:
         if not result.waiting:
             run(result)
         done.append(result.ended())
-        outcome = result.outcome
-        is_news = not outcome or not outcome.up_to_date
-        if is_news or (outcome and any(w.startswith(ADVICE) for w in outcome.manifest.warnings)):
+        if _is_worth_showing(result):
             result.show()
+
+
+def _is_worth_showing(result: Result) -> bool:
+    """Return False for an up-to-date output, unless converting it again would improve it."""
+    if not result.outcome or not result.outcome.up_to_date:
+        return True
+    return any(warning.startswith(ADVICE) for warning in result.outcome.manifest.warnings)

@@ -1,4 +1,7 @@
-"""Results on standard output; progress and errors on standard error. No text is markup."""
+"""Prints results to standard output, and progress and errors to standard error.
+
+No text is interpreted as markup.
+"""
 
 import errno
 import json
@@ -25,7 +28,7 @@ _SECONDS_BETWEEN_LINES = 10
 _COLOURS = {"Verdict": "1", "Warning": "33", "Cause": "33", "Error:": "1;31"}
 
 
-def _styled(label: str, width: int, stream: TextIO) -> str:
+def _format_label(label: str, width: int, stream: TextIO) -> str:
     colour = _COLOURS.get(label) if stream.isatty() else None
     return f"\x1b[{colour}m{label:{width}}\x1b[0m" if colour else f"{label:{width}}"
 
@@ -34,10 +37,10 @@ def _styled(label: str, width: int, stream: TextIO) -> str:
 class _Mode:
     json: bool = False
     quiet: bool = False
-    answered: bool = False  # the one JSON document is out
+    json_printed: bool = False  # a command prints only one JSON document
 
     @property
-    def in_words(self) -> bool:
+    def prints_text(self) -> bool:
         return not (self.json or self.quiet)
 
 
@@ -45,47 +48,62 @@ mode = _Mode()
 
 
 def answer(document: dict[str, Any]) -> None:
-    """Under ``--json``. msgspec turns inf and NaN into null, which every parser takes."""
-    if mode.json and not mode.answered:
-        mode.answered = True
+    """Print the command's JSON document, if ``--json`` was given and none was printed yet.
+
+    It goes through msgspec, which turns inf and NaN into null, so that every parser accepts it.
+    """
+    if mode.json and not mode.json_printed:
+        mode.json_printed = True
         print(json.dumps(msgspec.json.decode(msgspec.json.encode(document)), indent=2), flush=True)
 
 
-def say(text: str) -> None:
-    if mode.in_words:
+def print_text(text: str) -> None:
+    """Print a result to standard output, except under ``--json`` or ``--quiet``."""
+    if mode.prints_text:
         print(printable(text), flush=True)
 
 
-def note(text: str) -> None:
+def print_note(text: str) -> None:
+    """Print a line to standard error, except under ``--quiet``."""
     if not mode.quiet:
         print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
-    """Even under ``--quiet``."""
-    print(_styled("Warning", 8, sys.stderr) + printable(text), file=sys.stderr, flush=True)
+    """Print a warning to standard error, even under ``--quiet``."""
+    print(_format_label("Warning", 8, sys.stderr) + printable(text), file=sys.stderr, flush=True)
 
 
-def show(lines: Lines) -> None:
-    if not mode.in_words:
+def print_lines(lines: Lines) -> None:
+    """Print labelled lines in two columns, except under ``--json`` or ``--quiet``."""
+    if not mode.prints_text:
         return
     width = max(len(label) for label, _ in lines) + 2
-    room = max(shutil.get_terminal_size().columns - width, 40)
+    text_width = max(shutil.get_terminal_size().columns - width, 40)
     for label, text in lines:
         parts = [printable(text)]
-        if sys.stdout.isatty() and not label.endswith(" with"):  # those are copied as one line
-            parts = textwrap.wrap(parts[0], room, break_long_words=False, break_on_hyphens=False)
-        print(_styled(label, width, sys.stdout) + ("\n" + " " * width).join(parts), flush=True)
+        is_command = label.endswith(" with")  # such as "Launch with": it is copied as one line
+        if sys.stdout.isatty() and not is_command:
+            parts = textwrap.wrap(
+                parts[0], text_width, break_long_words=False, break_on_hyphens=False
+            )
+        print(
+            _format_label(label, width, sys.stdout) + ("\n" + " " * width).join(parts), flush=True
+        )
 
 
-def show_table(header: list[str], rows: list[list[str]]) -> None:
-    cells = [header, *([textwrap.shorten(c, 90) if " " in c else c for c in row] for row in rows)]
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    cells = [header]
+    for row in rows:
+        cells.append([textwrap.shorten(cell, 90) if " " in cell else cell for cell in row])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        say("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
+        padded = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        print_text("  ".join(padded).rstrip())
 
 
 def message_of(error: BaseException, log: Path | None = None) -> str:
+    """Return the message to show a user for any exception."""
     text = str(error)
     if isinstance(error, OSError):
         text = f"{error.strerror or error}."
@@ -103,11 +121,14 @@ def message_of(error: BaseException, log: Path | None = None) -> str:
 
 
 def fail(error: BaseException, log: Path | None = None) -> None:
-    print(_styled("Error:", 7, sys.stderr) + message_of(error, log), file=sys.stderr, flush=True)
+    """Print an error to standard error."""
+    print(
+        _format_label("Error:", 7, sys.stderr) + message_of(error, log), file=sys.stderr, flush=True
+    )
 
 
 class Progress:
-    """A bar with bytes, speed and time left on a terminal; a plain line now and then elsewhere."""
+    """Shows a progress bar on a terminal, and an occasional plain line elsewhere."""
 
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, max(total, 1), 0
@@ -141,7 +162,7 @@ class Progress:
             self._bar.stop()
 
     def advance(self, nbytes: int) -> None:
-        """A tick for the engine's threads, which also ends them once the command is over."""
+        """Add progress from an engine thread, or stop that thread if the command is over."""
         if self._closed:
             raise KeyboardInterrupt
         with self._lock:
@@ -152,8 +173,9 @@ class Progress:
         if self._bar:
             self._bar.update(self._task, completed=self._done)
         elif final or now - self._printed >= _SECONDS_BETWEEN_LINES:
-            self._printed, speed = now, self._done / max(now - self._started, 1e-3)
-            left = (self._total - self._done) / max(speed, 1)
-            ending = f"in {now - self._started:.1f} s" if final else f"{left:.0f} s left"
+            self._printed = now
+            speed = self._done / max(now - self._started, 1e-3)
+            seconds_left = (self._total - self._done) / max(speed, 1)
+            ending = f"in {now - self._started:.1f} s" if final else f"{seconds_left:.0f} s left"
             amount = f"{show_size(self._done)} of {show_size(self._total)}"
-            note(f"{self._label}: {amount}, {show_size(speed)}/s, {ending}")
+            print_note(f"{self._label}: {amount}, {show_size(speed)}/s, {ending}")

@@ -1,4 +1,7 @@
-"""``${...}`` in paths that a user types. What it brings in, such as a file's name, stays text."""
+"""Resolves ``${...}`` in the paths that a user types.
+
+The text that this brings in, such as a file's name, is not resolved again.
+"""
 
 import re
 from typing import Any
@@ -13,14 +16,17 @@ PATHS = ("source.path", "source.base", "source.tokenizer", "output.root", "outpu
 
 
 def escaped(value: Any) -> Any:
-    """So that resolving gives the same again."""
+    """Escape each ``${`` in a string or a nested dict, so that resolving gives the value back."""
     if isinstance(value, dict):
         return {key: escaped(each) for key, each in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def resolved(key: str, text: str, config: dict[str, Any]) -> str:
-    """A source that exists under the very name is meant as it is."""
+    """Resolve the interpolations in the value of a key.
+
+    A source path that exists under its literal name is returned as it is.
+    """
     if "${" not in text:
         return text
     exists = key in PATHS and user_place(text).is_local and user_place(text).exists()
@@ -31,7 +37,7 @@ def resolved(key: str, text: str, config: dict[str, Any]) -> str:
     except (OmegaConfBaseException, RecursionError) as error:
         if exists:
             return text
-        why = str(error).partition("\n")[0]
+        reason = str(error).partition("\n")[0]
         raise CkptflowError(
-            f"{key}={text} cannot be resolved: {why}. For a plain ${{, write \\${{."
+            f"{key}={text} cannot be resolved: {reason}. For a plain ${{, write \\${{."
         ) from None

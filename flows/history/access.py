@@ -1,4 +1,4 @@
-"""Reaching a Prefect server: its address, its password, and its pages."""
+"""Connects to a Prefect server, and checks who can access it."""
 
 import os
 from collections.abc import Iterator
@@ -10,18 +10,20 @@ from flows.cli import terminal
 from flows.history import servers
 
 # With Prefect's own five tries, each call to a server that has died would take a minute.
-_PATIENCE = {"PREFECT_CLIENT_MAX_RETRIES": 2, "PREFECT_API_REQUEST_TIMEOUT": 20}
+_CLIENT_SETTINGS = {"PREFECT_CLIENT_MAX_RETRIES": 2, "PREFECT_API_REQUEST_TIMEOUT": 20}
 
 
 @contextmanager
-def using(url: str, secret: str | None) -> Iterator[None]:
+def use_server(url: str, secret: str | None) -> Iterator[None]:
+    """Point Prefect's client at a server while the block runs."""
     from prefect import settings
 
     values: dict[str, Any] = {"PREFECT_API_URL": url}
-    values |= {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+    values |= {name: value for name, value in _CLIENT_SETTINGS.items() if name not in os.environ}
     if secret:
         values["PREFECT_API_AUTH_STRING"] = secret
-    with settings.temporary_settings({getattr(settings, n): value for n, value in values.items()}):
+    updates = {getattr(settings, name): value for name, value in values.items()}
+    with settings.temporary_settings(updates):
         yield
 
 
@@ -30,12 +32,13 @@ def ui_url() -> str:
 
     settings = get_current_settings()
     api = str(settings.api.url)
-    if api == servers.standing_url():
+    if api == servers.persistent_server_url():
         return api.removesuffix("/api") + "/v2"
     return str(settings.ui_url).rstrip("/")  # which Prefect derives for its Cloud too
 
 
 def require_access(url: str) -> None:
+    """Raise unless the server answers and accepts our credentials."""
     from prefect import get_client
     from prefect.exceptions import PrefectHTTPStatusError
 
@@ -53,19 +56,25 @@ def require_access(url: str) -> None:
             ) from None
 
 
-def say_who_can_reach(auth: bool, and_then: str) -> None:
-    """Of our own standing server, whichever command started it."""
+def report_server_access(auth: bool, consequence: str) -> None:
+    """Say where the password of our persistent server is, or warn that it has none.
+
+    This asks the server itself, since another command may have started it.
+    """
     import httpx
     from prefect.settings import get_current_settings
 
-    if (api := str(get_current_settings().api.url)) != servers.standing_url():
+    api = str(get_current_settings().api.url)
+    if api != servers.persistent_server_url():
         if auth:
             raise CkptflowError(f"auth=true cannot protect {api}, which is not our server.")
         return
     if httpx.post(f"{api}/flows/count", timeout=60, trust_env=False).status_code == 401:
-        if servers.kept_secret():
-            terminal.note(f"The password is in {servers.secret_file()}.")
+        if servers.saved_secret():
+            terminal.print_note(f"The password is in {servers.secret_file()}.")
     elif auth:
         raise CkptflowError("The UI is running with no password. Start it again with auth=true.")
     else:
-        terminal.warn(f"Every user of this machine can reach it, {and_then}. auth=true stops that.")
+        terminal.warn(
+            f"Every user of this machine can reach it, {consequence}. auth=true stops that."
+        )

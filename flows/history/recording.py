@@ -22,8 +22,8 @@ from tasks import meter
 _SECONDS_TO_STOP = 1.8
 
 
-class Standing(NamedTuple):
-    """How to start a server that has the UI, if there is none."""
+class PersistentServer(NamedTuple):
+    """The options for starting a server with the UI, if none is running."""
 
     port: int | None
     auth: bool
@@ -33,32 +33,35 @@ class Standing(NamedTuple):
 def recorded_runs(
     configs: list[dict[str, Any]],
     name: str = "",
-    standing: Standing | None = None,
-    patience: float = _SECONDS_TO_STOP,
+    persistent: PersistentServer | None = None,
+    stop_timeout: float = _SECONDS_TO_STOP,
 ) -> Iterator[Path]:
-    """Record runs at PREFECT_API_URL, else at the running UI, else at a server of our own."""
-    log = _log_path(name or labels.model(configs[0]), configs)
+    """Record runs on a Prefect server while the block runs, and yield the path of the log file.
+
+    The server is the one at PREFECT_API_URL, or else that of a running UI, or else a new one.
+    """
+    log = _choose_log_path(name or labels.model(configs[0]), configs)
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
-    url = os.environ.get("PREFECT_API_URL") or servers.standing_url()
-    _stop_on_signals(patience)
+    url = os.environ.get("PREFECT_API_URL") or servers.persistent_server_url()
+    _stop_on_signals(stop_timeout)
     with ExitStack() as stack:
         server = None
-        if not url and not standing:  # before Prefect is imported, since each takes seconds
+        if not url and not persistent:  # before Prefect is imported, since each takes seconds
             server = stack.enter_context(servers.Server(None, servers.new_secret()))
-        if in_profile := _import_prefect():
+        if configured_url := _import_prefect():
             stack.close()
-            url, server = in_profile, None
-        elif standing and not url:
-            secret = servers.kept_secret(make=True) if standing.auth else None
-            server = stack.enter_context(servers.Server(standing.port or servers.UI_PORT, secret))
+            url, server = configured_url, None
+        elif persistent and not url:
+            secret = servers.saved_secret(create=True) if persistent.auth else None
+            server = stack.enter_context(servers.Server(persistent.port or servers.UI_PORT, secret))
         if server:
             server.wait_until_up()
             url = server.url
-        if standing or not server:
-            servers.keeps_running.set()
+        if persistent or not server:
+            servers.outlives_command.set()
         assert url
-        stack.enter_context(access.using(url, server.secret if server else _secret_for(url)))
-        _log_to(log)
+        stack.enter_context(access.use_server(url, server.secret if server else _find_secret(url)))
+        _log_to_file(log)
         from flows.history import runs
 
         access.require_access(url)
@@ -68,26 +71,26 @@ def recorded_runs(
         except BaseException as error:
             if isinstance(error, Exception):
                 raise
-            terminal.note(terminal.message_of(KeyboardInterrupt()))
+            terminal.print_note(terminal.message_of(KeyboardInterrupt()))
             runs.close_abandoned()
             raise KeyboardInterrupt from None
-        with meter.if_recorded():
-            if server and not standing and not meter.history_is_lost.is_set():
+        with meter.ignore_server_errors():
+            if server and not persistent and not meter.history_is_lost.is_set():
                 runs.wait_until_recorded()
         if meter.history_is_lost.is_set():
             terminal.warn(f"The Prefect server at {url} went silent, so the history lacks the end.")
         elif server:
-            _flush()
+            _flush_logs_and_events()
 
 
-def _secret_for(url: str) -> str | None:
-    """The kept one goes only to our own server, and never in place of the user's."""
-    is_ours = url == servers.standing_url() and "PREFECT_API_AUTH_STRING" not in os.environ
-    return servers.kept_secret() if is_ours else None
+def _find_secret(url: str) -> str | None:
+    """Return the saved password, only for our own server and only if the user has set none."""
+    is_ours = url == servers.persistent_server_url() and "PREFECT_API_AUTH_STRING" not in os.environ
+    return servers.saved_secret() if is_ours else None
 
 
 def _import_prefect() -> str | None:
-    """Returns the API that Prefect's own settings name: by environment, profile or file."""
+    """Import Prefect, and return the API URL that its environment, profile or files set."""
     gc.disable()  # imports make millions of objects and no garbage
     from prefect.settings import get_current_settings
 
@@ -98,8 +101,8 @@ def _import_prefect() -> str | None:
     return get_current_settings().api.url
 
 
-def _flush() -> None:
-    """Logs and events are sent in the background, and the server is about to go."""
+def _flush_logs_and_events() -> None:
+    """Send the logs and events that are queued in the background, before the server stops."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
@@ -107,17 +110,20 @@ def _flush() -> None:
     EventsWorker.drain_all()
 
 
-def _stop_on_signals(patience: float) -> None:
-    """Tasks stop at their next block. One stuck in a sync or a back-off is not waited for."""
+def _stop_on_signals(stop_timeout: float) -> None:
+    """Make a signal stop the tasks at their next tick, and exit anyway after ``stop_timeout``.
 
-    def give_up(status: int) -> None:
+    The timeout is for a task that is stuck in a sync or a back-off.
+    """
+
+    def force_exit(status: int) -> None:
         terminal.answer({"error": results.error_document(KeyboardInterrupt())})
         os._exit(status)
 
     def stop(number: int, _: FrameType | None) -> None:
         meter.interrupted.set()
         meter.stop.set()
-        deadline = threading.Timer(patience, give_up, [128 + number])
+        deadline = threading.Timer(stop_timeout, force_exit, [128 + number])
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt
@@ -127,14 +133,22 @@ def _stop_on_signals(patience: float) -> None:
             signal.signal(number, stop)
 
 
-def _log_path(name: str, configs: list[dict[str, Any]]) -> Path:
-    """Under output.root, unless that is in a source or a bucket, or cannot be written."""
+def _choose_log_path(name: str, configs: list[dict[str, Any]]) -> Path:
+    """Return a new log path under output.root, or else under PREFECT_HOME.
+
+    output.root is not used if it is in a source or a bucket, or cannot be written.
+    """
     root = user_place(configs[0]["output"]["root"]).resolve()
     sources = {config["source"][key] for config in configs for key in ("path", "base")}
-    inside = any((root / "logs").is_relative_to(user_place(s).resolve()) for s in sources if s)
+    in_a_source = any(
+        (root / "logs").is_relative_to(user_place(source).resolve()) for source in sources if source
+    )
     folder = Path(root, "logs")
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if inside or not root.is_local or not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    nearest_existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    is_writable = (
+        root.is_local and nearest_existing.is_dir() and os.access(nearest_existing, os.W_OK)
+    )
+    if in_a_source or not is_writable:
         folder = servers.state_folder() / "logs"
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^\w.-]", "_", name)[:60]
@@ -147,7 +161,7 @@ class _PlainFormatter(logging.Formatter):
         return "\n    ".join(map(printable, super().format(record).split("\n")))
 
 
-def _log_to(path: Path) -> None:
+def _log_to_file(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(origin)s: %(message)s"))
     logging.raiseExceptions = False  # on a full disk, the run's own error is the one to see

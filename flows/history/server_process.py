@@ -18,7 +18,7 @@ _SECONDS_TO_SHUT_DOWN = 1
 
 
 def main() -> None:
-    descriptor, lock_path, standing = sys.argv[1:]
+    descriptor, lock_path, persistent = sys.argv[1:]
     migrating = threading.Lock()
     servers: list[Any] = []
 
@@ -47,7 +47,7 @@ def main() -> None:
             gc.freeze()
             gc.enable()
 
-    app = create_app(ephemeral=standing == "0", final=True)
+    app = create_app(ephemeral=persistent == "0", final=True)
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_keep_alive=60)
     Server(config).run([socket.socket(fileno=int(descriptor))])
     os._exit(0)

@@ -1,4 +1,7 @@
-"""Prefect servers of our own, on loopback. Prefect is not imported, so both can start at once."""
+"""Starts Prefect servers on loopback.
+
+This module does not import Prefect, so a server can start while the command imports it.
+"""
 
 import fcntl
 import http.client
@@ -19,10 +22,11 @@ from ckptflow.storage.locks import lock_if_possible
 HOST = "127.0.0.1"
 UI_PORT = 4200
 _STARTUP_SECONDS = 180
-keeps_running = threading.Event()  # the server outlives this command, so a link to it is of use
+outlives_command = threading.Event()  # the server outlives this command, so a link to it is of use
 
 
 def state_folder() -> Path:
+    """Return the folder under PREFECT_HOME for ckptflow's locks, logs and password."""
     folder = (
         Path(user_place(os.environ.get("PREFECT_HOME") or "~/.prefect")).absolute() / "ckptflow"
     )
@@ -30,8 +34,11 @@ def state_folder() -> Path:
     return folder
 
 
-def standing_url() -> str | None:
-    """The API of a running ``ui`` or ``schedule``, which locks the file that names it."""
+def persistent_server_url() -> str | None:
+    """Return the API URL of a running ``ui`` or ``schedule``, or None.
+
+    Such a command holds a lock on the file that has its URL.
+    """
     with suppress(FileNotFoundError), (state_folder() / "standing-server").open() as file:
         try:
             lock_if_possible(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -48,10 +55,10 @@ def new_secret() -> str:
     return f"ckptflow:{secrets.token_urlsafe(24)}"
 
 
-def kept_secret(make: bool = False) -> str | None:
-    """The password of ``auth=true``."""
+def saved_secret(create: bool = False) -> str | None:
+    """Return the saved password of ``auth=true``. With ``create``, make one if there is none."""
     path = secret_file()
-    if make:
+    if create:
         with suppress(FileExistsError):
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with os.fdopen(descriptor, "w") as file:
@@ -64,12 +71,15 @@ def kept_secret(make: bool = False) -> str | None:
 
 
 class Server:
-    """With a port, a standing server and its UI; without, a temporary one for this command."""
+    """A Prefect server in a child process.
+
+    With a port it is persistent and serves the UI. Without one it is temporary, for this command.
+    """
 
     def __init__(self, port: int | None, secret: str | None) -> None:
         self.secret = secret
         self._log = state_folder() / ("server.log" if port else "temporary-server.log")
-        self._announcement: IO[str] | None = None
+        self._url_file: IO[str] | None = None
         try:
             # Bound here and handed over, so the address is known at once and cannot be taken.
             listener = socket.create_server((HOST, port or 0))
@@ -77,7 +87,7 @@ class Server:
             raise CkptflowError(
                 f"Cannot use port {port} ({os.strerror(error.errno or 0)}). Set port=N."
             ) from None
-        self._port, self._standing = listener.getsockname()[1], bool(port)
+        self._port, self._persistent = listener.getsockname()[1], bool(port)
         self.url = f"http://{HOST}:{self._port}/api"
         settings = {
             "PREFECT_API_URL": self.url,
@@ -93,11 +103,11 @@ class Server:
             settings |= dict.fromkeys(
                 ("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"), secret
             )
-        if self._standing:  # storing task runs one by one would double the server's work
+        if self._persistent:  # storing task runs one by one would double the server's work
             settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "100"
             settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"] = "1"
         program = Path(__file__).with_name("server_process.py")
-        arguments = [listener.fileno(), state_folder() / "startup.lock", int(self._standing)]
+        arguments = [listener.fileno(), state_folder() / "startup.lock", int(self._persistent)]
         with listener, self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", program, *map(str, arguments)],
@@ -113,36 +123,37 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._announcement:
-            self._announcement.close()
+        if self._url_file:
+            self._url_file.close()
         assert self._process.stdin
         self._process.stdin.close()
         self._process.wait()
 
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def failure(self) -> CkptflowError:
+    def failure_error(self) -> CkptflowError:
         return CkptflowError(f"The Prefect server stopped or did not start. See {self._log}.")
 
     def wait_until_up(self) -> None:
-        """The request waits in the socket's queue until the server takes it, or dies."""
+        """Wait for an answer. The request stays queued until the server takes it, or dies."""
         connection = http.client.HTTPConnection(HOST, self._port, timeout=_STARTUP_SECONDS)
         try:
             connection.request("GET", "/api/health")
             connection.getresponse()
         except (OSError, http.client.HTTPException):
-            raise self.failure() from None
+            raise self.failure_error() from None
         finally:
             connection.close()
-        if self._standing:
-            self._announce()
+        if self._persistent:
+            self._publish_url()
 
-    def _announce(self) -> None:
+    def _publish_url(self) -> None:
+        """Write the URL to a locked file, where other commands find it."""
         path = state_folder() / "standing-server"
-        unseen = path.with_suffix(f".{os.getpid()}")
-        self._announcement = unseen.open("w")
-        lock_if_possible(self._announcement.fileno())
-        self._announcement.write(self.url)
-        self._announcement.flush()
-        unseen.rename(path)
+        temporary_path = path.with_suffix(f".{os.getpid()}")
+        self._url_file = temporary_path.open("w")
+        lock_if_possible(self._url_file.fileno())
+        self._url_file.write(self.url)
+        self._url_file.flush()
+        temporary_path.rename(path)

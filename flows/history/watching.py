@@ -13,44 +13,48 @@ from prefect.runtime import flow_run
 
 from tasks import meter
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 
 
-class Watch:
+class RunWatcher:
+    """Polls the state of a flow run, and stops its tasks if the run was asked to stop."""
+
     def __init__(self) -> None:
-        self.asked = ""  # "cancelled", "paused" or "deleted"
+        self.stop_reason = ""  # "cancelled", "paused" or "deleted"
         self.state: State[Any] | None = None
 
-    def look(self, run_id: UUID) -> None:
-        with meter.if_recorded(), get_client(sync_client=True) as client:
+    def poll(self, run_id: UUID) -> None:
+        with meter.ignore_server_errors(), get_client(sync_client=True) as client:
             try:
                 self.state = state = client.read_flow_run(run_id).state
             except ObjectNotFound:
-                self.asked = "deleted"
+                self.stop_reason = "deleted"
             else:
                 if state and state.is_paused():
-                    self.asked = "paused"
+                    self.stop_reason = "paused"
                 elif state and (state.is_cancelling() or state.is_cancelled()):
-                    self.asked = "cancelled"
-        if self.asked:
+                    self.stop_reason = "cancelled"
+        if self.stop_reason:
             meter.stop.set()
 
 
 @contextmanager
-def watched() -> Iterator[Watch]:
-    """Tasks stop at their next block once the flow's run is asked to."""
-    watch, ended, run_id = Watch(), threading.Event(), UUID(str(flow_run.id))
+def watch_run() -> Iterator[RunWatcher]:
+    """Poll the current flow run on a thread. If it is stopped, tasks end at their next tick."""
+    watcher = RunWatcher()
+    ended = threading.Event()
+    run_id = UUID(str(flow_run.id))
 
-    def keep_looking() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+    def keep_polling() -> None:
+        while not ended.wait(_POLL_SECONDS):
             if meter.history_is_lost.is_set():
                 return
-            watch.look(run_id)
+            watcher.poll(run_id)
 
     threading.Thread(
-        target=contextvars.copy_context().run, args=[keep_looking], daemon=True
+        target=contextvars.copy_context().run, args=[keep_polling], daemon=True
     ).start()
     try:
-        yield watch
+        yield watcher
     finally:
         ended.set()

@@ -103,7 +103,7 @@ def test_code_and_subfolders_travel_through_megatron_and_the_rest_is_named(llama
     named = ["checkpoint-5/", "onnx/", "optimizer.pt", "runs/"]
     assert (there.manifest["left_behind"], back.manifest["left_behind"]) == (named, [])
     summary = words.summary(there.path, read_manifest(there.path), False)
-    assert ("Left behind", ", ".join(named)) in summary
+    assert ("Not copied", ", ".join(named)) in summary
     assert verify_folder(back.path)[1] == []
 
 
