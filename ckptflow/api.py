@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ckptflow import conversion
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.runner import Progress, Runner, Tick
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.diff import Diff, diff_models
@@ -104,7 +104,7 @@ class Verified(NamedTuple):
         return self.intact
 
     def __repr__(self) -> str:
-        return f"<Verified: {'intact' if self.intact else some(self.problems)}>"
+        return f"<Verified: {'intact' if self.intact else join_first_few(self.problems)}>"
 
 
 def _plain(place: Place) -> Path | str:

@@ -10,7 +10,7 @@ from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import printable, shell_word
-from ckptflow.base.threads import far_apart
+from ckptflow.base.threads import spread_apart
 from ckptflow.checks import loading, logits, published, read_back
 from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
@@ -196,7 +196,7 @@ class Conversion:
         if runner.across_hosts and self.folder.is_local:
             order = slabs.waves(plan.slabs)
         else:
-            order = [far_apart(list(range(len(jobs))), runner.workers)]
+            order = [spread_apart(list(range(len(jobs))), runner.workers)]
         receipts = runner.map("save", jobs, order)
         require_unchanged(plan.source.files)
         runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)

@@ -62,7 +62,7 @@ def write_sample(
     )
     conversion = Conversion(request, runner, model)
     with conversion.destination.locked():
-        earlier = published.require_only_ours(conversion.folder)
+        earlier = published.require_no_foreign_files(conversion.folder)
         if earlier and earlier.source.layout != "random" and not overwrite:
             raise CkptflowError(
                 f"{conversion.folder} holds a conversion. Set output.overwrite=true to replace it "

@@ -15,7 +15,7 @@ from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.manifest import Verification
 from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
-from ckptflow.output.slabs import Receipt, save, write_the_rest
+from ckptflow.output.slabs import Receipt, save, write_headers_and_small_files
 from ckptflow.source.hub import fetch
 from ckptflow.source.load import load, load_with_architecture
 from ckptflow.source.rename import permute_heads, rename
@@ -37,7 +37,7 @@ def stage(destination: Destination, plan: Plan) -> str:
 def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: Tick) -> None:
     """Check the source's CRCs, and write the headers, zip directories and small files."""
     check_crcs(model, receipts, tick)
-    write_the_rest(plan, receipts, Place(staging), tick)
+    write_headers_and_small_files(plan, receipts, Place(staging), tick)
 
 
 def verify(

@@ -50,7 +50,7 @@ def diff() -> int:
     arguments = command.parse(parser)
     paths = arguments.a, arguments.b
     limit = None if arguments.all else _MAX_LINES
-    a, b = (read_model(command.source_of(path, arguments, "diff")) for path in paths)
+    a, b = (read_model(command.parse_source(path, arguments, "diff")) for path in paths)
     size = sum(tensor.nbytes for model in (a, b) for tensor in model.tensors.values())
     with terminal.Progress("diff", size) as tick:
         result = diff_models(a, b, tick, arguments.tolerance)

@@ -133,7 +133,7 @@ def inspect() -> int:
     parser = command.parser("inspect", __doc__, "path")
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = command.parse(parser)
-    source = command.source_of(arguments.path, arguments, "inspect")
+    source = command.parse_source(arguments.path, arguments, "inspect")
     model = _read_source(source, with_weights=arguments.fingerprint)
     report = _build_report(model)
     if arguments.fingerprint:

@@ -8,12 +8,12 @@ The output is the folder itself unless output.path says otherwise. Any key of co
 
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.source import hub
 from ckptflow.storage import Place, existing_place, short_path
-from ckptflow.stores.runs import step_holding
+from ckptflow.stores.runs import find_step_of_weights
 from flows.cli import batches, command, config, results, terminal, typed_paths
 from flows.cli.job import as_a_name
 from flows.cli.results import Result
@@ -30,7 +30,7 @@ def _source_path(manifest: Manifest) -> str:
     source = manifest.source
     if source.hub:
         return source.hub
-    step = next((step_holding(Place(file)) for file in source.files), None)
+    step = next((find_step_of_weights(Place(file)) for file in source.files), None)
     if step and Place(source.path) in step.parents:
         return str(step)
     return str(source.path)
@@ -96,7 +96,7 @@ def replay() -> int:
     converting.convert_each([result])
     if result.outcome:
         differing = _find_differing_files(manifest, result.outcome.manifest)
-        verdict = f"other bytes in {some(differing)} than" if differing else "the same bytes as"
+        verdict = f"other bytes in {join_first_few(differing)} than" if differing else "the same bytes as"
         terminal.print_lines([("Replay", f"{verdict} {short_path(folder)} was written with")])
         terminal.answer(result.to_json() | {"differing_files": differing})
     return results.print_final_report([result], several=False)

@@ -128,7 +128,7 @@ class PrefectRunner(Runner):
                 text: Any = future.result()
                 result = call.result(text)
                 cached = future.state.name == "Cached"
-                is_still_valid = jobs[number].still_holds
+                is_still_valid = jobs[number].is_still_valid
                 if cached and is_still_valid and not is_still_valid(result):
                     stale.append(number)
                 else:

@@ -22,7 +22,7 @@ from ckptflow.adapters.module_groups import (
 from ckptflow.adapters.patterns import Patterns
 from ckptflow.adapters.settings import AdapterSettings
 from ckptflow.adapters.targets import Targets, find_tied_key, list_suffixes
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.model.config import format_setting
 
 _STACK = re.compile(r"(.*\.experts)\.(?:(gate_up_proj|down_proj)|0\.(\w+)\.weight)")
@@ -75,7 +75,7 @@ class Coverage:
         self._require_token_rows(is_tied)
         if self._adapter.lacking:
             raise CkptflowError(
-                f"The adapter lacks the trained tensors of {some(self._adapter.lacking)}, whose "
+                f"The adapter lacks the trained tensors of {join_first_few(self._adapter.lacking)}, whose "
                 "frozen weights it has under peft's names. Save the adapter again."
             )
         if not self._targets.are_configured and not self._adapter.includes_base:
@@ -231,14 +231,14 @@ class Coverage:
         refused = [key for key in missing if present is None or groups[key] in present]
         if refused:
             raise CkptflowError(
-                f"The adapter has no tensors for {some(refused)}, which {self._where} selects with "
+                f"The adapter has no tensors for {join_first_few(refused)}, which {self._where} selects with "
                 f"{format_setting(setting, getattr(self._settings, setting))}. Save the adapter "
                 f"again or, if that was not trained, correct {setting}."
             )
         if missing:
             self._notes.append(
-                f"{setting} also selects {some(missing, 2)}, but the adapter has no such tensors "
-                f"in the {some(sorted(set(groups.values())))} at all. They stay as in the base."
+                f"{setting} also selects {join_first_few(missing, 2)}, but the adapter has no such tensors "
+                f"in the {join_first_few(sorted(set(groups.values())))} at all. They stay as in the base."
             )
 
     def _list_loaded(self) -> Iterator[tuple[str, list[str]]]:

@@ -154,7 +154,7 @@ class Merger:
 
         peft goes by the layer's class, whatever fan_in_fan_out says.
         """
-        if known_family(self._model_type):
+        if find_family(self._model_type):
             return self._model_type == "gpt2" and ".c_" in module
         is_conv1d = module.rpartition(".")[2] in _CONV1D_NAMES
         if len(set(weight.shape)) > 1:

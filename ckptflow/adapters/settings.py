@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ckptflow.adapters.patterns import Patterns
-from ckptflow.base.errors import CkptflowError, some
-from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG, places_of_settings
+from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.layouts.hf.adapter import ADAPTER_CONFIG, list_adapter_configs
 from ckptflow.model.config import format_setting, is_enabled
 from ckptflow.model.settings import Positive, Size
 from ckptflow.storage import Place
@@ -93,9 +93,9 @@ class Scales:
         return default
 
 
-def file_near(root: Place, weights: Place) -> Place:
+def find_adapter_config(root: Place, weights: Place) -> Place:
     """Return the path of the adapter's config, which must exist."""
-    for path in places_of_settings(root, weights):
+    for path in list_adapter_configs(root, weights):
         if path.is_file():
             return path
     raise CkptflowError(
@@ -121,7 +121,7 @@ def read_settings(path: Place) -> AdapterSettings:
     elif config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE:
         refused = ["init_lora_weights"]
     if refused:
-        listed = some(format_setting(key, config[key]) for key in refused)
+        listed = join_first_few(format_setting(key, config[key]) for key in refused)
         raise CkptflowError(
             f"{path} has {listed}, with which the model is not its base plus the adapter's "
             "product. Merge it with peft."

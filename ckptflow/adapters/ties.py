@@ -32,8 +32,8 @@ def _is_tied(config: dict[str, Any], stores_head: bool) -> bool | None:
             return bool(section[_TIE_KEY])
     if not stores_head:
         return True
-    family = known_family(config.get("model_type"))
-    return bool(family.defaults.get(_TIE_KEY)) if family else None
+    family = find_family(config.get("model_type"))
+    return bool(family.config_defaults.get(_TIE_KEY)) if family else None
 
 
 def _share_a_factor(embedding_update: Tensors, head_update: Tensors) -> bool:

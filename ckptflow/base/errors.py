@@ -62,7 +62,7 @@ def bullets(lines: Iterable[str], most: int = 8) -> str:
     return "".join(BULLET + line.replace("\n", "\\n") for line in items)
 
 
-def some(names: Iterable[str], most: int = 4) -> str:
+def join_first_few(names: Iterable[str], most: int = 4) -> str:
     """Join the first few names with commas, and say how many more there are."""
     items = list(names)
     shown = ", ".join(items[:most])

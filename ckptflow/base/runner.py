@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
-from ckptflow.base.threads import cores, on_threads
+from ckptflow.base.threads import cores, map_on_threads
 
 A = TypeVarTuple("A")
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class WorkItem(NamedTuple):
     arguments: tuple[Any, ...]  # all but the last, which is a tick
     nbytes: int
     read: Any = None  # the stamps of the files that it reads; a result is stale once they change
-    still_holds: Callable[[Any], bool] | None = None  # whether an earlier run's result is valid
+    is_still_valid: Callable[[Any], bool] | None = None  # whether an earlier run's result is valid
 
 
 class Runner:
@@ -50,7 +50,7 @@ class Runner:
         results: dict[int, Any] = {}
         with self.progress(label, sum(job.nbytes for job in jobs)) as tick:
             for wave in waves or [list(range(len(jobs)))]:
-                wave_results = on_threads(
+                wave_results = map_on_threads(
                     lambda index: jobs[index].step(*jobs[index].arguments, tick), wave, self.workers
                 )
                 results |= dict(zip(wave, wave_results, strict=True))

@@ -19,7 +19,7 @@ def cores() -> int:
     return min(usable or 1, _MAX_THREADS)
 
 
-def even_runs(items: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
+def split_into_batches(items: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
     """Split the items, in order, into batches of similar size, of about ``batch_bytes`` each.
 
     If one batch is not enough, the number of batches is rounded up to an even number.
@@ -38,7 +38,7 @@ def even_runs(items: list[T], size_of: Callable[[T], int], batch_bytes: int) -> 
     return list(batches.values())
 
 
-def dealt(items: list[T], size_of: Callable[[T], int], group_count: int) -> list[list[T]]:
+def balance_groups(items: list[T], size_of: Callable[[T], int], group_count: int) -> list[list[T]]:
     """Divide the items into at most ``group_count`` groups of similar total size.
 
     The largest remaining item always goes to the smallest group.
@@ -52,7 +52,7 @@ def dealt(items: list[T], size_of: Callable[[T], int], group_count: int) -> list
     return [group for group in groups if group]
 
 
-def far_apart(items: list[T], workers: int) -> list[T]:
+def spread_apart(items: list[T], workers: int) -> list[T]:
     """Reorder the items so that those that run together come from distant parts of the list.
 
     Neighbouring slabs often share a file, and the kernel lets one thread at a time write to it.
@@ -61,7 +61,7 @@ def far_apart(items: list[T], workers: int) -> list[T]:
     return [item for start in range(stride) for item in items[start::stride]]
 
 
-def on_threads(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
+def map_on_threads(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
     """Map the function over the items on a thread pool. ``workers=0`` uses all cores."""
     if workers == 1:
         return list(map(function, items))

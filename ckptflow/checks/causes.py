@@ -4,7 +4,7 @@ from collections import Counter
 
 import xxhash
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.checks.fingerprint import digest_all
 from ckptflow.model.architecture import Architecture, name_pattern
 from ckptflow.tensors.digest import Digests
@@ -123,7 +123,7 @@ def _diagnose_row_order(
             continue
     if reordered:
         causes.append(
-            f"rows are in another order, as when heads or ranks are swapped: {some(reordered)}"
+            f"rows are in another order, as when heads or ranks are swapped: {join_first_few(reordered)}"
         )
     return list(dict.fromkeys(causes))
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.checks import causes, offsets
 from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
@@ -92,7 +92,7 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
     notes += _align_shifted_norms(first, second)
     digests = digest_all((tensors[name] for name in in_both for tensors in (first, second)), tick)
     unequal = [name for name in in_both if digests[first[name]] != digests[second[name]]]
-    differences = on_threads(
+    differences = map_on_threads(
         lambda name: _compare_tensors(name, first[name], second[name], tick), unequal
     )
     differences += [TensorDifference(name, "only in A") for name in first if name not in second]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from ckptflow.base.runner import Tick, no_tick
-from ckptflow.base.threads import even_runs, on_threads
+from ckptflow.base.threads import split_into_batches, map_on_threads
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import SLAB_BYTES
 from ckptflow.source.rename import permute_heads
@@ -37,7 +37,7 @@ def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[lis
 
     Equal recipes give equal bytes, so duplicates are dropped and each is read once.
     """
-    return even_runs(
+    return split_into_batches(
         list(dict.fromkeys(tensors)), lambda tensor: tensor.nbytes + _OVERHEAD_PER_TENSOR, size
     )
 
@@ -49,7 +49,7 @@ def matched(groups: list[list[Tensor]], results: list[list[str]]) -> Digests:
 
 def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
     groups = digest_groups(tensors, SLAB_BYTES // 4)
-    return matched(groups, on_threads(partial(digest, tick=tick), groups))
+    return matched(groups, map_on_threads(partial(digest, tick=tick), groups))
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:

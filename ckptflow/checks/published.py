@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.runner import Tick, no_tick
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.checks import exact
 from ckptflow.checks.fingerprint import canonical, combine, digest_all, fingerprint
 from ckptflow.compat import outputs as earlier_outputs
@@ -48,7 +48,7 @@ def audit_files(
         fresh = checksum(folder / name, tick)
         return fresh if fresh.sha256 == recorded.sha256 else None
 
-    records = dict(zip(ours, on_threads(record_if_intact, ours), strict=True))
+    records = dict(zip(ours, map_on_threads(record_if_intact, ours), strict=True))
     return FileAudit(
         intact={name: record for name, record in records.items() if record},
         missing=[name for name in manifest.files if name not in records],
@@ -83,7 +83,7 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     return manifest, problems
 
 
-def require_only_ours(folder: Place) -> Manifest | None:
+def require_no_foreign_files(folder: Place) -> Manifest | None:
     """Refuse a folder with files that ckptflow did not write. Return its manifest, if any."""
     names = folder.listing()
     manifest = read_manifest(folder) if MANIFEST in names else None
@@ -95,7 +95,7 @@ def require_only_ours(folder: Place) -> Manifest | None:
         }
     if foreign := [name for name in names if name not in listed]:
         raise CkptflowError(
-            f"{folder} holds files that ckptflow did not write ({some(foreign)}), so it is never "
+            f"{folder} holds files that ckptflow did not write ({join_first_few(foreign)}), so it is never "
             "replaced. Choose another output.path."
         )
     return manifest
@@ -106,7 +106,7 @@ def require_replaceable(folder: Place, new: dict[str, FileRecord], overwrite: bo
 
     This is checked again just before publishing, since a long run gives others time to write there.
     """
-    if require_only_ours(folder) is None and not overwrite:
+    if require_no_foreign_files(folder) is None and not overwrite:
         # With no manifest to say what it was, only identical files may replace it.
         differing = [
             name
@@ -119,12 +119,12 @@ def require_replaceable(folder: Place, new: dict[str, FileRecord], overwrite: bo
 
 def _different_conversion_error(folder: Place, differences: list[str]) -> CkptflowError:
     return CkptflowError(
-        f"{folder} holds a different conversion (it differs in {some(differences)}). "
+        f"{folder} holds a different conversion (it differs in {join_first_few(differences)}). "
         "Set output.overwrite=true to replace it, or choose another output.path."
     )
 
 
-def same_conversion_in(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
+def find_matching_manifest(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
     """Return the folder's manifest if it has the same settings, or None if it must be written.
 
     This reads no weights. It refuses a folder that holds anything else and may not be replaced.
@@ -136,7 +136,7 @@ def same_conversion_in(folder: Place, outline: Outline, overwrite: bool) -> Mani
         differences, improvements = earlier_outputs.compare(folder, manifest, outline)
         if not differences and not (improvements and overwrite):
             return manifest
-    require_only_ours(folder)
+    require_no_foreign_files(folder)
     if differences and not overwrite:
         raise _different_conversion_error(folder, differences)
     return None
@@ -149,7 +149,7 @@ def up_to_date(
 
     Return None if the output must be written.
     """
-    manifest = same_conversion_in(folder, outline, overwrite)
+    manifest = find_matching_manifest(folder, outline, overwrite)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.
@@ -163,12 +163,12 @@ def up_to_date(
             manifest.source, path=model.description.path, files=model.description.files
         )
         return replace(manifest, source=source, files=audit.intact)
-    require_only_ours(folder)
+    require_no_foreign_files(folder)
     if not overwrite and not audit:
         raise _different_conversion_error(folder, ["the source's weights"])
     if not overwrite and audit and audit.changed:
         raise CkptflowError(
-            f"In {folder}, {some(audit.changed)} changed after it was written. "
+            f"In {folder}, {join_first_few(audit.changed)} changed after it was written. "
             "Set output.overwrite=true to convert it again."
         )
     return None

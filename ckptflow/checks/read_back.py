@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec import Struct
 
 from ckptflow.base.runner import Tick
-from ckptflow.base.threads import dealt, even_runs
+from ckptflow.base.threads import balance_groups, split_into_batches
 from ckptflow.checks.fingerprint import digest, digest_groups, matched
 from ckptflow.output.manifest import FileRecord
 from ckptflow.storage import Place
@@ -60,9 +60,9 @@ def shares(
             split_over_files |= any(leaf.path != leaves[0].path for leaf in leaves)
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
     if split_over_files and parallel_jobs:  # then all files must be hashed at the same time
-        name_groups = dealt(largest_first, sizes.__getitem__, parallel_jobs)
+        name_groups = balance_groups(largest_first, sizes.__getitem__, parallel_jobs)
     else:
-        name_groups = even_runs(largest_first, sizes.__getitem__, bytes_per_job)
+        name_groups = split_into_batches(largest_first, sizes.__getitem__, bytes_per_job)
     file_groups = [
         FileGroup({name: sizes[name] for name in group}, [], []) for group in name_groups
     ]

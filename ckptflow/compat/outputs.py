@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import some
+from ckptflow.base.errors import join_first_few
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts import LAYOUTS, gguf, hf
 from ckptflow.layouts.base import TOKEN_IDS
@@ -47,14 +47,14 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
         lacks.append(f"the context length of {length:,} that transformers gives the source")
         then = replace(then, architecture=then.architecture | {"context_length": length})
     if added := _added_files(now, then, outline, manifest.revision):
-        lacks.append(some(added))
+        lacks.append(join_first_few(added))
         then = replace(then, extra_files=now.extra_files)
     keys = _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config)
     if keys:
         then = replace(then, carried=now.carried)
     lost = _keys_lost_from_config(folder, outline)
     if keys or lost:
-        lacks.append(f"the right {some(keys + lost)} in its config")
+        lacks.append(f"the right {join_first_few(keys + lost)} in its config")
     if then.layout == gguf.Gguf.name and not now.unlike(then):
         lacks += gguf.list_outdated_keys(folder, outline.output)
     # With that key wrong, transformers builds another model.
@@ -134,7 +134,7 @@ def _in_the_layout(outline: Outline) -> list[str]:
         if outline.dtype.endswith("16") and any(map(arch.keeps_float32, arch.tensors)):
             lacks.append("float32 in the routers and delta nets that had it")
         if dropped:
-            lacks.append(f"{some(dropped)}, which transformers may not tie to another tensor")
+            lacks.append(f"{join_first_few(dropped)}, which transformers may not tie to another tensor")
     return lacks
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, gguf, mindspore, safetensors, torch_file
-from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, refuse_wrapping
+from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, reject_other_formats
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
 
@@ -33,7 +33,7 @@ def container_of(path: Place) -> str:
     head = reject_placeholder(path)
     if head[4:9] == SAFETENSORS_MARK:
         return "safetensors"
-    refuse_wrapping(path, head)
+    reject_other_formats(path, head)
     if head.startswith((b"PK", b"\x80")):
         return "torch"
     if path.suffix == ".safetensors":

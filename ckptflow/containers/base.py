@@ -101,7 +101,7 @@ def damaged(path: Place | str, kind: str, finding: str) -> CkptflowError:
     )
 
 
-def refuse_wrapping(path: Place, head: bytes) -> None:
+def reject_other_formats(path: Place, head: bytes) -> None:
     """Refuse a weight file whose first bytes show it to be something else."""
     if path.suffix == ".gguf" and head.startswith(b"GGUF"):
         return

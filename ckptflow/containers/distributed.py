@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import alike_chunks, pickling, safetensors_chunks, torch_file
 from ckptflow.containers.base import (
     FileSpec,
@@ -177,7 +177,7 @@ class Index:
             ]
             return self._read_entries(name, addresses)
 
-        map_files = partial(on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
+        map_files = partial(map_on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
         with damage_reported(self._path, "checkpoint index"):
             for listed, opened in zip(by_file.values(), map_files(open_file, by_file), strict=True):
                 for (key, corner, _), chunk in zip(listed, opened, strict=True):

@@ -10,7 +10,7 @@ from ckptflow.storage.files import reject_placeholder
 _BPE = 2
 
 
-def is_one(path: Place) -> bool:
+def is_sentencepiece(path: Place) -> bool:
     """Return whether this is a SentencePiece model. Llama 3's tokenizer.model is tiktoken's."""
     return reject_placeholder(path).startswith(b"\x0a")
 

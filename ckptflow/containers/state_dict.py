@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import read_tree
 from ckptflow.containers.unpickling import StandIn
 from ckptflow.storage import Place
@@ -79,7 +79,7 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
             break
         others = [key for key in entries if key != model_key and isinstance(key, str)]
         if others:
-            notes.append(f"Took the weights under '{model_key}', and skipped {some(others)}.")
+            notes.append(f"Took the weights under '{model_key}', and skipped {join_first_few(others)}.")
             notes += skipped_tensors_note({key: entries[key] for key in others})
         tree = entries[model_key]
     tensors = flatten(tree, path)
@@ -98,7 +98,7 @@ def skipped_tensors_note(entries: dict[Any, Any]) -> list[str]:
 def skipped_names_note(entries: Iterable[str]) -> list[str]:
     """Return a note that names these skipped entries, except for training state."""
     names = [name for name in entries if not _TRAINING_STATE.search(name)]
-    return [f"{SKIPPED_TENSORS}{some(names)} in the checkpoint."] if names else []
+    return [f"{SKIPPED_TENSORS}{join_first_few(names)} in the checkpoint."] if names else []
 
 
 def _holds_tensors(tree: Any) -> bool:
@@ -113,7 +113,7 @@ def _holds_tensors(tree: Any) -> bool:
     return False
 
 
-def unwrapped(
+def strip_wrappers(
     tensors: dict[str, Stored] | dict[str, Tensor], where: Place, known_names: bool = True
 ) -> dict[str, Tensor]:
     """Remove what DDP, torch.compile, FSDP and activation checkpointing add to the keys.

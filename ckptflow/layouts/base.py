@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers.base import FileSpec, Item
 from ckptflow.layouts.checkpoint import (
     Description,
@@ -233,7 +233,7 @@ def numbered(folder: Place, name: str) -> list[Place]:
 def require_files(folder: Place, paths: Iterable[Place]) -> None:
     if missing := [str(p.relative_to(folder)) for p in paths if not p.exists()]:
         raise CkptflowError(
-            f"{folder} is incomplete: {some(missing)} is missing. Download or copy it again."
+            f"{folder} is incomplete: {join_first_few(missing)} is missing. Download or copy it again."
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten
 from ckptflow.containers.unpickling import unpickle
@@ -98,7 +98,7 @@ class CodeGeeXLayout(Layout):
             measured=measure(TABLE, CodeGeeX, ranks[0], len(files)),
             options=Options(tp=len(files)),
             extras=pickling.dumps(plain),
-            notes=[f"Skipped {some(dropped)}: not plain values."] if dropped else [],
+            notes=[f"Skipped {join_first_few(dropped)}: not plain values."] if dropped else [],
         )
 
     def optional_settings(self, options: Options) -> frozenset[str]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.mlp import GatedMlp
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import (
     Items,
@@ -165,7 +165,7 @@ class Meta(Layout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
-        ranks = [unwrapped(read_state_dict(path, notes), path) for path in files]
+        ranks = [strip_wrappers(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
         options = _options(ranks[0], files)
         measured = measure(self.table(None, options), Decoder, ranks[0], len(files))

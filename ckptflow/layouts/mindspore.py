@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from ckptflow.base.errors import CkptflowError
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.mlp import GatedMlp
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.families import Decoder
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import (
@@ -83,7 +83,7 @@ class MindSpore(Layout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
-        tensors = unwrapped(read_state_dict(files[0], notes), files[0])
+        tensors = strip_wrappers(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
         if state := [key for key in tensors if not key.startswith(("model.", "lm_head."))]:
             notes.append(f"Passed over {len(state)} entries of training state, such as {state[0]}.")

@@ -3,7 +3,7 @@
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.experts import Experts
 from ckptflow.blocks.mlp import GatedMlp
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import Decoder
 from ckptflow.layouts import meta
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
@@ -56,7 +56,7 @@ class Mistral(Layout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
-        tensors = unwrapped(shards.read(files, root / INDEX, notes), files[0])
+        tensors = strip_wrappers(shards.read(files, root / INDEX, notes), files[0])
         # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.
         params = meta.read_params(root)
         moe = get_typed(params, "moe", dict, root / meta.PARAMS)

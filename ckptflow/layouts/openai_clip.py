@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.families.clip import SIMILARITY, VISION, Clip
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
@@ -111,7 +111,7 @@ class OpenAIClip(Layout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
-        saved = unwrapped(read_state_dict(files[0], notes), files[0])
+        saved = strip_wrappers(read_state_dict(files[0], notes), files[0])
         prefix = "visual." if "class_embedding" in saved else ""
         tensors = {
             prefix + key.removeprefix("text."): tensor

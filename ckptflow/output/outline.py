@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, bullets, some
+from ckptflow.base.errors import CkptflowError, bullets, join_first_few
 from ckptflow.blocks.latent_attention import LatentAttention
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.decoder import MTP
@@ -33,7 +33,7 @@ def describe_output(source: Description, target: Target) -> Description:
     """The target's architecture and options, or the reason that this model cannot go there."""
     source, layout = changes.changed(source, target.options), LAYOUTS[target.layout]
     if source.unaccounted:
-        read = some((Place(path).name for path in source.files), 2)
+        read = join_first_few((Place(path).name for path in source.files), 2)
         raise CkptflowError(
             f"Besides {read}, {source.path} has tensors that may be a part of the trained model. "
             "Name the files to leave out in source.ignore=[...]."
@@ -59,7 +59,7 @@ def describe_output(source: Description, target: Target) -> Description:
         unknown = [setting for setting in unknown if not setting.kept_in_hf]
     notes = list(source.notes)
     if others := [setting.text for setting in unknown if not setting.may_change_outputs]:
-        notes.append(f"Skipped settings that ckptflow does not know: {some(others, 6)}.")
+        notes.append(f"Skipped settings that ckptflow does not know: {join_first_few(others, 6)}.")
     return replace(
         source,
         layout=layout.name,
@@ -133,11 +133,11 @@ def _refusal(description: Description, layout: Layout) -> str | None:
         names = dict.fromkeys(
             name.format(expert="N") for each in unplaced.values() for name in each
         )
-        return f"that layout has no place for {some(names)}"
+        return f"that layout has no place for {join_first_few(names)}"
     if isinstance(arch, Decoder) and layout.layer_blocks is not None:
         classes = {type(block) for layer in arch.components[TEXT].layers for block in layer}
         if unknown := sorted(each.__name__ for each in classes.difference(layout.layer_blocks)):
-            return f"that layout's loader does not have {some(unknown)}"
+            return f"that layout's loader does not have {join_first_few(unknown)}"
     if unsupported_values := [
         *layout.unsupported_values(arch),
         *arch.settings_beyond(layout.allowed_settings),

@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 from ckptflow import containers
 from ckptflow.base.errors import TransientError
 from ckptflow.base.runner import Tick
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.containers.base import Crc, Frame, length_of
 from ckptflow.output.plan import Plan, Write, writes_of
 from ckptflow.storage import Place
@@ -309,7 +309,7 @@ def complete(
             tick(0)
         upload.complete(etags[file][number] for number in numbers)
 
-    on_threads(complete_file, frames, 2 * _MAX_IN_FLIGHT)
+    map_on_threads(complete_file, frames, 2 * _MAX_IN_FLIGHT)
     Place(folder).storage.forget()
 
 

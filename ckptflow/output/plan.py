@@ -10,7 +10,7 @@ from msgspec.structs import force_setattr, replace
 
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError, bullets
-from ckptflow.base.threads import even_runs
+from ckptflow.base.threads import split_into_batches
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
@@ -101,7 +101,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
-        slabs=even_runs(copies.all(permute_heads(model, "halves").tensors), _cost, slab_size),
+        slabs=split_into_batches(copies.all(permute_heads(model, "halves").tensors), _cost, slab_size),
         left_out=[
             *dict.fromkeys(name_pattern(n) for n in model.tensors if n not in tensors),
             *output.skipped,

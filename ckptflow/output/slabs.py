@@ -139,7 +139,7 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
     grids = parts.plan_grids(plan) if in_a_bucket else [None] * len(plan.slabs)
     uploaded = parts.UploadedParts(folder) if in_a_bucket else None
 
-    def still_holds(slab: Slab, receipt: Receipt) -> bool:
+    def is_still_valid(slab: Slab, receipt: Receipt) -> bool:
         if uploaded:
             return uploaded.still_has({write.file for write in writes_of(slab)}, receipt.sent)
         return _disk_matches_receipt(slab, folder, tick, receipt)
@@ -149,7 +149,7 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
             step,
             (slab, folder, grid),
             nbytes=sum(write.length for write in writes_of(slab)),
-            still_holds=partial(still_holds, slab),
+            is_still_valid=partial(is_still_valid, slab),
         )
         for slab, grid in zip(plan.slabs, grids, strict=True)
     ]
@@ -192,7 +192,7 @@ def waves(slabs: list[Slab]) -> list[list[int]]:
     return [indices for indices, _ in groups]
 
 
-def write_the_rest(plan: Plan, receipts: list[Receipt], folder: Place, tick: Tick) -> None:
+def write_headers_and_small_files(plan: Plan, receipts: list[Receipt], folder: Place, tick: Tick) -> None:
     """Write headers, zip directories and small files. What is already right is left untouched."""
     crcs = {file.name: array("L", [0] * len(file.items)) for file in plan.weights}
     for slab, receipt in zip(plan.slabs, receipts, strict=True):

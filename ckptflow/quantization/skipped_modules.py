@@ -18,7 +18,7 @@ from ckptflow.adapters.module_groups import (
     get_text_config,
 )
 from ckptflow.adapters.patterns import Patterns
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.model.config import config_value
 
 Config = dict[str, Any]
@@ -123,7 +123,7 @@ class CompressedLists:
         ]
         if mismatched and not self._ignored.other_classes:
             finding = (
-                f"{some(mismatched)} is not quantised, but targets selects it and ignore does not"
+                f"{join_first_few(mismatched)} is not quantised, but targets selects it and ignore does not"
             )
             raise _build_error(self._where, finding, "ignore")
 
@@ -140,7 +140,7 @@ def check_skipped_modules(
         all_entries += entries
         if entries and (mismatched := [key for key in decoded if skipped.selects(key)]):
             raise _build_error(
-                where, f"{some(mismatched)} is quantised, but {name} selects it", name
+                where, f"{join_first_few(mismatched)} is quantised, but {name} selects it", name
             )
     # Publishers leave whole kinds of layers unquantised and unlisted, but not single ones.
     kinds = {_NUMBER.sub(".", key) for key in decoded}
@@ -155,7 +155,7 @@ def check_skipped_modules(
     ]
     if mismatched:
         finding = (
-            f"{some(mismatched)} is not quantised, unlike its counterparts, and "
+            f"{join_first_few(mismatched)} is not quantised, unlike its counterparts, and "
             "modules_to_not_convert does not select it"
         )
         raise _build_error(where, finding, "modules_to_not_convert")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ckptflow.base.errors import some
+from ckptflow.base.errors import join_first_few
 from ckptflow.base.units import count, show_size
 from ckptflow.checks import offsets
 from ckptflow.layouts import LAYOUTS
@@ -51,7 +51,7 @@ def _verdict_caveats(manifest: Manifest) -> list[str]:
     if manifest.completeness_unchecked and not manifest.verification.loaded_as:
         caveats.append(f"completeness not checked ({manifest.completeness_unchecked})")
     if manifest.not_read:
-        caveats.append(f"not read: {some(manifest.not_read)}")
+        caveats.append(f"not read: {join_first_few(manifest.not_read)}")
     return caveats
 
 
@@ -100,7 +100,7 @@ def remarks(
 
 def name_list(label: str, names: list[str]) -> Lines:
     """Return one line with the first few names, or no line if there are none."""
-    return [(label, some(names, 12))] if names else []
+    return [(label, join_first_few(names, 12))] if names else []
 
 
 def _config_lines(changes: list[str]) -> Lines:

@@ -29,12 +29,12 @@ def config_beside_tokenizer(surroundings: Surroundings) -> Config:
     return optional_json(Place(surroundings.tokenizer, CONFIG)) or {}
 
 
-def gather(
+def gather_attachments(
     arch: Any, own_config: Config, base: Base, surroundings: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
     """Return the files and the Hugging Face config to copy to the output, and warnings on them."""
     files = {
-        name: extra_files.described(name, Place(path))
+        name: extra_files.hash_extra_file(name, Place(path))
         for name, path in surroundings.extra_files.items()
     }
     for name, file in files.items():

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import UnsupportedError, some
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.base.errors import UnsupportedError, join_first_few
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.layouts.hf.shape_settings import shape_settings
@@ -34,8 +34,8 @@ def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = _described(checkpoint, completeness_unchecked="it has a vision encoder")
     if not extra:
         return checkpoint
-    assumption = {"extra_tensors": f"that the model does not use {some(extra, 2)}"}
-    warning = f"Its config has no place for {some(extra)}. They are copied as they are."
+    assumption = {"extra_tensors": f"that the model does not use {join_first_few(extra, 2)}"}
+    warning = f"Its config has no place for {join_first_few(extra)}. They are copied as they are."
     return _described(
         checkpoint,
         assumptions_by_setting=description.assumptions_by_setting | assumption,
@@ -52,7 +52,7 @@ def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
     # An output of ours stores a shared tensor once, and records its other names.
     ties = checkpoint.description.arch.ties()
     shared = {alias: stored[name] for alias, name in ties.items() if name in stored}
-    parsed = reader(config, unwrapped(shared | stored, Place(path)), {})
+    parsed = reader(config, strip_wrappers(shared | stored, Place(path)), {})
     vision_encoder = skip.remove_components(parsed, (), path).vision_encoder
     arch = resolve_settings(parsed, Statements({}, {}, {}, ""), path).arch
     return Checkpoint(Description(path=path, layout="hf", arch=arch), parsed.stored, vision_encoder)

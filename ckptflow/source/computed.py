@@ -9,7 +9,7 @@ from ckptflow.adapters import settings as adapter_settings
 from ckptflow.adapters.keys import Tensors
 from ckptflow.adapters.merge import adapt
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Computations
 from ckptflow.layouts.hf.adapter import LoraAdapter
@@ -34,7 +34,7 @@ def needs_base_weights(source: Source) -> bool:
 
 def _parse_adapter(saved: Tensors, located: SourceFiles) -> adapter_keys.Adapter:
     return adapter_keys.parse_adapter(
-        unwrapped(saved, Place(located.root), known_names=False), located.path
+        strip_wrappers(saved, Place(located.root), known_names=False), located.path
     )
 
 
@@ -52,7 +52,7 @@ class WeightRewriter:
         root, in_its_folder = Place(located.root), located.layout == LoraAdapter.name
         if not in_its_folder and not adapter_keys.is_adapter(saved):
             return self._decoded(saved, config, root)
-        path = adapter_settings.file_near(root, Place(next(iter(located.weights))))
+        path = adapter_settings.find_adapter_config(root, Place(next(iter(located.weights))))
         settings = adapter_settings.read_settings(path)
         self.files |= stamps([path])
         adapter = _parse_adapter(saved, located)
@@ -76,7 +76,7 @@ class WeightRewriter:
                 "Convert that to target=hf, and set source.base to the result."
             )
         self.files |= base.weights
-        saved = unwrapped(layout.saved_tensors(files, root, self.notes), root, known_names=False)
+        saved = strip_wrappers(layout.saved_tensors(files, root, self.notes), root, known_names=False)
         if adapter_keys.is_adapter(saved):
             raise CkptflowError(f"{base.path} holds an adapter itself. Convert it first.")
         return *self._decoded(saved, hf.read_config(root), root), self._source.base_hub or base.path

@@ -143,7 +143,7 @@ def _with_attachments(
     arch, around, sidecar = description.arch, located.surroundings, sidecar_of(located)
     is_hf = LAYOUTS[located.layout].group == "hf"
     own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
-    carried, warnings = attachments.gather(arch, own_config, base, around, tokenizer)
+    carried, warnings = attachments.gather_attachments(arch, own_config, base, around, tokenizer)
     config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
     if base.name and config_is_the_bases:
         carried, id_warnings = prefer_trained_ids(carried, arch, around, tokenizer)
@@ -224,7 +224,7 @@ def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: 
 
 def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
     resolved = resolve.resolve_settings(parsed, said, located.path)
-    step = runs.step_holding(Place(next(iter(located.weights))))
+    step = runs.find_step_of_weights(Place(next(iter(located.weights))))
     doubts = (
         parsed.doubtful_settings
         if said.override.keys().isdisjoint(parsed.doubtful_settings)
@@ -301,7 +301,7 @@ def _vocabulary(
         )
         if _fits(size.tokens, padded)
     ]
-    return vocabulary.true_vocabulary(padded, sizes, located.path) if sizes else None
+    return vocabulary.find_unpadded_vocabulary(padded, sizes, located.path) if sizes else None
 
 
 def _fits(size: object, padded: PaddedVocabulary) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.units import show_size
 from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.shards import weight_map
@@ -138,7 +138,7 @@ def _cached(repo: str, revision: str | None, layout: str | None, address: str) -
             lacking = ["the weights"]
     if lacking:
         raise CkptflowError(
-            f"{address} is not available offline: the cache lacks {some(lacking)}. Unset "
+            f"{address} is not available offline: the cache lacks {join_first_few(lacking)}. Unset "
             "HF_HUB_OFFLINE, and run this once to download the rest."
         )
     return snapshot

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, is_retryable, some
+from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, is_retryable, join_first_few
 from ckptflow.compat.first_release import was_unsupported_in_0_1
 from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS, hf
@@ -86,7 +86,7 @@ def _load_checked(located: SourceFiles, source: Source) -> Checkpoint:
     if isinstance(checkpoint.description.arch, Unsupported):
         return check_completeness(checkpoint)
     if keeps_keys and as_saved and (extra := extra_keys(checkpoint)):
-        why = f"its config has no place for {some(extra)}"
+        why = f"its config has no place for {join_first_few(extra)}"
         return _load_with_source_keys(located, source, why, [])
     if not source.resharding or LAYOUTS[located.layout].group != "hf":
         return checkpoint

@@ -7,26 +7,26 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, some
-from ckptflow.base.threads import on_threads
+from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import WEIGHT_SUFFIXES, distributed
-from ckptflow.containers.base import refuse_wrapping
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.base import reject_other_formats
+from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.layouts.hf.adapter import LoraAdapter, named_base, places_of_settings
+from ckptflow.layouts.hf.adapter import LoraAdapter, named_base, list_adapter_configs
 from ckptflow.layouts.hf.sharded import Sharded, Zero
-from ckptflow.layouts.megatron.folders import places_of_weights
+from ckptflow.layouts.megatron.folders import list_weight_folders
 from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
-from ckptflow.source.surroundings import Surroundings, surroundings_of
+from ckptflow.source.surroundings import Surroundings, find_surroundings
 from ckptflow.source.tensor_files import is_training_state
 from ckptflow.storage import Place, Stamp, existing_place
 from ckptflow.storage.files import reject_placeholder, stamps
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
-from ckptflow.stores.zero.folders import is_zeros_own
+from ckptflow.stores.zero.folders import is_zero_model_file
 
 Globs = Sequence[str]
 _SHARDS_OVER_WEIGHTS = 16  # with fp32 masters and Adam's state, they are 7 times the 16-bit model
@@ -60,14 +60,14 @@ def locate(source: Source) -> SourceFiles:
     outer = scope = root
     if path in root.parents:  # of a run, only the step that is read counts
         scope = _step_above(root, path)
-        outer = places_of_weights(scope)[0]
+        outer = list_weight_folders(scope)[0]
     elif root in path.parents and runs.iteration_of(path) is not None:
         scope = path
-    around = surroundings_of(LAYOUTS[located.layout], weights, root, outer, scope, source)
+    around = find_surroundings(LAYOUTS[located.layout], weights, root, outer, scope, source)
     others = list(map(Place, [*around.configs, *around.extra_files.values()]))
     others += (p for p in map(Place, around.listing.unread.values()) if p.is_local and p.is_file())
     if LAYOUTS[located.layout].group == "hf":  # which may hold an adapter
-        others += (path for path in places_of_settings(root, weights[0]) if path.is_file())
+        others += (path for path in list_adapter_configs(root, weights[0]) if path.is_file())
         with suppress(CkptflowError):
             others += map(Place, locate_base(source, located.path).weights)
     return replace(
@@ -109,7 +109,7 @@ def locate_weights(source: Source) -> SourceFiles:
         place, found = _below(path, layouts, source.ignore)
     else:
         place, found = path, _lone(path, layouts)
-    on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
+    map_on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
     root = found.layout.root(place)
     return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
 
@@ -117,12 +117,12 @@ def locate_weights(source: Source) -> SourceFiles:
 def _require_weights(file: Place) -> None:
     # A rank with nothing to save leaves its file empty.
     if file.suffix != ".distcp" or not file.is_file() or file.size():
-        refuse_wrapping(file, reject_placeholder(file))
+        reject_other_formats(file, reject_placeholder(file))
 
 
 def _below(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
     """The weights in a folder, where a trainer nests them, or in the last step of a run."""
-    places = places_of_weights(folder)
+    places = list_weight_folders(folder)
     # Where a trainer saved whole weights beside its shards, those are taken.
     whole = [layout for layout in layouts if not isinstance(layout, Sharded)]
     holding = (place for place in places if any(layout.find(place) for layout in whole))
@@ -156,7 +156,7 @@ def _find(layout: Layout, folder: Place, ignore: Globs) -> list[Place]:
     ignored = [name for name in names if is_ignored(name, ignore)]
     if ignored and len(ignored) < len(files):
         raise CkptflowError(
-            f"source.ignore matches {some(ignored)}, which is a part of the weights in {folder}. "
+            f"source.ignore matches {join_first_few(ignored)}, which is a part of the weights in {folder}. "
             "Make the pattern narrower."
         )
     return [] if ignored else files
@@ -171,8 +171,8 @@ def _in_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | 
             if shards_not_asked_for and others == loose and _is_a_whole_model(loose, files):
                 note = f"Took {loose[0].name}, and not the shards beside it."
                 return _lone(loose[0], layouts)._replace(notes=[note])
-            taken = some((str(p.relative_to(folder)) for p in files), 2)
-            passed = some((p.name for p in others), 2)
+            taken = join_first_few((str(p.relative_to(folder)) for p in files), 2)
+            passed = join_first_few((p.name for p in others), 2)
             note = f"Took the {layout.name} weights ({taken}), and not {passed}."
             return _Found(layout, files, [note] if others else [])
     return _lone(loose[0], layouts) if len(loose) == 1 else None
@@ -193,7 +193,7 @@ def _nothing_in(folder: Place, layouts: list[Layout]) -> CkptflowError:
     held = sorted(path.name for path in folder.iterdir())
     kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].group
     return CkptflowError(
-        f"{folder} holds no checkpoint in a {kinds} layout; it has {some(held, 6) or 'nothing'}. "
+        f"{folder} holds no checkpoint in a {kinds} layout; it has {join_first_few(held, 6) or 'nothing'}. "
         "Set source.path to the folder or the file with the weights."
     )
 
@@ -201,17 +201,17 @@ def _nothing_in(folder: Place, layouts: list[Layout]) -> CkptflowError:
 def _lone(file: Place, layouts: list[Layout]) -> _Found:
     for layout in layouts:
         with suppress(CkptflowError):  # other weights in the folder may be broken
-            if isinstance(layout, Zero) and is_zeros_own(file):
+            if isinstance(layout, Zero) and is_zero_model_file(file):
                 return _Found(layout, [file], [])
             if not isinstance(layout, Sharded) and layout.owns(file):
                 return _Found(layout, [file], [])
-    keys = unwrapped(read_state_dict(file, []), file, known_names=False).keys()
+    keys = strip_wrappers(read_state_dict(file, []), file, known_names=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}
     # Hugging Face takes any state dict, so it is asked last.
     for layout in sorted(layouts, key=lambda each: each.group == "hf"):
         if layout.recognizes(keys_without_ddp):
             return _Found(layout, [file], [])
     raise CkptflowError(
-        f"{file} is not in the {layouts[0].group} layout: it holds {some(keys, 3)}. "
+        f"{file} is not in the {layouts[0].group} layout: it holds {join_first_few(keys, 3)}. "
         "Leave source at auto."
     )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ckptflow.base import limits
-from ckptflow.base.errors import some
+from ckptflow.base.errors import join_first_few
 from ckptflow.base.text import printable
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.source.tensor_files import Contents, is_training_state, read_contents
 from ckptflow.storage import Place
@@ -155,7 +155,7 @@ def assign_roles(listing: Listing, model: WhatWasRead) -> Roles:
     """Read the headers of the unread files, and give each a role relative to the loaded model."""
     paths = list(map(Place, listing.unread.values()))
     workers = REQUESTS_AT_ONCE if any(path.is_remote for path in paths) else 1
-    found = on_threads(_read_contents, paths, workers)
+    found = map_on_threads(_read_contents, paths, workers)
     contents = {name: each for name, each in zip(listing.unread, found, strict=True) if each}
     shard_sets: dict[str, dict[str, Contents]] = defaultdict(dict)
     for name, each in contents.items():
@@ -221,7 +221,7 @@ def _describe_unknown_file(name: str, contents: Contents) -> str:
             f"{name} holds a LoRA adapter. To merge it, set source.path to it, and source.base to "
             "the model that it was trained from"
         )
-    return f"{name} holds {some((key or 'one tensor' for key in contents.sizes), 2)}"
+    return f"{name} holds {join_first_few((key or 'one tensor' for key in contents.sizes), 2)}"
 
 
 def _collapse_irrelevant_folders(roles: dict[str, str]) -> dict[str, str]:

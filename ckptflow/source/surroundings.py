@@ -33,7 +33,7 @@ class Surroundings(Struct, frozen=True):
     listing: Listing = Listing()
 
 
-def surroundings_of(
+def find_surroundings(
     layout: Layout, weights: list[Place], root: Place, outer: Place, scope: Place, source: Source
 ) -> Surroundings:
     """Find a source's base model and tokenizer, and decide which of its files are copied.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.storage.base import File, Stamp
 from ckptflow.storage.place import Place, storage_of
@@ -30,7 +30,7 @@ def require_unchanged(before: dict[str, Stamp]) -> None:
     changed = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
     if changed:
         raise CkptflowError(
-            f"The source changed while it was being read: {some(changed)}. "
+            f"The source changed while it was being read: {join_first_few(changed)}. "
             "Wait until nothing writes to it, then run again."
         )
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import torch_file
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor
@@ -39,10 +39,10 @@ def require_rank_files(
     """Return the expected rank files, refusing a folder with missing or extra ones."""
     expected_names, present_names = list(expected), set(present)
     if missing := [name for name in expected_names if name not in present_names]:
-        raise CkptflowError(f"{folder} is incomplete: {some(missing)} is missing. {COPY_AGAIN}")
+        raise CkptflowError(f"{folder} is incomplete: {join_first_few(missing)} is missing. {COPY_AGAIN}")
     if unexpected := sorted(present_names - set(expected_names)):
         raise CkptflowError(
-            f"{folder} has {some(unexpected)}, which is not of the same checkpoint as "
+            f"{folder} has {join_first_few(unexpected)}, which is not of the same checkpoint as "
             f"{expected_names[0]}. Move away the files that do not belong."
         )
     return [folder / name for name in expected_names]

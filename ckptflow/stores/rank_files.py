@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import read_tree
 from ckptflow.containers.base import MalformedError, damage_reported
 from ckptflow.containers.chunks import Chunks, tile
@@ -68,7 +68,7 @@ class RankFiles(Store):
                     key: _ShardJoiner(key, shard.whole_shape) for key, shard in shards.items()
                 }
             if unmatched := sorted(shards.keys() ^ joiners.keys()):
-                raise _build_mismatch_error(path, f"only one of them has {some(unmatched, 2)}")
+                raise _build_mismatch_error(path, f"only one of them has {join_first_few(unmatched, 2)}")
             for key, shard in shards.items():
                 joiners[key].add(shard, path)
         if not joiners:
@@ -78,7 +78,7 @@ class RankFiles(Store):
             notes.append(OPTIMIZER_NOTE)
         if differing := [key for key, joiner in joiners.items() if joiner.replicas_differ]:
             notes.append(
-                f"Buffers differ between ranks, and rank 0's were taken: {some(differing)}."
+                f"Buffers differ between ranks, and rank 0's were taken: {join_first_few(differing)}."
             )
         return {key: joiner.join(files) for key, joiner in joiners.items()}
 

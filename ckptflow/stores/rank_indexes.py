@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers.base import KeyPath, MalformedError
 from ckptflow.containers.chunks import tile
 from ckptflow.containers.distributed import INDEX, Index
@@ -35,7 +35,7 @@ def require_indexes(indexes: list[Place]) -> None:
     present = {path.name for path in folder.glob(f"__*{INDEX}")}
     if missing := [path.name for path in indexes if path.name not in present]:
         raise CkptflowError(
-            f"{folder} is incomplete: {some(missing)} is missing. With use_collectives=False each "
+            f"{folder} is incomplete: {join_first_few(missing)} is missing. With use_collectives=False each "
             f"rank writes its own index last. {COPY_AGAIN}"
         )
 

@@ -58,14 +58,14 @@ def _read_latest_step(run: Place) -> int | None:
     return None
 
 
-def step_around(path: Place) -> Place | None:
+def find_enclosing_step(path: Place) -> Place | None:
     """Return the step's folder, given that folder or one directly inside it."""
     return next((folder for folder in (path, path.parent) if step_of(folder) is not None), None)
 
 
 def is_unfinished(path: Place) -> bool:
     """Return whether a step has shards, but lacks the file that its trainer writes last."""
-    step = step_around(path)
+    step = find_enclosing_step(path)
     has_shards = any(path.glob(subfolder + name) for subfolder in ("", "*/") for name in _SHARDS)
     if step is None or not has_shards or any(map(path.glob, _WHOLE_WEIGHTS)):
         return False
@@ -79,7 +79,7 @@ def is_unfinished(path: Place) -> bool:
     return latest is not None and (step_of(step) or 0) > latest
 
 
-def step_holding(weights: Place) -> Place | None:
+def find_step_of_weights(weights: Place) -> Place | None:
     """Return the folder of the training step that a weight file belongs to."""
     for folder in weights.parents:
         if iteration_of(folder) is not None:

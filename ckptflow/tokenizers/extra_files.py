@@ -171,7 +171,7 @@ def not_copied(folder: Place, used: Iterable[Place]) -> list[str]:
     return [ascii(name)[1:-1] if not name.isprintable() else name for name in list_unused(folder)]
 
 
-def described(name: str, path: Place) -> ExtraFile:
+def hash_extra_file(name: str, path: Place) -> ExtraFile:
     """Return a file's path and hash, refusing a standard file that is only a placeholder."""
     if is_usual(name) and path.size():
         reject_placeholder(path)

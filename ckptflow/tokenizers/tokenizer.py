@@ -108,7 +108,7 @@ class Tokenizer:
             if isinstance(listed, list):
                 listed = {text: id_ for id_, (text, _) in enumerate(listed)}
             vocabulary = listed | {token.content: token.id for token in parsed.added_tokens}
-        elif self._model_file and sentencepiece.is_one(self._model_file):
+        elif self._model_file and sentencepiece.is_sentencepiece(self._model_file):
             proto = sentencepiece.read(self._model_file)
             vocabulary = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
             ids = {
@@ -164,7 +164,7 @@ class Tokenizer:
             files[MODEL] = ExtraFile(str(self._model_file), renamed=True)
         if CONFIG in self._files:
             return files
-        if sentencepiece.is_one(self._model_file):
+        if sentencepiece.is_sentencepiece(self._model_file):
             generated = self._build_sentencepiece_files(self._model_file)
         else:
             generated = self._build_tiktoken_files(self._model_file, vocab_size)

@@ -33,7 +33,7 @@ class Vocabulary(NamedTuple):
     unproven: int | None = None  # a smaller size that may well be right
 
 
-def true_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> Vocabulary:
+def find_unpadded_vocabulary(padded: PaddedVocabulary, sizes: list[Size], path: str) -> Vocabulary:
     """Return the number of embedding rows to keep.
 
     A row stays if any of the sizes covers it, or if it cannot be shown to be padding.

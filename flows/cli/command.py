@@ -70,7 +70,7 @@ def parse(arguments: argparse.ArgumentParser) -> argparse.Namespace:
     return parsed
 
 
-def source_of(path: str, arguments: argparse.Namespace, command: str) -> Source:
+def parse_source(path: str, arguments: argparse.Namespace, command: str) -> Source:
     """With what ``model`` and some ``source`` keys say. Hydra is imported only if needed."""
     if not arguments.overrides:
         return Source(path=path)

@@ -15,7 +15,7 @@ from ckptflow.source import hub
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, short_path
-from ckptflow.stores.runs import step_around, step_holding
+from ckptflow.stores.runs import find_enclosing_step, find_step_of_weights
 
 _FOLDERS_PER_NAME = 3
 _SETTING_NAMES = {
@@ -52,7 +52,7 @@ def _name_from_path(path: Place) -> str:
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
         return path.parents[1].name.rpartition("--")[2]
     # Names such as checkpoint-500 and actor recur in every run, so include the run's name.
-    step = step_around(path)
+    step = find_enclosing_step(path)
     if step and _is_read_from_shards(path):
         return "_".join(path.parts[len(step.parts) - 2 :]).strip("/_")
     run = run_folder(path)
@@ -121,5 +121,5 @@ def training_run(config: dict[str, Any]) -> str:
     if not text or text.startswith(hub.SCHEME):
         return source(config)
     path = _absolute_path(text)
-    step = step_holding(path / "weights") or step_holding(path)
+    step = find_step_of_weights(path / "weights") or find_step_of_weights(path)
     return _last_folders(step.parent if step else path)

@@ -29,7 +29,7 @@ def error_document(error: BaseException) -> dict[str, Any]:
     """Return the ``error`` object of the ``--json`` output."""
     kind = next((name for cls, name in _ERROR_KINDS.items() if isinstance(error, cls)), "bug")
     retryable = kind in ("busy", "stopped") or errors.is_retryable(error)
-    return {"kind": kind, "retryable": retryable, "message": terminal.message_of(error)}
+    return {"kind": kind, "retryable": retryable, "message": terminal.format_error(error)}
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ class Result:
     def table_row(self, whole_path: bool = False) -> list[str]:
         text = self.waiting or self.status
         if self.status == "failed" and self.error:
-            text = "FAILED: " + terminal.message_of(self.error).partition("\n")[0]
+            text = "FAILED: " + terminal.format_error(self.error).partition("\n")[0]
         elif self.status == "converted" or self.verdict == "unverified":
             text = f"{text}, {self.verdict}".removeprefix("converted, ")
         output = self.output or ""

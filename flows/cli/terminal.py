@@ -102,7 +102,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         print_text("  ".join(padded).rstrip())
 
 
-def message_of(error: BaseException, log: Path | None = None) -> str:
+def format_error(error: BaseException, log: Path | None = None) -> str:
     """Return the message to show a user for any exception."""
     text = str(error)
     if isinstance(error, OSError):
@@ -123,7 +123,7 @@ def message_of(error: BaseException, log: Path | None = None) -> str:
 def fail(error: BaseException, log: Path | None = None) -> None:
     """Print an error to standard error."""
     print(
-        _format_label("Error:", 7, sys.stderr) + message_of(error, log), file=sys.stderr, flush=True
+        _format_label("Error:", 7, sys.stderr) + format_error(error, log), file=sys.stderr, flush=True
     )
 
 

@@ -22,7 +22,7 @@ def _rehearse(request: Request) -> None:
         outline = outline_of(source, request.target)
         folder = conversion.output_folder(request, source)
         if not folder.storage.destination(str(folder)).is_half_published():
-            published.same_conversion_in(folder, outline, request.overwrite)
+            published.find_matching_manifest(folder, outline, request.overwrite)
     except (OSError, TransientError) as error:
         if not is_retryable(error):  # the flow tries again where that may help
             raise
@@ -62,4 +62,4 @@ def _with_history(results: list[Result]) -> None:
     except (CkptflowError, OSError) as error:
         if sound:
             raise
-        terminal.warn(f"This failure is not in the history. {terminal.message_of(error)}")
+        terminal.warn(f"This failure is not in the history. {terminal.format_error(error)}")

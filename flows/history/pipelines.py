@@ -134,7 +134,7 @@ def _final_state(result: Result) -> State[Any]:
         return Completed(name=name, message=printable(verdict))
     if not result.error:
         return Completed(name="Dry run", message="Nothing was written.")
-    message = terminal.message_of(result.error)
+    message = terminal.format_error(result.error)
     logs.write(message, logging.ERROR)
     if isinstance(result.error, StoppedError):
         return Cancelled(message=message)
@@ -187,7 +187,7 @@ def convert_batch(
         try:
             resolved = batch.jobs if batch else _resolve_jobs(name, jobs, overrides or [])
         except (CkptflowError, OSError) as error:
-            message = terminal.message_of(error)
+            message = terminal.format_error(error)
             logs.write(message, logging.ERROR)
             return Failed(message=message)
         running.run_batch(_expand_until_stopped(watcher, resolved), _run_batch_job, done)

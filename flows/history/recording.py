@@ -71,7 +71,7 @@ def recorded_runs(
         except BaseException as error:
             if isinstance(error, Exception):
                 raise
-            terminal.print_note(terminal.message_of(KeyboardInterrupt()))
+            terminal.print_note(terminal.format_error(KeyboardInterrupt()))
             runs.close_abandoned()
             raise KeyboardInterrupt from None
         with meter.ignore_server_errors():

@@ -6,7 +6,7 @@ import pytest
 
 from ckptflow.base.errors import VerificationError
 from ckptflow.base.runner import no_tick
-from ckptflow.base.threads import dealt
+from ckptflow.base.threads import balance_groups
 from ckptflow.checks import read_back
 from ckptflow.checks.fingerprint import digest
 from tests import support
@@ -70,5 +70,5 @@ def test_damage_to_any_tensor_is_caught_whichever_turn_it_falls_in(tmp_path, aft
 
 
 def test_things_are_dealt_into_heaps_of_about_one_size():
-    assert dealt([1, 5, 2, 4, 2], int, 2) == [[5, 2], [4, 2, 1]]
-    assert dealt([3], int, 4) == [[3]]
+    assert balance_groups([1, 5, 2, 4, 2], int, 2) == [[5, 2], [4, 2, 1]]
+    assert balance_groups([3], int, 4) == [[3]]

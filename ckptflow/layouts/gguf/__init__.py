@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, is_retryable, some
+from ckptflow.base.errors import CkptflowError, is_retryable, join_first_few
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.experts import Experts
 from ckptflow.blocks.mlp import GatedMlp
@@ -77,7 +77,7 @@ class Gguf(Layout):
         if others and _size_of(others) * 8 >= _size_of(files):
             return []
         if len(files) > 1:
-            names = some(file.name for file in files)
+            names = join_first_few(file.name for file in files)
             raise CkptflowError(f"{folder} holds {names}. Set source.path to one of them.")
         return files
 

@@ -90,7 +90,7 @@ def _find_yarn_problem(settings: Settings) -> str | None:
 def keys_of(arch: Decoder) -> dict[str, Value]:
     name = ARCHITECTURES[arch.model_type]
     keys = as_config(arch.settings, _KEYS)
-    keys |= {key: arch.settings["head_dim"] for key in _ALSO_HEAD_DIM}
+    keys |= dict.fromkeys(_ALSO_HEAD_DIM, arch.settings["head_dim"])
     if arch.num_experts:
         keys |= as_config(arch.settings, _EXPERTS | (_EXPERT_WIDTH if name == "qwen3moe" else {}))
     if arch.rope.rope_type in _SCALINGS:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import WEIGHT_SUFFIXES
 from ckptflow.layouts.checkpoint import ExtraFile, UnknownSetting
 from ckptflow.layouts.gguf.model_keys import POOLING
@@ -54,7 +54,7 @@ def describe_pooling(extra_files: dict[str, ExtraFile]) -> Pooling:
         if weights := [name for name in inside if name.endswith(WEIGHT_SUFFIXES)]:
             raise CkptflowError(
                 f"target=gguf cannot store the {module.kind:.40} module of {MODULES} "
-                f"({some(weights)}), so llama.cpp would give other embeddings. To write the model "
+                f"({join_first_few(weights)}), so llama.cpp would give other embeddings. To write the model "
                 f"without it, set source.ignore=[{module.path:.80}]."
             )
         warnings.append(f"llama.cpp does not apply the {module.kind:.40} module of {MODULES}.")
@@ -91,7 +91,7 @@ def _read_pooling(files: TokenizerFiles, modules: list[_Module]) -> Pooling:
     modes = config.get("pooling_mode") or flagged or "mean"
     mode = " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     if mode not in _POOLING_TYPES:
-        flags = f" ({some(_FLAGS[each] for each in flagged)})" if modes is flagged else ""
+        flags = f" ({join_first_few(_FLAGS[each] for each in flagged)})" if modes is flagged else ""
         return Pooling(
             None,
             [f"GGUF cannot store pooling by {mode:.80}{flags} of {name}. {_NO_POOLING_WARNING}"],

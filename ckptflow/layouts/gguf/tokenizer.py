@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers.gguf import Value
 from ckptflow.layouts.checkpoint import Attachments, Options
 from ckptflow.layouts.gguf import vocabulary
@@ -75,7 +75,7 @@ def _add_tokens(vocab: Vocabulary, files: TokenizerFiles, config: Config) -> lis
         if token.lstrip or token.rstrip or token.single_word
     ]
     if space_sensitive:
-        listed_tokens = some(space_sensitive)
+        listed_tokens = join_first_few(space_sensitive)
         return [
             f"llama.cpp does not heed the spaces around {listed_tokens}, as the tokenizer does."
         ]

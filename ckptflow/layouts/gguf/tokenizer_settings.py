@@ -3,7 +3,7 @@
 transformers 4 and 5 differ in which they apply, so each conflict between the files gets a warning.
 """
 
-from ckptflow.base.errors import some
+from ckptflow.base.errors import join_first_few
 from ckptflow.layouts.gguf.tokenizer_files import CONFIG, JSON, AddedToken, Config
 from ckptflow.layouts.gguf.vocabulary import EXTRA_SPACE_WARNING, NORMAL, Vocabulary
 
@@ -104,7 +104,7 @@ def _find_unmarked_tokens(vocab: Vocabulary, configs: tuple[Config, ...]) -> lis
     texts = (token.content if isinstance(token, AddedToken) else token for token in named)
     if unmarked := [text for text in dict.fromkeys(texts) if text and text not in marked]:
         return [
-            f"Only the tokenizer's config makes {some(unmarked)} special, so llama.cpp may split "
+            f"Only the tokenizer's config makes {join_first_few(unmarked)} special, so llama.cpp may split "
             "that text into other ids. Load and save the tokenizer with transformers to mend this."
         ]
     return []

@@ -80,7 +80,7 @@ def read_vocabulary(files: TokenizerFiles, pre: str | None) -> Vocabulary | None
     """
     if parsed := files.parse(JSON, _TokenizerJson):
         return _convert_tokenizer_json(parsed, pre)
-    if MODEL in files and sentencepiece.is_one(files.get_path(MODEL)):
+    if MODEL in files and sentencepiece.is_sentencepiece(files.get_path(MODEL)):
         return _convert_sentencepiece(sentencepiece.read(files.get_path(MODEL)))
     for name in filter(_OTHER_VOCABULARIES.fullmatch, files):
         raise _build_unsupported_error(

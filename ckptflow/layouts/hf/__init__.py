@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, UnsupportedError, some
+from ckptflow.base.errors import CkptflowError, UnsupportedError, join_first_few
 from ckptflow.containers.base import Item
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import Clip, Decoder, Unsupported
 from ckptflow.layouts.base import (
     Items,
@@ -101,9 +101,9 @@ class HuggingFace(HfFiles):
         try:
             if unsupported_reason:
                 raise UnsupportedError(unsupported_reason)
-            found = choose_reader(config, known)(config, unwrapped(saved, root), known)
+            found = choose_reader(config, known)(config, strip_wrappers(saved, root), known)
         except UnsupportedError as reason:
-            found = _read_unsupported(config, unwrapped(saved, root, known_names=False), known)
+            found = _read_unsupported(config, strip_wrappers(saved, root, known_names=False), known)
             found.unsupported_reason = str(reason)
         found.notes += notes
         return found
@@ -144,7 +144,7 @@ class HuggingFace(HfFiles):
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
         notes = []
         if shared and not aliases and (omitted := self.omitted(description)):
-            pairs = some(f"{alias} as {shared[alias]}" for alias in omitted)
+            pairs = join_first_few(f"{alias} as {shared[alias]}" for alias in omitted)
             notes.append(f"Tensors that share a storage are stored once: {pairs}.")
         original = json.loads(description.original_config_text)
         changes = list(config_patch.list_changes(original, config)) if original else []

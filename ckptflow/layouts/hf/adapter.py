@@ -32,7 +32,7 @@ class LoraAdapter(HuggingFace):
         return [files[0].parent / ADAPTER_CONFIG]
 
 
-def places_of_settings(root: Place, weights: Place) -> list[Place]:
+def list_adapter_configs(root: Place, weights: Place) -> list[Place]:
     """Return the possible paths of an adapter's config, including verl's and Trainer's."""
     folders = (weights.parent, root, root / _VERL_FOLDER, root.parent, root.parent / _VERL_FOLDER)
     return [folder / name for folder in folders for name in (ADAPTER_CONFIG, _VERL_CONFIG)]

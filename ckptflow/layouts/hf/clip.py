@@ -63,7 +63,7 @@ _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embed
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 SUPPORTED_SETTINGS = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
 SUPPORTED_SETTINGS |= {"activation=quick_gelu", "activation=gelu"}
-_KNOWN = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.HARMLESS}
+_KNOWN = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.IGNORED_CONFIG_KEYS}
 _KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection_dim"}
 _KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
 

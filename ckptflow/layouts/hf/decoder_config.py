@@ -187,7 +187,7 @@ def list_remote_classes(config: Config) -> list[str]:
 
 def _list_unknown_keys(config: Config, family: Family, read_keys: set[str]) -> list[UnknownSetting]:
     known = {*_REWRITTEN, *read_keys, *_FIXED, *family.fixed_config, *family.ignored_config_keys}
-    known |= family.config_aliases.keys() | _IGNORED | generic_keys.HARMLESS
+    known |= family.config_aliases.keys() | _IGNORED | generic_keys.IGNORED_CONFIG_KEYS
     if "use_sliding_window" in config:  # which is off, or was read
         known.add("sliding_window")
     unknown = unknown_settings(config, known, CONFIG)

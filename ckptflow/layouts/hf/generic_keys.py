@@ -18,4 +18,4 @@ _GENERATION = (
     "repetition_penalty", "sep_token_id", "suppress_tokens", "temperature", "top_k", "top_p",
     "typical_p",
 )  # fmt: skip
-HARMLESS = frozenset(_BOOKKEEPING + _GENERATION)
+IGNORED_CONFIG_KEYS = frozenset(_BOOKKEEPING + _GENERATION)

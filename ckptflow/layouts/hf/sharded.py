@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import Unsupported
 from ckptflow.layouts.base import Companions, ParsedFiles
 from ckptflow.layouts.hf import CONFIG, HuggingFace, Rewrite, no_rewrite, torchtitan
@@ -78,7 +78,7 @@ class Sharded(HuggingFace):
         notes: list[str] = []
         tensors = self.saved_tensors(files, root, notes)
         tensors, known = self.prepare_tensors(tensors, config, files, known, notes)
-        names = unwrapped(tensors, root, known_names=False)
+        names = strip_wrappers(tensors, root, known_names=False)
         is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
         if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
             raise CkptflowError(
@@ -125,7 +125,7 @@ class Dcp(Sharded):
                 f"{folder} has Megatron's names, but neither those of fsdp_dtensor nor the "
                 "metadata.json of torch_dist. If it had that file, copy it too."
             )
-        bare_tensors = unwrapped(tensors, folder, known_names=False)
+        bare_tensors = strip_wrappers(tensors, folder, known_names=False)
         if torchtitan.has_torchtitan_names(bare_tensors):
             return torchtitan.convert_to_hugging_face(
                 bare_tensors, config, known, str(folder), notes

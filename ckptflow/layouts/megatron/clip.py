@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ckptflow.containers.state_dict import read_state_dict, unwrapped
+from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.families import Clip
 from ckptflow.layouts.base import (
     Items,
@@ -43,7 +43,7 @@ class MegatronClip(MegatronLayout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         ranks = [
-            key_variants.normalize_keys(unwrapped(read_state_dict(p, []), p), 0) for p in files
+            key_variants.normalize_keys(strip_wrappers(read_state_dict(p, []), p), 0) for p in files
         ]
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:

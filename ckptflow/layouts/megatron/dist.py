@@ -13,7 +13,7 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, read_tree, torch_file
 from ckptflow.containers.distributed import Address, Chunk
-from ckptflow.containers.state_dict import children, unwrapped
+from ckptflow.containers.state_dict import children, strip_wrappers
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
 from ckptflow.layouts.checkpoint import Description, Options
@@ -107,7 +107,7 @@ class MegatronDist(MegatronLayout):
         stacked = index.tensors(
             lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
         )
-        tensors = _unstack(_join_gate_and_up(key_variants.as_gpt_model(unwrapped(stacked, folder))))
+        tensors = _unstack(_join_gate_and_up(key_variants.as_gpt_model(strip_wrappers(stacked, folder))))
         layers = {match[2] for match in map(_UNSTACKED.fullmatch, tensors) if match and match[2]}
         options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         args = stacks.read_args(state)

@@ -34,7 +34,7 @@ def tracker_file(number: int | None) -> dict[str, bytes]:
     return {TRACKER: str(number or RELEASE).encode()}
 
 
-def places_of_weights(folder: Place) -> list[Place]:
+def list_weight_folders(folder: Place) -> list[Place]:
     """Return the folders that may have the weights, best first, as verl and NeMo 2 nest them."""
     if (folder / TRACKER).is_file() and any(folder.glob("global_step_*/actor")):
         step = folder / f"global_step_{_read_tracker(folder)}"

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers.distributed import INDEX, Index
-from ckptflow.containers.state_dict import unwrapped
+from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import registry
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Options
@@ -53,7 +53,7 @@ class MegatronFsdp(dist.MegatronDist):
         args = stacks.read_args(_state(index))
         saved = index.tensors(lambda key: key.startswith(_MODEL) and "_extra_state" not in key)
         refuse_copied_files(saved.values())
-        saved = unwrapped({key.removeprefix(_MODEL): t for key, t in saved.items()}, folder)
+        saved = strip_wrappers({key.removeprefix(_MODEL): t for key, t in saved.items()}, folder)
         _require_whole_tensors(saved, args, folder)
         tensors = key_variants.normalize_keys(_with_gate_and_up_joined(saved), local_experts=0)
         layers = {match[1] for match in map(_LAYER.match, tensors) if match}
@@ -96,5 +96,5 @@ def _require_whole_tensors(tensors: dict[str, Tensor], args: Args, folder: Place
     if fused and args.get("tensor_model_parallel_size") != 1:
         raise CkptflowError(
             f"{folder} is an fsdp_dtensor checkpoint that may have had tensor ranks, and so does "
-            f"not show the order of the rows in {some(fused, 1)}. Save it as torch_dist."
+            f"not show the order of the rows in {join_first_few(fused, 1)}. Save it as torch_dist."
         )

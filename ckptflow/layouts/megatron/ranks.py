@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
-from ckptflow.containers.state_dict import children, flatten, unwrapped
+from ckptflow.containers.state_dict import children, flatten, strip_wrappers
 from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.base import (
     Items,
@@ -310,7 +310,7 @@ def _model_tensors(
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
         weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
         tensors = key_variants.normalize_keys(
-            unwrapped(flatten(weights, path), path), local_experts
+            strip_wrappers(flatten(weights, path), path), local_experts
         )
         yield from ((interned(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 

@@ -5,7 +5,7 @@ from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
-from ckptflow.base.errors import CkptflowError, UnsupportedError, some
+from ckptflow.base.errors import CkptflowError, UnsupportedError, join_first_few
 from ckptflow.layouts.checkpoint import UnknownSetting
 from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.megatron import hybrid, model_args
@@ -89,7 +89,7 @@ def read_settings(record: TrainingRecord, has_experts: bool, where: str) -> Sett
     if not has_experts:  # their arguments are then stale defaults
         args = {k: v for k, v in args.items() if not k.startswith("moe_") and k != "num_experts"}
     if refused := _list_refused_args(args):
-        raise unsupported_training_error(where, some(refused, 8))
+        raise unsupported_training_error(where, join_first_few(refused, 8))
     try:
         settings = model_args.read_args(args, where)
     except UnsupportedError as reason:

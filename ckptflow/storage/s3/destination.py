@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptflow.base.errors import CkptflowError, is_final
-from ckptflow.base.threads import on_threads
+from ckptflow.base.threads import map_on_threads
 from ckptflow.storage import lease
 from ckptflow.storage.base import Stamp
 from ckptflow.storage.lease import Lease, LeaseRecord
@@ -138,12 +138,12 @@ class BucketDestination:
             for upload in uploads.list_unfinished(self._work)
             if not upload.path.startswith(kept)
         ]
-        on_threads(uploads.Upload.abort, stale, REQUESTS_AT_ONCE)
+        map_on_threads(uploads.Upload.abort, stale, REQUESTS_AT_ONCE)
         paths = (f"{self._work}/{name}" for name in self._storage.walk(self._work))
         self._delete([path for path in paths if not path.startswith(kept)])
 
     def _delete(self, paths: list[str]) -> None:
-        on_threads(partial(call, "delete_object"), paths, REQUESTS_AT_ONCE)
+        map_on_threads(partial(call, "delete_object"), paths, REQUESTS_AT_ONCE)
         self._storage.forget()
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
@@ -164,7 +164,7 @@ class BucketDestination:
         begun.update(f"{folder}/{file}" for file in self._storage.walk(folder))
         blank_paths = [f"{folder}/{file}" for file in blank]
         missing = [path for path in blank_paths if path not in begun]
-        on_threads(uploads.begin, missing, REQUESTS_AT_ONCE)
+        map_on_threads(uploads.begin, missing, REQUESTS_AT_ONCE)
         return folder
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
@@ -210,7 +210,7 @@ class BucketDestination:
         for names in _group_markers_last(journal.new.keys() - copied, journal.markers):
             self._lease.renew()
             try:
-                on_threads(partial(self._copy_into_place, journal), names, REQUESTS_AT_ONCE)
+                map_on_threads(partial(self._copy_into_place, journal), names, REQUESTS_AT_ONCE)
             except CkptflowError:
                 with suppress(CkptflowError):
                     self._abort_copies(journal)

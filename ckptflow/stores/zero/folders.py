@@ -2,7 +2,7 @@
 
 import re
 
-from ckptflow.base.errors import CkptflowError, some
+from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers import read_tree
 from ckptflow.containers.state_dict import children
 from ckptflow.storage import Place
@@ -40,7 +40,7 @@ def list_rank_files(folder: Place) -> list[Place]:
     models = [name for name in names if _MODEL.fullmatch(name)]
     optimizers = [name for name in names if _OPTIMIZER.fullmatch(name)]
     if WHOLE_MODEL in names:
-        if not is_zeros_own(folder / WHOLE_MODEL):
+        if not is_zero_model_file(folder / WHOLE_MODEL):
             return []
     elif not models and not optimizers:
         return []
@@ -62,7 +62,7 @@ def list_rank_files(folder: Place) -> list[Place]:
     return require_rank_files(folder, expected, present)
 
 
-def is_zeros_own(path: Place) -> bool:
+def is_zero_model_file(path: Place) -> bool:
     """Return whether a file is the whole model of stage 1 or 2. CodeGeeX's has the same name."""
     tree = read_tree(path) if path.name == WHOLE_MODEL else None
     if not isinstance(tree, dict) or "param_shapes" not in tree:
@@ -75,6 +75,6 @@ def refuse_other_parallelism(folder: Place) -> None:
         names = [path.name for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
         if names:
             raise CkptflowError(
-                f"{folder} was saved with {parallelism} ({some(names, 1)}), which is not "
+                f"{folder} was saved with {parallelism} ({join_first_few(names, 1)}), which is not "
                 "supported. Only ZeRO's data parallel shards can be joined."
             )
