@@ -22,7 +22,9 @@ from ckptflow.layouts.checkpoint import Model
 from ckptflow.model.settings import Settings
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
+from ckptflow.plugin_loader import load_plugins
 from ckptflow.source import hub
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import RAW, REPLICA_TOLERANCE, Source
 from ckptflow.storage import Place, existing_place
 from ckptflow.tensors.recipes import Tensor
@@ -38,7 +40,9 @@ class OpenCheckpoint:
     """A checkpoint in any layout, as logical tensors. Only headers have been read."""
 
     def __init__(self, source: Source) -> None:
-        self._source, model = source, conversion.read(source)
+        self._locator = Locator()
+        self._source = hub.fetch(source, self._locator)
+        model = conversion.read(self._source, self._locator)
         self._model, self._tensors = model, canonical(model)
         self.layout: str = model.description.layout
         self.family: str = model.description.arch.category
@@ -64,11 +68,11 @@ class OpenCheckpoint:
 
     @cached_property
     def _by_key(self) -> dict[str, Tensor]:
-        """A Hugging Face model's own keys, which go on working once its family is known."""
+        """A Hugging Face model's tensors by their own keys, which ``tensor`` accepts too."""
         if not self.layout.startswith("hf"):
             return {}
         raw = replace(self._source, treat_as=RAW, settings={}, override={}, skip=())
-        return conversion.read(raw).tensors
+        return conversion.read(raw, self._locator).tensors
 
     def fingerprint(self) -> str:
         return fingerprint(self._model)
@@ -107,7 +111,7 @@ class Verified(NamedTuple):
         return f"<Verified: {'intact' if self.intact else join_first_few(self.problems)}>"
 
 
-def _plain(place: Place) -> Path | str:
+def _public_path(place: Place) -> Path | str:
     return Path(place) if place.is_local else str(place)
 
 
@@ -115,7 +119,9 @@ def _as_dict(manifest: Manifest) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(manifest), type=dict[str, Any])
 
 
-def _telling(callback: Callable[[str, int, int], object]) -> Progress:
+def _progress_from(callback: Callable[[str, int, int], object]) -> Progress:
+    """Adapt a callback that takes a label, the bytes done and the total to the runner's form."""
+
     @contextmanager
     def progress(label: str, total: int) -> Iterator[Tick]:
         done, one_at_a_time = 0, threading.Lock()
@@ -132,15 +138,15 @@ def _telling(callback: Callable[[str, int, int], object]) -> Progress:
     return progress
 
 
-def _text(path: PathLike | None) -> str | None:
+def _optional_path(path: PathLike | None) -> str | None:
     return os.fspath(path) if path else None
 
 
-def _listed(names: Sequence[str]) -> tuple[str, ...]:
+def _as_tuple(names: Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _source(
+def _make_source(
     path: PathLike,
     settings: Settings | None,
     base: PathLike | None,
@@ -149,19 +155,21 @@ def _source(
     override: Settings | None,
     **others: Any,
 ) -> Source:
+    load_plugins()  # first, since treat_as may name a plugin's family
     return Source(
         path=os.fspath(path),
         settings=settings or {},
-        base=_text(base),
-        skip=_listed(skip),
-        ignore=_listed(ignore),
+        base=_optional_path(base),
+        skip=_as_tuple(skip),
+        ignore=_as_tuple(ignore),
         override=override or {},
         **others,
     )
 
 
 def read_model(source: Source) -> Model:
-    return conversion.read(hub.fetch(source))
+    locator = Locator()
+    return conversion.read(hub.fetch(source, locator), locator)
 
 
 def open_checkpoint(
@@ -177,8 +185,8 @@ def open_checkpoint(
     stream: bool = False,
 ) -> OpenCheckpoint:
     others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
-    source = _source(path, model, base, skip, ignore, override, **others)
-    return OpenCheckpoint(hub.fetch(source))
+    source = _make_source(path, model, base, skip, ignore, override, **others)
+    return OpenCheckpoint(source)
 
 
 def diff(
@@ -196,13 +204,14 @@ def diff(
     tolerance: float | None = None,
 ) -> Diff:
     others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
-    sources = (_source(path, model, base, skip, ignore, override, **others) for path in (a, b))
+    sources = (_make_source(path, model, base, skip, ignore, override, **others) for path in (a, b))
     first, second = map(read_model, sources)
     return diff_models(first, second, tolerance=tolerance)
 
 
 def verify(path: PathLike) -> Verified:
     """Check an output folder against its checksums and its manifest."""
+    load_plugins()
     manifest, problems = verify_folder(existing_place(os.fspath(path), "the path"))
     return Verified(not problems, problems, _as_dict(manifest))
 
@@ -236,17 +245,20 @@ def convert(
     progress: Callable[[str, int, int], object] | None = None,
     **target_settings: Any,
 ) -> Any:
-    """A ``Converted``, or of a dry run a ``Planned``. ``settings`` are the ``target.*`` keys."""
+    """Convert a checkpoint. Return a ``Converted`` or, for a dry run, a ``Planned``.
+
+    ``target_settings`` are the ``target.*`` keys, such as ``tp``.
+    """
     if workers is not None and (type(workers) is not int or workers < 1):
         raise CkptflowError("workers must be a whole number, 1 or more.")
-    origin = _source(
+    origin = _make_source(
         source,
         model,
         base,
         skip,
         ignore,
         override,
-        tokenizer=_text(tokenizer),
+        tokenizer=_optional_path(tokenizer),
         treat_as=treat_as,
         dequantize=dequantize,
         stream=stream,
@@ -267,7 +279,9 @@ def convert(
     if dry_run:
         planned = conversion.dry_run(request)
         sizes, described = planned.plan.sizes, planned.plan.output
-        return Planned(_plain(planned.folder), sizes, described.assumptions, described.warnings)
-    runner = Runner(workers, _telling(progress) if progress else None)
+        return Planned(
+            _public_path(planned.folder), sizes, described.assumptions, described.warnings
+        )
+    runner = Runner(workers, _progress_from(progress) if progress else None)
     path, manifest, up_to_date = conversion.convert(request, runner)
-    return Converted(_plain(path), up_to_date, _as_dict(manifest))
+    return Converted(_public_path(path), up_to_date, _as_dict(manifest))

@@ -15,27 +15,28 @@ from ckptflow.checks import loading, logits, published, read_back
 from ckptflow.checks.fingerprint import digest_groups, matched
 from ckptflow.checks.source import drift_warnings
 from ckptflow.compat import outputs as earlier_outputs
+from ckptflow.compat import revisions, source_keys
 from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
 from ckptflow.layouts.megatron.folders import TRACKER
+from ckptflow.load import load_with_architecture
 from ckptflow.output import manifest as manifests
 from ckptflow.output import slabs
 from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
-from ckptflow.source.load import load_with_architecture
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
-from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import require_unchanged, stamps, write_small
 from ckptflow.storage.place import require_utf8
 from ckptflow.tensors.digest import Digests
 
 ITERATION = "{iteration}"
-# Without these, no consumer takes a folder for a checkpoint.
+# Consumers recognise a checkpoint by these files, so they are published last.
 _MARKERS = (".metadata", "metadata.json", "params.json", "config.json", TRACKER, MANIFEST)
 
 
@@ -48,71 +49,60 @@ class Outcome(NamedTuple):
 def convert(
     request: Request, runner: Runner, before_writing: Callable[[Plan], None] = lambda _: None
 ) -> Outcome:
+    """Convert, verify and publish, unless the output is up to date."""
     request = adapt_source_to_target(request)
-    if hub.is_remote(request.source):
-        request = replace(request, source=runner.call(steps.fetch, request.source))
-    conversion = Conversion(request, runner, read(request.source, runner))
+    if hub.is_remote(request.source, request.locator):
+        fetched = runner.call(steps.fetch, request.source, request.locator)
+        request = replace(request, source=fetched)
+    conversion = Conversion(request, runner, read(request.source, request.locator, runner))
     with conversion.destination.locked():
-        if manifest := conversion.confirm():
+        if manifest := conversion.confirm_up_to_date():
             return Outcome(conversion.folder, manifest, True)
         before_writing(conversion.plan)
         return Outcome(conversion.folder, conversion.execute(), False)
 
 
-def read(source: Source, runner: Runner | None = None) -> Model:
+def read(source: Source, locator: Locator | None = None, runner: Runner | None = None) -> Model:
+    """Return the source's logical tensors. Only headers and configs are read."""
     runner = runner or Runner()
-    return runner.call(steps.rename, runner.call(steps.load, source))
+    return runner.call(steps.rename, runner.call(steps.load, source, locator or Locator()))
 
 
 def adapt_source_to_target(request: Request) -> Request:
-    """The request, with its source told what the target allows and what an earlier run did."""
+    """Set the fields of the source that depend on the target, or on an output that is there."""
     source = replace(
         request.source,
         target_dtype=request.target.dtype,
         resharding=LAYOUTS[request.target.layout].group == "hf",
-        keep_source_keys=_was_written_opaque(request),
+        keep_source_keys=source_keys.output_has_source_keys(request),
     )
     return replace(request, source=source)
 
 
-def _was_written_opaque(request: Request) -> bool:
-    """A model that was re-sharded as opaque stays so, even if its family has been added since."""
-    output, source = user_place(request.output), request.source
-    output.storage.forget()
-    if source.settings or source.override or source.skip or not (output / MANIFEST).is_file():
-        return False
-    if request.overwrite:  # then it may hold any other model
-        try:
-            earlier_source = manifests.read_manifest(output).source
-        except CkptflowError:
-            return False
-        if Place(earlier_source.path).resolve() != user_place(source.path).resolve():
-            return False
-    record = read_sidecar(output)
-    return (record.family, record.layout) == (Unsupported.category, request.target.layout)
-
-
-def output_folder(request: Request, source: Description) -> Place:
-    """Where the output goes, once nothing that headers show speaks against it."""
+def require_verifiable(request: Request, source: Description) -> None:
+    """Refuse a ``verify`` level that cannot check this conversion, before anything is written."""
     if request.verify == "load":
         loading.require_loadable(request.target.layout)
     if request.verify == "logits":
-        known = (
-            load_with_architecture(request.source) if isinstance(source.arch, Unsupported) else None
-        )
-        logits.require_runnable(known.description if known else source)
+        if isinstance(source.arch, Unsupported):  # it may only be re-sharded with its own keys
+            source = load_with_architecture(request.source, request.locator).description
+        logits.require_runnable(source)
+
+
+def output_folder(request: Request, source: Description) -> Place:
+    """Return the output's folder, or raise an error if it overlaps the source or is unusable."""
     folder = require_utf8(user_place(_with_iteration(request.output, source)).resolve())
-    own = Place(source.path)
+    source_path = Place(source.path)
     extra_files = (file.path for file in source.attachments.extra_files.values() if file.path)
-    in_use = [own, *map(Place, source.files), *map(Place, extra_files)]
-    holds_source = any(
-        p.is_relative_to(folder) or p.resolve().is_relative_to(folder) for p in in_use
+    read_paths = [source_path, *map(Place, source.files), *map(Place, extra_files)]
+    contains_source = any(
+        path.is_relative_to(folder) or path.resolve().is_relative_to(folder) for path in read_paths
     )
-    if folder.is_relative_to(base := Place(source.computed.base or own)):
-        own = base
-    if source.files and (holds_source or folder.is_relative_to(own)):
+    if source.computed.base and folder.is_relative_to(Place(source.computed.base)):
+        source_path = Place(source.computed.base)  # an adapter's base is read too
+    if source.files and (contains_source or folder.is_relative_to(source_path)):
         raise CkptflowError(
-            f"{folder} overlaps the source {own}, which is never written to. "
+            f"{folder} overlaps the source {source_path}, which is never written to. "
             "Choose another output.path."
         )
     folder.storage.destination(str(folder)).require_usable()
@@ -128,27 +118,29 @@ def _with_iteration(output: str, source: Description) -> str:
 
 
 def dry_run(request: Request) -> "Conversion":
-    """The plan alone. It writes nothing, and downloads no weights."""
-    source = hub.fetch(replace(adapt_source_to_target(request).source, stream=True))
-    return Conversion(replace(request, source=source), Runner(), read(source))
+    """Plan a conversion. This writes nothing, and downloads no weights."""
+    source = replace(adapt_source_to_target(request).source, stream=True)
+    source = hub.fetch(source, request.locator)
+    return Conversion(replace(request, source=source), Runner(), read(source, request.locator))
 
 
 class Conversion:
-    """One model on its way to one folder. Making it plans, and moves no byte."""
+    """The conversion of one model into one folder. Creating it makes the plan, and no more."""
 
     def __init__(self, request: Request, runner: Runner, model: Model) -> None:
         self.request, self.runner, self.model = request, runner, model
         order = LAYOUTS[request.target.layout].rotary_order(model.description.arch)
         ordered = runner.call(steps.permute_heads, model, order)
         self.plan = runner.call(steps.split_tp, ordered, request.target, request.slab_bytes)
+        require_verifiable(request, model.description)
         self.folder = output_folder(request, model.description)
         self.destination = self.folder.storage.destination(str(self.folder))
         self.launch_flags = [
             flag.replace(OUTPUT, shell_word(str(self.folder))) for flag in self.plan.launch_flags
         ]
 
-    def confirm(self) -> Manifest | None:
-        """The manifest, if the folder already is this conversion and passes what is now asked."""
+    def confirm_up_to_date(self) -> Manifest | None:
+        """Return the manifest if the folder has this conversion, after any checks that it lacks."""
         request, runner, plan = self.request, self.runner, self.plan
         manifest = published.up_to_date(
             self.folder, plan, self.model, request.overwrite, runner.tick
@@ -158,39 +150,43 @@ class Conversion:
         drift = max(manifest.source.replica_drift.values(), default=0)
         if request.source.checklist or drift > request.source.replica_tolerance:
             runner.call(steps.check_source, self.model, request.source, runner.tick)
-        if not (before := manifest.verification).covers(request.verify):
-            self._forget_the_bytes()
-            after = self._check(str(self.folder), [], {})[1]
-            manifest = replace(manifest, verification=after.including(before))
-        return self._refresh(replace(manifest, launch_flags=self.launch_flags))
+        verification, plugins = manifest.verification, manifests.plugin_versions(plan.output.arch)
+        if manifest.plugins != plugins:  # another version may map the tensors differently
+            verification = Verification("none", "unverified")
+        if not verification.covers(request.verify):
+            self._free_write_plan()
+            verification = self._check(str(self.folder), [], {})[1].including(verification)
+        manifest = replace(
+            manifest, verification=verification, plugins=plugins, launch_flags=self.launch_flags
+        )
+        return self._update_manifest(manifest)
 
-    def _refresh(self, manifest: Manifest) -> Manifest:
-        """Record new stamps, a new verdict, or the new place of a folder that was moved."""
-        told = replace(manifest, **self._scope_of_verdict())
-        # What we know today of an earlier release's output is told, and not written into it.
-        kept = told if manifest.revision >= manifests.REVISION else manifest
+    def _update_manifest(self, manifest: Manifest) -> Manifest:
+        """Store new stamps, a new verdict or a moved folder's flags. Return what to report."""
         stored = manifests.read_manifest(self.folder)
-        if kept is manifest and stored.launch_flags[:1] == manifest.launch_flags[:1]:  # not moved
-            kept = replace(manifest, launch_flags=stored.launch_flags)
-        if kept != stored:
-            self.destination.replace_file(MANIFEST, manifests.manifest_bytes(kept))
+        reported = to_store = replace(manifest, **self._scope_of_verdict())
+        if manifest.revision < manifests.REVISION:  # its manifest stays as its release wrote it
+            to_store = revisions.keep_launch_flags(manifest, stored)
+        if to_store != stored:
+            self.destination.replace_file(MANIFEST, manifests.manifest_bytes(to_store))
         if lacks := earlier_outputs.compare(self.folder, manifest, self.plan)[1]:
-            return replace(told, warnings=[*told.warnings, earlier_outputs.advice(lacks)])
-        return told
+            return replace(reported, warnings=[*reported.warnings, earlier_outputs.advice(lacks)])
+        return reported
 
     def execute(self) -> Manifest:
+        """Write the output into a staging folder, verify it there, and publish it."""
         drift = self.runner.call(
             steps.check_source, self.model, self.request.source, self.runner.tick
         )
         staging = self.runner.call(steps.stage, self.destination, self.plan)
         digests, warnings = self._write(staging)
-        self._forget_the_bytes()
+        self._free_write_plan()
         files, verification = self._check(staging, list(self.plan.sizes), digests)
         manifest = self._manifest(verification, drift, warnings)
         return self._publish(Place(staging), manifest, files)
 
     def _write(self, staging: str) -> tuple[Digests, list[str]]:
-        """The digests of the source's tensors as they were read, and warnings."""
+        """Write every file. Return the digests of the tensors that were read, and warnings."""
         plan, runner = self.plan, self.runner
         jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
         if runner.across_hosts and self.folder.is_local:
@@ -206,14 +202,18 @@ class Conversion:
             warnings.append(f"{cast} turned {underflows:,} tiny values into zero.")
         return slabs.source_digests(plan.slabs, receipts), warnings
 
-    def _forget_the_bytes(self) -> None:
-        """For hundreds of ranks, each byte's place takes the memory that verifying needs."""
+    def _free_write_plan(self) -> None:
+        """Drop every tensor's file offsets. With hundreds of ranks, verifying needs that memory."""
         self.plan = replace(self.plan, weights=[], slabs=[])
 
     def _check(
         self, folder: str, to_sum: list[str], known: Digests
     ) -> tuple[dict[str, FileRecord], Verification]:
-        """Checksums and digests run side by side: a file's SHA-256 can use only one core."""
+        """Checksum the files in ``to_sum``, and verify the output at the requested level.
+
+        ``known`` has the digests that were computed while saving. The other digests are computed
+        side by side with the checksums, since a file's SHA-256 can use only one core.
+        """
         request, runner, plan = self.request, self.runner, self.plan
         comparison, unknown = None, []
         if request.verify != "none":
@@ -244,6 +244,7 @@ class Conversion:
             revision=manifests.REVISION,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions=manifests.versions(),
+            plugins=manifests.plugin_versions(output.arch),
             config=self.request.config,
             source=SourceRecord(
                 source.path,
@@ -284,6 +285,7 @@ class Conversion:
     def _publish(
         self, staging: Place, manifest: Manifest, files: dict[str, FileRecord]
     ) -> Manifest:
+        """Write SHA256SUMS and the manifest, and move the staged files into place."""
         require_unchanged(self.plan.source.files)
         for name, file in self.plan.output.attachments.extra_files.items():
             if file.sha256 and file.sha256 != files[name].sha256:
@@ -294,8 +296,11 @@ class Conversion:
         self.folder.storage.forget()
         old = self.folder.listing()
         published.require_replaceable(self.folder, manifest.files, self.request.overwrite)
-        if new := self.destination.publish(str(staging), old, _MARKERS):
-            files = {name: replace(file, stamp=new[name]) for name, file in manifest.files.items()}
+        if new_stamps := self.destination.publish(str(staging), old, _MARKERS):
+            # In a bucket, publishing copies the files, which gives them new stamps.
+            files = {
+                name: replace(file, stamp=new_stamps[name]) for name, file in manifest.files.items()
+            }
             manifest = replace(manifest, files=files)
             self.destination.replace_file(MANIFEST, manifests.manifest_bytes(manifest))
         return manifest

@@ -12,7 +12,7 @@ from ckptflow.model.architecture import Architecture
 from ckptflow.model.block import TensorSpec
 from ckptflow.model.settings import Settings
 from ckptflow.output.settings import Request, Target
-from ckptflow.source.resolve import build
+from ckptflow.source.resolve import build_architecture
 from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import Noise, Shape, Tensor
 
@@ -27,7 +27,7 @@ def random_model(settings: Settings, target: Target, seed: int = 0) -> Model:
     ]
     if not fitting:
         raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(settings)}.")
-    arch = build(fitting[0], settings, "the preset")
+    arch = build_architecture(fitting[0], settings, "the preset")
     ties = arch.ties()
     tensors = {
         name: _noise(arch, ties.get(name, name), spec, shape, target.dtype, seed)

@@ -12,12 +12,12 @@ from ckptflow.checks.read_back import checksum
 from ckptflow.checks.source import check_source
 from ckptflow.families import Unsupported
 from ckptflow.layouts.checkpoint import Model
+from ckptflow.load import load, load_with_architecture
 from ckptflow.output.manifest import Verification
 from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
 from ckptflow.output.slabs import Receipt, save, write_headers_and_small_files
 from ckptflow.source.hub import fetch
-from ckptflow.source.load import load, load_with_architecture
 from ckptflow.source.rename import permute_heads, rename
 from ckptflow.source.settings import Source
 from ckptflow.storage import Destination, Place
@@ -52,6 +52,6 @@ def verify(
         return replace(verification, level="load", loaded_as=loading.check_load(output))
     if isinstance(output.description.arch, Unsupported):
         output = load_with_architecture(Source(path=folder))
-    source = load_with_architecture(request.source)
+    source = load_with_architecture(request.source, request.locator)
     figures = logits.check_logits(source, output, request.target.dtype, tick)
     return replace(verification, level="logits", logits=figures)

@@ -9,20 +9,22 @@ from ckptflow.families import ARCHITECTURES, Unsupported
 from ckptflow.source.settings import REPLICA_TOLERANCE
 
 
-def _plain_type(kind: inspect.Type) -> type:
-    if isinstance(kind, inspect.UnionType):
-        return _plain_type(kind.types[0])
+def _plain_type(info: inspect.Type) -> type:
+    """Return the Python type that Hydra should parse a setting as."""
+    if isinstance(info, inspect.UnionType):
+        return _plain_type(info.types[0])
     plain = {inspect.IntType: int, inspect.FloatType: float, inspect.BoolType: bool}
-    return plain.get(type(kind), str)
+    return plain.get(type(info), str)
 
 
-# Every field of every family is a model.* key, so a new family needs no change here.
-MODEL_KEYS = {
-    name: _plain_type(inspect.type_info(kind))
-    for family in ARCHITECTURES.values()
-    if family is not Unsupported
-    for name, kind in family.setting_types().items()
-}
+def list_model_keys() -> dict[str, Any]:
+    """Return the type of each ``model.*`` key: every setting, those of loaded plugins included."""
+    return {
+        name: setting_type
+        for architecture in ARCHITECTURES.values()
+        if architecture is not Unsupported
+        for name, setting_type in architecture.setting_types().items()
+    }
 
 
 @dataclass
@@ -35,11 +37,12 @@ class Preset:
     dtype: str = "bfloat16"
 
 
-ModelConfig = make_dataclass(
-    "ModelConfig",
-    [(name, kind | None, field(default=None)) for name, kind in MODEL_KEYS.items()],
-    bases=(Preset,),
-)
+def _make_model_config() -> Any:
+    fields = [
+        (name, _plain_type(inspect.type_info(setting_type)) | None, field(default=None))
+        for name, setting_type in list_model_keys().items()
+    ]
+    return make_dataclass("ModelConfig", fields, bases=(Preset,))()
 
 
 @dataclass
@@ -103,7 +106,7 @@ class RunnerConfig:
 
 @dataclass
 class Config:
-    model: Any = field(default_factory=ModelConfig)
+    model: Any = field(default_factory=_make_model_config)
     source: SourceConfig = field(default_factory=SourceConfig)
     target: TargetConfig = field(default_factory=TargetConfig)
     output: OutputConfig = field(default_factory=OutputConfig)

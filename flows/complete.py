@@ -7,6 +7,7 @@ In zsh, run `autoload -U bashcompinit && bashcompinit` before it.
 
 import os
 import sys
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,9 +23,13 @@ def _candidates(before: list[str], word: str) -> list[str]:
         return [f"{name} " for name in COMMANDS]
     if word.startswith("-"):
         return ["--help ", "--json ", "--quiet ", "--config-dir "]
+    from ckptflow.base.errors import CkptflowError
     from ckptflow.output.settings import CHOICES, LEVELS, SHORT_DTYPES
+    from ckptflow.plugin_loader import load_plugins
     from flows.cli import config
 
+    with suppress(CkptflowError):  # the command itself reports a broken plugin
+        load_plugins()  # not those of --config-dir: a key press must not run a folder's code
     key, has_value, _ = word.partition("=")
     if not has_value:
         takes_keys = before[1] in ("convert", "sample", "batch", "schedule") or len(before) > 2

@@ -15,6 +15,7 @@ What to read
   source.tokenizer=PATH  where to take the tokenizer from
   source.ignore=[GLOB]   files of the source to leave out on purpose
   source.override.KEY=VALUE   replace a setting that the files record wrongly, such as rope_type
+  source.treat_as=TYPE   read it as this model_type, such as llama, whatever its class is called
   source.treat_as=raw    copy the tensors with no architecture check
 
 What to write

@@ -16,12 +16,14 @@ from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
+from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import MANIFEST, Description, Model, missing_settings_message
 from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.output.outline import targets_of, valid_sizes, valid_tp_sizes
 from ckptflow.report import words
 from ckptflow.source import hub
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from flows.cli import command, terminal
@@ -29,8 +31,9 @@ from flows.cli import command, terminal
 
 def _read_source(source: Source, with_weights: bool) -> Model:
     """Read a checkpoint. From the Hub, its weights are downloaded only if they are needed."""
-    source = hub.fetch(source if with_weights else replace(source, stream=True))
-    model = conversion.read(source)
+    locator = Locator()
+    source = hub.fetch(source if with_weights else replace(source, stream=True), locator)
+    model = conversion.read(source, locator)
     path = source.hub or model.description.path
     return replace(model, description=replace(model.description, path=path))
 
@@ -124,6 +127,7 @@ def _format_report(
     notes, warnings = list(description.notes), list(description.warnings)
     if description.unsupported_reason:
         notes.insert(0, f"Unsupported architecture: {description.unsupported_reason}.")
+        notes.insert(1, Unsupported.ADVICE)
     if description.missing_settings:
         warnings.append(missing_settings_message("It", description.missing_settings, {}))
     return lines + words.remarks(notes, warnings, [], description.attachments.random_weights)

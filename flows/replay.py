@@ -12,6 +12,7 @@ from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.source import hub
+from ckptflow.source.sidecar import read_sidecar, require_plugin
 from ckptflow.storage import Place, existing_place, short_path
 from ckptflow.stores.runs import find_step_of_weights
 from flows.cli import batches, command, config, results, terminal, typed_paths
@@ -84,6 +85,7 @@ def replay() -> int:
     manifest = read_manifest(folder)
     if manifest.source.layout == "random":
         raise CkptflowError(f"{folder} is a sample, and was converted from nothing.")
+    require_plugin(read_sidecar(folder), str(folder))
     # Choosing a group again, as in target=hf, drops the keys that were recorded under it.
     replaced_groups = tuple(f"{each.partition('=')[0]}." for each in arguments.overrides)
     keys = {
@@ -96,7 +98,9 @@ def replay() -> int:
     converting.convert_each([result])
     if result.outcome:
         differing = _find_differing_files(manifest, result.outcome.manifest)
-        verdict = f"other bytes in {join_first_few(differing)} than" if differing else "the same bytes as"
+        verdict = (
+            f"other bytes in {join_first_few(differing)} than" if differing else "the same bytes as"
+        )
         terminal.print_lines([("Replay", f"{verdict} {short_path(folder)} was written with")])
         terminal.answer(result.to_json() | {"differing_files": differing})
     return results.print_final_report([result], several=False)

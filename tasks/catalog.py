@@ -18,8 +18,9 @@ from ckptflow import steps
 from ckptflow.base.encoding import digest_of, json_pieces
 from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.families import ARCHITECTURES
+from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.source.locate import locate
+from ckptflow.source.locate import Locator
 from tasks import logs  # noqa: F401 (so that Dask's workers filter theirs too)
 
 # Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.
@@ -36,10 +37,11 @@ class Call:
         self, step: Callable[..., Any], arguments: tuple[Any, ...], read: Any = None
     ) -> None:
         self.step, self.arguments, self.read = step, arguments, read
+        self.plugin_versions = dict(PLUGIN_VERSIONS)  # a Dask worker has none loaded
         self.results: list[Any] = []
 
     def result(self, returned: str) -> Any:
-        """As the step gave it, if it ran in this process; else from what its task returned."""
+        """Return the step's result: the object itself if it ran here, or else the decoded text."""
         self.arguments = ()  # Prefect keeps a task's parameters for as long as the flow runs
         if self.results:
             return self.results.pop()
@@ -53,7 +55,7 @@ class Call:
 
 
 def _run(call: Call) -> str:
-    """What is cached is deflated JSON, in base64."""
+    """Run the step, and return its result in the form that is cached: deflated JSON in base64."""
     call.results = [call.step(*call.arguments)]
     if call.step not in CACHED:
         return f"{call.step.__name__} is done"
@@ -64,20 +66,27 @@ def _run(call: Call) -> str:
 
 @cache
 def _engine_version() -> str:
-    """Of the code itself, so that an edit in a checkout invalidates results as an upgrade does."""
+    """Return a digest of the code, so that an edit invalidates results as an upgrade does."""
     files = sorted(Path(ckptflow.__file__).parent.rglob("*"))
     return digest_of([file.read_bytes() for file in files if file.suffix in (".py", ".txt")])
 
 
 def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
-    """A step is given only what matters to it, and every path comes with its file's stamp."""
+    """Return a digest of the code, the step's arguments, and the stamps of the files it reads."""
     call = parameters["call"]
-    try:
-        read = locate(*call.arguments) if call.step is steps.load else call.read
-    except (CkptflowError, OSError):  # the task itself meets that, and is retried if it may pass
-        return None
-    data = (each for each in call.arguments if not callable(each))
-    return f"ckptflow-{call.step.__name__}-{digest_of(_engine_version(), read, *data)}"
+    files_read = call.read
+    if call.step is steps.load:
+        source, locator = call.arguments
+        try:
+            files_read = locator.find_files(source)
+        except (
+            CkptflowError,
+            OSError,
+        ):  # the task raises it again, and is retried if that may help
+            return None
+    data = (each for each in call.arguments if not callable(each) and not isinstance(each, Locator))
+    digest = digest_of(_engine_version(), call.plugin_versions, files_read, *data)
+    return f"ckptflow-{call.step.__name__}-{digest}"
 
 
 def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:

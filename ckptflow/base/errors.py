@@ -18,6 +18,10 @@ class UnsupportedError(CkptflowError):
     """A valid model with a feature that no model family supports."""
 
 
+class MissingPluginError(CkptflowError):
+    """An output that was written with a plugin that is not loaded."""
+
+
 class ImpossibleSettingsError(CkptflowError):
     """Settings that contradict each other, or are above the limits."""
 

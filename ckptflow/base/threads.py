@@ -19,7 +19,9 @@ def cores() -> int:
     return min(usable or 1, _MAX_THREADS)
 
 
-def split_into_batches(items: list[T], size_of: Callable[[T], int], batch_bytes: int) -> list[list[T]]:
+def split_into_batches(
+    items: list[T], size_of: Callable[[T], int], batch_bytes: int
+) -> list[list[T]]:
     """Split the items, in order, into batches of similar size, of about ``batch_bytes`` each.
 
     If one batch is not enough, the number of batches is rounded up to an even number.

@@ -1,4 +1,4 @@
-"""``verify=exact``: the output, opened as a stranger would, is complete and equals the source."""
+"""``verify=exact``: checks that the output, read afresh, is complete and equals the source."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from typing import NamedTuple
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
-from ckptflow.base.errors import CkptflowError, VerificationError, bullets
+from ckptflow.base.errors import CkptflowError, MissingPluginError, VerificationError, bullets
 from ckptflow.checks import offsets
 from ckptflow.checks.fingerprint import canonical, combine
+from ckptflow.compat import revisions
 from ckptflow.layouts.checkpoint import Checkpoint, Description, Model, in_rank
-from ckptflow.output.manifest import Verification, revision_of
-from ckptflow.source.describe import load_output
+from ckptflow.output.manifest import Verification
+from ckptflow.source.describe import describe_written_output
 from ckptflow.source.locate import locate_weights
 from ckptflow.source.rename import rename
 from ckptflow.source.settings import Source
@@ -32,6 +33,7 @@ class Expectation(Struct, frozen=True, gc=False):
 
 
 def compared_in(expectations: list[Expectation]) -> Iterator[Tensor]:
+    """Yield both tensors of each expectation."""
     return (
         tensor
         for expectation in expectations
@@ -40,6 +42,7 @@ def compared_in(expectations: list[Expectation]) -> Iterator[Tensor]:
 
 
 def list_unmet(expectations: list[Expectation], digests: Digests) -> list[str]:
+    """Return the complaint of each expectation whose two tensors have different digests."""
     failed = (
         expectation
         for expectation in expectations
@@ -55,7 +58,7 @@ class Comparison(NamedTuple):
     output: dict[str, Tensor]
     expectations: list[Expectation]
     offset: list[tuple[Tensor, Tensor]]  # the logical tensors that only one side stores shifted
-    exempt: int  # from the cast
+    kept_float32: int  # the number of tensors that are exempt from the cast
 
     def tensors(self) -> Iterator[Tensor]:
         return itertools.chain(
@@ -63,6 +66,7 @@ class Comparison(NamedTuple):
         )
 
     def conclude(self, digests: Digests) -> Verification:
+        """Return the verdict, or raise an error that lists the tensors that differ."""
         _require_none(list_unmet(self.expectations, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification(
@@ -71,34 +75,36 @@ class Comparison(NamedTuple):
             len(self.output),
             *fingerprints,
             offsets=offsets.cost_of(self.offset),
-            kept_float32=self.exempt,
+            kept_float32=self.kept_float32,
         )
 
 
 def read_output(folder: Place) -> tuple[Checkpoint, Model]:
-    """Nothing of the plan is passed on: the layout and the architecture come from the files."""
-    # 0.1.0 left more to ckptflow.json, such as the context length in Mistral's layout.
-    earlier = revision_of(folder) == 1
+    """Read an output's headers. Its layout and architecture come from its files, not the plan."""
+    whole_sidecar = revisions.needs_whole_sidecar(folder)
     try:
-        checkpoint = load_output(locate_weights(Source(path=str(folder))), whole_sidecar=earlier)
+        located = locate_weights(Source(path=str(folder)))
+        checkpoint = describe_written_output(located, whole_sidecar)
         for name in checkpoint.description.files:
             if name.endswith(".safetensors") and folder.is_local:
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
                     pass
         return checkpoint, rename(checkpoint)
+    except MissingPluginError:
+        raise
     except (CkptflowError, SafetensorError) as error:
         raise VerificationError(f"Verification failed. {error}") from None
 
 
 def replica_expectations(model: Model, folder: Place) -> list[Expectation]:
-    """What holds for any output of ours, whatever it was made from."""
+    """Return what any output must satisfy: its replicas are equal, and its padding is right."""
     expectations = [
         Expectation(
             each.original, each.copy, interned(f"{each.key} differs from its replica"), each.rank
         )
         for each in model.replicas
     ]
-    padded_with_zeros = revision_of(folder) < 3
+    padded_with_zeros = revisions.is_padded_with_zeros(folder)
     expected: Tensor
     for name, rows in model.padding.items():
         if padded_with_zeros:
@@ -110,7 +116,7 @@ def replica_expectations(model: Model, folder: Place) -> list[Expectation]:
 
 
 def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comparison:
-    """Read the output's headers as a stranger would, and list what must be equal."""
+    """Read the output's headers, check its settings, and list the tensors that must be equal."""
     output = read_output(Place(folder))[1]
     wanted, found = planned.arch.settings, output.description.arch.settings
     before, after = canonical(source), canonical(output)
@@ -120,9 +126,9 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         if found.get(name) != value
     ]
     problems += [
-        f"it does not state {n}"
-        for n in output.description.missing_settings
-        if n not in planned.missing_settings
+        f"it does not record {name}"
+        for name in output.description.missing_settings
+        if name not in planned.missing_settings
     ]
     if output.description.layout != planned.layout:
         problems.append(f"it reads as {output.description.layout}; expected {planned.layout}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from ckptflow.base.runner import Tick, no_tick
-from ckptflow.base.threads import split_into_batches, map_on_threads
+from ckptflow.base.threads import map_on_threads, split_into_batches
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import SLAB_BYTES
 from ckptflow.source.rename import permute_heads

@@ -11,7 +11,7 @@ from ckptflow.checks.reference.decoder import ForwardPass, Operation
 from ckptflow.checks.reference.megatron import MegatronModel
 from ckptflow.checks.reference.registry import BY_BLOCK
 from ckptflow.checks.reference.weights import StoredModel
-from ckptflow.families import Decoder
+from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.output.manifest import Logits
@@ -28,9 +28,10 @@ def require_runnable(description: Description) -> None:
     """Raise an error if the model has a block or a setting that no reference follows."""
     arch = description.arch
     if not isinstance(arch, Decoder):
+        advice = f" {Unsupported.ADVICE}" if isinstance(arch, Unsupported) else ""
         raise CkptflowError(
             f"verify=logits covers the decoder families, and this is a {arch.TITLE}. "
-            "Use verify=exact."
+            f"Use verify=exact.{advice}"
         )
     followed, missing = set(decoder.SETTINGS), []
     for block in arch.family.blocks:

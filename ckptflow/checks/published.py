@@ -15,6 +15,7 @@ from ckptflow.output.manifest import (
     FileRecord,
     Manifest,
     checksum,
+    plugin_versions,
     read_manifest,
 )
 from ckptflow.output.outline import Outline
@@ -134,7 +135,8 @@ def find_matching_manifest(folder: Place, outline: Outline, overwrite: bool) -> 
     if manifest:
         # ``improvements`` are what an output of an earlier release lacks.
         differences, improvements = earlier_outputs.compare(folder, manifest, outline)
-        if not differences and not (improvements and overwrite):
+        is_outdated = improvements or manifest.plugins != plugin_versions(outline.output.arch)
+        if not differences and not (is_outdated and overwrite):
             return manifest
     require_no_foreign_files(folder)
     if differences and not overwrite:

@@ -27,20 +27,24 @@ _NEWLY_USUAL = ("video_preprocessor_config.json", "audio_tokenizer_config.json")
 
 
 def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[str], list[str]]:
-    """How a published folder is another conversion than this one, and else what it lacks."""
+    """Compare a published folder with the conversion that is asked for now.
+
+    Return the differences that make it another conversion, and the improvements that it lacks only
+    because an earlier release wrote it.
+    """
     now, then = settings_of(outline), manifest.settings
     if manifest.revision >= REVISION:
-        return now.unlike(then), []
+        return now.list_differences(then), []
     lacks = []
     if (rows := outline.output.options.padded_vocab) and "padded_vocab" not in then.options:
         then = replace(then, options=then.options | {"padded_vocab": rows})  # torch_dist had none
     if rows and rows > outline.output.arch.settings["vocab_size"]:
         lacks.append("padding rows that stay out of Megatron's loss, as rows of zeros may not")
     if LAYOUTS[now.layout].group == "megatron":
-        then, more = _for_training(then, now, outline)
+        then, more = _fill_megatron_gaps(then, now, outline)
         lacks += more
     if manifest.revision == 1:
-        then, more = _since_first_release(then, now, outline)
+        then, more = _fill_first_release_gaps(then, now, outline)
         lacks += more
     if _has_default_context_length(then, outline):
         length = now.architecture["context_length"]
@@ -49,19 +53,23 @@ def compare(folder: Place, manifest: Manifest, outline: Outline) -> tuple[list[s
     if added := _added_files(now, then, outline, manifest.revision):
         lacks.append(join_first_few(added))
         then = replace(then, extra_files=now.extra_files)
-    keys = _mended_keys(read_sidecar(folder).hf_config, outline.output.attachments.hf_config)
+    keys = _corrected_config_keys(
+        read_sidecar(folder).hf_config, outline.output.attachments.hf_config
+    )
     if keys:
         then = replace(then, carried=now.carried)
     lost = _keys_lost_from_config(folder, outline)
     if keys or lost:
         lacks.append(f"the right {join_first_few(keys + lost)} in its config")
-    if then.layout == gguf.Gguf.name and not now.unlike(then):
+    if then.layout == gguf.Gguf.name and not now.list_differences(then):
         lacks += gguf.list_outdated_keys(folder, outline.output)
     # With that key wrong, transformers builds another model.
-    return now.unlike(then) + [key for key in lost if key == "first_k_dense_replace"], lacks
+    return now.list_differences(then) + [
+        key for key in lost if key == "first_k_dense_replace"
+    ], lacks
 
 
-def _for_training(
+def _fill_megatron_gaps(
     then: OutputSettings, now: OutputSettings, outline: Outline
 ) -> tuple[OutputSettings, list[str]]:
     """Return the settings of a Megatron output with its gaps filled, and name those gaps."""
@@ -76,32 +84,32 @@ def _for_training(
     return then, lacks
 
 
-def _since_first_release(
+def _fill_first_release_gaps(
     then: OutputSettings, now: OutputSettings, outline: Outline
 ) -> tuple[OutputSettings, list[str]]:
     """Return the settings of a 0.1.0 output with its known gaps filled, and name those gaps."""
-    lacks = _in_the_layout(outline)
+    lacks = _gaps_in_layout(outline)
     architecture = then.architecture
     if isinstance(outline.source.arch, Decoder):
         architecture = Decoder.normalize_settings(architecture)
     if (size := outline.source.unproven_vocab_size) and architecture.get("vocab_size") == size:
         lacks.append(f"the embedding rows past {size:,}, which nothing proves to be padding")
         architecture = architecture | {"vocab_size": now.architecture["vocab_size"]}
-    for name in _labels_found_since(architecture, outline):
+    for name in _wrongly_guessed_settings(architecture, outline):
         lacks.append(f"{name}={now.architecture[name]}")
         architecture = architecture | {name: now.architecture[name]}
     return replace(then, architecture=architecture), lacks
 
 
 def _has_default_context_length(then: OutputSettings, outline: Outline) -> bool:
-    """Earlier releases wrote Llama's default for every family whose config gives none."""
+    """Return whether it has Llama's default, which earlier releases wrote for any family."""
     now = outline.source.arch.settings.get("context_length")
     is_implied = outline.source.origins.get("context_length") == "implied"
     return is_implied and then.architecture.get("context_length") == 2048 != now
 
 
 def _keys_lost_from_config(folder: Place, outline: Outline) -> list[str]:
-    """Earlier releases rebuilt config.json, and so dropped or changed keys that servers read."""
+    """Return the keys that an earlier release dropped or changed when it rebuilt config.json."""
     if LAYOUTS[outline.output.layout].group != "hf":
         return []
     then, now = hf.read_config(folder), hf.output_config(outline.output)
@@ -119,7 +127,8 @@ def advice(lacks: list[str]) -> str:
     )
 
 
-def _in_the_layout(outline: Outline) -> list[str]:
+def _gaps_in_layout(outline: Outline) -> list[str]:
+    """Name what 0.1.0 left out of the weights and metadata of this layout."""
     description, layout, lacks = outline.output, LAYOUTS[outline.output.layout], []
     if layout.group == "megatron" and (
         description.options.norms == "te" or layout.name == "megatron_dist"
@@ -132,14 +141,16 @@ def _in_the_layout(outline: Outline) -> list[str]:
     if isinstance(arch := description.arch, Unsupported):
         dropped = [name for name in arch.shared if name not in layout.omitted(description)]
         if outline.dtype.endswith("16") and any(map(arch.keeps_float32, arch.tensors)):
-            lacks.append("float32 in the routers and delta nets that had it")
+            lacks.append("float32 in the routers and linear attention layers that had it")
         if dropped:
-            lacks.append(f"{join_first_few(dropped)}, which transformers may not tie to another tensor")
+            lacks.append(
+                f"{join_first_few(dropped)}, which transformers may not tie to another tensor"
+            )
     return lacks
 
 
-def _labels_found_since(then: Settings, outline: Outline) -> list[str]:
-    """0.1.0 guessed these where Megatron's args lack them. They change no output."""
+def _wrongly_guessed_settings(then: Settings, outline: Outline) -> list[str]:
+    """Return the settings that 0.1.0 guessed wrongly from Megatron's args. None changes logits."""
     now, origins = outline.source.arch.settings, outline.source.origins
     if LAYOUTS[outline.source.layout].group != "megatron":
         return []
@@ -164,7 +175,7 @@ def _added_files(
     if revision > 1:
         is_known_gap = all(name in _NEWLY_USUAL or files[name].text for name in added)
         return added if is_known_gap else []
-    # Had one of the usual files lain there, or been named, 0.1.0 would have taken it.
+    # 0.1.0 copied the usual files of the source's folder and of a named one, so any such is new.
     looked_in = LAYOUTS[outline.source.layout].root(Place(outline.source.path))
     for name in added:
         file = files[name]
@@ -175,8 +186,11 @@ def _added_files(
     return added
 
 
-def _mended_keys(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Token ids, keys that a base gives, and Infinity, which the commands turned into null."""
+def _corrected_config_keys(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Return the config keys that differ, if each is one that an earlier release got wrong.
+
+    Those are token ids, keys that a base gives, and Infinity, which was turned into null.
+    """
     changed = [key for key in then | now if json.dumps(then.get(key)) != json.dumps(now.get(key))]
     as_then = json.loads(json.dumps(now), parse_constant=lambda _: None)
     mended = [

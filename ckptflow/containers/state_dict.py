@@ -79,7 +79,9 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
             break
         others = [key for key in entries if key != model_key and isinstance(key, str)]
         if others:
-            notes.append(f"Took the weights under '{model_key}', and skipped {join_first_few(others)}.")
+            notes.append(
+                f"Took the weights under '{model_key}', and skipped {join_first_few(others)}."
+            )
             notes += skipped_tensors_note({key: entries[key] for key in others})
         tree = entries[model_key]
     tensors = flatten(tree, path)

@@ -63,7 +63,8 @@ def choose_family(settings: Settings) -> Family:
 
 
 def _rank_candidate(family: Family) -> tuple[bool, ...]:
-    """Lower is better."""
+    """Lower is better. Installing a plugin does not change how a supported model is read."""
     has_experts = "num_experts" in family.config_settings
     is_llama = family.model_type == "llama"
-    return not family.is_preferred, has_experts, not is_llama, not family.is_llama_like
+    is_plugin = bool(family.plugin)
+    return is_plugin, not family.is_preferred, has_experts, not is_llama, not family.is_llama_like

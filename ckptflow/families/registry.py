@@ -12,6 +12,7 @@ from ckptflow.model.block import Block
 from ckptflow.model.settings import Settings
 
 FAMILIES: dict[str, Family] = {}  # by model_type
+PLUGIN_VERSIONS: dict[str, str] = {}  # of those that are loaded, by name
 
 
 class SettingTable(NamedTuple):

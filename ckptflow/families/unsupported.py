@@ -23,6 +23,10 @@ _FLOAT32_SUFFIXES = tuple(
 @dataclass(frozen=True, kw_only=True)
 class Unsupported(Architecture):
     TITLE: ClassVar[str] = "model of an unsupported architecture"
+    ADVICE: ClassVar[str] = (
+        "If it is a supported architecture under another name, set source.treat_as to that "
+        "model_type, such as llama. To add a new one, see docs/plugins.md."
+    )
 
     category: str = field(default="opaque", metadata=NOT_A_SETTING)
     model_type: str

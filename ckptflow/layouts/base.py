@@ -39,8 +39,8 @@ class PaddedVocabulary(NamedTuple):
     rows: int
     matrices: list[Tensor]  # the embedding and the head, whole
     multiples: list[int]  # what the trainer may have padded to a multiple of
-    stated_size: int | None
-    stated_reliably: bool  # or else it may be from before tokens were added
+    recorded_size: int | None  # without the padding, according to the checkpoint
+    is_size_reliable: bool  # or else it may be from before tokens were added
     usually_unpadded: bool  # the trainer keeps Hugging Face's number of rows
 
 
@@ -104,7 +104,7 @@ class Layout:
     # ckptflow.json keeps. A model with any other setting that is not neutral is refused.
     supported_settings: ClassVar[frozenset[str]] = frozenset()
     sidecar_settings: ClassVar[frozenset[str]] = frozenset()
-    # The blocks that its loader computes in a decoder's layers. With None, each block's mapping says.
+    # The blocks that its loader has for a decoder's layers. With None, each block's mapping says.
     layer_blocks: ClassVar[tuple[type[Block], ...] | None] = ()
 
     @property

@@ -4,9 +4,11 @@ import json
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.model.architecture import Architecture
+from ckptflow.model.settings import Settings
 from ckptflow.storage import Stamp
 from ckptflow.tensors.recipes import Tensor
 
@@ -20,7 +22,7 @@ StoredTensors = dict[str, dict[str, Tensor]]
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """How a model lies in a layout. Users set some for a target; a reader finds them all."""
+    """How a model is split and named in a layout. A user sets some; a reader finds them all."""
 
     tp: int = 1
     pp: int = 1
@@ -38,7 +40,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     iteration: int | None = None  # Megatron's; None is a release
     tokenizer_model: str | None = None  # for Megatron's args
     tokenizer_pre: str | None = None  # llama.cpp's name for how text is split
-    # What the output is to say otherwise than the source. Every layout takes these.
+    # Values to write in place of the source's. Every layout takes these.
     context_length: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -56,7 +58,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 
 
 class ExtraFile(Struct, frozen=True, omit_defaults=True):
-    """A file that travels with the weights: a copy, a text, or a tiktoken vocabulary to convert."""
+    """A tokenizer or config file to write: a copy, a text, or a tiktoken vocabulary to convert."""
 
     path: str = ""
     sha256: str = ""  # of a copy
@@ -67,18 +69,20 @@ class ExtraFile(Struct, frozen=True, omit_defaults=True):
 
 
 class Attachments(Struct, frozen=True, kw_only=True):
-    """What travels with the weights without describing them."""
+    """The files and config keys that are copied with the weights."""
 
     extra_files: dict[str, ExtraFile] = {}
-    not_copied: list[str] = []  # files and folders of the source that do not travel
+    not_copied: list[str] = []  # files and folders of the source
     hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
     whole_config_text: str = "{}"  # the config.json that a Hugging Face output's is a patch of
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
     random_weights: bool = False
+    # With source.treat_as: the config's own model_type, architectures and auto_map.
+    original_class: dict[str, Any] = {}
 
     @property
     def hf_config(self) -> dict[str, Any]:
-        """Keys of config.json that are no facts, such as token ids."""
+        """Keys of config.json that are no settings, such as token ids."""
         config: dict[str, Any] = json.loads(self.hf_config_text)
         return config
 
@@ -108,28 +112,26 @@ class Computations(Struct, frozen=True, omit_defaults=True):
 
 
 class Description(Struct, frozen=True, kw_only=True):
-    """A checkpoint, less its tensors."""
+    """All that is known of a checkpoint, except its tensors."""
 
     path: str
     layout: str
     arch: Architecture
     options: Options = Options()
     attachments: Attachments = Attachments()
-    files: dict[str, Stamp] = {}  # those that hold weights
+    files: dict[str, Stamp] = {}  # the weight files
     iteration: int | None = None  # of training, where a folder's name says it
-    origins: dict[str, str] = {}  # where each fact came from
-    assumed: list[str] = []  # facts that nothing stated, and that have a fair default
-    missing_settings: list[str] = []  # facts that nothing stated, and that hold a placeholder
-    assumptions_by_setting: dict[
-        str, str
-    ] = {}  # what is assumed about the forward pass, in words, by fact
+    origins: dict[str, str] = {}  # where each setting came from
+    assumed: list[str] = []  # settings that nothing gave, and that have a fair default
+    missing_settings: list[str] = []  # settings that nothing gave, and that have a placeholder
+    assumptions_by_setting: dict[str, str] = {}  # about the forward pass, in words
     unknown_settings: list[UnknownSetting] = []
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     computed: Computations = Computations()
     has_vision_encoder: bool = False  # a vision encoder, beside the architecture's own tensors
-    skipped: list[str] = []  # the parts that source.skip left out, in words
-    unsupported_reason: str = ""  # why, for a model of no known family
+    skipped: list[str] = []  # the components that source.skip left out, in words
+    unsupported_reason: str = ""  # if the architecture is ``Unsupported``
     completeness_unchecked: str = ""  # why nothing shows that the tensors are a whole model
     original_config_text: str = "{}"  # the source's config.json, before any repair or merge
     file_roles: dict[str, str] = {}
@@ -139,8 +141,14 @@ class Description(Struct, frozen=True, kw_only=True):
     warnings: list[str] = []
 
     @property
+    def known_settings(self) -> Settings:
+        """The architecture's settings, without those that only have a placeholder."""
+        settings = self.arch.settings
+        return {name: settings[name] for name in settings if name not in self.missing_settings}
+
+    @property
     def assumptions(self) -> list[str]:
-        """What must be true besides, for the same tensors to be the same model."""
+        """What must also be true for equal tensors to mean an equal model."""
         return list(self.assumptions_by_setting.values()) + [
             f"that {setting.text} in {setting.config} changes nothing"
             for setting in self.unknown_settings
@@ -148,6 +156,7 @@ class Description(Struct, frozen=True, kw_only=True):
         ]
 
     def require_settings(self, but: frozenset[str] = frozenset()) -> None:
+        """Raise an error if a setting is missing, unless it is one of ``but``."""
         if lacking := [setting for setting in self.missing_settings if setting not in but]:
             raise CkptflowError(
                 missing_settings_message(self.path, lacking, self.assumptions_by_setting)
@@ -175,8 +184,12 @@ class Checkpoint(Struct, frozen=True):
     description: Description
     stored: StoredTensors
     vision_encoder: dict[str, Tensor] = {}
-    renamed: bool = False  # the files have other spellings of some keys
+    renamed: bool = False  # some keys in the files are variants of the layout's own
     replicas: list[Replica] = []  # that only the layout's reader knows of
+
+    def described_with(self, **changes: Any) -> "Checkpoint":
+        """Return the checkpoint with some fields of its description replaced."""
+        return replace(self, description=replace(self.description, **changes))
 
 
 def in_rank(rank: str, text: str) -> str:
@@ -204,7 +217,9 @@ def missing_settings_message(
 ) -> str:
     # The shapes give these two once the number of heads is known.
     following = [
-        f for f in settings if f in ("num_kv_heads", "head_dim") and "num_heads" in settings
+        name
+        for name in settings
+        if name in ("num_kv_heads", "head_dim") and "num_heads" in settings
     ]
     keys = [
         f"model.{setting}=... ({_HINTS[setting]})" if setting in _HINTS else f"model.{setting}=..."
@@ -212,7 +227,7 @@ def missing_settings_message(
         if setting not in following
     ]
     message = (
-        f"{path} does not state {', '.join(settings)}. Set source.base to the model that it was "
+        f"{path} does not record {', '.join(settings)}. Set source.base to the model that it was "
         f"trained from, choose a preset with model=NAME, or set {', '.join(keys)}."
     )
     if "num_kv_heads" in following:
@@ -221,5 +236,5 @@ def missing_settings_message(
         others = ", ".join(
             f"{words} (model.{setting})" for setting, words in assumptions_by_setting.items()
         )
-        message += f" Also unknown, and assumed unless you state otherwise: {others}."
+        message += f" Also unknown, and assumed unless you set them: {others}."
     return message

@@ -1,7 +1,7 @@
 """The settings that a user may give the output in place of the source's."""
 
+import dataclasses
 import json
-from dataclasses import replace as replace_fact
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,14 +18,15 @@ KEYS = ("context_length", *TOKEN_IDS)
 _CONTEXT = "max_position_embeddings"
 
 
-def asked_in(options: Options) -> dict[str, Any]:
+def requested_changes(options: Options) -> dict[str, Any]:
     return {key: getattr(options, key) for key in KEYS if getattr(options, key) is not None}
 
 
-def changed(source: Description, options: Options) -> Description:
-    if not (asked := asked_in(options)):
+def apply_changes(source: Description, options: Options) -> Description:
+    """Return the description with the context length and token ids that ``target.*`` gives."""
+    if not (asked := requested_changes(options)):
         return source
-    notes = [f"The output states {key}={value}, as asked." for key, value in asked.items()]
+    notes = [f"The output has {key}={value}, as asked." for key, value in asked.items()]
     source = replace(source, notes=source.notes + notes)
     if length := asked.pop("context_length", None):
         source = _with_context(source, length)
@@ -35,8 +36,8 @@ def changed(source: Description, options: Options) -> Description:
 def _with_context(source: Description, length: int) -> Description:
     arch, config = source.arch, source.attachments.hf_config
     if isinstance(arch, Decoder) and not arch.learned_positions:
-        return replace(source, arch=replace_fact(arch, context_length=length))
-    text = _text_part(config)
+        return replace(source, arch=dataclasses.replace(arch, context_length=length))
+    text = _text_config(config)
     if isinstance(arch, Decoder) or not (text.get("rope_parameters") or text.get("rope_theta")):
         raise CkptflowError(
             f"target.context_length needs a model with RoPE, and {source.path} shows none."
@@ -47,18 +48,18 @@ def _with_context(source: Description, length: int) -> Description:
     )
 
 
-def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     text = config.get("text_config")
     return text if isinstance(text, dict) else config
 
 
 def _with_ids(source: Description, ids: dict[str, Any]) -> Attachments:
     config, files = source.attachments.hf_config, dict(source.attachments.extra_files)
-    size = getattr(source.arch, "vocab_size", _text_part(config).get("vocab_size"))
+    size = getattr(source.arch, "vocab_size", _text_config(config).get("vocab_size"))
     for key, value in ids.items():
         if type(size) is not int or max(value if isinstance(value, list) else [value]) >= size:
             raise CkptflowError(f"target.{key}={value} is not in the vocabulary of {source.path}.")
-    _text_part(config).update(ids)
+    _text_config(config).update(ids)
     if file := files.get(GENERATION):  # which is what stops generation
         generation = read_json(Place(file.path)) if file.path else json.loads(file.text)
         files[GENERATION] = ExtraFile(text=json_bytes(generation | ids).decode())

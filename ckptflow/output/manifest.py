@@ -13,7 +13,10 @@ from msgspec.structs import replace
 
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
+from ckptflow.families import Decoder
+from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
+from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
 from ckptflow.output.outline import Outline
 from ckptflow.output.settings import LEVELS, Level
@@ -21,7 +24,7 @@ from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import hash_of, json_bytes
 
-REVISION = 3  # of what a conversion writes; checks/earlier.py has what each one lacked
+REVISION = 3  # of what a conversion writes; compat/outputs.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
 
 
@@ -82,17 +85,18 @@ class OutputSettings(Struct, frozen=True):
     dtype: str
     architecture: Settings  # the source's
     extra_files: dict[str, str] = field(name="side_files")
-    carried: str  # digest of the config keys and other values that travel with the weights
+    carried: str  # digest of the config keys and other values that are copied with the weights
 
-    def unlike(self, earlier: "OutputSettings") -> list[str]:
-        """Facts that only a later version knows do not count: an upgrade invalidates nothing."""
+    def list_differences(self, earlier: "OutputSettings") -> list[str]:
+        """Name what differs from an earlier output's settings, apart from settings added since."""
         settings = [
             f"{name}: {value!r:.40} there and {self.architecture.get(name)!r:.40} here"
             for name, value in earlier.architecture.items()
             if self.architecture.get(name) != value
         ]
-        names = (n for n in self.__struct_fields__ if n != "architecture")
-        return [n for n in names if getattr(self, n) != getattr(earlier, n)] + settings
+        now, then = msgspec.to_builtins(self), msgspec.to_builtins(earlier)
+        others = [key for key in now if key != "architecture" and now[key] != then[key]]
+        return others + settings
 
 
 class SourceRecord(Struct, frozen=True):
@@ -109,6 +113,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     revision: int = 1
     created: str
     versions: dict[str, str]
+    plugins: dict[str, str] = {}  # the version of the plugin that the model's family is from
     config: dict[str, Any]
     working_folder: str = ""  # that the config's relative paths are from
     source: SourceRecord
@@ -136,30 +141,29 @@ def read_manifest(folder: Place) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest)
 
 
-def revision_of(folder: Place) -> int:
-    """Return the revision that wrote an output. One that is still staged has no manifest yet."""
-    return read_manifest(folder).revision if (folder / MANIFEST).is_file() else REVISION
-
-
 def manifest_bytes(manifest: Manifest) -> bytes:
     return json_bytes(msgspec.to_builtins(manifest))
 
 
 def settings_of(outline: Outline) -> OutputSettings:
     attachments = outline.output.attachments
-    settings = outline.source.arch.settings
+    copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     return OutputSettings(
         layout=outline.output.layout,
         options=msgspec.json.decode(msgspec.json.encode(outline.output.options)),
         dtype=outline.dtype,
-        architecture={
-            name: v for name, v in settings.items() if name not in outline.source.missing_settings
-        },
+        architecture=outline.source.known_settings,
         extra_files={
             name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },
-        carried=hashlib.sha256(json_bytes(attachments.hf_config) + attachments.extras).hexdigest(),
+        carried=hashlib.sha256(copied_values + attachments.extras).hexdigest(),
     )
+
+
+def plugin_versions(arch: Architecture) -> dict[str, str]:
+    """Return the name and version of the plugin that a model needs, if it needs one."""
+    name = arch.family.plugin if isinstance(arch, Decoder) else ""
+    return {name: PLUGIN_VERSIONS[name]} if name else {}
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Whether a layout can hold a model, and what the output will be. It costs no work per tensor."""
+"""Checks that a layout supports a model, and describes the output. It does no work per tensor."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,8 +30,8 @@ def outline_of(source: Description, target: Target) -> Outline:
 
 
 def describe_output(source: Description, target: Target) -> Description:
-    """The target's architecture and options, or the reason that this model cannot go there."""
-    source, layout = changes.changed(source, target.options), LAYOUTS[target.layout]
+    """Return the output's description, or raise an error that says why the target cannot be."""
+    source, layout = changes.apply_changes(source, target.options), LAYOUTS[target.layout]
     if source.unaccounted:
         read = join_first_few((Place(path).name for path in source.files), 2)
         raise CkptflowError(
@@ -39,14 +39,15 @@ def describe_output(source: Description, target: Target) -> Description:
             "Name the files to leave out in source.ignore=[...]."
             f"{bullets(source.unaccounted)}"
         )
-    if problem := _refusal(source, layout):
+    if problem := _why_unsupported(source, layout):
+        advice = f" {Unsupported.ADVICE}" if isinstance(source.arch, Unsupported) else ""
         raise CkptflowError(
-            f"target={layout.name} cannot hold {source.path}: {problem}. "
-            f"Its targets are: {', '.join(targets_of(source))}."
+            f"target={layout.name} does not support {source.path}: {problem}. "
+            f"Its targets are: {', '.join(targets_of(source))}.{advice}"
         )
     if source.has_vision_encoder:
         raise CkptflowError(
-            f"target={layout.name} cannot hold the vision encoder of {source.path}. To convert the "
+            f"target={layout.name} does not support the vision encoder of {source.path}. To convert the "
             "text model alone, set source.skip=[vision]."
         )
     arch, options = layout.select_components(source.arch), target.options
@@ -64,7 +65,9 @@ def describe_output(source: Description, target: Target) -> Description:
         source,
         layout=layout.name,
         arch=arch,
-        options=replace(layout.complete_options(arch, options), **changes.asked_in(options)),
+        options=replace(
+            layout.complete_options(arch, options), **changes.requested_changes(options)
+        ),
         attachments=replace(
             source.attachments,
             extra_files=layout.supported_extra_files(source.attachments.extra_files),
@@ -76,7 +79,10 @@ def describe_output(source: Description, target: Target) -> Description:
 
 
 def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
-    """transformers gives latent attention's two norms 1e-6, and Megatron the model's epsilon."""
+    """Return an assumption if the target gives latent attention's norms another epsilon.
+
+    transformers gives them 1e-6, and Megatron the model's epsilon. A large change is refused.
+    """
     arch = source.arch
     if not isinstance(arch, Decoder) or source.layout not in LAYOUTS:
         return {}
@@ -87,7 +93,7 @@ def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
         return {}
     if arch.norm_eps > _SLIGHT_EPSILON:
         raise CkptflowError(
-            f"target={layout.name} cannot hold {source.path}: its latent norms would get an "
+            f"target={layout.name} does not support {source.path}: its latent norms would get an "
             f"epsilon of {new:g} in place of {old:g} (norm_eps), and outputs would change."
         )
     return {
@@ -96,14 +102,16 @@ def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
 
 
 def targets_of(description: Description) -> list[str]:
-    return sorted(name for name, layout in LAYOUTS.items() if not _refusal(description, layout))
+    return sorted(
+        name for name, layout in LAYOUTS.items() if not _why_unsupported(description, layout)
+    )
 
 
 def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
-    """Empty if the layout cannot hold the model, or has no tensor ranks."""
+    """Return the TP sizes that fit: none, if the layout has no TP or does not support the model."""
     if (
         "tp" not in layout.option_names
-        or _refusal(description, layout)
+        or _why_unsupported(description, layout)
         or "num_heads" in description.missing_settings
     ):
         return []
@@ -112,14 +120,17 @@ def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
 
 
 def valid_sizes(description: Description, count: str) -> list[int]:
-    """Megatron's even PP sizes for ``num_layers``, and its EP sizes for ``num_experts``."""
-    if not isinstance(description.arch, Decoder) or _refusal(description, LAYOUTS["megatron"]):
+    """Return Megatron's even PP sizes for ``num_layers``, or its EP sizes for ``num_experts``."""
+    if not isinstance(description.arch, Decoder) or _why_unsupported(
+        description, LAYOUTS["megatron"]
+    ):
         return []
     number = getattr(description.arch, count)
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _refusal(description: Description, layout: Layout) -> str | None:
+def _why_unsupported(description: Description, layout: Layout) -> str | None:
+    """Return the reason why the layout does not support the model, or None if it does."""
     if not isinstance(description.arch, layout.architectures):
         why = f" ({description.unsupported_reason})" if description.unsupported_reason else ""
         return f"it is a {description.arch.TITLE}{why}"

@@ -101,7 +101,9 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
-        slabs=split_into_batches(copies.all(permute_heads(model, "halves").tensors), _cost, slab_size),
+        slabs=split_into_batches(
+            copies.all(permute_heads(model, "halves").tensors), _cost, slab_size
+        ),
         left_out=[
             *dict.fromkeys(name_pattern(n) for n in model.tensors if n not in tensors),
             *output.skipped,

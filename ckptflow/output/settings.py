@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, one_of
@@ -12,6 +12,7 @@ from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.output import changes
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 
 Level = Literal["none", "exact", "load", "logits"]
@@ -40,22 +41,22 @@ class Request(Struct, frozen=True, kw_only=True):
     verify: Level = "exact"
     slab_bytes: int = SLAB_BYTES
     config: dict[str, Any] = {}  # as the user's front end resolved it, for the manifest
+    locator: Locator = field(default_factory=Locator)
 
     def __post_init__(self) -> None:
         one_of("verify", self.verify, LEVELS)
 
 
 def make_target(layout: str, **settings: Any) -> Target:
-    """A checked target from ``target.*`` settings; None means the default."""
+    """Check the ``target.*`` keys, and return the target. A value of None means the default."""
     one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].architectures))
     accepted = (*LAYOUTS[layout].option_names, *changes.KEYS)
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("dtype"), str):
         given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])
     for key, value in given.items():
-        if key not in (*accepted, "dtype") and not (
-            key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
-        ):
+        is_unsplit = key in ("tp", "pp", "vpp", "ep", "etp") and value == 1  # as any layout can be
+        if key not in (*accepted, "dtype") and not is_unsplit:
             have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
         if key in CHOICES:

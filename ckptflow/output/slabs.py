@@ -192,7 +192,9 @@ def waves(slabs: list[Slab]) -> list[list[int]]:
     return [indices for indices, _ in groups]
 
 
-def write_headers_and_small_files(plan: Plan, receipts: list[Receipt], folder: Place, tick: Tick) -> None:
+def write_headers_and_small_files(
+    plan: Plan, receipts: list[Receipt], folder: Place, tick: Tick
+) -> None:
     """Write headers, zip directories and small files. What is already right is left untouched."""
     crcs = {file.name: array("L", [0] * len(file.items)) for file in plan.weights}
     for slab, receipt in zip(plan.slabs, receipts, strict=True):

@@ -122,9 +122,7 @@ class CompressedLists:
             and not self._ignored.selects(key, is_loose=True)
         ]
         if mismatched and not self._ignored.other_classes:
-            finding = (
-                f"{join_first_few(mismatched)} is not quantised, but targets selects it and ignore does not"
-            )
+            finding = f"{join_first_few(mismatched)} is not quantised, but targets selects it and ignore does not"
             raise _build_error(self._where, finding, "ignore")
 
 

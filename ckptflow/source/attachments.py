@@ -46,12 +46,12 @@ def gather_attachments(
         files[name] = replace(file, sha256=_find_sha256(files, file)) if name == MODEL else file
     config, warnings = dict(own_config), extra_files.placeholders_among(files)
     if isinstance(arch, Decoder):
-        if base.family == arch.category and not own_config:
+        if base.category == arch.category and not own_config:
             config = {key: value for key, value in base.hf_config.items() if key not in TOKEN_IDS}
         warnings += _add_token_ids(config, files, base, surroundings, tokenizer, arch.vocab_size)
         if surroundings.tokenizer:
             warnings += _tokenizer_size_warnings(tokenizer.tokens.size, arch.vocab_size)
-    elif not config and not isinstance(arch, Unsupported) and base.family == arch.category:
+    elif not config and not isinstance(arch, Unsupported) and base.category == arch.category:
         config = base.hf_config
     attachments = Attachments(
         extra_files=files, not_copied=surroundings.not_copied, hf_config_text=json.dumps(config)

@@ -1,56 +1,75 @@
-"""What the model that a source was trained from says of it."""
+"""The settings and config of the model that a source was trained from."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ckptflow.base.errors import UnsupportedError
+from ckptflow.families import Unsupported
 from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Description, UnknownSetting
 from ckptflow.model.settings import Settings
 from ckptflow.quantization.dequantize import without_quantisation
+from ckptflow.source.sidecar import Sidecar
+from ckptflow.source.treat_as import translate_config
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_json
 
 
-class Base(NamedTuple):
-    name: str  # for messages
-    family: str
-    settings: Settings
-    hf_config: dict[str, Any]  # the keys that are no facts
-    whole_config: dict[str, Any]
-    unknown_settings: list[UnknownSetting]
+class Base(Struct, frozen=True, kw_only=True):
+    name: str = ""  # for messages
+    category: str = ""  # of its architecture
+    settings: Settings = {}
+    hf_config: dict[str, Any] = {}  # the keys of its config.json that are no settings
+    whole_config: dict[str, Any] = {}
+    text_config: dict[str, Any] = {}  # the same, or a multimodal model's text config
+    original_class: dict[str, Any] = {}  # as in ``Attachments``
+    unknown_settings: list[UnknownSetting] = []
     unsupported_reason: str = ""
-    text_config: dict[str, Any] = {}  # noqa: RUF012 (the whole config of the model that ckptflow reads)
 
 
-NO_BASE = Base("", "", {}, {}, {}, [])
+NO_BASE = Base()
 
 
-def base_from_config(path: Place, name: str) -> Base:
-    """Its weights are not needed, so they may be absent or quantised."""
-    config = without_quantisation(read_json(path))
+def base_from_config(path: Place, name: str, treat_as: str = "") -> Base:
+    """Read a base's config.json. Its weights are not needed, so they may be absent or quantised."""
+    whole_config = without_quantisation(read_json(path))
+    config, original_class = translate_config(whole_config, treat_as, Sidecar())
     try:
-        found = hf.choose_reader(config, {})(config, {}, {})
+        parsed = hf.choose_reader(config, {})(config, {}, {})
     except UnsupportedError as reason:
-        return Base(name, "opaque", {}, config, config, [], str(reason))
-    settings = found.implied | found.settings
-    family, unknown = found.architecture_class.category, found.unknown_settings
-    return Base(name, family, settings, found.hf_config, config, unknown, "", found.whole_config)
+        return Base(
+            name=name,
+            category=Unsupported.category,
+            hf_config=whole_config,
+            whole_config=whole_config,
+            unsupported_reason=str(reason),
+        )
+    return Base(
+        name=name,
+        category=parsed.architecture_class.category,
+        settings=parsed.implied | parsed.settings,
+        hf_config=parsed.hf_config,
+        whole_config=whole_config,
+        text_config=parsed.whole_config,
+        original_class=original_class,
+        unknown_settings=parsed.unknown_settings,
+    )
 
 
 def base_from_checkpoint(description: Description, name: str) -> Base:
-    guessed = ("assumed", "unknown")
+    """Take from a checkpoint with no config.json the settings that were not guessed."""
     settings = {
-        n: v
-        for n, v in description.arch.settings.items()
-        if description.origins.get(n) not in guessed
+        setting: value
+        for setting, value in description.arch.settings.items()
+        if description.origins.get(setting) not in ("assumed", "unknown")
     }
-    family, config = description.arch.category, description.attachments.hf_config
     return Base(
-        name,
-        family,
-        settings,
-        config,
-        {},
-        description.unknown_settings,
-        description.unsupported_reason,
+        name=name,
+        category=description.arch.category,
+        settings=settings,
+        hf_config=description.attachments.hf_config,
+        original_class=description.attachments.original_class,
+        unknown_settings=description.unknown_settings,
+        unsupported_reason=description.unsupported_reason,
     )

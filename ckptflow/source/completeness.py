@@ -4,8 +4,6 @@ Such a model is copied as an unsupported architecture is. But where its ``model_
 the config still says which tensors there must be, whatever else it says.
 """
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from ckptflow.base.errors import UnsupportedError, join_first_few
@@ -15,7 +13,7 @@ from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.layouts.hf.shape_settings import shape_settings
 from ckptflow.source import skip
 from ckptflow.source.rename import extra_keys, rename
-from ckptflow.source.resolve import Statements, resolve_settings
+from ckptflow.source.resolve import OutsideSettings, resolve_settings
 from ckptflow.storage import Place
 
 
@@ -25,19 +23,18 @@ def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
     try:
         as_family = _read_by_shapes(checkpoint)
     except UnsupportedError:
-        return _described(checkpoint, completeness_unchecked="unsupported architecture")
+        return checkpoint.described_with(completeness_unchecked="unsupported architecture")
     extra = extra_keys(as_family)
     unused = set(extra)
     needed = {key: tensor for key, tensor in as_family.stored[""].items() if key not in unused}
     rename(replace(as_family, stored={"": needed}))
     if as_family.vision_encoder:
-        checkpoint = _described(checkpoint, completeness_unchecked="it has a vision encoder")
+        checkpoint = checkpoint.described_with(completeness_unchecked="it has a vision encoder")
     if not extra:
         return checkpoint
     assumption = {"extra_tensors": f"that the model does not use {join_first_few(extra, 2)}"}
     warning = f"Its config has no place for {join_first_few(extra)}. They are copied as they are."
-    return _described(
-        checkpoint,
+    return checkpoint.described_with(
         assumptions_by_setting=description.assumptions_by_setting | assumption,
         warnings=[*description.warnings, warning],
     )
@@ -54,9 +51,5 @@ def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
     shared = {alias: stored[name] for alias, name in ties.items() if name in stored}
     parsed = reader(config, strip_wrappers(shared | stored, Place(path)), {})
     vision_encoder = skip.remove_components(parsed, (), path).vision_encoder
-    arch = resolve_settings(parsed, Statements({}, {}, {}, ""), path).arch
+    arch = resolve_settings(parsed, OutsideSettings(), path).arch
     return Checkpoint(Description(path=path, layout="hf", arch=arch), parsed.stored, vision_encoder)
-
-
-def _described(checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
-    return replace(checkpoint, description=replace(checkpoint.description, **changes))

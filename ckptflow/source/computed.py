@@ -14,7 +14,7 @@ from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Computations
 from ckptflow.layouts.hf.adapter import LoraAdapter
 from ckptflow.quantization import dequantize
-from ckptflow.source.locate import SourceFiles, locate_base, locate_weights
+from ckptflow.source.locate import SourceFiles, locate_base
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import stamps
@@ -22,9 +22,8 @@ from ckptflow.storage.files import stamps
 Config = dict[str, Any]
 
 
-def needs_base_weights(source: Source) -> bool:
-    """Whether it is an adapter that needs the base's weights."""
-    located = locate_weights(source)
+def needs_base_weights(located: SourceFiles) -> bool:
+    """Return whether the files are an adapter that does not include its base's weights."""
     layout, root = LAYOUTS[located.layout], Place(located.root)
     if not isinstance(layout, hf.HuggingFace) or isinstance(layout, LoraAdapter):
         return isinstance(layout, LoraAdapter)
@@ -39,7 +38,7 @@ def _parse_adapter(saved: Tensors, located: SourceFiles) -> adapter_keys.Adapter
 
 
 class WeightRewriter:
-    """Called with Hugging Face's tensors and config. It records what it did, and from what."""
+    """Merges or dequantises Hugging Face's tensors, and records what it did and what it read."""
 
     def __init__(self, located: SourceFiles, source: Source) -> None:
         self._located, self._source = located, source
@@ -49,17 +48,17 @@ class WeightRewriter:
 
     def __call__(self, saved: Tensors, config: Config) -> tuple[Tensors, Config]:
         located = self._located
-        root, in_its_folder = Place(located.root), located.layout == LoraAdapter.name
-        if not in_its_folder and not adapter_keys.is_adapter(saved):
-            return self._decoded(saved, config, root)
+        root, is_adapter_folder = Place(located.root), located.layout == LoraAdapter.name
+        if not is_adapter_folder and not adapter_keys.is_adapter(saved):
+            return self._dequantize(saved, config, root)
         path = adapter_settings.find_adapter_config(root, Place(next(iter(located.weights))))
         settings = adapter_settings.read_settings(path)
         self.files |= stamps([path])
         adapter = _parse_adapter(saved, located)
-        if adapter.includes_base and not in_its_folder:
+        if adapter.includes_base and not is_adapter_folder:
             base, name = adapter.whole, "the weights beside it"
         else:
-            base, base_config, name = self._base()
+            base, base_config, name = self._read_base()
             config = dequantize.without_quantisation(config) or base_config
         scales = adapter_settings.Scales(settings, path)
         adapted = adapt(base, config, adapter, settings, scales, self._source.target_dtype)
@@ -67,7 +66,8 @@ class WeightRewriter:
         self.notes += adapted.notes
         return adapted.tensors, adapted.config
 
-    def _base(self) -> tuple[Tensors, Config, str]:
+    def _read_base(self) -> tuple[Tensors, Config, str]:
+        """Return the base's tensors, its config, and its name for the manifest."""
         base = locate_base(self._source, self._located.path)
         layout, root, files = LAYOUTS[base.layout], Place(base.root), list(map(Place, base.weights))
         if not isinstance(layout, hf.HuggingFace) or not layout.architectures:
@@ -76,12 +76,15 @@ class WeightRewriter:
                 "Convert that to target=hf, and set source.base to the result."
             )
         self.files |= base.weights
-        saved = strip_wrappers(layout.saved_tensors(files, root, self.notes), root, known_names=False)
+        saved = strip_wrappers(
+            layout.saved_tensors(files, root, self.notes), root, known_names=False
+        )
         if adapter_keys.is_adapter(saved):
             raise CkptflowError(f"{base.path} holds an adapter itself. Convert it first.")
-        return *self._decoded(saved, hf.read_config(root), root), self._source.base_hub or base.path
+        tensors, config = self._dequantize(saved, hf.read_config(root), root)
+        return tensors, config, self._source.base_hub or base.path
 
-    def _decoded(self, saved: Tensors, config: Config, root: Place) -> tuple[Tensors, Config]:
+    def _dequantize(self, saved: Tensors, config: Config, root: Place) -> tuple[Tensors, Config]:
         where = root / hf.CONFIG
         if not (settings := dequantize.settings_in(config, str(where))):
             return saved, config

@@ -1,7 +1,5 @@
 """Records which of a source's files were read, and which tensors were not."""
 
-from msgspec.structs import replace
-
 from ckptflow.containers.state_dict import SKIPPED_TENSORS
 from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.source.computed import needs_base_weights
@@ -22,25 +20,23 @@ def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Sour
         is_supported=not description.completeness_unchecked,
     )
     roles = assign_roles(located.surroundings.listing, model)
-    if source.base and model.is_adapter and needs_base_weights(source):
+    if source.base and model.is_adapter and needs_base_weights(located):
         roles = _with_files_of_base(roles, model, source)
     skipped_entries = [
         note.removeprefix(SKIPPED_TENSORS).rstrip(".")
         for note in description.notes
         if note.startswith(SKIPPED_TENSORS)
     ]
-    description = replace(
-        description,
+    return checkpoint.described_with(
         file_roles=roles.by_file,
         not_read=skipped_entries + roles.not_read,
         unaccounted=roles.unaccounted,
         warnings=description.warnings + [f"Not read: {text}." for text in roles.unaccounted],
     )
-    return replace(checkpoint, description=description)
 
 
 def _with_files_of_base(roles: Roles, model: WhatWasRead, source: Source) -> Roles:
-    """The base that an adapter is merged into is half of the model, so its files count too."""
+    """Add the unread files of the base that an adapter is merged into."""
     base = locate(Source(path=source.base or "", ignore=source.ignore))
     of_base = assign_roles(base.surroundings.listing, model._replace(is_adapter=False))
     return Roles(

@@ -8,156 +8,192 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, OtherBaseError
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts import LAYOUTS, hf
-from ckptflow.layouts.base import Layout, PaddedVocabulary, ParsedFiles, existing
-from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Checkpoint, Description
+from ckptflow.layouts.base import Layout, ParsedFiles, existing
+from ckptflow.layouts.checkpoint import Attachments, Checkpoint, Description
 from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.repairs import repair
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
 from ckptflow.model.settings import Settings
-from ckptflow.source import attachments, resolve, skip
+from ckptflow.source import attachments, skip, treat_as
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.computed import WeightRewriter
 from ckptflow.source.locate import SourceFiles, locate
-from ckptflow.source.resolve import Statements
+from ckptflow.source.resolve import OutsideSettings, resolve_settings
 from ckptflow.source.settings import RAW, Source
-from ckptflow.source.sidecar import Sidecar, read_sidecar
+from ckptflow.source.sidecar import Sidecar, read_sidecar, require_plugin
 from ckptflow.source.trained_ids import prefer_trained_ids
+from ckptflow.source.vocabulary_size import resolve_vocabulary
 from ckptflow.storage import Place
 from ckptflow.stores import runs
-from ckptflow.tokenizers import extra_files, vocabulary
-from ckptflow.tokenizers.tokenizer import Tokenizer, Tokens
-from ckptflow.tokenizers.vocabulary import Size, Vocabulary
+from ckptflow.tokenizers import extra_files
+from ckptflow.tokenizers.tokenizer import Tokenizer
 
-_TOWER = "It has a vision tower. Targets other than Hugging Face's need source.skip=[vision]."
-_WRITTEN_OPAQUE = "it was converted as a model of no known family"
+Config = dict[str, Any]
+_HAS_VISION_ENCODER = (
+    "It has a vision encoder. Targets other than Hugging Face's need source.skip=[vision]."
+)
+_WRITTEN_AS_UNSUPPORTED = "it was converted as a model of an unsupported architecture"
 
 
 def describe_source(located: SourceFiles, source: Source) -> Checkpoint:
+    """Read a source, with the help of its base model if it has one."""
     try:
-        return _load(located, source, base_of(located, source))
+        checkpoint = _describe_with_base(located, source, _read_base(located, source))
     except OtherBaseError as error:
         if source.base:
             raise
-        # The source only led to that folder, so it may hold anything by now.
-        checkpoint = _load(located, source, NO_BASE)
-        warnings = [*checkpoint.description.warnings, f"Its config was passed over: {error}"]
-        return replace(checkpoint, description=replace(checkpoint.description, warnings=warnings))
+        # The source only names that folder, which may have another model in it by now.
+        checkpoint = _describe_with_base(located, source, NO_BASE)
+        warnings = [*checkpoint.description.warnings, f"Its config was skipped: {error}"]
+        checkpoint = checkpoint.described_with(warnings=warnings)
+    if source.assumed_model_type and not source.keep_source_keys:
+        treat_as.require_model_type(checkpoint.description, source.assumed_model_type)
+    return checkpoint
 
 
-def load_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
-    """An output of ours, for verification: as it was written, and from its layout's own config.
+def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
+    """Read an output of ckptflow in order to verify it, from its layout's own config.
 
-    Unless ``whole_record``, ckptflow.json gives only the facts that the layout cannot state, so it
-    cannot cover for a config that was written wrongly.
+    Unless ``whole_sidecar``, ckptflow.json gives only the settings that the layout cannot store, so
+    it cannot hide a config that was written wrongly.
     """
-    layout, sidecar = LAYOUTS[located.layout], sidecar_of(located)
-    recorded = sidecar.architecture
+    layout, sidecar = LAYOUTS[located.layout], read_own_sidecar(located)
+    require_plugin(sidecar, located.path)
     trusted = {
-        n: value for n, value in recorded.items() if whole_sidecar or n in layout.sidecar_settings
+        name: value
+        for name, value in sidecar.architecture.items()
+        if whole_sidecar or name in layout.sidecar_settings
     }
-    parsed = _read(
-        located, trusted, NO_BASE, keep_source_keys=sidecar.family == Unsupported.category
-    )
-    if parsed.vocabulary and parsed.vocabulary.stated_size:
-        parsed.settings["vocab_size"] = parsed.vocabulary.stated_size
-    # The rest may contradict the config, but not stand in for it.
-    recorded = {n: value for n, value in recorded.items() if n in trusted or n in parsed.settings}
-    description = _describe(located, parsed, Statements(recorded, {}, {}, ""))
+
+    def translate_class(saved: Tensors, config: Config) -> tuple[Tensors, Config]:
+        return saved, treat_as.translate_config(config, "", sidecar)[0]
+
+    has_source_keys = sidecar.category == Unsupported.category
+    parsed = _read_files(located, trusted, NO_BASE, has_source_keys, translate_class)
+    if parsed.vocabulary and parsed.vocabulary.recorded_size:
+        parsed.settings["vocab_size"] = parsed.vocabulary.recorded_size
+    # The other recorded settings are compared with the config, and never replace it.
+    recorded = {
+        name: value
+        for name, value in sidecar.architecture.items()
+        if name in trusted or name in parsed.settings
+    }
+    description = _resolve_description(located, parsed, OutsideSettings(recorded=recorded))
     return Checkpoint(description, parsed.stored, replicas=parsed.replicas)
 
 
-def _load(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
-    sidecar, around, path = sidecar_of(located), located.surroundings, located.path
-    known, rewriter = (
-        base.settings | source.settings | sidecar.architecture,
-        WeightRewriter(located, source),
-    )
-    original_config: dict[str, Any] = {}
+class _HfPreparation:
+    """Turns the tensors and config that were saved into those to read, and records what it did."""
 
-    def prepare(saved: Tensors, config: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        original_config.update(config or (base.whole_config if source.base else {}))
-        saved, config = rewriter(saved, config)
-        return (saved, config) if source.treat_as == RAW else repair(saved, config, rewriter.notes)
+    def __init__(self, located: SourceFiles, source: Source, base: Base, sidecar: Sidecar) -> None:
+        self._source, self._base, self._sidecar = source, base, sidecar
+        self.rewriter = WeightRewriter(located, source)
+        self.original_config: Config = {}
+        self.original_class: Config = {}
 
-    parsed = _read(located, known | source.override, base, source.keep_source_keys, prepare)
+    def __call__(self, saved: Tensors, config: Config) -> tuple[Tensors, Config]:
+        source = self._source
+        self.original_config = dict(config or (self._base.whole_config if source.base else {}))
+        saved, config = self.rewriter(saved, config)
+        if source.treat_as == RAW:
+            return saved, config
+        saved, config = repair(saved, config, self.rewriter.notes)
+        if not source.keep_source_keys:
+            config, self.original_class = treat_as.translate_config(
+                config, source.assumed_model_type, self._sidecar
+            )
+        return saved, config
+
+
+def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
+    sidecar, path = read_own_sidecar(located), located.path
+    if source.treat_as != RAW:
+        require_plugin(sidecar, path)
+    preparation = _HfPreparation(located, source, base, sidecar)
+    known = base.settings | source.settings | sidecar.architecture | source.override
+    parsed = _read_files(located, known, base, source.keep_source_keys, preparation)
+    rewriter = preparation.rewriter
     parsed.notes += rewriter.notes
     refuse_special_tensors(parsed.stored, path)
     from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
     refuse_placeholders(parsed.stored, path, from_deepspeed)
-    _require_same_family(parsed, base, source, path)
-    recorded = sidecar.architecture if sidecar.family == parsed.architecture_class.category else {}
-    said = Statements(
-        recorded, source.settings, base.settings, base.name, sidecar.random_weights, source.override
-    )
+    _require_same_category(parsed, base, source, path)
+
+    outside = _collect_outside_settings(parsed, source, base, sidecar)
     if rewriter.done.base:  # an adapter may untie the head
-        said = _without(said, "tied_embeddings")
+        outside = outside.without("tied_embeddings")
     vision_encoder, skipped = skip.remove_components(parsed, source.skip, path)
-    if "mtp" in source.skip:
-        said = _without(said, "mtp_layers", "mtp_repeats_vocabulary")
-    tokenizer = Tokenizer(around.extra_files)
-    trimmed = None
-    if parsed.vocabulary and "vocab_size" in source.override:
-        raise CkptflowError(
-            f"{path} has a padded vocabulary, so source.override.vocab_size could cut off trained "
-            "rows. Set model.vocab_size, which is checked against them."
-        )
-    if parsed.vocabulary:
-        trimmed = _vocabulary(parsed.vocabulary, said, located, tokenizer)
-        said = _without(said, "vocab_size")
-    if trimmed:
-        parsed.settings["vocab_size"] = trimmed.size
-    description = _describe(located, parsed, said)
-    description = _with_attachments(description, located, parsed, base, tokenizer)
+    tokenizer = Tokenizer(located.surroundings.extra_files)
+    description = _resolve_with_vocabulary(located, parsed, outside, tokenizer)
+    description = _add_attachments(description, located, parsed, base, sidecar, tokenizer)
+    # With no config.json of its own, a model has the class of the config that stands in for it.
+    inherited_class = {} if parsed.whole_config else sidecar.original_class or base.original_class
+    description = treat_as.record_assumptions(
+        description, preparation.original_class or inherited_class
+    )
+    notes = _notes_on_other_folders(located, source, base)
+    if vision_encoder:
+        notes.append(_HAS_VISION_ENCODER)
     description = replace(
         description,
         files=located.weights | rewriter.files,
         computed=rewriter.done,
-        original_config_text=json.dumps(original_config),
+        original_config_text=json.dumps(preparation.original_config),
         has_vision_encoder=bool(vision_encoder),
         skipped=skipped,
-        notes=description.notes
-        + _borrowings(located, source, base)
-        + ([_TOWER] if vision_encoder else []),
-        warnings=description.warnings + _adapter_passed_over(located, rewriter),
+        notes=description.notes + notes,
+        warnings=description.warnings + _warn_of_unmerged_adapter(located, rewriter),
     )
-    if trimmed:
-        description = replace(
-            description,
-            origins=description.origins | {"vocab_size": trimmed.origin},
-            unproven_vocab_size=trimmed.unproven,
-            notes=description.notes + trimmed.notes,
-            warnings=description.warnings + trimmed.warnings,
-        )
     return Checkpoint(description, parsed.stored, vision_encoder, parsed.renamed, parsed.replicas)
 
 
-def _with_attachments(
+def _collect_outside_settings(
+    parsed: ParsedFiles, source: Source, base: Base, sidecar: Sidecar
+) -> OutsideSettings:
+    is_recorded = sidecar.category == parsed.architecture_class.category
+    outside = OutsideSettings(
+        recorded=sidecar.architecture if is_recorded else {},
+        given=source.settings,
+        base=base.settings,
+        base_name=base.name,
+        override=source.override,
+        is_sample=sidecar.random_weights,
+    )
+    if "mtp" in source.skip:
+        return outside.without("mtp_layers", "mtp_repeats_vocabulary")
+    return outside
+
+
+def _add_attachments(
     description: Description,
     located: SourceFiles,
     parsed: ParsedFiles,
     base: Base,
+    sidecar: Sidecar,
     tokenizer: Tokenizer,
 ) -> Description:
     """Add the tokenizer files and config keys that go with the weights, the base's included."""
-    arch, around, sidecar = description.arch, located.surroundings, sidecar_of(located)
+    arch, surroundings = description.arch, located.surroundings
     is_hf = LAYOUTS[located.layout].group == "hf"
     own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
-    carried, warnings = attachments.gather_attachments(arch, own_config, base, around, tokenizer)
-    config_is_the_bases = not hf.read_config(Place(located.root)) if is_hf else not own_config
-    if base.name and config_is_the_bases:
-        carried, id_warnings = prefer_trained_ids(carried, arch, around, tokenizer)
+    found, warnings = attachments.gather_attachments(
+        arch, own_config, base, surroundings, tokenizer
+    )
+    has_own_config = bool(hf.read_config(Place(located.root)) if is_hf else own_config)
+    if base.name and not has_own_config:
+        found, id_warnings = prefer_trained_ids(found, arch, surroundings, tokenizer)
         warnings += id_warnings
     whole_config = parsed.whole_config if is_hf else sidecar.whole_config
-    if not own_config and not whole_config and base.family == arch.category:
+    if not own_config and not whole_config and base.category == arch.category:
         whole_config = base.text_config
-    has_tokenizer = extra_files.has_vocabulary(carried.extra_files)
+    has_tokenizer = extra_files.has_vocabulary(found.extra_files)
     if isinstance(arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
     return replace(
         description,
         attachments=replace(
-            carried,
+            found,
             whole_config_text=json.dumps(whole_config),
             extras=parsed.extras,
             random_weights=sidecar.random_weights,
@@ -167,18 +203,21 @@ def _with_attachments(
     )
 
 
-def sidecar_of(located: SourceFiles) -> Sidecar:
+def read_own_sidecar(located: SourceFiles) -> Sidecar:
+    """Read ckptflow.json, unless it belongs to weights of another layout in the same folder."""
     sidecar = read_sidecar(Place(located.root))
-    # Otherwise it came with other weights in the same folder.
     return sidecar if sidecar.layout == located.layout else Sidecar()
 
 
-def base_of(located: SourceFiles, source: Source) -> Base:
+def _read_base(located: SourceFiles, source: Source) -> Base:
+    """Read the config of the model that the source was trained from, or else its checkpoint."""
     if not (folder := located.surroundings.base):
         return NO_BASE
-    name = "source.base" if source.base else str(Place(folder, hf.CONFIG))
-    if Place(folder, hf.CONFIG).is_file():
-        return base_from_config(Place(folder, hf.CONFIG), name)
+    config_path = Place(folder, hf.CONFIG)
+    name = "source.base" if source.base else str(config_path)
+    if config_path.is_file():
+        model_type = "" if source.keep_source_keys else source.assumed_model_type
+        return base_from_config(config_path, name, model_type)
     base = Source(path=source.base or folder, settings=source.settings)
     try:
         return base_from_checkpoint(describe_source(locate(base), base).description, name)
@@ -188,48 +227,72 @@ def base_of(located: SourceFiles, source: Source) -> Base:
         ) from None
 
 
-def _read(
-    located: SourceFiles,
-    known: Settings,
-    base: Base,
-    keep_source_keys: bool,
-    rewrite: hf.Rewrite = hf.no_rewrite,
+def _read_files(
+    located: SourceFiles, known: Settings, base: Base, keep_source_keys: bool, rewrite: hf.Rewrite
 ) -> ParsedFiles:
     layout, root = LAYOUTS[located.layout], Place(located.root)
     files = list(map(Place, located.weights))
     if not isinstance(layout, hf.HuggingFace):
         return layout.read(files, root, known)
     config = hf.read_config(root)
-    # A decoder's sizes come from its tensors.
-    if not config and (keep_source_keys or base.family != Decoder.category):
+    # A decoder with no config is measured from its tensors. Any other model needs the base's.
+    if not config and (keep_source_keys or base.category != Decoder.category):
         config = base.whole_config
-    return layout.read_as(
-        config, files, root, known, _WRITTEN_OPAQUE if keep_source_keys else "", rewrite
-    )
+    unsupported_reason = _WRITTEN_AS_UNSUPPORTED if keep_source_keys else ""
+    return layout.read_as(config, files, root, known, unsupported_reason, rewrite)
 
 
-def _require_same_family(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
-    if (
-        base.family in ("", parsed.architecture_class.category)
-        or parsed.architecture_class is Unsupported
-    ):
+def _require_same_category(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
+    """Raise an error if the base is another kind of model, such as a CLIP for a decoder."""
+    category = parsed.architecture_class.category
+    if base.category in ("", category) or category == Unsupported.category:
         return
-    why = base.unsupported_reason or f"it is a {base.family} model"
-    message = f"{base.name} cannot give the facts of {path}: {why}."
-    # Where a run leaves its forward pass to that config, what the config says is what it computed.
-    stated = parsed.settings | source.settings
-    self_described = "rope_type" in stated and stated.keys() >= parsed.assumptions_by_setting.keys()
-    raise OtherBaseError(message) if self_described else CkptflowError(message)
-
-
-def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> Description:
-    resolved = resolve.resolve_settings(parsed, said, located.path)
-    step = runs.find_step_of_weights(Place(next(iter(located.weights))))
-    doubts = (
-        parsed.doubtful_settings
-        if said.override.keys().isdisjoint(parsed.doubtful_settings)
-        else {}
+    reason = base.unsupported_reason or f"it is a {base.category} model"
+    message = f"{base.name} cannot give the settings of {path}: {reason}."
+    if base.unsupported_reason:
+        message += f" {Unsupported.ADVICE}"
+    # A run that does not record its RoPE, say, took it from that config, and cannot do without it.
+    known = parsed.settings | source.settings
+    is_self_contained = (
+        "rope_type" in known and known.keys() >= parsed.assumptions_by_setting.keys()
     )
+    raise OtherBaseError(message) if is_self_contained else CkptflowError(message)
+
+
+def _resolve_with_vocabulary(
+    located: SourceFiles, parsed: ParsedFiles, outside: OutsideSettings, tokenizer: Tokenizer
+) -> Description:
+    """Resolve the description, with a padded vocabulary trimmed to its true size."""
+    if not parsed.vocabulary:
+        return _resolve_description(located, parsed, outside)
+    if "vocab_size" in outside.override:
+        raise CkptflowError(
+            f"{located.path} has a padded vocabulary, so source.override.vocab_size could cut off "
+            "trained rows. Set model.vocab_size, which is checked against them."
+        )
+    trimmed = resolve_vocabulary(parsed.vocabulary, outside, located, tokenizer)
+    outside = outside.without("vocab_size")
+    if not trimmed:
+        return _resolve_description(located, parsed, outside)
+    parsed.settings["vocab_size"] = trimmed.size
+    description = _resolve_description(located, parsed, outside)
+    return replace(
+        description,
+        origins=description.origins | {"vocab_size": trimmed.origin},
+        unproven_vocab_size=trimmed.unproven,
+        notes=description.notes + trimmed.notes,
+        warnings=description.warnings + trimmed.warnings,
+    )
+
+
+def _resolve_description(
+    located: SourceFiles, parsed: ParsedFiles, outside: OutsideSettings
+) -> Description:
+    resolved = resolve_settings(parsed, outside, located.path)
+    step = runs.find_step_of_weights(Place(next(iter(located.weights))))
+    warnings = resolved.warnings
+    if outside.override.keys().isdisjoint(parsed.doubtful_settings):
+        warnings = [*warnings, *parsed.doubtful_settings.values()]
     description = Description(
         path=located.path,
         layout=located.layout,
@@ -245,100 +308,42 @@ def _describe(located: SourceFiles, parsed: ParsedFiles, said: Statements) -> De
         padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
         unsupported_reason=parsed.unsupported_reason,
         notes=list(dict.fromkeys(located.notes + parsed.notes)),
-        warnings=resolved.warnings + list(doubts.values()),
+        warnings=warnings,
     )
     _require_possible_split(description, LAYOUTS[located.layout])
     return description
 
 
 def _require_possible_split(description: Description, layout: Layout) -> None:
+    """Raise an error if the model could not have been padded and split as its files are."""
     arch, options = description.arch, description.options
     if isinstance(arch, Decoder) and arch.vocab_size > (options.padded_vocab or arch.vocab_size):
         raise CkptflowError(
             f"{description.path} has {options.padded_vocab} embedding rows, fewer than its "
             f"vocabulary of {arch.vocab_size}. Check model.vocab_size."
         )
-    checkable = options.tp > 1 and "num_heads" not in description.missing_settings
-    if checkable and (problem := layout.tp_problem(arch, options)):
+    can_check_tp = options.tp > 1 and "num_heads" not in description.missing_settings
+    if can_check_tp and (problem := layout.tp_problem(arch, options)):
         raise CkptflowError(f"{description.path} is split {options.tp} ways, which {problem}.")
     if problem := layout.ep_problem(arch, options):
         raise CkptflowError(f"{description.path} has {options.ep} expert ranks, which {problem}.")
 
 
-def _vocabulary(
-    padded: PaddedVocabulary, said: Statements, located: SourceFiles, tokenizer: Tokenizer
-) -> Vocabulary | None:
-    """None if nothing says how large it is."""
-    around = located.surroundings
-    if "vocab_size" in said.given:
-        given = resolve.typed(Decoder, said.given, located.path)["vocab_size"]
-        if given > padded.rows:  # which is refused with the other impossible sizes
-            return Vocabulary(given, vocabulary.GIVEN, [], [])
-    configs = {
-        vocabulary.GIVEN: said.given,
-        SIDECAR: said.recorded,
-        said.base_name: said.base,
-        f"the {hf.CONFIG} beside the tokenizer": attachments.config_beside_tokenizer(around),
-    }
-    stated = {origin: config.get("vocab_size", 0) for origin, config in configs.items()}
-    if padded.usually_unpadded and not any(stated.values()):
-        stated["the tensors"] = padded.rows
-    tokens, uncounted = Tokens(None, {}), False
-    if not _is_our_own_padding(padded, said, located):
-        tokens = tokenizer.tokens
-        # A config may be from before tokens were added to a tokenizer that we cannot count.
-        uncounted = tokens.size is None and extra_files.has_vocabulary(around.extra_files)
-    sizes = [
-        Size(int(size), origin, origin == vocabulary.GIVEN or not uncounted)
-        for origin, size in stated.items()
-        if _fits(size, padded)
-    ]
-    sizes += [
-        size
-        for size in (
-            Size(padded.stated_size or 0, vocabulary.ARGS, padded.stated_reliably),
-            Size(tokens.size or tokens.at_least, "the tokenizer", tokens.size is not None),
-        )
-        if _fits(size.tokens, padded)
-    ]
-    return vocabulary.find_unpadded_vocabulary(padded, sizes, located.path) if sizes else None
-
-
-def _fits(size: object, padded: PaddedVocabulary) -> bool:
-    return isinstance(size, int | float) and 0 < size <= padded.rows and size == int(size)
-
-
-def _is_our_own_padding(padded: PaddedVocabulary, said: Statements, located: SourceFiles) -> bool:
-    """We padded it, nothing has trained those rows, and the tokenizer is the one we carried."""
-    size = said.recorded.get("vocab_size")
-    if located.surroundings.tokenizer or type(size) is not int or not _fits(size, padded):
-        return False
-    return vocabulary.rows_in_use(padded.matrices, padded.rows, size) == size
-
-
-def _without(said: Statements, *names: str) -> Statements:
-    recorded, given, base = (
-        {name: value for name, value in statement.items() if name not in names}
-        for statement in (said.recorded, said.given, said.base)
-    )
-    return said._replace(recorded=recorded, given=given, base=base)
-
-
-def _borrowings(located: SourceFiles, source: Source, base: Base) -> list[str]:
-    """Notes on what was taken from folders that the user did not name."""
-    around, notes = located.surroundings, []
+def _notes_on_other_folders(located: SourceFiles, source: Source, base: Base) -> list[str]:
+    """Return notes on what was taken from folders that the user did not name."""
+    notes = []
     if base.name and not source.base:
-        notes.append(f"Took what the source does not state from {base.name}.")
-    if around.tokenizer and not source.tokenizer and not source.base:
-        notes.append(f"Took the tokenizer from {around.tokenizer}.")
+        notes.append(f"Took the settings that the source lacks from {base.name}.")
+    if located.surroundings.tokenizer and not source.tokenizer and not source.base:
+        notes.append(f"Took the tokenizer from {located.surroundings.tokenizer}.")
     return notes
 
 
-def _adapter_passed_over(located: SourceFiles, rewriter: WeightRewriter) -> list[str]:
-    beside = existing(Place(located.root), *adapter.WEIGHTS)
-    if not beside or rewriter.done.base:
+def _warn_of_unmerged_adapter(located: SourceFiles, rewriter: WeightRewriter) -> list[str]:
+    adapter_files = existing(Place(located.root), *adapter.WEIGHTS)
+    if not adapter_files or rewriter.done.base:
         return []
     return [
-        f"{beside[0].name} lies beside the weights, and was not merged into them. To merge it, set "
-        f"source.path={beside[0]} and source.base={located.root}."
+        f"{adapter_files[0].name} lies beside the weights, and was not merged into them. To merge "
+        f"it, set source.path={adapter_files[0]} and source.base={located.root}."
     ]

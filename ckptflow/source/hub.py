@@ -14,7 +14,7 @@ from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.shards import weight_map
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.source.computed import needs_base_weights
-from ckptflow.source.locate import with_default_base
+from ckptflow.source.locate import Locator
 from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
@@ -26,7 +26,7 @@ __all__ = ["SCHEME"]
 _ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
 _CONFIGS = ("config.json", "params.json", "ckptflow.json", "checklist.chk", "*_config.json")
 # Sets of weights by the ``source=`` that covers them, the preferred first.
-_SETS = (
+_WEIGHT_PATTERNS = (
     ("hf", "model.safetensors"),
     ("hf", "model.safetensors.index.json"),
     ("hf", "pytorch_model.bin"),
@@ -47,8 +47,9 @@ _SETS = (
 )
 
 
-def is_remote(source: Source) -> bool:
-    places = (source.path, source.tokenizer, with_default_base(source).base)
+def is_remote(source: Source, locator: Locator) -> bool:
+    """Return whether the source, its tokenizer or its base is on the Hub."""
+    places = (source.path, source.tokenizer, locator.with_default_base(source).base)
     return any(place.startswith(SCHEME) for place in places if place)
 
 
@@ -58,51 +59,60 @@ def parse(address: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
-def fetch(source: Source) -> Source:
-    """The source with paths in the cache or, under ``source.stream``, with pinned ones."""
+def fetch(source: Source, locator: Locator | None = None) -> Source:
+    """Download what is on the Hub, and return the source with the paths of the downloads.
+
+    With ``source.stream``, weights are not downloaded, and their path is pinned to a commit.
+    """
+    locator = locator or Locator()
     if source.path.startswith(SCHEME):
-        folder, pinned, unfetched = _fetch(source.path, source.layout, source.stream, source.ignore)
+        folder, pinned, unfetched = _fetch_repository(
+            source.path, source.layout, source.stream, source.ignore
+        )
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
-    source = with_default_base(source)
+    source = locator.with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
-        layout = "hf" if needs_base_weights(source) else None
-        folder, pinned, _ = _fetch(source.base, layout, source.stream)
+        layout = "hf" if needs_base_weights(locator.find_weights(source)) else None
+        folder, pinned, _ = _fetch_repository(source.base, layout, source.stream)
         source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
-        source = replace(source, tokenizer=str(_fetch(source.tokenizer, None, False)[0]))
+        source = replace(source, tokenizer=str(_fetch_repository(source.tokenizer, None, False)[0]))
     return source
 
 
-def _fetch(
+def _fetch_repository(
     address: str, layout: str | None, stream: bool, ignore: Sequence[str] = ()
 ) -> tuple[Place, str, list[str]]:
-    """The folder, the pinned address, and what was not fetched. No layout, no weights."""
+    """Return the local folder, the pinned address, and the files that were not downloaded.
+
+    With no ``layout``, only the tokenizer and config files are downloaded.
+    """
     import huggingface_hub as hub
 
     repo, revision = parse(address)
     with hub_errors(address):
         if hub.constants.HF_HUB_OFFLINE:
-            cached = _cached(repo, revision, layout, address)
+            cached = _find_in_cache(repo, revision, layout, address)
             return cached, f"{SCHEME}{repo}@{cached.name}", []
         info = hub.model_info(repo, revision=revision, timeout=60)
         listed = [file.rfilename for file in info.siblings or ()]
         wanted = [name for name in listed if not is_ignored(name, ignore)]
         pinned = f"{SCHEME}{repo}@{info.sha}"
         if stream and layout:
-            first = _one_set(wanted, layout)[:1]
+            first = _match_preferred_weights(wanted, layout)[:1]
             return Place(pinned, _prefix_of(first)), pinned, []
 
         def download(name: str) -> Place:
             return Place(hub.hf_hub_download(repo, name, revision=info.sha))
 
-        weights = _weights(wanted, layout, download) if layout else []
+        weights = _list_weight_files(wanted, layout, download) if layout else []
         if layout and not weights:
             raise CkptflowError(
                 f"{address} holds no weights in a layout that source={layout} downloads. For a "
                 "trainer's shards, set source.stream=true."
             )
         prefix = _prefix_of(weights)
-        small = _small_files(wanted, prefix, download)
+        small = _list_extra_files(wanted, prefix, download)
         if layout:  # a part of the model in a subfolder
             weights += [name for name in small if extra_files.is_weight_file(name)]
         names = [name for name in small if not extra_files.is_weight_file(name)] + weights
@@ -118,11 +128,15 @@ def _fetch(
         paths = [download(name) for name in names]
         if absent or not layout:  # the cache learns which commit the branch is at, for use offline
             hub.hf_hub_download(repo, names[0], revision=revision)
-        return paths[0].parents[names[0].count("/")] / prefix, pinned, _unfetched(listed, names)
+        return (
+            paths[0].parents[names[0].count("/")] / prefix,
+            pinned,
+            _list_unfetched(listed, names),
+        )
 
 
-def _cached(repo: str, revision: str | None, layout: str | None, address: str) -> Place:
-    """The snapshot, which need hold no more than one set of weights."""
+def _find_in_cache(repo: str, revision: str | None, layout: str | None, address: str) -> Place:
+    """Return the snapshot in the cache, or raise an error unless it has one set of weights."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
@@ -132,7 +146,7 @@ def _cached(repo: str, revision: str | None, layout: str | None, address: str) -
     present = [name for name in snapshot.listing() if (snapshot / name).is_file()]
     lacking = [] if present else ["every file"]
     if present and layout:
-        weights = _weights(present, layout, snapshot.joinpath)
+        weights = _list_weight_files(present, layout, snapshot.joinpath)
         lacking = [name for name in weights if name not in present]
         if not weights and not any(map(extra_files.is_weight_file, present)):
             lacking = ["the weights"]
@@ -144,8 +158,11 @@ def _cached(repo: str, revision: str | None, layout: str | None, address: str) -
     return snapshot
 
 
-def _weights(listed: list[str], layout: str, download: Callable[[str], Place]) -> list[str]:
-    weights = _one_set(listed, layout)
+def _list_weight_files(
+    listed: list[str], layout: str, download: Callable[[str], Place]
+) -> list[str]:
+    """Return the files of one set of weights. Its index or tracker is downloaded to list them."""
+    weights = _match_preferred_weights(listed, layout)
     if weights and weights[0].endswith(".index.json"):
         weights += sorted(set(weight_map(download(weights[0])).values()))
     if weights == [TRACKER]:
@@ -158,7 +175,10 @@ def _prefix_of(weights: list[str]) -> str:
     return "original/" if weights and weights[0].startswith("original/") else ""
 
 
-def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place]) -> list[str]:
+def _list_extra_files(
+    listed: list[str], prefix: str, download: Callable[[str], Place]
+) -> list[str]:
+    """Return the tokenizer, config and other files under ``prefix`` that go with the weights."""
     inside = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
     config, modules = {}, []
     if "config.json" in inside:
@@ -172,13 +192,14 @@ def _small_files(listed: list[str], prefix: str, download: Callable[[str], Place
     return [prefix + name for name in dict.fromkeys(names)]
 
 
-def _unfetched(listed: list[str], fetched: list[str]) -> list[str]:
+def _list_unfetched(listed: list[str], fetched: list[str]) -> list[str]:
     names = sorted(set(listed) - set(fetched))
     return [name for name in names if not name.startswith(".") and not extra_files.is_config(name)]
 
 
-def _one_set(names: list[str], layout: str) -> list[str]:
-    for source, pattern in _SETS:
+def _match_preferred_weights(names: list[str], layout: str) -> list[str]:
+    """Return the names that match the first of the layout's patterns that any name matches."""
+    for source, pattern in _WEIGHT_PATTERNS:
         if layout in ("auto", source) and (found := fnmatch.filter(names, pattern)):
             return found
     return []

@@ -15,14 +15,14 @@ from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import MANIFEST
-from ckptflow.layouts.hf.adapter import LoraAdapter, named_base, list_adapter_configs
+from ckptflow.layouts.hf.adapter import LoraAdapter, list_adapter_configs, named_base
 from ckptflow.layouts.hf.sharded import Sharded, Zero
 from ckptflow.layouts.megatron.folders import list_weight_folders
 from ckptflow.source.roles import is_ignored
 from ckptflow.source.settings import Source
 from ckptflow.source.surroundings import Surroundings, find_surroundings
 from ckptflow.source.tensor_files import is_training_state
-from ckptflow.storage import Place, Stamp, existing_place
+from ckptflow.storage import Place, Stamp, existing_place, user_place
 from ckptflow.storage.files import reject_placeholder, stamps
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
 from ckptflow.stores import runs
@@ -30,7 +30,7 @@ from ckptflow.stores.zero.folders import is_zero_model_file
 
 Globs = Sequence[str]
 _SHARDS_OVER_WEIGHTS = 16  # with fp32 masters and Adam's state, they are 7 times the 16-bit model
-_FOLDER_MARKS = ("config.json", distributed.INDEX)
+_STAND_FOR_THEIR_FOLDER = ("config.json", distributed.INDEX)
 
 
 class SourceFiles(Struct, frozen=True):
@@ -42,7 +42,7 @@ class SourceFiles(Struct, frozen=True):
     weights: dict[str, Stamp]
     notes: list[str]
     surroundings: Surroundings = Surroundings()
-    others: dict[str, Stamp] = {}  # configs and side files
+    others: dict[str, Stamp] = {}  # configs and tokenizer files
 
 
 class _Found(NamedTuple):
@@ -51,32 +51,70 @@ class _Found(NamedTuple):
     notes: list[str]
 
 
+class Locator:
+    """Finds a source's files, and remembers them. One conversion has one locator."""
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[object, ...], SourceFiles] = {}
+        self._files: dict[tuple[object, ...], SourceFiles] = {}
+
+    def find_weights(self, source: Source) -> SourceFiles:
+        """Return the source's layout and weight files."""
+        key = _weights_key(source)
+        if key not in self._weights:
+            self._weights[key] = locate_weights(source)
+        return self._weights[key]
+
+    def find_files(self, source: Source) -> SourceFiles:
+        """Return the weight files, with the configs and tokenizer files that go with them."""
+        located, source = self.find_weights(source), self.with_default_base(source)
+        key = (*_weights_key(source), source.base, source.tokenizer, source.hub)
+        if key not in self._files:
+            self._files[key] = _add_other_files(located, source)
+        return self._files[key]
+
+    def with_default_base(self, source: Source) -> Source:
+        """Return the source with, if it is an adapter with no base, the base that it names."""
+        if source.base or (source.path.startswith("hf://") and not source.hub):
+            return source
+        with suppress(CkptflowError, OSError):  # loading it says what is wrong
+            located = self.find_weights(source)
+            if located.layout == LoraAdapter.name:
+                return replace(source, base=named_base(Place(located.root)))
+        return source
+
+
+def _weights_key(source: Source) -> tuple[object, ...]:
+    return str(user_place(source.path).resolve()), source.layout, tuple(source.ignore)
+
+
 def locate(source: Source) -> SourceFiles:
-    located = locate_weights(source)
-    if located.layout == LoraAdapter.name:
-        source = with_default_base(source)
-    weights = list(map(Place, located.weights))
+    return Locator().find_files(source)
+
+
+def _add_other_files(located: SourceFiles, source: Source) -> SourceFiles:
+    layout, weights = LAYOUTS[located.layout], list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
-    outer = scope = root
+    outer = scope = root  # see ``find_surroundings``
     if path in root.parents:  # of a run, only the step that is read counts
-        scope = _step_above(root, path)
+        scope = _find_step_between(root, path)
         outer = list_weight_folders(scope)[0]
     elif root in path.parents and runs.iteration_of(path) is not None:
         scope = path
-    around = find_surroundings(LAYOUTS[located.layout], weights, root, outer, scope, source)
-    others = list(map(Place, [*around.configs, *around.extra_files.values()]))
-    others += (p for p in map(Place, around.listing.unread.values()) if p.is_local and p.is_file())
-    if LAYOUTS[located.layout].group == "hf":  # which may hold an adapter
-        others += (path for path in list_adapter_configs(root, weights[0]) if path.is_file())
+    surroundings = find_surroundings(layout, weights, root, outer, scope, source)
+    others = list(map(Place, [*surroundings.configs, *surroundings.extra_files.values()]))
+    unread = map(Place, surroundings.listing.unread.values())
+    others += (file for file in unread if file.is_local and file.is_file())
+    if layout.group == "hf":  # it may be an adapter, which is read with its config and its base
+        others += (file for file in list_adapter_configs(root, weights[0]) if file.is_file())
         with suppress(CkptflowError):
             others += map(Place, locate_base(source, located.path).weights)
-    return replace(
-        located, surroundings=around, others=stamps(p for p in others if p.name != MANIFEST)
-    )
+    other_stamps = stamps(file for file in others if file.name != MANIFEST)
+    return replace(located, surroundings=surroundings, others=other_stamps)
 
 
 def locate_base(source: Source, path: str) -> SourceFiles:
-    """The weights that an adapter is merged into."""
+    """Return the weights that an adapter is merged into."""
     if not source.base:
         raise CkptflowError(
             f"{path} holds a LoRA adapter. Set source.base to the model that it was trained from."
@@ -84,31 +122,25 @@ def locate_base(source: Source, path: str) -> SourceFiles:
     return locate_weights(Source(path=source.base))
 
 
-def with_default_base(source: Source) -> Source:
-    """An adapter's base is the one that it names, if that is here or can be on the Hub."""
-    with suppress(CkptflowError, OSError):  # loading it says what is wrong
-        if source.base or (source.path.startswith("hf://") and not source.hub):
-            return source
-        if (located := locate_weights(source)).layout == LoraAdapter.name:
-            return replace(source, base=named_base(Place(located.root)))
-    return source
-
-
-def _step_above(root: Place, path: Place) -> Place:
+def _find_step_between(root: Place, path: Place) -> Place:
+    """Return the step's folder on the way down from ``path`` to ``root``, or else ``path``."""
     below = path / root.relative_to(path).parts[0]
     return path if runs.step_of(below) is None else below
 
 
 def locate_weights(source: Source) -> SourceFiles:
+    """Find the layout and the weight files at source.path."""
     path = existing_place(source.path, "source.path")
-    if path.is_file() and (path.name.endswith(".index.json") or path.name in _FOLDER_MARKS):
+    if path.is_file() and (
+        path.name.endswith(".index.json") or path.name in _STAND_FOR_THEIR_FOLDER
+    ):
         path = path.parent
     named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.group)]
     layouts = named or [LAYOUTS[source.layout]]
     if path.is_dir():
-        place, found = _below(path, layouts, source.ignore)
+        place, found = _search_folder(path, layouts, source.ignore)
     else:
-        place, found = path, _lone(path, layouts)
+        place, found = path, _identify_file(path, layouts)
     map_on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
     root = found.layout.root(place)
     return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
@@ -120,24 +152,25 @@ def _require_weights(file: Place) -> None:
         reject_other_formats(file, reject_placeholder(file))
 
 
-def _below(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
-    """The weights in a folder, where a trainer nests them, or in the last step of a run."""
+def _search_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
+    """Find weights in a folder, in a trainer's subfolder, or in the last step of a run."""
     places = list_weight_folders(folder)
     # Where a trainer saved whole weights beside its shards, those are taken.
-    whole = [layout for layout in layouts if not isinstance(layout, Sharded)]
-    holding = (place for place in places if any(layout.find(place) for layout in whole))
-    place = next(holding, places[0]) if len(places) > 1 else places[0]
-    if found := _in_folder(place, layouts, ignore):
+    unsharded = [layout for layout in layouts if not isinstance(layout, Sharded)]
+    with_whole_weights = (each for each in places if any(one.find(each) for one in unsharded))
+    place = next(with_whole_weights, places[0]) if len(places) > 1 else places[0]
+    if found := _identify_folder(place, layouts, ignore):
         return place, found
-    if not _loose_files(places[0], ignore) and (step := runs.last_step(places[0])):
-        place, found = _below(step, layouts, ignore)
+    if not _list_loose_files(places[0], ignore) and (step := runs.last_step(places[0])):
+        place, found = _search_folder(step, layouts, ignore)
         return place, found._replace(
             notes=[f"Took the run's latest step, {step.name}.", *found.notes]
         )
-    raise _nothing_in(places[0], layouts)
+    raise _no_checkpoint_error(places[0], layouts)
 
 
-def _loose_files(folder: Place, ignore: Globs) -> list[Place]:
+def _list_loose_files(folder: Place, ignore: Globs) -> list[Place]:
+    """Return the files directly in a folder that may be weights, going by their names."""
     return [
         path
         for path in folder.iterdir()
@@ -149,7 +182,7 @@ def _loose_files(folder: Place, ignore: Globs) -> list[Place]:
     ]
 
 
-def _find(layout: Layout, folder: Place, ignore: Globs) -> list[Place]:
+def _find_unless_ignored(layout: Layout, folder: Place, ignore: Globs) -> list[Place]:
     """Return a layout's weight files, unless source.ignore leaves them all out."""
     files = layout.find(folder)
     names = [path.relative_to(folder).as_posix() for path in files if folder in path.parents]
@@ -162,24 +195,25 @@ def _find(layout: Layout, folder: Place, ignore: Globs) -> list[Place]:
     return [] if ignored else files
 
 
-def _in_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | None:
-    loose = _loose_files(folder, ignore)
+def _identify_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | None:
+    """Return the weights of the first layout that the folder has, or else its only weight file."""
+    loose = _list_loose_files(folder, ignore)
     for layout in layouts:
-        if files := _find(layout, folder, ignore):
+        if files := _find_unless_ignored(layout, folder, ignore):
             others = [p for p in loose if p not in files]
             shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
             if shards_not_asked_for and others == loose and _is_a_whole_model(loose, files):
                 note = f"Took {loose[0].name}, and not the shards beside it."
-                return _lone(loose[0], layouts)._replace(notes=[note])
+                return _identify_file(loose[0], layouts)._replace(notes=[note])
             taken = join_first_few((str(p.relative_to(folder)) for p in files), 2)
-            passed = join_first_few((p.name for p in others), 2)
-            note = f"Took the {layout.name} weights ({taken}), and not {passed}."
+            not_taken = join_first_few((p.name for p in others), 2)
+            note = f"Took the {layout.name} weights ({taken}), and not {not_taken}."
             return _Found(layout, files, [note] if others else [])
-    return _lone(loose[0], layouts) if len(loose) == 1 else None
+    return _identify_file(loose[0], layouts) if len(loose) == 1 else None
 
 
 def _is_a_whole_model(loose: list[Place], shards: list[Place]) -> bool:
-    """Whether the only file beside some shards is what they were joined into."""
+    """Return whether the only file beside some shards is what they were merged into."""
     if len(loose) != 1 or loose[0].name.startswith("adapter_"):
         return False
     if loose[0].size() * _SHARDS_OVER_WEIGHTS < sum(shard.size() for shard in shards):
@@ -189,16 +223,17 @@ def _is_a_whole_model(loose: list[Place], shards: list[Place]) -> bool:
     return False
 
 
-def _nothing_in(folder: Place, layouts: list[Layout]) -> CkptflowError:
-    held = sorted(path.name for path in folder.iterdir())
+def _no_checkpoint_error(folder: Place, layouts: list[Layout]) -> CkptflowError:
+    names = sorted(path.name for path in folder.iterdir())
     kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].group
     return CkptflowError(
-        f"{folder} holds no checkpoint in a {kinds} layout; it has {join_first_few(held, 6) or 'nothing'}. "
+        f"{folder} holds no checkpoint in a {kinds} layout; it has {join_first_few(names, 6) or 'nothing'}. "
         "Set source.path to the folder or the file with the weights."
     )
 
 
-def _lone(file: Place, layouts: list[Layout]) -> _Found:
+def _identify_file(file: Place, layouts: list[Layout]) -> _Found:
+    """Tell the layout of one file by its name and its neighbours, or else by its keys."""
     for layout in layouts:
         with suppress(CkptflowError):  # other weights in the folder may be broken
             if isinstance(layout, Zero) and is_zero_model_file(file):

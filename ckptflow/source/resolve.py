@@ -1,8 +1,10 @@
-"""Resolves an architecture from all that speaks of it, and keeps where each fact came from."""
+"""Merges the settings from a source's files, its base and the user into one architecture."""
 
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, ImpossibleSettingsError, OtherBaseError, bullets
 from ckptflow.families import Unsupported
@@ -14,24 +16,39 @@ from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.model.settings import Settings
 
 GIVEN, OVERRIDE = "model.*", "source.override"
-# Facts that say nothing about the weights themselves, so training or a user may change them.
-_FREE = ("context_length",)
-_BY_DEPTH = ("num_layers", "dense_layers", "dense_ffn_size", "attention_pattern", "mlp_pattern")
-_QUIET_DEFAULTS = ("model_type", "tied_embeddings")
+# These say nothing about the weights themselves, so training or a user may change them.
+_CHANGEABLE = ("context_length",)
+# A sample may have fewer layers than its preset.
+_DEPEND_ON_DEPTH = (
+    "num_layers", "dense_layers", "dense_ffn_size", "attention_pattern", "mlp_pattern",
+)  # fmt: skip
+_GUESSED_WITHOUT_WARNING = ("model_type", "tied_embeddings")
 
 
-class Statements(NamedTuple):
-    """What is said of a source from outside its layout's own files."""
+class OutsideSettings(Struct, frozen=True, kw_only=True):
+    """The settings that come from elsewhere than the layout's own files."""
 
-    recorded: Settings  # in ckptflow.json
-    given: Settings  # by a preset or model.*
-    base: Settings
-    base_name: str
-    sample: bool = False
-    override: Settings = {}  # noqa: RUF012 (by source.override, which outranks the files)
+    recorded: Settings = {}  # in ckptflow.json
+    given: Settings = {}  # by a preset or model.*
+    base: Settings = {}
+    base_name: str = ""
+    override: Settings = {}  # by source.override, which outranks the files
+    is_sample: bool = False
+
+    def without(self, *names: str) -> "OutsideSettings":
+        """Return these with some settings removed, except from ``override``."""
+
+        def remove(settings: Settings) -> Settings:
+            return {name: value for name, value in settings.items() if name not in names}
+
+        return replace(
+            self, recorded=remove(self.recorded), given=remove(self.given), base=remove(self.base)
+        )
 
 
 class ResolvedSettings(NamedTuple):
+    """An architecture, and the fields of ``Description`` that say how it was arrived at."""
+
     arch: Any
     origins: dict[str, str]
     assumed: list[str]
@@ -40,146 +57,145 @@ class ResolvedSettings(NamedTuple):
     warnings: list[str]
 
 
-class _Ledger:
-    """Facts in the order of their authority: the first to state one holds."""
+class _MergedSettings:
+    """Settings, added from the most trusted origin to the least. The first value for each wins."""
 
-    def __init__(self, family: type[Architecture], path: str) -> None:
-        self.family, self.path = family, path
+    def __init__(self, architecture: type[Architecture], path: str) -> None:
+        self.architecture, self.path = architecture, path
         self.settings: Settings = {}
         self.origins: dict[str, str] = {}
 
     def add(self, settings: Settings, origin: str) -> dict[str, str]:
-        """Take those that are still open. Return, in words, each that is already otherwise."""
-        settings = self.family.normalize_settings(typed(self.family, settings, self.path))
-        held = self.settings.get("rope_type")
-        if (
-            held and settings.get("rope_type", held) != held
-        ):  # its numbers do not fit another scaling
-            settings = {
-                name: value for name, value in settings.items() if name not in SCALING_SETTINGS
-            }
+        """Add the settings that have no value yet. Describe, by name, each that has another."""
+        settings = check_types(self.architecture, settings, self.path)
+        settings = self.architecture.normalize_settings(settings)
+        rope_type = self.settings.get("rope_type")
+        if rope_type and settings.get("rope_type", rope_type) != rope_type:
+            # The factors of one kind of RoPE scaling mean nothing for another.
+            settings = {name: settings[name] for name in settings if name not in SCALING_SETTINGS}
         disagreements = {}
         for name, value in settings.items():
             if name not in self.settings:
                 self.settings[name], self.origins[name] = value, origin
             elif self.settings[name] != value and self.origins[name] != OVERRIDE:
+                first = f"model.{name}" if self.origins[name] == GIVEN else "the files"
+                second = f"model.{name}" if origin == GIVEN else origin
                 disagreements[name] = (
-                    f"{name} is {self.settings[name]!r} in {self._place(name)} and {value!r} in "
-                    + (f"model.{name}" if origin == GIVEN else origin)
+                    f"{name} is {self.settings[name]!r} in {first} and {value!r} in {second}"
                 )
         return disagreements
 
-    def still_open(self, settings: Settings) -> Settings:
+    def only_unset(self, settings: Settings) -> Settings:
+        """Return those of the settings that have no value yet."""
         return {name: value for name, value in settings.items() if name not in self.settings}
 
-    def _place(self, name: str) -> str:
-        return f"model.{name}" if self.origins[name] == GIVEN else "the files"
-
     def is_size(self, name: str) -> bool:
-        return type(self.settings[name]) is int and name not in (*_FREE, "sliding_window")
+        """Return whether a setting decides the number or the shapes of tensors."""
+        return type(self.settings[name]) is int and name not in (*_CHANGEABLE, "sliding_window")
 
 
-def resolve_settings(parsed: ParsedFiles, said: Statements, path: str) -> ResolvedSettings:
-    family = parsed.architecture_class
-    if family is Unsupported:
-        if said.given or said.override:
+def resolve_settings(parsed: ParsedFiles, outside: OutsideSettings, path: str) -> ResolvedSettings:
+    """Build the architecture, and record which settings were assumed or are still unknown."""
+    architecture = parsed.architecture_class
+    if architecture is Unsupported:
+        if outside.given or outside.override:
             raise CkptflowError(
-                f"{path} is of no known family ({parsed.unsupported_reason}), so model=, model.* and "
-                "source.override do not apply. Leave them out."
+                f"{path} has an unsupported architecture ({parsed.unsupported_reason}), so model=, "
+                f"model.* and source.override do not apply. Leave them out. {Unsupported.ADVICE}"
             )
-        return ResolvedSettings(build(family, parsed.settings, path), {}, [], [], {}, [])
-    ledger = _Ledger(family, path)
-    warnings = _add_statements(ledger, parsed, said)
-    assumptions_by_setting = family.assumptions_about(ledger.settings) | ledger.still_open(
-        parsed.assumptions_by_setting
-    )
-    guesses = ledger.still_open(parsed.defaults)
+        arch = build_architecture(architecture, parsed.settings, path)
+        return ResolvedSettings(arch, {}, [], [], {}, [])
+    merged = _MergedSettings(architecture, path)
+    warnings = _add_known_settings(merged, parsed, outside)
+    assumptions = architecture.assumptions_about(merged.settings)
+    assumptions |= merged.only_unset(parsed.assumptions_by_setting)
+    guesses = merged.only_unset(parsed.defaults)
     for name, value in guesses.items():
-        if name not in _QUIET_DEFAULTS:
+        if name not in _GUESSED_WITHOUT_WARNING:
             warnings.append(
-                f"The files do not state {name}; took {value}. Set model.{name} if that is wrong."
+                f"The files do not record {name}; took {value}. Set model.{name} if that is wrong."
             )
-        if name not in (*_QUIET_DEFAULTS, *_FREE):
-            assumptions_by_setting[name] = f"{name}={value}"
-    ledger.add(guesses, "assumed")
-    placeholders = family.placeholders_for(ledger.settings) | parsed.placeholders
-    missing_settings = list(ledger.still_open(placeholders))
-    arch = build(
-        family, placeholders | ledger.settings, path, missing_settings, assumptions_by_setting
-    )
-    _require_overrides_applied(arch, said.override, path)
-    origins = dict.fromkeys(family.setting_types(), "implied") | dict.fromkeys(
-        assumptions_by_setting, "assumed"
-    )
-    origins |= dict.fromkeys(missing_settings, "unknown") | ledger.origins
-    assumed = [*guesses, *ledger.still_open({"model_type": None})]
-    origins = {name: origins[name] for name in arch.settings}
-    return ResolvedSettings(
-        arch, origins, assumed, missing_settings, assumptions_by_setting, warnings
-    )
+        if name not in (*_GUESSED_WITHOUT_WARNING, *_CHANGEABLE):
+            assumptions[name] = f"{name}={value}"
+    merged.add(guesses, "assumed")
+    placeholders = architecture.placeholders_for(merged.settings) | parsed.placeholders
+    missing = list(merged.only_unset(placeholders))
+    settings = placeholders | merged.settings
+    arch = build_architecture(architecture, settings, path, missing, assumptions)
+    _require_overrides_applied(arch, outside.override, path)
+
+    origins = dict.fromkeys(assumptions, "assumed") | dict.fromkeys(missing, "unknown")
+    origins |= merged.origins
+    origins = {name: origins.get(name, "implied") for name in arch.settings}
+    assumed = list(guesses) if "model_type" in merged.settings else [*guesses, "model_type"]
+    return ResolvedSettings(arch, origins, assumed, missing, assumptions, warnings)
 
 
-def _add_statements(ledger: _Ledger, parsed: ParsedFiles, said: Statements) -> list[str]:
-    """All that is stated or implied, the most trusted first. Returns the warnings."""
-    _add_overrides(ledger, said.override)
-    ledger.add(parsed.settings, parsed.config)
-    ledger.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
-    _add_recorded(ledger, said.recorded)
-    warnings = _add_given(ledger, said)
+def _add_known_settings(
+    merged: _MergedSettings, parsed: ParsedFiles, outside: OutsideSettings
+) -> list[str]:
+    """Add every setting that is not a guess, the most trusted first. Return the warnings."""
+    _add_overrides(merged, outside.override)
+    merged.add(parsed.settings, parsed.config)
+    merged.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
+    _add_recorded(merged, outside.recorded)
+    warnings = _add_given(merged, outside)
     # A run's sequence length stands in for the context length only if the base has none.
-    ledger.add({n: v for n, v in parsed.implied.items() if n not in _FREE}, "implied")
-    warnings += _add_base(ledger, said)
-    ledger.add(parsed.implied, "implied")
-    _require_rope_type(ledger)
+    implied = {name: value for name, value in parsed.implied.items() if name not in _CHANGEABLE}
+    merged.add(implied, "implied")
+    warnings += _add_base(merged, outside)
+    merged.add(parsed.implied, "implied")
+    _require_rope_type(merged)
     return warnings
 
 
-def _add_overrides(ledger: _Ledger, override: Settings) -> None:
-    if unknown := [name for name in override if name not in ledger.family.setting_types()]:
+def _add_overrides(merged: _MergedSettings, override: Settings) -> None:
+    if unknown := [name for name in override if name not in merged.architecture.setting_types()]:
         raise CkptflowError(
-            f"{ledger.path} holds a {ledger.family.TITLE}, which has no setting {unknown[0]:.80}. "
-            "Check source.override."
+            f"{merged.path} holds a {merged.architecture.TITLE}, which has no setting "
+            f"{unknown[0]:.80}. Check source.override."
         )
-    ledger.add(override, OVERRIDE)
+    merged.add(override, OVERRIDE)
 
 
 def _require_overrides_applied(arch: Architecture, override: Settings, path: str) -> None:
-    """An override must not vanish, as a RoPE factor would in a model with no RoPE scaling."""
-    settings = arch.settings
+    """Refuse an override that changed nothing, such as a RoPE factor with no RoPE scaling."""
     for name, value in override.items():
-        if settings[name] != value and name not in arch.normalize_settings(
-            settings | {name: value}
-        ):
+        if arch.settings.get(name) == value:
+            continue
+        with_override = arch.normalize_settings(arch.settings | {name: value})
+        if name not in arch.settings or name not in with_override:
             raise CkptflowError(
                 f"source.override.{name}={value} has no effect on {path}, whose other settings "
                 "do not use it. Override those too, or leave it out."
             )
 
 
-def _add_recorded(ledger: _Ledger, recorded: Settings) -> None:
-    conflicts = [text for name, text in ledger.add(recorded, SIDECAR).items() if name not in _FREE]
-    if conflicts:
+def _add_recorded(merged: _MergedSettings, recorded: Settings) -> None:
+    disagreements = merged.add(recorded, SIDECAR)
+    if conflicts := [text for name, text in disagreements.items() if name not in _CHANGEABLE]:
         raise CkptflowError(
-            f"{ledger.path} disagrees with its {SIDECAR}. If you changed the model on purpose, "
+            f"{merged.path} disagrees with its {SIDECAR}. If you changed the model on purpose, "
             f"delete {SIDECAR}.{bullets(conflicts)}"
         )
 
 
-def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
-    family = ledger.family
-    if foreign := [name for name in said.given if name not in family.setting_types()]:
+def _add_given(merged: _MergedSettings, outside: OutsideSettings) -> list[str]:
+    """Add a preset and model.*. Sizes that differ are an error, and other settings a warning."""
+    architecture = merged.architecture
+    if unknown := [name for name in outside.given if name not in architecture.setting_types()]:
         raise CkptflowError(
-            f"{ledger.path} holds a {family.TITLE}, which has no {', '.join(foreign[:4])}. "
+            f"{merged.path} holds a {architecture.TITLE}, which has no {', '.join(unknown[:4])}. "
             "Choose another preset, or model=auto."
         )
-    disagreements = ledger.add(_of_the_parts_present(ledger, said.given), GIVEN)
-    if said.sample:
-        for name in _BY_DEPTH:
+    disagreements = merged.add(_drop_absent_text_encoder(merged, outside.given), GIVEN)
+    if outside.is_sample:
+        for name in _DEPEND_ON_DEPTH:
             disagreements.pop(name, None)
     disagreements.pop("mtp_layers", None)  # trainers often drop them
-    if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
+    if conflicts := [text for name, text in disagreements.items() if merged.is_size(name)]:
         raise CkptflowError(
-            f"{ledger.path} is not the model that the preset or model.* describes. Choose another "
+            f"{merged.path} is not the model that the preset or model.* describes. Choose another "
             f"preset, or model=auto.{bullets(conflicts)}"
         )
     hints = {"context_length": " To change it, set target.context_length."}
@@ -189,77 +205,81 @@ def _add_given(ledger: _Ledger, said: Statements) -> list[str]:
     ]
 
 
-def _add_base(ledger: _Ledger, said: Statements) -> list[str]:
-    disagreements = ledger.add(_of_the_parts_present(ledger, said.base), said.base_name)
+def _add_base(merged: _MergedSettings, outside: OutsideSettings) -> list[str]:
+    """Add the base's settings. Sizes that differ are an error, and other settings a warning."""
+    disagreements = merged.add(_drop_absent_text_encoder(merged, outside.base), outside.base_name)
     # Fine-tuning may add tokens, drop MTP, or put a score head in the place of a tied one.
-    untied = ["tied_embeddings"] if ledger.settings.get("num_labels") else []
-    for name in (*_FREE, "vocab_size", "mtp_layers", "num_labels", *untied):
+    untied = ["tied_embeddings"] if merged.settings.get("num_labels") else []
+    for name in (*_CHANGEABLE, "vocab_size", "mtp_layers", "num_labels", *untied):
         disagreements.pop(name, None)
-    if conflicts := [text for name, text in disagreements.items() if ledger.is_size(name)]:
+    if conflicts := [text for name, text in disagreements.items() if merged.is_size(name)]:
         raise OtherBaseError(
-            f"{ledger.path} was not trained from {said.base_name}: their sizes differ."
+            f"{merged.path} was not trained from {outside.base_name}: their sizes differ."
             f"{bullets(conflicts)}"
         )
     return [f"{text}; took the first." for text in disagreements.values()]
 
 
-def _of_the_parts_present(ledger: _Ledger, settings: Settings) -> Settings:
-    """A preset or a base describes a whole CLIP, and the files may hold the tower alone."""
-    if ledger.family is Clip and not ledger.settings.get("text_num_layers"):
+def _drop_absent_text_encoder(merged: _MergedSettings, settings: Settings) -> Settings:
+    """Drop the text settings of a whole CLIP, if the files have only its vision encoder."""
+    if merged.architecture is Clip and not merged.settings.get("text_num_layers"):
         return {name: value for name, value in settings.items() if name not in VISION_ENCODER_ONLY}
     return settings
 
 
-def _require_rope_type(ledger: _Ledger) -> None:
-    if (
-        "rope_type" not in ledger.settings
-        and (factor := ledger.settings.get("rope_factor", 1)) != 1
-    ):
+def _require_rope_type(merged: _MergedSettings) -> None:
+    factor = merged.settings.get("rope_factor", 1)
+    if factor != 1 and "rope_type" not in merged.settings:
         raise CkptflowError(
-            f"{ledger.path} is given a RoPE factor of {factor:g}, but no kind of scaling. "
+            f"{merged.path} is given a RoPE factor of {factor:g}, but no kind of scaling. "
             "Set model.rope_type to linear, llama3 or yarn."
         )
 
 
-def typed(family: type[Architecture], settings: Settings, path: str) -> Settings:
-    """Checked before anything is derived from them, so that an error names the fact at fault."""
+def check_types(architecture: type[Architecture], settings: Settings, path: str) -> Settings:
+    """Return the settings converted to their types, or raise an error that names a wrong one."""
     checked = dict(settings)
-    for name, kind in family.setting_types().items():
+    for name, expected_type in architecture.setting_types().items():
         if name not in settings or (name == "sliding_window" and not settings[name]):
             continue
         value = settings[name]
         if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
             value = int(value)  # some JSON writers give every number a point
         try:
-            checked[name] = msgspec.convert(value, kind)
+            checked[name] = msgspec.convert(value, expected_type)
         except msgspec.ValidationError as error:
-            plain = isinstance(value, str | int | float)
-            shown = f"{value!r:.40}" if plain else type(value).__name__
-            raise _impossible(path, f"{name} is {shown} ({error})") from None
+            is_scalar = isinstance(value, str | int | float)
+            shown = f"{value!r:.40}" if is_scalar else type(value).__name__
+            raise _impossible_settings_error(path, f"{name} is {shown} ({error})") from None
     return checked
 
 
-def _impossible(path: str, problem: str) -> CkptflowError:
+def _impossible_settings_error(path: str, problem: str) -> CkptflowError:
     return ImpossibleSettingsError(
         f"The architecture of {path} is impossible or above the limits: {problem}. "
         "Check its config and model.*."
     )
 
 
-def build(
-    family: type[Architecture],
+def build_architecture(
+    architecture: type[Architecture],
     settings: Settings,
     path: str,
     missing_settings: list[str] | None = None,
     assumptions_by_setting: dict[str, str] | None = None,
 ) -> Any:
-    """Return the architecture with these settings, or raise an error that says what is wrong."""
-    settings = family.normalize_settings(typed(family, settings, path))
-    settings = typed(family, family.derive_settings(settings) | settings, path)
-    if lacking := [name for name in family.required_settings(settings) if name not in settings]:
-        lacking += missing_settings or []
-        raise CkptflowError(missing_settings_message(path, lacking, assumptions_by_setting or {}))
+    """Return the architecture with these settings, or raise an error that says what is wrong.
+
+    The last two arguments only complete the message about a required setting that is absent.
+    """
+    settings = architecture.normalize_settings(check_types(architecture, settings, path))
+    settings = check_types(architecture, architecture.derive_settings(settings) | settings, path)
+    if absent := [
+        name for name in architecture.required_settings(settings) if name not in settings
+    ]:
+        absent += missing_settings or []
+        raise CkptflowError(missing_settings_message(path, absent, assumptions_by_setting or {}))
     try:
-        return family.from_settings(settings)
+        return architecture.from_settings(settings)
     except (ValueError, msgspec.ValidationError) as error:
-        raise _impossible(path, str(error).replace("`$.", "`")) from None
+        raise _impossible_settings_error(path, str(error).replace("`$.", "`")) from None

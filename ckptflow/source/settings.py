@@ -3,11 +3,12 @@
 from msgspec import Struct, field
 
 from ckptflow.base.errors import CkptflowError, one_of
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts import LAYOUTS
 from ckptflow.model.settings import Settings
 
 SOURCES = ("auto", *dict.fromkeys(layout.group for layout in LAYOUTS.values()))
-PARTS = ("vision", "mtp")
+SKIPPABLE_COMPONENTS = ("vision", "mtp")
 RAW = "raw"  # source.treat_as: copy the tensors with no architecture check
 REPLICA_TOLERANCE = 0.02  # Llama 3 70B's norms are reported to differ by up to 0.01 between shards
 
@@ -26,37 +27,48 @@ class Source(Struct, frozen=True, kw_only=True):
     override: Settings = {}
     dequantize: bool = False
     stream: bool = False
+    # ckptflow sets the rest.
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
     base_hub: str | None = None  # the same for ``base``
-    unfetched: list[str] = []  # what else the Hub has there
-    keep_source_keys: bool = (
-        False  # read it as a model of no known family, as an earlier conversion did
-    )
-    target_dtype: str = "keep"  # so that what is computed is rounded once
-    resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their names
+    unfetched: list[str] = []  # the repository's files that were not downloaded
+    keep_source_keys: bool = False  # read it as an unsupported architecture
+    target_dtype: str = "keep"  # so that computed tensors are rounded once
+    resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their keys
 
     def __post_init__(self) -> None:
-        one_of("source", self.layout, (*SOURCES, *(n for n in LAYOUTS if n not in SOURCES)))
+        one_of("source", self.layout, tuple(dict.fromkeys((*SOURCES, *LAYOUTS))))
         if not isinstance(self.skip, list | tuple):
             raise CkptflowError("source.skip must be a list, such as [vision,mtp].")
-        for part in self.skip:
-            one_of("source.skip", part, PARTS)
+        for component in self.skip:
+            one_of("source.skip", component, SKIPPABLE_COMPONENTS)
         if not isinstance(self.ignore, list | tuple) or not all(
             isinstance(pattern, str) for pattern in self.ignore
         ):
             raise CkptflowError("source.ignore must be a list of globs, such as [value_head.bin].")
         if self.treat_as is not None:
-            one_of("source.treat_as", self.treat_as, (RAW,))
-        if not isinstance(self.override, dict) or not all(type(n) is str for n in self.override):
+            one_of("source.treat_as", self.treat_as, (RAW, *sorted(FAMILIES)))
+        if not _is_dict_by_name(self.override):
             raise CkptflowError(
                 "source.override takes settings by name, as in source.override.rope_type=default."
             )
-        if not isinstance(self.settings, dict) or not all(
-            isinstance(key, str) for key in self.settings
-        ):
+        if not _is_dict_by_name(self.settings):
             raise CkptflowError(
-                f"model must be a dict of facts, such as {{'num_heads': 40}}, "
+                f"model must be a dict of settings, such as {{'num_heads': 40}}, "
                 f"not {self.settings!r:.60}. Presets are for the commands."
             )
         if not isinstance(self.replica_tolerance, int | float) or not self.replica_tolerance >= 0:
             raise CkptflowError("source.replica_tolerance must be 0 or more.")
+
+    @property
+    def assumed_model_type(self) -> str:
+        """The model type that source.treat_as names, if it names one."""
+        return self.treat_as if self.treat_as and self.treat_as != RAW else ""
+
+    @property
+    def is_amended(self) -> bool:
+        """Whether the user adds to, or replaces, what the source's own files say."""
+        return bool(self.settings or self.base or self.override or self.assumed_model_type)
+
+
+def _is_dict_by_name(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(key, str) for key in value)

@@ -1,4 +1,4 @@
-"""The parts of a model that ``source.skip`` can leave out: a vision tower, and MTP layers."""
+"""The components that ``source.skip`` can leave out: a vision encoder, and MTP layers."""
 
 from typing import Any, NamedTuple
 
@@ -10,38 +10,42 @@ from ckptflow.layouts.checkpoint import in_rank
 from ckptflow.layouts.hf.decoder_config import MTP_KEYS
 from ckptflow.tensors.recipes import Tensor
 
-_WORDS = {"vision": "the vision tower", "mtp": "MTP"}
+_WORDS = {"vision": "the vision encoder", "mtp": "MTP"}
 
 
-class Parts(NamedTuple):
+class RemovedComponents(NamedTuple):
     vision_encoder: dict[str, Tensor]  # unless it is skipped
     skipped: list[str]  # in words
 
 
-def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> Parts:
-    """Remove the tower, and whatever is skipped, from what was parsed."""
+def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> RemovedComponents:
+    """Remove the vision encoder, and whatever is skipped, from what was parsed."""
     if "vision" in skip and parsed.architecture_class is Unsupported:
         raise CkptflowError(
-            f"source.skip cannot tell the vision tower of {path}, which is of no known family "
-            f"({parsed.unsupported_reason})."
+            f"source.skip cannot tell the vision encoder of {path}, whose architecture is "
+            f"unsupported ({parsed.unsupported_reason})."
         )
-    taken = {
-        part: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in places}
-        for part, places in parsed.components.items()
-        if places and (part in skip or part == "vision")
+    removed = {
+        name: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in keys}
+        for name, keys in parsed.components.items()
+        if keys and (name in skip or name == "vision")
     }
-    if "mtp" in taken and parsed.architecture_class is Unsupported:
+    if "mtp" in removed and parsed.architecture_class is Unsupported:
         shapes = parsed.settings["tensors"].items()
         parsed.settings["tensors"] = {
-            key: shape for key, shape in shapes if key not in taken["mtp"]
+            key: shape for key, shape in shapes if key not in removed["mtp"]
         }
         shared = parsed.settings["shared"].items()
-        parsed.settings["shared"] = {key: name for key, name in shared if key not in taken["mtp"]}
+        parsed.settings["shared"] = {key: name for key, name in shared if key not in removed["mtp"]}
         parsed.hf_config = _without_mtp(parsed.hf_config)
-    elif "mtp" in taken:
+    elif "mtp" in removed:
         parsed.settings["mtp_layers"] = 0
-    skipped = [f"{_WORDS[p]} ({count(len(taken[p]), 'tensor')})" for p in taken if p in skip]
-    return Parts({} if "vision" in skip else taken.get("vision", {}), skipped)
+    skipped = [
+        f"{_WORDS[name]} ({count(len(tensors), 'tensor')})"
+        for name, tensors in removed.items()
+        if name in skip
+    ]
+    return RemovedComponents({} if "vision" in skip else removed.get("vision", {}), skipped)
 
 
 def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:

@@ -140,7 +140,10 @@ def _read_model_config(folder: Place) -> dict[str, Any] | None:
     """
     if (folder / CONFIG).is_file():
         return optional_json(folder / CONFIG)
-    return read_sidecar(folder).hf_config if (folder / SIDECAR).is_file() else None
+    if not (folder / SIDECAR).is_file():
+        return None
+    sidecar = read_sidecar(folder)
+    return sidecar.hf_config | sidecar.original_class
 
 
 def _find_extra_files(folder: Place) -> dict[str, Place]:

@@ -39,7 +39,9 @@ def require_rank_files(
     """Return the expected rank files, refusing a folder with missing or extra ones."""
     expected_names, present_names = list(expected), set(present)
     if missing := [name for name in expected_names if name not in present_names]:
-        raise CkptflowError(f"{folder} is incomplete: {join_first_few(missing)} is missing. {COPY_AGAIN}")
+        raise CkptflowError(
+            f"{folder} is incomplete: {join_first_few(missing)} is missing. {COPY_AGAIN}"
+        )
     if unexpected := sorted(present_names - set(expected_names)):
         raise CkptflowError(
             f"{folder} has {join_first_few(unexpected)}, which is not of the same checkpoint as "

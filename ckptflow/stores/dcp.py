@@ -63,7 +63,9 @@ class Dcp(Store):
             notes.append(OPTIMIZER_NOTE)
         other_keys = [key for key in index.shapes if key not in names and key not in optimizer_keys]
         if other_keys:
-            notes.append(f"Skipped tensors that are outside the model: {join_first_few(other_keys)}.")
+            notes.append(
+                f"Skipped tensors that are outside the model: {join_first_few(other_keys)}."
+            )
         indexed = {*index.list_files(), *(file.name for file in indexes)}
         stray = [file.name for file in files if file.name not in indexed and file.size()]
         notes += skipped_names_note([*_list_other_entries(index, names, other_keys), *stray])

@@ -68,7 +68,9 @@ class RankFiles(Store):
                     key: _ShardJoiner(key, shard.whole_shape) for key, shard in shards.items()
                 }
             if unmatched := sorted(shards.keys() ^ joiners.keys()):
-                raise _build_mismatch_error(path, f"only one of them has {join_first_few(unmatched, 2)}")
+                raise _build_mismatch_error(
+                    path, f"only one of them has {join_first_few(unmatched, 2)}"
+                )
             for key, shard in shards.items():
                 joiners[key].add(shard, path)
         if not joiners:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ckptflow.base.errors import CkptflowError, one_of
+from ckptflow.plugin_loader import load_plugins
 from ckptflow.source.settings import Source
 from ckptflow.storage import user_place
 from flows.cli import results, terminal
@@ -32,13 +33,13 @@ def _config_option() -> argparse.ArgumentParser:
         type=lambda text: Path(user_place(text)),
         default=os.environ.get("CKPTFLOW_CONFIG_DIR") or None,
         metavar="DIR",
-        help="your own configs; by default $CKPTFLOW_CONFIG_DIR",
+        help="your own configs and plugins; by default $CKPTFLOW_CONFIG_DIR",
     )
     return option
 
 
 def config_dir() -> Path | None:
-    """Before the rest is parsed, so that --help can list what is there."""
+    """Return --config-dir before the rest is parsed, so that --help can list what is in it."""
     folder: Path | None = _config_option().parse_known_args()[0].config_dir
     return folder
 
@@ -65,16 +66,19 @@ def parser(
 
 
 def parse(arguments: argparse.ArgumentParser) -> argparse.Namespace:
+    """Parse the command line, and load the plugins."""
     parsed = arguments.parse_intermixed_args()
     terminal.mode.quiet = getattr(parsed, "quiet", False)
+    # A missing folder is an error only for the commands that take configs from it.
+    load_plugins(parsed.config_dir if parsed.config_dir and parsed.config_dir.is_dir() else None)
     return parsed
 
 
 def parse_source(path: str, arguments: argparse.Namespace, command: str) -> Source:
-    """With what ``model`` and some ``source`` keys say. Hydra is imported only if needed."""
+    """Return the source of a command that only reads, with its ``model`` and ``source`` keys."""
     if not arguments.overrides:
         return Source(path=path)
-    from flows.cli import config, job
+    from flows.cli import config, job  # Hydra is slow to import
 
     taken = (*(f"source.{name}=" for name in _FOR_READING), "source.override.")
     others = [each for each in arguments.overrides if not each.startswith(taken)]
@@ -85,7 +89,7 @@ def parse_source(path: str, arguments: argparse.Namespace, command: str) -> Sour
 
 
 def take_server_keys(overrides: list[str]) -> tuple[int | None, bool, list[str]]:
-    """``port``, ``auth``, and the other keys."""
+    """Return the values of ``port`` and ``auth``, and the remaining overrides."""
     ours = dict(each.split("=", 1) for each in overrides if each.startswith(("port=", "auth=")))
     port, auth = ours.get("port"), ours.get("auth", "false").lower()
     if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):

@@ -23,9 +23,10 @@ from omegaconf.errors import OmegaConfBaseException
 import conf
 from ckptflow.base.errors import CkptflowError
 from ckptflow.output.settings import SHORT_DTYPES
+from ckptflow.plugin_loader import load_plugins
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
-from conf.schema import MODEL_KEYS, Config, OutputConfig
+from conf.schema import Config, OutputConfig, list_model_keys
 from flows.cli import typed_paths
 
 Resolved = dict[str, Any]
@@ -43,17 +44,15 @@ _LITERAL = (
     "output.root",
     "output.path",
 )
-_OVERRIDES = tuple(f"source.override.{name}" for name in MODEL_KEYS)
-
-ConfigStore.instance().store("schema", Config)
+_OVERRIDE = "source.override."
 
 
 def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
     return sorted(path.stem for path in folder.glob(f"{group}/*.yaml")) if folder else []
 
 
-def choices_text(own: Path | None, *groups: str) -> str:
-    lists = (f"{g}: {', '.join(sorted({*choices(g), *choices(g, own)}))}" for g in groups)
+def choices_text(config_dir: Path | None, *groups: str) -> str:
+    lists = (f"{g}: {', '.join(sorted({*choices(g), *choices(g, config_dir)}))}" for g in groups)
     return "".join("\n" + textwrap.fill(text, 96, subsequent_indent="  ") for text in lists)
 
 
@@ -79,24 +78,24 @@ def require_only(overrides: list[str], command: str, *groups: str) -> None:
             )
 
 
-def find(group: str, name: str, own: Path | None) -> Path:
-    """A group's file. Hydra would pass over a user's file with a built-in name in silence."""
-    built_in, theirs = choices(group), choices(group, own)
-    if own and name in theirs and name in built_in and own.resolve() != BUILT_IN:
+def find(group: str, name: str, config_dir: Path | None) -> Path:
+    """Return a group's file. A user's file with a built-in name is refused: Hydra would skip it."""
+    built_in, users = choices(group), choices(group, config_dir)
+    if config_dir and name in users and name in built_in and config_dir.resolve() != BUILT_IN:
         raise CkptflowError(
-            f"{own / group / name}.yaml has the name of a built-in {group}. Rename your file."
+            f"{config_dir / group / name}.yaml has the name of a built-in {group}. Rename your file."
         )
-    if name not in built_in + theirs:
+    if name not in built_in + users:
         hint = (
-            " To run several, add --multirun." if "," in name else _guess(name, built_in + theirs)
+            " To run several, add --multirun." if "," in name else _suggest(name, built_in + users)
         )
         raise CkptflowError(
-            f"There is no {group}={name}.{hint} Choose from: {', '.join(built_in + theirs)}."
+            f"There is no {group}={name}.{hint} Choose from: {', '.join(built_in + users)}."
         )
-    return (own if own and name in theirs else BUILT_IN) / group / f"{name}.yaml"
+    return (config_dir if config_dir and name in users else BUILT_IN) / group / f"{name}.yaml"
 
 
-def _guess(word: str, known: list[str]) -> str:
+def _suggest(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word, known, 1) or [
         k for k in known if k.endswith(f".{word}")
     ]
@@ -104,19 +103,15 @@ def _guess(word: str, known: list[str]) -> str:
 
 
 @contextmanager
-def _search_path(own: Path | None) -> Iterator[list[str]]:
-    """Hydra gets a plain UTF-8 copy of the user's files: a BOM would disable their headers."""
-    if own is None:
+def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
+    """Yield the override that shows Hydra a copy of the user's files, with any BOM removed."""
+    if config_dir is None:
         yield []
         return
-    if not own.is_dir():
-        raise CkptflowError(
-            f"The config folder {own} is not there. Check --config-dir and {FOLDER}."
-        )
     with tempfile.TemporaryDirectory() as folder:
         for group in GROUPS:
             Path(folder, group).mkdir()
-            for path in own.glob(f"{group}/*.yaml"):
+            for path in config_dir.glob(f"{group}/*.yaml"):
                 text = read_text(Place(path)) if path.stat().st_size else ""
                 Path(folder, group, path.name).write_text(text, encoding="utf-8")
         yield [f"hydra.searchpath=['file://{folder}']"]
@@ -126,30 +121,35 @@ def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
     nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
-    return [*GROUPS, "verify", "dry_run", "history", *nested, *_OVERRIDES]
+    overrides = (_OVERRIDE + name for name in list_model_keys())
+    return [*GROUPS, "verify", "dry_run", "history", *nested, *overrides]
 
 
-def compose(overrides: list[str], own: Path | None = None) -> Resolved:
-    return Composer(own)(overrides)
+def compose(overrides: list[str], config_dir: Path | None = None) -> Resolved:
+    return Composer(config_dir)(overrides)
 
 
 class Composer:
-    """Hydra takes a tenth of a second, and most jobs of a batch differ only in their paths."""
+    """Composes many configs. Hydra is slow, so configs that differ only in paths share a call."""
 
-    def __init__(self, own: Path | None) -> None:
-        self._own, self._known = own, all_keys()
-        self._by_hydra = cache(self._by_hydra_once)
+    def __init__(self, config_dir: Path | None) -> None:
+        load_plugins(config_dir)  # their settings are keys too
+        ConfigStore.instance().store("schema", Config)
+        self._config_dir, self._known = config_dir, all_keys()
+        self._compose_cached = cache(self._compose_with_hydra)
 
     def __call__(self, overrides: list[str]) -> Resolved:
         typed, rest = {}, []
         for key, value in map(_split, overrides):
             if key not in self._known and not key.startswith(("hydra.", "hydra/")):
-                raise CkptflowError(f"There is no key {key}.{_guess(key, self._known)} See --help.")
+                raise CkptflowError(
+                    f"There is no key {key}.{_suggest(key, self._known)} See --help."
+                )
             if key in _LITERAL:
                 typed[key] = None if value == "null" else _unquoted(value)
             else:  # Hydra needs ++ to add a key to a mapping
-                rest.append((f"++{key}" if key in _OVERRIDES else key, value))
-        config = copy.deepcopy(self._by_hydra(tuple(rest)))
+                rest.append((f"++{key}" if key.startswith(_OVERRIDE) else key, value))
+        config = copy.deepcopy(self._compose_cached(tuple(rest)))
         for key in filter(typed.__contains__, _LITERAL):  # in this order, each may use those before
             group, name = key.split(".")
             config[group][name] = (text := typed[key]) and typed_paths.resolved(key, text, config)
@@ -158,16 +158,18 @@ class Composer:
             user_place(config[group][name] or "")  # so that no credentials reach the history
         return config
 
-    def _by_hydra_once(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:
-        with _search_path(self._own) as search:
-            chosen = {key: find(key, value, self._own) for key, value in overrides if key in GROUPS}
+    def _compose_with_hydra(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:
+        with _search_path(self._config_dir) as search:
+            chosen = {
+                key: find(key, value, self._config_dir) for key, value in overrides if key in GROUPS
+            }
             try:
                 with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
                     composed = hydra.compose("config", search + [f"{k}={v}" for k, v in overrides])
                     config: Any = OmegaConf.to_container(composed, resolve=True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-                own_files = [path for path in chosen.values() if BUILT_IN not in path.parents]
-                raise CkptflowError(_explain(error, own_files)) from None
+                user_files = [path for path in chosen.values() if BUILT_IN not in path.parents]
+                raise CkptflowError(_explain(error, user_files)) from None
         if "model" in chosen and chosen["model"].stem != "auto":
             config["model"]["name"] = config["model"]["name"] or chosen["model"].stem
         for holder in (config["model"], config["target"]):
@@ -175,16 +177,16 @@ class Composer:
         return dict(config)
 
 
-def _explain(error: BaseException, own_files: list[Path]) -> str:
+def _explain(error: BaseException, user_files: list[Path]) -> str:
     chain = [error, *filter(None, [error.__cause__])]
     lines = [line.strip() for each in chain for line in str(each).splitlines()]
     useful = [x for x in lines if x and not x.startswith(("object_type", "reference_type", "See "))]
-    where = f" (with {', '.join(map(str, own_files))})" if own_files else ""
+    where = f" (with {', '.join(map(str, user_files))})" if user_files else ""
     return f"The config is not valid{where}: " + "; ".join(list(dict.fromkeys(useful))[:4])
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:
-    """Every combination of Hydra's sweeps, such as ``target=a,b`` or ``target.tp=range(1,3)``."""
+    """Return every combination of Hydra's sweeps, such as ``target=a,b`` or ``target.tp=range(1,3)``."""
     axes = []
     for key, value in map(_split, overrides):
         values = [value]

@@ -10,9 +10,10 @@ from ckptflow.conversion import ITERATION
 from ckptflow.model.settings import Settings
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source import hub
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, user_place
-from conf.schema import MODEL_KEYS, RunnerConfig
+from conf.schema import RunnerConfig, list_model_keys
 from flows.cli import labels
 
 
@@ -24,9 +25,9 @@ class Job(NamedTuple):
 
 
 def model_settings_in(model: dict[str, Any]) -> Settings:
-    return {
-        name: value for name, value in model.items() if name in MODEL_KEYS and value is not None
-    }
+    """Return the settings that a resolved ``model`` group gives."""
+    keys = list_model_keys()
+    return {name: value for name, value in model.items() if name in keys and value is not None}
 
 
 def preset_folder(name: str) -> Place:
@@ -34,12 +35,12 @@ def preset_folder(name: str) -> Place:
 
 
 def as_a_name(text: str) -> str:
-    """A folder's own name, for an output.path: nothing in it is to be filled in."""
+    """Return a folder's name for use in output.path, where {iteration} would be filled in."""
     return text.replace(ITERATION, "(iteration)")
 
 
-def default_output(config: dict[str, Any]) -> str:
-    names = as_a_name(labels.model(config)), labels.target(config)
+def default_output(config: dict[str, Any], locator: Locator | None = None) -> str:
+    names = as_a_name(labels.model(config, locator)), labels.target(config)
     return str(Place(config["output"]["root"], *names))
 
 
@@ -81,7 +82,9 @@ def runner_of(settings: dict[str, Any]) -> RunnerConfig:
     return runner
 
 
-def job_of(config: dict[str, Any]) -> Job:
+def job_of(config: dict[str, Any], locator: Locator | None = None) -> Job:
+    """Check a resolved config, and turn it into a request."""
+    locator = locator or Locator()
     runner = runner_of(config["runner"])
     if runner.kind == "dask" and not config.get("history", True):
         raise CkptflowError("runner=dask needs Prefect, so it cannot run with history=false.")
@@ -96,10 +99,11 @@ def job_of(config: dict[str, Any]) -> Job:
     request = Request(
         source=source,
         target=target,
-        output=config["output"]["path"] or default_output(config),
+        output=config["output"]["path"] or default_output(config, locator),
         overwrite=config["output"]["overwrite"],
         verify=config["verify"],
         slab_bytes=parse_size(runner.slab_size, "runner.slab_size"),
         config=config | {"model": {k: v for k, v in config["model"].items() if v is not None}},
+        locator=locator,
     )
     return Job(request, runner, config["dry_run"], config)

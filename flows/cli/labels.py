@@ -12,7 +12,7 @@ from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf.sharded import Sharded
 from ckptflow.layouts.megatron.folders import run_folder
 from ckptflow.source import hub
-from ckptflow.source.locate import locate_weights
+from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, short_path
 from ckptflow.stores.runs import find_enclosing_step, find_step_of_weights
@@ -32,7 +32,7 @@ _SETTING_NAMES = {
 _GENERIC_FILE_STEMS = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")
 
 
-def model(config: dict[str, Any]) -> str:
+def model(config: dict[str, Any], locator: Locator | None = None) -> str:
     """Return the model's name, which is the first folder of the default output path."""
     text = config["source"]["path"] or ""
     if config["model"]["name"]:
@@ -42,18 +42,18 @@ def model(config: dict[str, Any]) -> str:
         return repository.rpartition("/")[2]
     path = _absolute_path(text)
     with suppress(CkptflowError):  # reading the source will raise it again
-        return _name_from_path(path)
+        return _name_from_path(path, locator or Locator())
     return path.name
 
 
-def _name_from_path(path: Place) -> str:
+def _name_from_path(path: Place, locator: Locator) -> str:
     if path.is_file():
         return path.parent.name if path.stem in _GENERIC_FILE_STEMS else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
         return path.parents[1].name.rpartition("--")[2]
     # Names such as checkpoint-500 and actor recur in every run, so include the run's name.
     step = find_enclosing_step(path)
-    if step and _is_read_from_shards(path):
+    if step and _is_read_from_shards(path, locator):
         return "_".join(path.parts[len(step.parts) - 2 :]).strip("/_")
     run = run_folder(path)
     return path.name if run == path else f"{run.name}_{path.name}"
@@ -66,9 +66,9 @@ def _format_setting(key: str, value: object) -> str:
     return re.sub(r"[^\w.]", "", str(value).replace(", ", "."))
 
 
-def _is_read_from_shards(path: Place) -> bool:
+def _is_read_from_shards(path: Place, locator: Locator) -> bool:
     with suppress(CkptflowError):  # reading the source will raise it again
-        return isinstance(LAYOUTS[locate_weights(Source(path=str(path))).layout], Sharded)
+        return isinstance(LAYOUTS[locator.find_weights(Source(path=str(path))).layout], Sharded)
     return False
 
 

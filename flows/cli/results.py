@@ -10,6 +10,7 @@ from ckptflow.base import errors
 from ckptflow.base.text import printable
 from ckptflow.conversion import Conversion, Outcome
 from ckptflow.report import words
+from ckptflow.source.locate import Locator
 from ckptflow.storage import short_path
 from flows.cli import labels, terminal
 
@@ -48,6 +49,7 @@ class Result:
     log: Path | None = None
     started: float = field(default_factory=time.monotonic)
     seconds: float = 0
+    locator: Locator = field(default_factory=Locator)
 
     def record_plan(self, conversion: Conversion) -> None:
         plan, free = conversion.plan, conversion.destination.free_bytes()
@@ -55,8 +57,8 @@ class Result:
         self.files, self.output = plan.sizes, str(conversion.folder)
 
     def restart(self) -> None:
-        """Restart the job's timer."""
-        self.started = time.monotonic()
+        """Restart the job's timer, and forget its source's files, which may have changed."""
+        self.started, self.locator = time.monotonic(), Locator()
 
     def ended(self) -> "Result":
         """Record the job's duration and output path, and return the result itself."""

@@ -16,7 +16,7 @@ def without_history(result: Result) -> None:
     if result.error:
         return
     try:
-        job = job_of(result.config)
+        job = job_of(result.config, result.locator)
         if job.dry_run:
             result.record_plan(conversion.dry_run(job.request))
         else:

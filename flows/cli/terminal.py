@@ -123,7 +123,9 @@ def format_error(error: BaseException, log: Path | None = None) -> str:
 def fail(error: BaseException, log: Path | None = None) -> None:
     """Print an error to standard error."""
     print(
-        _format_label("Error:", 7, sys.stderr) + format_error(error, log), file=sys.stderr, flush=True
+        _format_label("Error:", 7, sys.stderr) + format_error(error, log),
+        file=sys.stderr,
+        flush=True,
     )
 
 

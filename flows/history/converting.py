@@ -13,13 +13,15 @@ from flows.cli.running import without_history
 from flows.history import recording
 
 
-def _rehearse(request: Request) -> None:
-    """Meet the mistakes that headers can show before waiting for a server. It plans nothing."""
+def _check_headers(request: Request) -> None:
+    """Raise the errors that headers can show, so that they need not wait for a server to start."""
     try:
-        if hub.is_remote(request.source):
+        if hub.is_remote(request.source, request.locator):
             return
-        source = conversion.read(conversion.adapt_source_to_target(request).source).description
+        request = conversion.adapt_source_to_target(request)
+        source = conversion.read(request.source, request.locator).description
         outline = outline_of(source, request.target)
+        conversion.require_verifiable(request, source)
         folder = conversion.output_folder(request, source)
         if not folder.storage.destination(str(folder)).is_half_published():
             published.find_matching_manifest(folder, outline, request.overwrite)
@@ -29,7 +31,7 @@ def _rehearse(request: Request) -> None:
 
 
 def convert_each(results: list[Result]) -> None:
-    """A mistake is shown at once, and recorded afterwards."""
+    """Run each job. A user's mistake is shown at once, and recorded in the history afterwards."""
     recorded = [r for r in results if r.config["history"] and not r.config["dry_run"]]
     for result in results:
         if result not in recorded:
@@ -38,7 +40,7 @@ def convert_each(results: list[Result]) -> None:
             result.ended().show()
             continue
         try:
-            _rehearse(job_of(result.config).request)
+            _check_headers(job_of(result.config, result.locator).request)
         except (CkptflowError, OSError) as error:
             result.error = error
             result.ended().show()
@@ -47,7 +49,8 @@ def convert_each(results: list[Result]) -> None:
 
 
 def _with_history(results: list[Result]) -> None:
-    sound = [result for result in results if not result.error]
+    """Run each job as a flow. One that has failed already is only recorded."""
+    not_failed = [result for result in results if not result.error]
     try:
         with recording.recorded_runs([result.config for result in results]) as log:
             from flows.history.pipelines import run_job
@@ -57,9 +60,9 @@ def _with_history(results: list[Result]) -> None:
                     result.restart()
                 result.log = log
                 run_job(result)
-                if result in sound:
+                if result in not_failed:
                     result.ended().show()
     except (CkptflowError, OSError) as error:
-        if sound:
+        if not_failed:
             raise
         terminal.warn(f"This failure is not in the history. {terminal.format_error(error)}")

@@ -63,7 +63,10 @@ def _run_name(result: Result) -> str:
 
 def _set_name_and_tags(result: Result) -> None:
     """Name and tag the flow run only, since a task with tags asks the server before it starts."""
-    tags = {"model": labels.model(result.config), "target": labels.target(result.config)}
+    tags = {
+        "model": labels.model(result.config, result.locator),
+        "target": labels.target(result.config),
+    }
     tags |= {"run": labels.training_run(result.config), "verdict": result.verdict or ""}
     with meter.ignore_server_errors(), get_client(sync_client=True) as client:
         if not meter.history_is_lost.is_set():
@@ -99,7 +102,7 @@ def convert(config: dict[str, Any]) -> State[Any]:
 
 
 def _execute(result: Result, started: Counter[str]) -> None:
-    job = job_of(result.config)
+    job = job_of(result.config, result.locator)
     logs.write(f"Converting {job.request.source.path} to {job.request.output}")
     if job.dry_run:
         result.record_plan(conversion.dry_run(job.request))

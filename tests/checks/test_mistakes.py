@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import ckptflow
 from ckptflow.base.errors import VerificationError
 from ckptflow.checks import logits
-from ckptflow.source.resolve import build
+from ckptflow.source.resolve import build_architecture
 from tests import models, support
 from tests.checks.test_logits import exchanged, not_interleaved, rewrite_table
 from tests.support import refusal
@@ -106,7 +106,7 @@ def test_a_setting_that_megatron_would_run_otherwise(
     checkpoint = support.read(source)[0]
     arch = checkpoint.description.arch
     output = support.read(support.convert(hf_model(name), tmp_path, "megatron"))[0]
-    wrong = build(type(arch), arch.settings | megatron_runs, "")
+    wrong = build_architecture(type(arch), arch.settings | megatron_runs, "")
     output = replace(output, description=replace(output.description, arch=wrong))
     with pytest.raises(VerificationError, match="first differ at layer"):
         logits.check_logits(checkpoint, output, "keep")

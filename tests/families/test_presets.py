@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from ckptflow.families import Decoder
 from ckptflow.layouts.hf.decoder_config import config_of
 from ckptflow.source.base_model import base_from_config
-from ckptflow.source.resolve import build
+from ckptflow.source.resolve import build_architecture
 from ckptflow.storage import Place
 from flows.cli import config
 from flows.cli.job import facts_in
@@ -93,7 +93,7 @@ def parameters(arch, *left_out):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_a_preset_has_the_size_of_its_model(name):
-    arch, (published, exact) = build(Decoder, preset(name), name), SIZES[name]
+    arch, (published, exact) = build_architecture(Decoder, preset(name), name), SIZES[name]
     counted = parameters(replace(arch, mtp_layers=0))
     assert counted == exact
     if name in COUNTED_WITH_MTP:
@@ -104,7 +104,7 @@ def test_a_preset_has_the_size_of_its_model(name):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_transformers_builds_that_model_from_the_config_that_we_write(name):
-    written = json.loads(json.dumps(config_of(build(Decoder, preset(name), name), {})))
+    written = json.loads(json.dumps(config_of(build_architecture(Decoder, preset(name), name), {})))
     model_class = getattr(transformers, written["architectures"][0])  # Auto lacks kimi_k2
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_dict(written))
@@ -122,4 +122,6 @@ def test_gpt2_is_the_model_on_the_hub():
     path = Place(hf_hub_download("openai-community/gpt2", "config.json"))
     published = base_from_config(path, "gpt2")
     assert published.unknown_settings == []
-    assert build(Decoder, preset("gpt2"), "gpt2") == build(Decoder, published.settings, "gpt2")
+    assert build_architecture(Decoder, preset("gpt2"), "gpt2") == build_architecture(
+        Decoder, published.settings, "gpt2"
+    )

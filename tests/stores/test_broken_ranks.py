@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from ckptflow.source.load import load
+from ckptflow.load import load
 from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import stored_in
 from tests import support

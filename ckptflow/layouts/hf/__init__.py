@@ -21,7 +21,15 @@ from ckptflow.layouts.base import (
     one_file,
 )
 from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
-from ckptflow.layouts.hf import clip, config_patch, decoder, decoder_config, decoder_names, shards
+from ckptflow.layouts.hf import (
+    class_names,
+    clip,
+    config_patch,
+    decoder,
+    decoder_config,
+    decoder_names,
+    shards,
+)
 from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import warn_of_missing_parts
 from ckptflow.layouts.table import Box, Entry
@@ -101,7 +109,9 @@ class HuggingFace(HfFiles):
         try:
             if unsupported_reason:
                 raise UnsupportedError(unsupported_reason)
-            found = choose_reader(config, known)(config, strip_wrappers(saved, root), known)
+            # This comes before any prefix is stripped: an unknown model may have a ``module``.
+            read = choose_reader(config, known)
+            found = read(config, strip_wrappers(saved, root), known)
         except UnsupportedError as reason:
             found = _read_unsupported(config, strip_wrappers(saved, root, known_names=False), known)
             found.unsupported_reason = str(reason)
@@ -122,6 +132,8 @@ class HuggingFace(HfFiles):
         arch, config, warnings = description.arch, output_config(description), []
         if isinstance(arch, Clip) and not arch.post_norm:
             warnings = warn_of_missing_parts(clip.TABLE, arch)
+        if isinstance(arch, Decoder) and description.attachments.original_class:
+            config, warnings = _restore_class(config, description.attachments.original_class, arch)
         dtype = main_dtype(items)
         if config and "float" in dtype:
             _set_dtype(config, dtype)
@@ -157,15 +169,28 @@ class HuggingFaceBin(HuggingFace):
 
 
 def output_config(description: Description) -> dict[str, Any]:
-    """Return the config.json of an output, but for its dtype."""
+    """Return the config.json of an output, but for its dtype and any original class."""
     arch, attachments = description.arch, description.attachments
     if isinstance(arch, Decoder):
         written = decoder_config.build_config(arch, attachments.hf_config)
-        return config_patch.patch_decoder(attachments.whole_config, written, arch)
+        config = config_patch.patch_decoder(attachments.whole_config, written, arch)
+        if attachments.original_class:
+            return class_names.without_added_keys(config, attachments.whole_config)
+        return config
     if isinstance(arch, Clip):
         written = clip.build_config(arch, attachments.hf_config)
         return config_patch.patch_clip(attachments.whole_config, written)
     return attachments.hf_config
+
+
+def _restore_class(
+    config: dict[str, Any], original_class: dict[str, Any], arch: Decoder
+) -> tuple[dict[str, Any], list[str]]:
+    """Undo source.treat_as. Return the config, and a warning if the class no longer fits."""
+    if restored := class_names.with_original_class(config, original_class, arch.family):
+        return restored, []
+    old, new = map(class_names.get_class_name, (original_class, config))
+    return config, [f"The model no longer has the head of a {old}, so it is written as a {new}."]
 
 
 def read_config(folder: Place) -> dict[str, Any]:
@@ -173,14 +198,14 @@ def read_config(folder: Place) -> dict[str, Any]:
 
 
 def choose_reader(config: dict[str, Any], known: Settings) -> Callable[..., ParsedFiles]:
-    """Choose it before any key is unwrapped: an unknown model may have a real ``module``."""
+    """Return the function that reads a model with this config, or raise UnsupportedError."""
     if config.get("model_type") in clip.TYPES:
         return clip.read
     return partial(decoder.read, decoder.identify_family(config, known))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:
-    """transformers 4 reads one key and 5 prefers the other; nested configs have their own."""
+    """Set the dtype in place, in nested configs too, under the keys of transformers 4 and 5."""
     config |= {"dtype": dtype, "torch_dtype": dtype}
     for key, inner in config.items():
         if isinstance(inner, dict) and (inner.get("dtype") or inner.get("torch_dtype")):

@@ -107,7 +107,9 @@ class MegatronDist(MegatronLayout):
         stacked = index.tensors(
             lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
         )
-        tensors = _unstack(_join_gate_and_up(key_variants.as_gpt_model(strip_wrappers(stacked, folder))))
+        tensors = _unstack(
+            _join_gate_and_up(key_variants.as_gpt_model(strip_wrappers(stacked, folder)))
+        )
         layers = {match[2] for match in map(_UNSTACKED.fullmatch, tensors) if match and match[2]}
         options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         args = stacks.read_args(state)

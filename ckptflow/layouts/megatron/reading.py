@@ -210,8 +210,8 @@ def _describe_vocabulary(
         rows,
         matrices,
         multiples,
-        stated_size=size or None,
-        stated_reliably=tokenizer in _SIZED_BY_ARGS,
+        recorded_size=size or None,
+        is_size_reliable=tokenizer in _SIZED_BY_ARGS,
         usually_unpadded=any(merged_args.get(key) for key in _UNPADDED_STACKS),
     )
 

@@ -45,14 +45,7 @@ class _TokenizerJson(Struct):
 def make_self_contained(files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
     """Return the files, with what the tokenizer takes from its model's config written in."""
     names = (JSON, "vocab.json", "tokenizer.model")
-    vocabulary = next(
-        (
-            files[class_name]
-            for class_name in names
-            if class_name in files and files[class_name].path
-        ),
-        None,
-    )
+    vocabulary = next((files[name] for name in names if name in files and files[name].path), None)
     tokenizer_config = _read_object(files[CONFIG]) if CONFIG in files else {}
     if vocabulary is None or tokenizer_config is None or tokenizer_config.get("auto_map"):
         return files
@@ -89,7 +82,7 @@ def _read_model_config(folder: Place) -> dict[str, Any]:
         text_config = config.get("text_config")
         return (text_config if isinstance(text_config, dict) else {}) | config
     sidecar = optional_json(folder / SIDECAR) or {}
-    parts = (sidecar.get("architecture"), sidecar.get("hf_config"))
+    parts = (sidecar.get("architecture"), sidecar.get("hf_config"), sidecar.get("original_class"))
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 

@@ -1,0 +1,31 @@
+"""How to read and update an output of an earlier revision. ``outputs.py`` has what each lacked."""
+
+from msgspec.structs import replace
+
+from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.output.manifest import REVISION, Manifest, read_manifest
+from ckptflow.storage import Place
+
+
+def _read_revision(folder: Place) -> int:
+    """Return the revision that wrote an output. One that is still staged has no manifest yet."""
+    return read_manifest(folder).revision if (folder / MANIFEST).is_file() else REVISION
+
+
+def needs_whole_sidecar(folder: Place) -> bool:
+    """Return whether only ckptflow.json has some settings that today's outputs store themselves.
+
+    One is the context length in Mistral's layout, as 0.1.0 wrote it.
+    """
+    return _read_revision(folder) == 1
+
+
+def is_padded_with_zeros(folder: Place) -> bool:
+    """Return whether the output's vocabulary is padded with zeros, and not with the mean row."""
+    return _read_revision(folder) < 3
+
+
+def keep_launch_flags(updated: Manifest, stored: Manifest) -> Manifest:
+    """Return the manifest with the flags that its release printed, unless the folder was moved."""
+    was_moved = stored.launch_flags[:1] != updated.launch_flags[:1]  # the first one is --load
+    return updated if was_moved else replace(updated, launch_flags=stored.launch_flags)
