@@ -75,8 +75,9 @@ class Coverage:
         self._require_token_rows(is_tied)
         if self._adapter.lacking:
             raise CkptflowError(
-                f"The adapter lacks the trained tensors of {join_first_few(self._adapter.lacking)}, whose "
-                "frozen weights it has under peft's names. Save the adapter again."
+                "The adapter lacks the trained tensors of "
+                f"{join_first_few(self._adapter.lacking)}, whose frozen weights it has under "
+                "peft's names. Save the adapter again."
             )
         if not self._targets.are_configured and not self._adapter.includes_base:
             self._notes.append(
@@ -231,14 +232,15 @@ class Coverage:
         refused = [key for key in missing if present is None or groups[key] in present]
         if refused:
             raise CkptflowError(
-                f"The adapter has no tensors for {join_first_few(refused)}, which {self._where} selects with "
-                f"{format_setting(setting, getattr(self._settings, setting))}. Save the adapter "
-                f"again or, if that was not trained, correct {setting}."
+                f"The adapter has no tensors for {join_first_few(refused)}, which {self._where} "
+                f"selects with {format_setting(setting, getattr(self._settings, setting))}. Save "
+                f"the adapter again or, if that was not trained, correct {setting}."
             )
         if missing:
             self._notes.append(
-                f"{setting} also selects {join_first_few(missing, 2)}, but the adapter has no such tensors "
-                f"in the {join_first_few(sorted(set(groups.values())))} at all. They stay as in the base."
+                f"{setting} also selects {join_first_few(missing, 2)}, but the adapter has no "
+                f"such tensors in the {join_first_few(sorted(set(groups.values())))} at all. They "
+                "stay as in the base."
             )
 
     def _list_loaded(self) -> Iterator[tuple[str, list[str]]]:

@@ -6,7 +6,7 @@ from ckptflow.model.rule import ROWS, Rule
 
 
 class MtpProjection(Block):
-    """What an MTP layer has besides an ordinary layer's blocks. Families name it in transformers."""
+    """What an MTP layer has besides an ordinary layer's blocks. Its HF keys are the family's."""
 
     TITLE = "MTP projection"
     TENSORS = {

@@ -123,7 +123,8 @@ def _diagnose_row_order(
             continue
     if reordered:
         causes.append(
-            f"rows are in another order, as when heads or ranks are swapped: {join_first_few(reordered)}"
+            "rows are in another order, as when heads or ranks are swapped: "
+            f"{join_first_few(reordered)}"
         )
     return list(dict.fromkeys(causes))
 

@@ -96,8 +96,8 @@ def require_no_foreign_files(folder: Place) -> Manifest | None:
         }
     if foreign := [name for name in names if name not in listed]:
         raise CkptflowError(
-            f"{folder} holds files that ckptflow did not write ({join_first_few(foreign)}), so it is never "
-            "replaced. Choose another output.path."
+            f"{folder} holds files that ckptflow did not write ({join_first_few(foreign)}), so it "
+            "is never replaced. Choose another output.path."
         )
     return manifest
 

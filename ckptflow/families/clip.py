@@ -143,6 +143,7 @@ class Clip(Architecture):
 
     def summary(self) -> str:
         return (
-            f"CLIP {'ViT' if self.text_num_layers else 'vision encoder'}, {self.num_layers} layers, "
-            f"hidden size {self.hidden_size}, {self.num_heads} heads, patch {self.patch_size}"
+            f"CLIP {'ViT' if self.text_num_layers else 'vision encoder'}, {self.num_layers} "
+            f"layers, hidden size {self.hidden_size}, {self.num_heads} heads, patch "
+            f"{self.patch_size}"
         )

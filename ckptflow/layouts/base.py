@@ -233,7 +233,8 @@ def numbered(folder: Place, name: str) -> list[Place]:
 def require_files(folder: Place, paths: Iterable[Place]) -> None:
     if missing := [str(p.relative_to(folder)) for p in paths if not p.exists()]:
         raise CkptflowError(
-            f"{folder} is incomplete: {join_first_few(missing)} is missing. Download or copy it again."
+            f"{folder} is incomplete: {join_first_few(missing)} is missing. Download or copy it "
+            "again."
         )
 
 

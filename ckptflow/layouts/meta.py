@@ -96,7 +96,8 @@ def read_params(root: Place) -> dict[str, Any]:
     for key, value in _FIXED.items():
         if params.get(key) not in (None, value):
             raise CkptflowError(
-                f"{root / PARAMS} has {format_setting(key, params[key])}, which no supported family has."
+                f"{root / PARAMS} has {format_setting(key, params[key])}, which no supported "
+                "family has."
             )
     if params.get("vocab_size") == -1:  # LLaMA 1 and Llama 2 leave it to the tokenizer
         del params["vocab_size"]
@@ -112,8 +113,8 @@ def params_settings(params: dict[str, Any], root: Place) -> Settings:
     windows = window if isinstance(window, list) else [window]  # a list repeats over the layers
     if any(each != windows[0] for each in windows):
         raise CkptflowError(
-            f"{root / PARAMS} has {format_setting('sliding_window', window)}: windows that differ by layer "
-            "are not supported."
+            f"{root / PARAMS} has {format_setting('sliding_window', window)}: windows that differ "
+            "by layer are not supported."
         )
     if windows and windows[0]:
         settings["sliding_window"] = windows[0]
@@ -222,8 +223,9 @@ class Meta(Layout):
             params["use_scaled_rope"] = True
             if arch.rope.rope_factor != 8:
                 warnings.append(
-                    f"params.json cannot store the RoPE factor {arch.rope.rope_factor:g}, and Meta's "
-                    "code uses 8, as it does for Meta's own Llama 3.2. ckptflow.json keeps it."
+                    f"params.json cannot store the RoPE factor {arch.rope.rope_factor:g}, and "
+                    "Meta's code uses 8, as it does for Meta's own Llama 3.2. ckptflow.json "
+                    "keeps it."
                 )
         weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
         return Package(weights, {PARAMS: json_bytes(params)}, warnings)

@@ -34,7 +34,7 @@ def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) 
             empty = [key for key in empty if key.endswith("weight")]
         if empty:
             raise CkptflowError(
-                f"{path} holds empty placeholders for {join_first_few(empty, 2)}, as ZeRO-3 and FSDP save "
-                "parameters that were not gathered. The weights are in the ranks' shards: set "
-                "source.path to their folder, such as global_step500."
+                f"{path} holds empty placeholders for {join_first_few(empty, 2)}, as ZeRO-3 and "
+                "FSDP save parameters that were not gathered. The weights are in the ranks' "
+                "shards: set source.path to their folder, such as global_step500."
             )

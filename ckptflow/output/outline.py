@@ -47,8 +47,8 @@ def describe_output(source: Description, target: Target) -> Description:
         )
     if source.has_vision_encoder:
         raise CkptflowError(
-            f"target={layout.name} does not support the vision encoder of {source.path}. To convert the "
-            "text model alone, set source.skip=[vision]."
+            f"target={layout.name} does not support the vision encoder of {source.path}. To "
+            "convert the text model alone, set source.skip=[vision]."
         )
     arch, options = layout.select_components(source.arch), target.options
     source.require_settings(but=layout.optional_settings(options))

@@ -122,7 +122,8 @@ class CompressedLists:
             and not self._ignored.selects(key, is_loose=True)
         ]
         if mismatched and not self._ignored.other_classes:
-            finding = f"{join_first_few(mismatched)} is not quantised, but targets selects it and ignore does not"
+            names = join_first_few(mismatched)
+            finding = f"{names} is not quantised, but targets selects it and ignore does not"
             raise _build_error(self._where, finding, "ignore")
 
 

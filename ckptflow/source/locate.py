@@ -189,8 +189,8 @@ def _find_unless_ignored(layout: Layout, folder: Place, ignore: Globs) -> list[P
     ignored = [name for name in names if is_ignored(name, ignore)]
     if ignored and len(ignored) < len(files):
         raise CkptflowError(
-            f"source.ignore matches {join_first_few(ignored)}, which is a part of the weights in {folder}. "
-            "Make the pattern narrower."
+            f"source.ignore matches {join_first_few(ignored)}, which is a part of the weights in "
+            f"{folder}. Make the pattern narrower."
         )
     return [] if ignored else files
 
@@ -227,8 +227,9 @@ def _no_checkpoint_error(folder: Place, layouts: list[Layout]) -> CkptflowError:
     names = sorted(path.name for path in folder.iterdir())
     kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].group
     return CkptflowError(
-        f"{folder} holds no checkpoint in a {kinds} layout; it has {join_first_few(names, 6) or 'nothing'}. "
-        "Set source.path to the folder or the file with the weights."
+        f"{folder} holds no checkpoint in a {kinds} layout; it has "
+        f"{join_first_few(names, 6) or 'nothing'}. Set source.path to the folder or the file with "
+        "the weights."
     )
 
 

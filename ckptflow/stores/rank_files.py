@@ -80,7 +80,8 @@ class RankFiles(Store):
             notes.append(OPTIMIZER_NOTE)
         if differing := [key for key, joiner in joiners.items() if joiner.replicas_differ]:
             notes.append(
-                f"Buffers differ between ranks, and rank 0's were taken: {join_first_few(differing)}."
+                "Buffers differ between ranks, and rank 0's were taken: "
+                f"{join_first_few(differing)}."
             )
         return {key: joiner.join(files) for key, joiner in joiners.items()}
 

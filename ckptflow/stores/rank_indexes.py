@@ -35,8 +35,8 @@ def require_indexes(indexes: list[Place]) -> None:
     present = {path.name for path in folder.glob(f"__*{INDEX}")}
     if missing := [path.name for path in indexes if path.name not in present]:
         raise CkptflowError(
-            f"{folder} is incomplete: {join_first_few(missing)} is missing. With use_collectives=False each "
-            f"rank writes its own index last. {COPY_AGAIN}"
+            f"{folder} is incomplete: {join_first_few(missing)} is missing. With "
+            f"use_collectives=False each rank writes its own index last. {COPY_AGAIN}"
         )
 
 

@@ -83,7 +83,8 @@ def find(group: str, name: str, config_dir: Path | None) -> Path:
     built_in, users = choices(group), choices(group, config_dir)
     if config_dir and name in users and name in built_in and config_dir.resolve() != BUILT_IN:
         raise CkptflowError(
-            f"{config_dir / group / name}.yaml has the name of a built-in {group}. Rename your file."
+            f"{config_dir / group / name}.yaml has the name of a built-in {group}. Rename your "
+            "file."
         )
     if name not in built_in + users:
         hint = (
@@ -186,7 +187,7 @@ def _explain(error: BaseException, user_files: list[Path]) -> str:
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:
-    """Return every combination of Hydra's sweeps, such as ``target=a,b`` or ``target.tp=range(1,3)``."""
+    """Return each combination of sweeps such as ``target=a,b`` or ``target.tp=range(1,3)``."""
     axes = []
     for key, value in map(_split, overrides):
         values = [value]

@@ -67,7 +67,7 @@ def _project(
 
 
 def _read_norm_weight(rank: RankWeights) -> Array:
-    """Megatron stores this weight minus 1, which rounds it. A comparison rounds both sides alike."""
+    """Megatron stores this weight minus 1, which rounds it. Comparisons round both sides alike."""
     stored_minus = int(rank.model.layout == "megatron")
     rounded_minus = int(rank.model.rounds_like == "megatron")
     weight = shift(rank.tensor("delta_norm", keep_float32=True), stored_minus - rounded_minus)

@@ -136,8 +136,8 @@ def read_architecture(all_keys: Keys, path: Place) -> str:
         raise CkptflowError(f"{path} is one of several parts. Join them with llama-gguf-split.")
     if name not in ARCHITECTURES.values():
         raise CkptflowError(
-            f"{path} has {format_setting('general.architecture', name)}. Only llama, qwen2, qwen3 and "
-            "qwen3moe are read."
+            f"{path} has {format_setting('general.architecture', name)}. Only llama, qwen2, qwen3 "
+            "and qwen3moe are read."
         )
     return name
 

@@ -54,8 +54,8 @@ def describe_pooling(extra_files: dict[str, ExtraFile]) -> Pooling:
         if weights := [name for name in inside if name.endswith(WEIGHT_SUFFIXES)]:
             raise CkptflowError(
                 f"target=gguf cannot store the {module.kind:.40} module of {MODULES} "
-                f"({join_first_few(weights)}), so llama.cpp would give other embeddings. To write the model "
-                f"without it, set source.ignore=[{module.path:.80}]."
+                f"({join_first_few(weights)}), so llama.cpp would give other embeddings. To write "
+                f"the model without it, set source.ignore=[{module.path:.80}]."
             )
         warnings.append(f"llama.cpp does not apply the {module.kind:.40} module of {MODULES}.")
     settings = files.parse(_SETTINGS, dict[str, Any]) or {}

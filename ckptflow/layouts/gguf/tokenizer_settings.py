@@ -104,8 +104,9 @@ def _find_unmarked_tokens(vocab: Vocabulary, configs: tuple[Config, ...]) -> lis
     texts = (token.content if isinstance(token, AddedToken) else token for token in named)
     if unmarked := [text for text in dict.fromkeys(texts) if text and text not in marked]:
         return [
-            f"Only the tokenizer's config makes {join_first_few(unmarked)} special, so llama.cpp may split "
-            "that text into other ids. Load and save the tokenizer with transformers to mend this."
+            f"Only the tokenizer's config makes {join_first_few(unmarked)} special, so llama.cpp "
+            "may split that text into other ids. Load and save the tokenizer with transformers "
+            "to mend this."
         ]
     return []
 

@@ -1,4 +1,4 @@
-"""The CLIP vision encoder as loose state_dict_tp_N.pt files, which Megatron's LLaVA example loads."""
+"""The CLIP vision encoder as the state_dict_tp_N.pt files that Megatron's LLaVA example loads."""
 
 from collections.abc import Iterable
 

@@ -11,7 +11,7 @@ _STOCK_SPEC = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_s
 
 
 def as_gpt_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Join each pair of layers into one. Any other arrangement stays, and is refused by its keys."""
+    """Join each pair of layers into one. Any other arrangement stays, to be refused later."""
     matches = {key: match for key in tensors if (match := _LAYER.fullmatch(key))}
     in_turn = (int(m[2]) % 2 == m[3].startswith(("mlp.", "pre_mlp_")) for m in matches.values())
     if not all(in_turn):

@@ -286,7 +286,7 @@ def _replace_unused_heads(stored: StoredTensors, options: Options) -> None:
 
 
 def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[dict[str, Tensor]]:
-    """Return each stage's tensors on its first rank, in running order and without a chunk's prefix."""
+    """Return each stage's tensors on its first rank, in running order, without chunk prefixes."""
     chunks = []
     for chunk, pp in itertools.product(range(options.vpp), range(options.pp)):
         prefix, tensors_of_rank = (

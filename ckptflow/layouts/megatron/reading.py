@@ -145,7 +145,7 @@ def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[
 
 
 def _normalize(settings: Settings) -> Settings:
-    """Normalise them, unless a value is of the wrong type, which is named when they are resolved."""
+    """Normalise the settings, unless one has a wrong type. Resolving them names that one."""
     try:
         return Decoder.normalize_settings(settings)
     except (TypeError, OverflowError, MemoryError):
