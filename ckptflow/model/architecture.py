@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import MISSING
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from ckptflow.model.block import Block, TensorSpec
 from ckptflow.model.component import Component, PlacedBlock
@@ -27,6 +27,11 @@ class Architecture(SettingGroup):
     SETTINGS_IN_WORDS: ClassVar[dict[str, str]] = {}  # for messages, by ``name`` or ``name=value``
 
     category: str  # which subclass it is. JSON documents call this "family".
+
+    @classmethod
+    def from_settings(cls, settings: Settings, **other_fields: Any) -> Self:
+        # msgspec would leave a default out of the instance, and so out of its JSON.
+        return super().from_settings(settings, category=cls.category, **other_fields)
 
     # Working out the settings, before there is an instance
 
