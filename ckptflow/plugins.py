@@ -11,7 +11,7 @@ from ckptflow.families.config_mappings import boolean_key
 from ckptflow.families.family import Family
 from ckptflow.model.block import Block, TensorSpec
 from ckptflow.model.config import ConfigMapping
-from ckptflow.model.mappings import HfMapping, InputNorm, MegatronMapping
+from ckptflow.model.mappings import HfMapping, InputNorm, MegatronMapping, ModelView
 from ckptflow.model.rule import COLUMNS, RANKS, ROWS, Rule
 from ckptflow.model.settings import Settings, Size
 from ckptflow.plugin_loader import Plugin, load_plugins
@@ -19,6 +19,6 @@ from ckptflow.plugin_loader import Plugin, load_plugins
 __all__ = [
     "COLUMNS", "RANKS", "ROWS", "Attention", "Block", "ConfigMapping", "Experts", "Family",
     "FamilyKeys", "GatedDeltaNet", "GatedMlp", "HfMapping", "InputNorm", "LatentAttention",
-    "LayerWeights", "MegatronMapping", "PlainMlp", "Plugin", "Reference", "Rule", "Settings",
-    "Size", "TensorSpec", "boolean_key", "load_plugins",
+    "LayerWeights", "MegatronMapping", "ModelView", "PlainMlp", "Plugin", "Reference", "Rule",
+    "Settings", "Size", "TensorSpec", "boolean_key", "load_plugins",
 ]  # fmt: skip

@@ -9,10 +9,12 @@ from ckptflow.families import ARCHITECTURES, Unsupported
 from ckptflow.source.settings import REPLICA_TOLERANCE
 
 
-def _plain_type(info: inspect.Type) -> type:
+def _plain_type(info: inspect.Type) -> Any:
     """Return the Python type that Hydra should parse a setting as."""
     if isinstance(info, inspect.UnionType):
         return _plain_type(info.types[0])
+    if isinstance(info, inspect.VarTupleType):  # a value for each layer
+        return list[Any]
     plain = {inspect.IntType: int, inspect.FloatType: float, inspect.BoolType: bool}
     return plain.get(type(info), str)
 

@@ -100,7 +100,11 @@ class Decoder(ModelWideSettings, Architecture):
 
     @cached_property
     def settings(self) -> Settings:
-        return super().settings | self.block_settings
+        # After a trip through JSON, as in Prefect's cache, a tuple is a list.
+        return super().settings | {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in self.block_settings.items()
+        }
 
     @property
     def family(self) -> Family:

@@ -145,14 +145,19 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     return json_bytes(msgspec.to_builtins(manifest))
 
 
+def _as_json(value: object) -> dict[str, Any]:
+    """Return a value as it would read back from the manifest, with lists in place of tuples."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
+
+
 def settings_of(outline: Outline) -> OutputSettings:
     attachments = outline.output.attachments
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     return OutputSettings(
         layout=outline.output.layout,
-        options=msgspec.json.decode(msgspec.json.encode(outline.output.options)),
+        options=_as_json(outline.output.options),
         dtype=outline.dtype,
-        architecture=outline.source.known_settings,
+        architecture=_as_json(outline.source.known_settings),
         extra_files={
             name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },

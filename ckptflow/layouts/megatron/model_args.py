@@ -163,6 +163,8 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
     qkv_bias, out_bias, mlp_bias = (arch.settings[f"{n}_bias"] for n in ("qkv", "out", "mlp"))
     if out_bias != mlp_bias or (mlp_bias and not qkv_bias):
         yield "biases on only one of attention and the MLP (attention_bias, mlp_bias)"
+    if any(len(layer) < 2 for layer in arch.components[TEXT].layers):
+        yield "a layer with only one block (GPTModel's have attention and an MLP)"
     if arch.mtp_layers:
         _projection, *mtp_blocks = arch.components[MTP].layers[0]
         if tuple(mtp_blocks) != arch.components[TEXT].layers[-1]:

@@ -12,6 +12,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch.nn import functional
 
@@ -20,6 +21,7 @@ ACTIVATIONS = {
     "gelu": functional.gelu,
     "tanh_gelu": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": quick_gelu,
+    "xielu": None,  # a module for each layer; see _add_xielu
 }
 
 
@@ -133,6 +135,18 @@ def _add_gemma_parts(model, local_base):
             layer.self_attention.register_forward_pre_hook(with_local_base, with_kwargs=True)
 
 
+def _add_xielu(model):
+    """Megatron has no xIELU, so each MLP gets transformers' module, made shardable."""
+    from transformers.activations import XIELUActivation
+
+    class Xielu(XIELUActivation):
+        sharded_state_dict = MegatronModule.sharded_state_dict
+        tp_group = mpu.get_tensor_model_parallel_group()
+
+    for layer in model.decoder.layers:
+        layer.mlp.activation_func = Xielu(dtype=torch.float32)
+
+
 def build(spec, split, grouped=False, te=False):
     """This rank's models, by their key in a checkpoint."""
     settings = spec["config"] | {"moe_grouped_gemm": grouped}
@@ -158,6 +172,8 @@ def build(spec, split, grouped=False, te=False):
         )
         if "gemma" in spec:
             _add_gemma_parts(model, **spec["gemma"])
+        if spec["config"]["activation_func"] == "xielu":
+            _add_xielu(model)
         if "score" in spec and model.post_process:
             model.output_layer = ScoreHead(config.hidden_size, **spec["score"])
         chunks[f"model{chunk}" if split.vpp > 1 else "model"] = blank(model)

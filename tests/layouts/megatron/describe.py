@@ -62,7 +62,8 @@ def _rotary_decoder(hf):
         "kv_channels": hf.get("head_dim") or hf["hidden_size"] // heads,
         "layernorm_epsilon": hf.get("rms_norm_eps") or hf["layer_norm_eps"],
         "add_qkv_bias": kind.startswith("qwen2") or hf.get("attention_bias", False),
-        "qk_layernorm": kind.startswith(("qwen3", "gemma3")) or hf.get("use_qk_norm", False),
+        "qk_layernorm": kind.startswith(("qwen3", "gemma3", "apertus"))
+        or hf.get("use_qk_norm", False),
     }
     config |= _windows(hf) | _experts(hf) | _delta_net(hf) | _of_one_family(hf)
     if kind.startswith(_ZERO_CENTRED):
@@ -89,6 +90,8 @@ def _rotary_decoder(hf):
 
 def _of_one_family(hf):
     match hf["model_type"]:
+        case "apertus":
+            return {"gated_linear_unit": False, "activation_func": "xielu"}
         case "gpt_neox":
             return _CLASSIC
         case "gemma3_text":
