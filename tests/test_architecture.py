@@ -1,6 +1,7 @@
-"""What docs/architecture.md says is so."""
+"""What docs/architecture.md and docs/plugins.md say is so."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -9,34 +10,57 @@ import transformers
 from safetensors.torch import load_file
 
 import ckptflow
-from ckptflow.families.registry import FAMILIES
+import ckptflow.plugins
 from ckptflow.layouts import LAYOUTS
 from tests import models, support
 from tests.flows.harness import ROOT
+from tests.plugins import common
 
-FAMILY, LAYOUT = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+
+def examples_in(page):
+    return re.findall(r"(?s)```(?:python|toml)\n(.*?)```", (ROOT / "docs" / page).read_text())
+
+
+MODEL, LAYOUT = examples_in("architecture.md")
+FAMILY, *EXCERPTS = examples_in("plugins.md")
 LOWEST_FIRST = [
-    "base", "storage", "tensors", "containers", "stores", "families", "layouts", "source", "output",
-    "checks", "report",
+    "base", "storage", "tensors", "containers", "stores", "model", "blocks", "families", "layouts",
+    "adapters", "quantization", "tokenizers", "source", "output", "compat", "checks", "report",
 ]  # fmt: skip
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("ckptflow", "conf", "flows", "tasks")
+    for path in (ROOT / package).rglob("*.py")
+}
 
 
-def test_the_example_adds_a_family(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "seed_oss", None)  # so that it is taken out again
-    exec(FAMILY, {})
+def test_the_example_of_a_model(hf_model):
+    exec(MODEL, example := {"QWEN3_NEXT_WITH_MTP": str(hf_model("qwen3_next_mtp"))})
+    assert type(example["delta_net"]).__name__ == "GatedDeltaNet"
+
+
+def test_the_example_adds_a_family(tmp_path):
     config = transformers.SeedOssConfig(**models.SIZES)
     models.randomise(transformers.SeedOssForCausalLM(config)).save_pretrained(tmp_path / "in")
-
-    ckptflow.convert(tmp_path / "in", tmp_path / "megatron", "megatron", tp=2, verify="logits")
-    back = ckptflow.convert(tmp_path / "megatron", tmp_path / "back").path
-    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(tmp_path / "in"))
-    expected = models.logits(tmp_path / "in")
-    assert torch.equal(models.logits(back), expected)
-    # With no record of its type it reads as a Qwen2, which computes the same.
-    (tmp_path / "megatron/ckptflow.json").unlink()
-    qwen = ckptflow.convert(tmp_path / "megatron", tmp_path / "qwen").path
+    with common.restoring_registries():
+        common.load(tmp_path, seed_oss=FAMILY)
+        ckptflow.convert(tmp_path / "in", tmp_path / "megatron", "megatron", tp=2, verify="logits")
+        back = ckptflow.convert(tmp_path / "megatron", tmp_path / "back").path
+        # With no record of its type it reads as a Qwen2, which computes the same.
+        (tmp_path / "megatron/ckptflow.json").unlink()
+        qwen = ckptflow.convert(tmp_path / "megatron", tmp_path / "qwen").path
+    support.assert_same_model(back, tmp_path / "in")
     assert isinstance(models.load_strictly(qwen), transformers.Qwen2ForCausalLM)
-    torch.testing.assert_close(models.logits(qwen), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(models.logits(qwen), models.logits(back), atol=1e-4, rtol=0)
+
+
+def test_the_guide_quotes_the_example_and_names_the_whole_interface():
+    files = [*common.EXAMPLE.rglob("*.py"), common.EXAMPLE / "pyproject.toml"]
+    code = "".join(file.read_text() for file in files)
+    assert EXCERPTS
+    assert [excerpt for excerpt in EXCERPTS if excerpt not in code] == []
+    words = set(re.findall(r"\w+", (ROOT / "docs/plugins.md").read_text()))
+    assert set(ckptflow.plugins.__all__) - words == set()
 
 
 def test_the_example_adds_a_layout(hf_model, tmp_path, monkeypatch):
@@ -70,3 +94,31 @@ def test_imports_run_down_the_tree_and_only_storage_opens_paths(package):
             assert top != "ckptflow" or rest.partition(".")[0] in below, (path, name)
             if package != "storage" and path.name != "hub.py":  # whose cache is on the local disk
                 assert name not in ("pathlib", "pathlib.Path", "shutil"), path
+
+
+def test_every_package_has_its_place_in_the_tree():
+    packages = {path.parent.name for path in ROOT.glob("ckptflow/*/__init__.py")}
+    assert packages == set(LOWEST_FIRST)
+
+
+def modules_imported_by(module):
+    """Also those that it imports inside a function."""
+    names = imports_of(MODULES[module])
+    modules = {name if name in MODULES else name.rpartition(".")[0] for name in names}
+    return modules & MODULES.keys() - {module}
+
+
+def test_there_is_no_import_cycle():
+    graph = {module: modules_imported_by(module) for module in MODULES}
+    assert "flows.history.pipelines" in graph["flows.history.converting"]
+    graphlib.TopologicalSorter(graph).prepare()  # a CycleError names the modules
+
+
+def test_hugging_face_and_megatron_import_no_block():
+    layouts = [name for name in MODULES if re.match(r"ckptflow\.layouts\.(hf|megatron)\b", name)]
+    assert len(layouts) > 30
+    for module in layouts:
+        for imported in modules_imported_by(module):
+            assert not imported.startswith(("ckptflow.blocks", "ckptflow.families.built_in")), (
+                module
+            )

@@ -171,10 +171,10 @@ def _align_shifted_norms(first: dict[str, Tensor], second: dict[str, Tensor]) ->
                     first[name] = second[name]
                     equal.append(pair)
                     break
-    cost = offsets.cost_of(equal)
+    cost = offsets.measure_rounding(equal)
     if not cost or not cost.lost:
         return []
-    return [f"One side has {offsets.in_words(cost)}; that is no difference."]
+    return [f"One side has {offsets.describe(cost)}; that is no difference."]
 
 
 def _common_vocabulary_size(a: Model, b: Model) -> int | None:

@@ -74,7 +74,7 @@ class Comparison(NamedTuple):
             "verified",
             len(self.output),
             *fingerprints,
-            offsets=offsets.cost_of(self.offset),
+            offsets=offsets.measure_rounding(self.offset),
             kept_float32=self.kept_float32,
         )
 
@@ -142,7 +142,7 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         expected = planned.arch.cast(name, before[name], dtype)
         complaint = f"{name} differs from the source"
         expectations.append(Expectation(*offsets.as_stored(expected, tensor), complaint))
-        if offsets.crosses(expected, tensor):
+        if offsets.is_shifted_on_one_side(expected, tensor):
             offset.append((expected, tensor))
         if expected.dtype == "float32" and dtype not in ("keep", "float32"):
             exempt += 1

@@ -7,18 +7,19 @@ from ckptflow.tensors.stream import Reader
 
 
 def as_stored(source: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-    """What the output's files must hold for a logical tensor, and what they do hold."""
+    """Return the values that the output's files must have for a logical tensor, and do have."""
     undone = -output.by if isinstance(output, Shifted) else 0
     return shift(source, undone), shift(output, undone)
 
 
-def crosses(source: Tensor, output: Tensor) -> bool:
+def is_shifted_on_one_side(source: Tensor, output: Tensor) -> bool:
+    """Return whether exactly one of the two is stored with an offset."""
     return isinstance(source, Shifted) != isinstance(output, Shifted)
 
 
-def cost_of(pairs: list[tuple[Tensor, Tensor]]) -> Offsets | None:
-    """For pairs of logical tensors that ``as_stored`` has found equal."""
-    if not (crossing := [pair for pair in pairs if crosses(*pair)]):
+def measure_rounding(pairs: list[tuple[Tensor, Tensor]]) -> Offsets | None:
+    """Measure what rounding loses in those pairs of source and output where one is shifted."""
+    if not (crossing := [pair for pair in pairs if is_shifted_on_one_side(*pair)]):
         return None
     with Reader() as reader:
         # Converting back is converting with the two exchanged.
@@ -32,11 +33,12 @@ def cost_of(pairs: list[tuple[Tensor, Tensor]]) -> Offsets | None:
     )
 
 
-def in_words(offsets: Offsets) -> str:
+def describe(offsets: Offsets) -> str:
+    """Describe the shifted tensors for the verdict."""
     what = f"{offsets.tensors:,} norm weights {'plus' if offsets.by > 0 else 'minus'} 1"
     if not offsets.lost:
-        return f"{what}, all of whose values would return"
+        return f"{what}, which converting back restores exactly"
     return (
-        f"{what}, rounded, of whose {offsets.values:,} values {offsets.lost:,} would not return "
-        f"(by up to {offsets.largest:.2g})"
+        f"{what}, rounded: converting back changes {offsets.lost:,} of their {offsets.values:,} "
+        f"values (by up to {offsets.largest:.2g})"
     )

@@ -87,6 +87,7 @@ _KNOWN |= {"ffn_dim_multiplier", "head_dim", "hidden_dim", "multiple_of"}  # the
 
 
 def read_params(root: Place) -> dict[str, Any]:
+    """Read params.json, if there is one, and refuse the features that are not supported."""
     params = read_json(root / PARAMS) if existing(root, PARAMS) else {}
     for key, what in _REFUSED.items():
         if params.get(key):
@@ -122,6 +123,7 @@ def params_settings(params: dict[str, Any], root: Place) -> Settings:
 
 
 def params_implied(params: dict[str, Any]) -> Settings:
+    """Return the settings that a params.json means where it has no key for them."""
     if not params:
         return {}
     context = pick_settings(params, {"context_length": "max_position_embeddings"})
@@ -133,7 +135,7 @@ def unknown_params(params: dict[str, Any]) -> list[UnknownSetting]:
 
 
 def describe_unusual_head_dim(arch: Decoder) -> Iterator[str]:
-    """Meta's code and MindFormers take the head size to be hidden_size / num_heads."""
+    """Describe a head size other than hidden_size / num_heads, which their loaders assume."""
     head_dim = arch.settings["head_dim"]
     if head_dim * arch.settings["num_heads"] != arch.hidden_size:
         yield f"head_dim={head_dim}, which is not hidden_size / num_heads"
@@ -168,7 +170,7 @@ class Meta(Layout):
         notes: list[str] = []
         ranks = [strip_wrappers(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
-        options = _options(ranks[0], files)
+        options = _detect_split(ranks[0], files)
         measured = measure(self.table(None, options), Decoder, ranks[0], len(files))
         settings = params_settings(params, root)
         if params:
@@ -185,7 +187,10 @@ class Meta(Layout):
             settings=settings,
             config=PARAMS,
             implied=params_implied(params),
-            defaults={"tied_embeddings": False, "context_length": _usual_context(known | settings)},
+            defaults={
+                "tied_embeddings": False,
+                "context_length": _guess_context_length(known | settings),
+            },
             unknown_settings=unknown_params(params),
             options=options,
             notes=notes,
@@ -203,8 +208,9 @@ class Meta(Layout):
         return find_undivided(counts, options.tp)
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
-        older = arch.rope.rope_theta in (1e4, 1e6) and arch.rope.rope_type == "default"
-        usual = "width" if older and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
+        """Choose the embedding's split: by columns up to Llama 2, and by rows since."""
+        is_before_llama3 = arch.rope.rope_theta in (1e4, 1e6) and arch.rope.rope_type == "default"
+        usual = "width" if is_before_llama3 and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
         return replace(
             options,
             embedding_split=(options.embedding_split or usual) if options.tp > 1 else None,
@@ -227,7 +233,7 @@ class Meta(Layout):
                     "Meta's code uses 8, as it does for Meta's own Llama 3.2. ckptflow.json "
                     "keeps it."
                 )
-        weights = [one_file(name, "torch", held) for name, held in by_file(items).items()]
+        weights = [one_file(name, "torch", of_shard) for name, of_shard in by_file(items).items()]
         return Package(weights, {PARAMS: json_bytes(params)}, warnings)
 
 
@@ -247,23 +253,28 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _options(tensors: dict[str, Tensor], files: list[Place]) -> Options:
+def _detect_split(tensors: dict[str, Tensor], files: list[Place]) -> Options:
+    """Return how the shards are split, and raise an error if one is missing."""
     shapes = {key: tensor.shape for key, tensor in tensors.items() if len(tensor.shape) == 2}
-    heads, width = shapes.get("layers.0.attention.wq.weight", (0, 0))
-    if heads and width % heads == 0:
-        require_ranks(files, width // heads)
+    # A shard of wq has hidden_size / TP rows.
+    q_rows, hidden_size = shapes.get("layers.0.attention.wq.weight", (0, 0))
+    if q_rows and hidden_size % q_rows == 0:
+        require_ranks(files, hidden_size // q_rows)
     if len(files) == 1:
         return Options()
-    whole_rows = shapes.get(EMBEDDING, (0, 0))[1] == width
+    whole_rows = shapes.get(EMBEDDING, (0, 0))[1] == hidden_size
     return Options(tp=len(files), embedding_split="vocab" if whole_rows else "width")
 
 
-def _usual_context(settings: Settings) -> int:
+def _guess_context_length(settings: Settings) -> int:
+    """Return the context length of the Meta release that has this RoPE and epsilon."""
     if settings.get("rope_type") == "llama3":
         return 131072
-    by_theta = ((5e5, 8192), (1e6, 16384))
-    llama_1_or_2 = 2048 if settings.get("norm_eps") == 1e-6 else 4096
-    return next((n for theta, n in by_theta if settings.get("rope_theta") == theta), llama_1_or_2)
+    if settings.get("rope_theta") == 5e5:  # Llama 3
+        return 8192
+    if settings.get("rope_theta") == 1e6:  # Code Llama
+        return 16384
+    return 2048 if settings.get("norm_eps") == 1e-6 else 4096  # LLaMA 1, or Llama 2
 
 
 def ffn_params(arch: Decoder) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class MindSpore(Layout):
         tensors = strip_wrappers(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
         if state := [key for key in tensors if not key.startswith(("model.", "lm_head."))]:
-            notes.append(f"Passed over {len(state)} entries of training state, such as {state[0]}.")
+            notes.append(f"Skipped {len(state)} entries of training state, such as {state[0]}.")
             for key in state:
                 del tensors[key]
         config = read_json(root / CONFIG) if existing(root, CONFIG) else {}

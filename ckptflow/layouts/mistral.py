@@ -57,7 +57,7 @@ class Mistral(Layout):
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         tensors = strip_wrappers(shards.read(files, root / INDEX, notes), files[0])
-        # A missing rope_theta stays unstated: Mistral's code takes 1e6, and its first model 1e4.
+        # A missing rope_theta stays unknown: Mistral's code takes 1e6, and its first model 1e4.
         params = meta.read_params(root)
         moe = get_typed(params, "moe", dict, root / meta.PARAMS)
         measured = measure(TABLE, Decoder, tensors)
@@ -86,7 +86,7 @@ class Mistral(Layout):
         )
 
     def supported_extra_files(self, files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
-        """Mistral's loader insists on finding one tokenizer."""
+        """Leave out a tokenizer's second copy, since Mistral's loader must find exactly one."""
         return {name: file for name, file in files.items() if not file.renamed}
 
     def package(self, description: Description, options: Options, items: Items) -> Package:

@@ -31,12 +31,12 @@ _COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays sma
 
 
 class Write(Struct, frozen=True, array_like=True, gc=False):
-    """A stretch of a tensor's bytes, or of a band of its columns, and where in a file it goes."""
+    """A range of a tensor's bytes, or of some of its columns, and where in a file it goes."""
 
     file: str
-    item: int
-    offset: int
-    start: int
+    item: int  # the index of the stored tensor in that file
+    offset: int  # in the file
+    start: int  # in the tensor's bytes, or in those of ``columns``
     length: int
     after: int  # the item's bytes that follow these
     columns: tuple[int, int] | None
@@ -82,15 +82,17 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     assert model.rotary == layout.rotary_order(output.arch)
     tensors = {n: output.arch.cast(n, model.tensors[n], target.dtype) for n in output.arch.shapes()}
     omitted = layout.omitted(output)
-    entries = (e for e in layout.entries(output.arch, output.options) if e.name not in omitted)
-    package = layout.package(output, output.options, _items(entries, tensors))
+    entries = (
+        entry for entry in layout.entries(output.arch, output.options) if entry.name not in omitted
+    )
+    package = layout.package(output, output.options, _build_items(entries, tensors))
     small_files = package.small_files | {SIDECAR: sidecar_bytes(output)}
     sizes = {name: extra_files.size(file) for name, file in output.attachments.extra_files.items()}
     sizes |= {name: len(data) for name, data in small_files.items()}
     copies = _Copies(tensors, output.arch.ties())
-    for file, held in package.weights:
-        holes, sizes[file.name] = _holes(file)
-        for number, entry in enumerate(held):
+    for file, entries_of_file in package.weights:
+        holes, sizes[file.name] = _locate_items(file)
+        for number, entry in enumerate(entries_of_file):
             copies.add(entry, file.name, number, holes[number])
     return Plan(
         source=model.description,
@@ -102,7 +104,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
         slabs=split_into_batches(
-            copies.all(permute_heads(model, "halves").tensors), _cost, slab_size
+            copies.to_list(permute_heads(model, "halves").tensors), _slab_cost, slab_size
         ),
         left_out=[
             *dict.fromkeys(name_pattern(n) for n in model.tensors if n not in tensors),
@@ -113,11 +115,13 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     )
 
 
-def _cost(copy: Copy) -> int:
+def _slab_cost(copy: Copy) -> int:
+    """Return the bytes that a copy counts for when slabs are sized."""
     return sum(write.length + _COST_OF_A_WRITE for write in copy.writes)
 
 
-def _items(entries: Iterable[Entry], tensors: dict[str, Tensor]) -> Items:
+def _build_items(entries: Iterable[Entry], tensors: dict[str, Tensor]) -> Items:
+    """Pair each entry with the key, dtype and shape of its stored tensor. Refuse mixed dtypes."""
     items, mixed = [], []
     for entry in entries:
         dtypes = {tensors[box.name].dtype for box in entry.boxes}
@@ -126,13 +130,13 @@ def _items(entries: Iterable[Entry], tensors: dict[str, Tensor]) -> Items:
         items.append((entry, interned(Item((entry.key,), dtypes.pop(), entry.shape))))
     if mixed:
         raise CkptflowError(
-            f"Tensors of unlike dtypes would be fused. Set target.dtype.{bullets(mixed)}"
+            f"Tensors of different dtypes would be fused. Set target.dtype.{bullets(mixed)}"
         )
     return items
 
 
-def _holes(file: FileSpec) -> tuple[dict[int, list[Extent]], int]:
-    """Where each item's bytes go, in one stretch or several, and the size of the file."""
+def _locate_items(file: FileSpec) -> tuple[dict[int, list[Extent]], int]:
+    """Return the byte ranges that each stored tensor has in a file, and the size of the file."""
     holes, position = defaultdict(list), 0
     for piece in containers.frame(file):
         if isinstance(piece, Hole):
@@ -141,8 +145,8 @@ def _holes(file: FileSpec) -> tuple[dict[int, list[Extent]], int]:
     return holes, position
 
 
-class _Stretch(NamedTuple):
-    """Bytes of a tensor, or of a band of its columns, and the list that gathers their writes."""
+class _Range(NamedTuple):
+    """A range of a tensor's bytes, or of some of its columns, and the tensor's writes."""
 
     writes: list[Write]
     start: int
@@ -151,7 +155,7 @@ class _Stretch(NamedTuple):
 
 
 class _Copies:
-    """Gathers the writes of each tensor. What a rule rearranges is a tensor of its own."""
+    """Collects the writes of each tensor. A transposed or interleaved one is a separate tensor."""
 
     def __init__(self, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
         self._tensors, self._ties = tensors, ties
@@ -160,10 +164,12 @@ class _Copies:
         self._rows: dict[str, int] = defaultdict(int)  # with padding
 
     def add(self, entry: Entry, file: str, item: int, holes: list[Extent]) -> None:
-        """Lay the entry's parts end to end into its holes."""
+        """Add the writes that fill a stored tensor's byte ranges (``holes``) with its parts, in
+        order.
+        """
         free, after = iter(holes), sum(hole.length for hole in holes)
         offset = room = 0
-        for writes, start, stop, columns in self._stretches(entry):
+        for writes, start, stop, columns in self._list_ranges(entry):
             while start < stop:
                 if not room:
                     hole = next(free)
@@ -173,22 +179,27 @@ class _Copies:
                 writes.append(Write(file, item, offset, start, length, after, columns))
                 start, offset, room = start + length, offset + length, room - length
 
-    def _stretches(self, entry: Entry) -> list[_Stretch]:
+    def _list_ranges(self, entry: Entry) -> list[_Range]:
+        """Return the ranges of tensors that make up a stored tensor, in order."""
         if not entry.rule.rearranges:
-            return [self._stretch(box) for box in entry.boxes]
+            return [self._range_of_box(box) for box in entry.boxes]
         copies = [Copy(tensor, []) for tensor in build_rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
-        return [_Stretch(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
+        return [_Range(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 
-    def _stretch(self, box: Box) -> _Stretch:
+    def _range_of_box(self, box: Box) -> _Range:
+        """Return the byte range of some rows of a logical tensor, and note how far it must be
+        padded.
+        """
         name = self._ties.get(box.name, box.name)
         self._rows[name] = max(self._rows[name], box.stop)
         tensor = self._tensors[name]
         width = box.columns[1] - box.columns[0] if box.columns else math.prod(tensor.shape[1:])
         size = width * ITEM_SIZE[tensor.dtype]
-        return _Stretch(self._plain[name], box.start * size, box.stop * size, box.columns)
+        return _Range(self._plain[name], box.start * size, box.stop * size, box.columns)
 
-    def all(self, logical: dict[str, Tensor]) -> list[Copy]:
+    def to_list(self, logical: dict[str, Tensor]) -> list[Copy]:
+        """Return every tensor to write, padded, with its writes. ``logical`` is the source."""
         copies = []
         for name, tensor in self._tensors.items():
             if writes := self._plain.get(name):

@@ -41,7 +41,7 @@ def verdict(manifest: Manifest) -> str:
     identical, shifted = result.tensors, ""
     if result.offsets:
         identical -= result.offsets.tensors
-        shifted = f", and {offsets.in_words(result.offsets)}"
+        shifted = f", and {offsets.describe(result.offsets)}"
     tensors, reference = count(identical, "tensor"), _describe_reference(manifest.computed)
     return f"verified: {tensors} bit-identical to {reference}{cast}{shifted}{caveats}"
 

@@ -1,1 +1,1 @@
-"""From a path to logical tensors: find the files, read their headers, settle the facts, rename."""
+"""From a path to logical tensors: find the files, read the headers, merge settings, and rename."""

@@ -18,24 +18,24 @@ from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, shift
 
 BoxesByTensor = dict[str, dict[Box, Tensor]]  # by logical tensor
 # Buffers that every consumer computes for itself.
-_STRAY = re.compile(
+_COMPUTED_BUFFERS = re.compile(
     r"(.*[./])?(rope\.freqs|(original_)?inv_freq|freqs_cis|(cos|sin)_cached|position_ids"
     r"|(h\.\d+\.attn|layers\.\d+\.attention)\.(masked_)?bias)"  # GPT-2's and NeoX's causal mask
 )
 
 
-class _Sorted(NamedTuple):
+class _Pieces(NamedTuple):
     boxes: BoxesByTensor
     offsets: dict[str, int]  # what the layout has added to a tensor's values
     replicas: list[Replica]
-    buffers: list[str]
+    buffers: list[str]  # the keys that were dropped
 
 
 def rename(checkpoint: Checkpoint) -> Model:
     """Join ranks, unfuse, trim padding, and check that nothing is missing or left over."""
     description = checkpoint.description
     shapes, ties = description.arch.shapes(), description.arch.ties()
-    boxes, offsets, replicas, buffers = _sorted_into_boxes(checkpoint)
+    boxes, offsets, replicas, buffers = _cut_into_pieces(checkpoint)
     tensors, padding = {}, {}
     for name in list(boxes):
         whole = shift(_assemble(boxes.pop(name)), -offsets.get(name, 0))
@@ -58,7 +58,11 @@ def rename(checkpoint: Checkpoint) -> Model:
     return Model(description, ordered, order, replicas + checkpoint.replicas, padding)
 
 
-def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
+def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
+    """Cut each stored tensor into its pieces (boxes) of logical tensors.
+
+    Raise an error that lists every tensor that is missing, misshapen or left over.
+    """
     description = checkpoint.description
     layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
     optional = {} if layout.stores_ties(options) else arch.ties()
@@ -70,7 +74,7 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
         if stored is None and entry.name in optional:
             continue
-        if problem := _problem(entry, stored, known_family=not isinstance(arch, Unsupported)):
+        if problem := _find_problem(entry, stored, is_supported=not isinstance(arch, Unsupported)):
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
             continue
         assert stored is not None
@@ -80,20 +84,22 @@ def _sorted_into_boxes(checkpoint: Checkpoint) -> _Sorted:
             first = boxes.setdefault(box.name, {}).setdefault(box, piece)
             if first is not piece:
                 replicas.append(_replica(entry, box, first, piece, options.kv_copies))
-    left = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
-    unknown = (in_rank(rank, key) for rank, key in left if not _STRAY.fullmatch(key))
+    left_over = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
+    unknown = (
+        in_rank(rank, key) for rank, key in left_over if not _COMPUTED_BUFFERS.fullmatch(key)
+    )
     problems += [f"{place} is not a tensor of this model" for place in unknown]
-    mixed = (name for name, held in boxes.items() if len({p.dtype for p in held.values()}) > 1)
+    mixed = (name for name, pieces in boxes.items() if len({p.dtype for p in pieces.values()}) > 1)
     problems += [f"{name} has several dtypes across ranks" for name in mixed]
-    if not problems:  # the facts may call for tensors that this layout has no key for
+    if not problems:  # the settings may call for tensors that this layout has no key for
         absent = arch.shapes().keys() - boxes.keys() - arch.ties().keys()
         problems = [f"{name} has no place in the {layout.name} layout" for name in sorted(absent)]
     if problems:
         raise CkptflowError(
             f"The tensors in {description.path} do not match its architecture ({arch.summary()}). "
-            f"{_remedy(layout)}{bullets(problems)}"
+            f"{_advice(layout)}{bullets(problems)}"
         )
-    return _Sorted(boxes, offsets, replicas, [key for _, key in left])
+    return _Pieces(boxes, offsets, replicas, [key for _, key in left_over])
 
 
 def extra_keys(checkpoint: Checkpoint) -> list[str]:
@@ -101,10 +107,10 @@ def extra_keys(checkpoint: Checkpoint) -> list[str]:
     description = checkpoint.description
     entries = LAYOUTS[description.layout].entries(description.arch, description.options)
     unused = checkpoint.stored[""].keys() - {entry.key for entry in entries}
-    return sorted(key for key in unused if not _STRAY.fullmatch(key))
+    return sorted(key for key in unused if not _COMPUTED_BUFFERS.fullmatch(key))
 
 
-def _remedy(layout: Layout) -> str:
+def _advice(layout: Layout) -> str:
     remedy = "Check its config and model.*, and how it was saved."
     if layout.group == "hf":
         remedy += " To copy the tensors as they are, set source.treat_as=raw."
@@ -112,6 +118,7 @@ def _remedy(layout: Layout) -> str:
 
 
 def _replica(entry: Entry, box: Box, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
+    """Return the check that a repeated piece equals the first. A repeated KV head must be exact."""
     replica = Replica(box.name, entry.rank, entry.key, first, copy)
     if kv_copies == 1 or entry.rule.split is None:
         return replica
@@ -119,26 +126,27 @@ def _replica(entry: Entry, box: Box, first: Tensor, copy: Tensor, kv_copies: int
     return replace(replica, must_equal=conflict)
 
 
-def _problem(entry: Entry, stored: Tensor | None, known_family: bool) -> str | None:
+def _find_problem(entry: Entry, stored: Tensor | None, is_supported: bool) -> str | None:
+    """Describe what is wrong with a stored tensor, or return None."""
     if stored is None and entry.name == "head":
         return "is missing, although the embeddings are not said to be tied"
     if stored is None:
         return "is missing"
     if stored.shape != entry.shape:
         return f"has the shape {list(stored.shape)}; expected {list(entry.shape)}"
-    if known_family and stored.dtype not in FLOATS:
+    if is_supported and stored.dtype not in FLOATS:
         return f"is {stored.dtype}; quantised weights are not supported"
     return None
 
 
-def _assemble(held: dict[Box, Tensor]) -> Tensor:
-    """A tensor is cut by rows or by columns, never both."""
-    boxes = sorted(held, key=lambda box: (box.start, box.columns or ()))
-    return concat([held[box] for box in boxes], COLUMNS if boxes[0].columns else 0)
+def _assemble(pieces: dict[Box, Tensor]) -> Tensor:
+    """Join a logical tensor's pieces. They are cut by rows or by columns, never both."""
+    boxes = sorted(pieces, key=lambda box: (box.start, box.columns or ()))
+    return concat([pieces[box] for box in boxes], COLUMNS if boxes[0].columns else 0)
 
 
 def permute_heads(model: Model, order: str) -> Model:
-    """Put the rows of q and k in a rotary order."""
+    """Put the rows of q and k in a RoPE order: each head's ``halves``, or adjacent ``pairs``."""
     if model.rotary == order:
         return model
     to_halves = order == "halves"

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 import ckptflow
 from ckptflow import CkptflowError
@@ -35,6 +36,47 @@ class Mlp(GatedMlp):
 FAMILY = Family(model_type="mine", hf_class="MineForCausalLM", blocks=(Attention, Mlp))
 PLUGIN = Plugin(families=[FAMILY])
 """
+EXTRA_NORM = """
+from dataclasses import replace
+
+from ckptflow.plugins import *
+
+
+class Mlp(GatedMlp):
+    output_scale: float = 1.0
+
+    TENSORS = GatedMlp.TENSORS | {"inner_norm": TensorSpec("ffn_size")}
+    hf = replace(
+        GatedMlp.hf,
+        tensors={**GatedMlp.hf.tensors, "mlp.inner_norm.weight": "inner_norm"},
+        config={**GatedMlp.hf.config, "output_scale": "mlp_multiplier"},
+    )
+    megatron = replace(
+        GatedMlp.megatron,
+        tensors={**GatedMlp.megatron.tensors, "mlp.inner_norm.weight": Rule("inner_norm", ROWS)},
+        marker="mlp.inner_norm.weight",
+        args={"output_scale": "mlp_output_scale"},
+    )
+
+
+FAMILY = Family(model_type="mine", hf_class="MineForCausalLM", blocks=(Attention, Mlp))
+PLUGIN = Plugin(families=[FAMILY])
+"""
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.25])
+@pytest.mark.parametrize(("target", "split"), [("megatron", {"tp": 2}), ("megatron_dist", {})])
+def test_one_more_tensor_and_setting(llama, tmp_path, target, split, scale):
+    norms = {f"model.layers.{n}.mlp.inner_norm.weight": torch.arange(168.0) + n for n in range(4)}
+    support.edit_weights(llama / support.WEIGHTS, lambda tensors: tensors.update(norms))
+    common.rename_class(llama, mlp_multiplier=scale)
+    common.load(tmp_path, mine=EXTRA_NORM)
+    out = ckptflow.convert(llama, tmp_path / "out", target, **split).path
+    back = ckptflow.convert(
+        support.as_foreign(out), tmp_path / "back", model={"model_type": "mine"}
+    )
+    models.assert_same_tensors(models.saved_tensors(back.path), models.saved_tensors(llama))
+    assert support.config_of(back.path)["mlp_multiplier"] == scale
 
 
 @pytest.mark.parametrize("target", ["hf", "megatron", "megatron_dist"])

@@ -125,6 +125,14 @@ def test_every_unknown_key_is_an_assumption(renamed, tmp_path):
     )
 
 
+def test_what_makes_granite_another_model_is_named(tmp_path):
+    config = transformers.GraniteConfig(**models.SIZES, residual_multiplier=0.22, logits_scaling=8)
+    transformers.GraniteForCausalLM(config).save_pretrained(tmp_path / "in")
+    out = ckptflow.convert(tmp_path / "in", tmp_path / "out", "megatron", treat_as="llama")
+    for key in ("residual_multiplier=0.22", "logits_scaling=8"):
+        assert key in " ".join(out.manifest["assumptions"])
+
+
 def test_another_class_is_another_conversion(renamed, tmp_path):
     ckptflow.convert(renamed, tmp_path / "out", "megatron", treat_as="llama")
     support.edit_json(renamed / "config.json", architectures=["OtherForCausalLM"])

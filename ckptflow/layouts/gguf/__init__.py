@@ -72,9 +72,9 @@ class Gguf(Layout):
         files = folder.glob(f"*{gguf.SUFFIX}")
         if not files:
             return []
-        # The weights that it was made from are preferred, but a head or a projector is no model.
+        # Prefer the weights that it was made from. Much smaller ones are a head or a projector.
         others = [path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES]
-        if others and _size_of(others) * 8 >= _size_of(files):
+        if others and _total_size(others) * 8 >= _total_size(files):
             return []
         if len(files) > 1:
             names = join_first_few(file.name for file in files)
@@ -98,7 +98,7 @@ class Gguf(Layout):
         measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
         return ParsedFiles(
             architecture_class=Decoder,
-            replicas=_narrow_again(tensors, keys, path),
+            replicas=_restore_dtypes(tensors, keys, path),
             stored={"": tensors},
             measured=measured | measure(TABLE, Decoder, tensors),
             settings=settings,
@@ -114,20 +114,25 @@ class Gguf(Layout):
         arch = description.arch
         assert isinstance(arch, Decoder)
         if others := {item.dtype for _, item in items} - gguf.DTYPE_CODES.keys():
-            raise CkptflowError(f"target=gguf cannot hold {others.pop()}. Set target.dtype.")
-        keys = metadata.keys_of(arch) | {"general.file_type": _FILE_TYPES[main_dtype(items)]}
+            raise CkptflowError(f"target=gguf does not support {others.pop()}. Set target.dtype.")
+        keys = metadata.build_keys(arch) | {"general.file_type": _FILE_TYPES[main_dtype(items)]}
         for dtype in ("float16", "bfloat16"):
-            if names := [e.key for e, item in items if e.rule.widened and item.dtype == dtype]:
+            if names := [
+                entry.key for entry, item in items if entry.rule.widened and item.dtype == dtype
+            ]:
                 keys[_WIDENED + dtype] = names
         attached, warnings = _describe_attachments(description, options)
-        stored = [(e, replace(i, dtype="float32") if e.rule.widened else i) for e, i in items]
-        extras, vectors = gguf.encoded(keys | attached), metadata.vectors_of(arch)
+        stored = [
+            (entry, replace(item, dtype="float32") if entry.rule.widened else item)
+            for entry, item in items
+        ]
+        extras, vectors = gguf.encoded(keys | attached), metadata.build_rope_freqs(arch)
         weights = one_file(FILE, "gguf", stored, extras=extras, vectors=vectors)
         return Package([weights], warnings=warnings, launch_flags=[_QUANTISE])
 
 
 def _require_whole_first_layer(tensors: Collection[str], path: Place) -> None:
-    """The first layer shows which biases and norms the model has, so none may be missing there."""
+    """Refuse a tensor that the first layer lacks, since biases and norms are detected there."""
     for name in tensors:
         template = re.sub(r"^blk\.\d+\.", "blk.{layer}.", name)
         if template in TABLE and (first := template.format(layer=0)) not in tensors:
@@ -164,10 +169,13 @@ def list_outdated_keys(folder: Place, output: Description) -> list[str]:
     ]
 
 
-def _narrow_again(
+def _restore_dtypes(
     tensors: dict[str, Tensor], keys: dict[str, object], path: Place
 ) -> list[Replica]:
-    """Gives each tensor that we widened its first dtype. The replicas prove that no bit is lost."""
+    """Cast, in place, each tensor that ckptflow widened to float32 back to its original dtype.
+
+    Return replicas which check that this loses no bit.
+    """
     replicas = []
     for dtype in ("float16", "bfloat16"):
         for key in get_typed(keys, _WIDENED + dtype, list, path):
@@ -179,5 +187,5 @@ def _narrow_again(
     return replicas
 
 
-def _size_of(paths: list[Place]) -> int:
+def _total_size(paths: list[Place]) -> int:
     return sum(path.size() for path in paths if path.is_file())

@@ -24,7 +24,7 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
 }  # fmt: skip
 DIVISORS, HEAD = "rope_freqs.weight", "output.weight"
-_RECORD = "ckptflow.facts"  # those that GGUF has no key for, or rounds to float32
+_RECORD = "ckptflow.facts"  # the settings that GGUF has no key for, or rounds to float32
 _KEYS = {
     "num_layers": "block_count",
     "context_length": "context_length",
@@ -75,7 +75,9 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
 
 
 def _find_yarn_problem(settings: Settings) -> str | None:
-    """llama.cpp and transformers differ where YaRN's ramp would end before it begins."""
+    """Describe a YaRN whose ramp would end before it begins, where llama.cpp and transformers
+    differ.
+    """
     theta, context = settings.get("rope_theta"), settings.get("rope_original_context")
     if settings.get("rope_type") != "yarn" or theta is None or not context:
         return None
@@ -87,7 +89,8 @@ def _find_yarn_problem(settings: Settings) -> str | None:
     return f"YaRN with a RoPE base of {theta:g} and an original context of {context}"
 
 
-def keys_of(arch: Decoder) -> dict[str, Value]:
+def build_keys(arch: Decoder) -> dict[str, Value]:
+    """Return the GGUF keys that store a decoder's settings."""
     name = ARCHITECTURES[arch.model_type]
     keys = as_config(arch.settings, _KEYS)
     keys |= dict.fromkeys(_ALSO_HEAD_DIM, arch.settings["head_dim"])
@@ -108,23 +111,27 @@ def keys_of(arch: Decoder) -> dict[str, Value]:
     }
 
 
-def vectors_of(arch: Decoder) -> dict[str, bytes]:
-    """Llama 3's scaling has no keys: it is a divisor for each frequency."""
+def build_rope_freqs(arch: Decoder) -> dict[str, bytes]:
+    """Return the rope_freqs tensor, by which GGUF stores Llama 3's RoPE scaling, if any."""
     if arch.rope.rope_type != "llama3":
         return {}
     scaling = (arch.settings[setting] for setting in _LLAMA3)
     return {
-        DIVISORS: _divisors(arch.settings["head_dim"], arch.rope.rope_theta, *scaling)
+        DIVISORS: _llama3_divisors(arch.settings["head_dim"], arch.rope.rope_theta, *scaling)
         .astype("<f4")
         .tobytes()
     }
 
 
-def _divisors(size: int, theta: float, *scaling: float) -> Array:
+def _llama3_divisors(size: int, theta: float, *scaling: float) -> Array:
+    """Return what Llama 3's scaling divides each RoPE frequency by.
+
+    ``scaling`` is the factor, the low and the high frequency factor, and the original context.
+    """
     factor, low, high, context = scaling
     with np.errstate(all="ignore"):
-        turns = context * theta ** -(np.arange(0, size, 2) / size) / (2 * math.pi)
-        unscaled = np.clip((turns - low) / (high - low), 0, 1)
+        rotations = context * theta ** -(np.arange(0, size, 2) / size) / (2 * math.pi)
+        unscaled = np.clip((rotations - low) / (high - low), 0, 1)
         divisors: Array = 1 / ((1 - unscaled) / factor + unscaled)
     return divisors
 
@@ -151,7 +158,7 @@ def require_loadable(name: str, tensors: Collection[str], path: Place) -> None:
 
 def require_recorded_tensors(all_keys: Keys, tensors: Collection[str], path: Place) -> None:
     """Refuse a file of ours that has lost a tensor which llama.cpp silently does without."""
-    record = _record(all_keys)
+    record = _read_recorded_settings(all_keys)
     written = {
         HEAD: record.get("tied_embeddings") is False,
         DIVISORS: record.get("rope_type") == "llama3",
@@ -172,52 +179,60 @@ def read(
     settings = (
         pick_settings(keys, _KEYS | _EXPERTS)
         | pick_settings(keys, _EXPERT_WIDTH)
-        | _scaling(keys, path)
+        | _read_rope_scaling(keys, path)
     )
-    record = _record(all_keys)
+    record = _read_recorded_settings(all_keys)
     for setting in settings.keys() & _FLOATS:
         settings[setting] = _before_rounding(settings[setting], record.get(setting))
-    width, heads = (
+    hidden_size, heads = (
         get_typed(keys, _KEYS[setting], int, path) for setting in ("hidden_size", "num_heads")
     )
-    head_dim = settings.get("head_dim") or (heads and width // heads)
+    head_dim = settings.get("head_dim") or (heads and hidden_size // heads)
     if problem := _find_yarn_problem(settings | {"head_dim": head_dim}):
         raise CkptflowError(f"{path} has {problem}, on which llama.cpp and transformers differ.")
-    for key in (key for key in _ALSO_HEAD_DIM if keys.get(key, head_dim) != head_dim):
-        raise CkptflowError(
-            f"{path} has {format_setting(key, keys[key])}, which is not its head size."
-        )
+    for key in _ALSO_HEAD_DIM:
+        if keys.get(key, head_dim) != head_dim:
+            raise CkptflowError(
+                f"{path} has {format_setting(key, keys[key])}, which is not its head size."
+            )
     if divisors is not None:
-        settings |= _llama3_scaling(divisors, settings, (record, known), path)
+        settings |= _identify_llama3_scaling(divisors, settings, (record, known), path)
     settings |= {"model_type": _model_type(name, settings, record), "normalize_router": True}
-    settings["sliding_window"] = _idle_window(record, settings)
+    settings["sliding_window"] = _recorded_window(record, settings)
     return settings
 
 
-def _record(keys: Keys) -> Settings:
-    """It counts only where it agrees with what llama.cpp reads."""
+def _read_recorded_settings(keys: Keys) -> Settings:
+    """Return the settings that ckptflow recorded in the file, or none if that key is not valid.
+
+    They are used only where they agree with the keys that llama.cpp reads.
+    """
     with suppress(ValueError, TypeError, RecursionError):
         return record if isinstance(record := json.loads(keys.get(_RECORD, "")), dict) else {}
     return {}
 
 
-def _scaling(keys: Keys, path: Place) -> Settings:
+def _read_rope_scaling(keys: Keys, path: Place) -> Settings:
     """Read RoPE scaling with llama.cpp's defaults. For it, a factor or a context of 0 is unset."""
-    kind = keys.get(_TYPE, "linear")
-    if kind not in ("none", *_SCALINGS):
-        raise CkptflowError(f"{path} has {format_setting(_TYPE, kind)}, which is not supported.")
+    rope_type = keys.get(_TYPE, "linear")
+    if rope_type not in ("none", *_SCALINGS):
+        raise CkptflowError(
+            f"{path} has {format_setting(_TYPE, rope_type)}, which is not supported."
+        )
     factor = keys.get(_FACTOR["rope_factor"], keys.get(_OLDER_FACTOR))
-    settings: Settings = {"rope_type": kind, "rope_factor": factor}
-    if kind == "none" or factor in (None, 0, 1):
+    settings: Settings = {"rope_type": rope_type, "rope_factor": factor}
+    if rope_type == "none" or factor in (None, 0, 1):
         settings = {"rope_type": "default"}
-    elif kind == "yarn":
-        original = keys.get(_SCALINGS[kind]["rope_original_context"]) or keys.get("context_length")
+    elif rope_type == "yarn":
+        original = keys.get(_SCALINGS[rope_type]["rope_original_context"]) or keys.get(
+            "context_length"
+        )
         settings |= {"rope_original_context": original} if original else {}
     return settings | _yarn_mscale(keys.get(_GAIN, 1.0), settings, path)
 
 
 def _yarn_mscale(multiplier: float, scaling: Settings, path: Place) -> Settings:
-    """llama.cpp multiplies q and k by ``attn_factor``. Only YaRN has such a gain elsewhere."""
+    """Return llama.cpp's ``attn_factor``, which multiplies q and k, as YaRN's mscale."""
     if multiplier == 1:
         return {}
     if scaling["rope_type"] == "yarn" and scaling["rope_factor"] > 1:
@@ -231,7 +246,7 @@ def _yarn_mscale(multiplier: float, scaling: Settings, path: Place) -> Settings:
 
 
 def _before_rounding(number: object, recorded: object) -> object:
-    """The recorded number if it rounds to this one, and else the shortest that does."""
+    """Undo the rounding to float32: return the recorded number if it fits, or else the shortest."""
     if not isinstance(number, float):
         return number
     with np.errstate(all="ignore"):
@@ -240,9 +255,13 @@ def _before_rounding(number: object, recorded: object) -> object:
         return float(str(np.float32(number)))
 
 
-def _llama3_scaling(
+def _identify_llama3_scaling(
     stored: Tensor, settings: Settings, hints: tuple[Settings, ...], path: Place
 ) -> Settings:
+    """Return the Llama 3 scaling that gives the stored rope_freqs tensor, or raise an error.
+
+    The candidates are the settings in ``hints``, and then Meta's published ones.
+    """
     size, theta = 2 * stored.size, settings.get("rope_theta")
     if (
         settings["rope_type"] == "default"
@@ -258,7 +277,9 @@ def _llama3_scaling(
         for scaling in (*hinted, *_PUBLISHED):
             with suppress(TypeError, ValueError, OverflowError):  # a hint may be anything
                 fits = size == settings.get("head_dim", size)
-                if fits and np.allclose(found, _divisors(size, theta, *scaling), rtol=1e-5, atol=0):
+                if fits and np.allclose(
+                    found, _llama3_divisors(size, theta, *scaling), rtol=1e-5, atol=0
+                ):
                     return {"rope_type": "llama3"} | dict(zip(_LLAMA3, scaling, strict=True))
     raise CkptflowError(
         f"{DIVISORS} in {path} fits no known RoPE scaling. If it is Llama 3's, set source.base, or "
@@ -267,14 +288,15 @@ def _llama3_scaling(
 
 
 def _model_type(name: str, settings: Settings, record: Settings) -> str:
+    """Return transformers' model_type for a GGUF architecture. Its llama covers three."""
     if name != "llama":
-        return next(kind for kind, its in ARCHITECTURES.items() if its == name)
+        return next(model_type for model_type in ARCHITECTURES if ARCHITECTURES[model_type] == name)
     if settings.get("num_experts"):
         return "mixtral"
     return "mistral" if record.get("model_type") == "mistral" else "llama"
 
 
-def _idle_window(record: Settings, settings: Settings) -> int | None:
-    """One that the context cannot fill."""
+def _recorded_window(record: Settings, settings: Settings) -> int | None:
+    """Return the recorded sliding window if it spans the whole context: llama.cpp has none."""
     window, context = record.get("sliding_window"), settings.get("context_length")
     return window if type(window) is int and type(context) is int and window >= context else None

@@ -29,7 +29,7 @@ class MegatronLayout(Layout):
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        kept = self.sidecar_settings - {"activation"}  # only the listed values of that are allowed
+        kept = self.sidecar_settings - {"activation"}  # CLIP's, of which only some values will do
         return model_args.supported_settings() | VISION_ENCODER_SETTINGS | kept
 
     def rules(self, arch: Decoder | Clip, options: Options) -> Rules:

@@ -131,19 +131,20 @@ class MegatronDist(MegatronLayout):
         weights, indexed, values = [], [], {}
         dtypes: dict[str, str] = {}
         stacks_layers, te_weight = _stacks_layers(arch, args), tables.te_weight_pattern()
-        for number, group in enumerate(
-            shards.divide(items, Options(max_shard_size=_FILE_BYTES)), 1
-        ):
-            chunks, held = [], []
+        groups = shards.divide(items, Options(max_shard_size=_FILE_BYTES))
+        for number, group in enumerate(groups, 1):
+            chunks, in_file = [], []
             for entry, item in group:
                 key, corner, counts = _locate_in_stack(entry.key, arch, stacks_layers)
                 if dtypes.setdefault(key, item.dtype) != item.dtype:
-                    raise CkptflowError(f"{key} stacks layers of unlike dtypes. Set target.dtype.")
+                    raise CkptflowError(
+                        f"{key} stacks layers of different dtypes. Set target.dtype."
+                    )
                 chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
-                held.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
+                in_file.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
                 for state in _list_extra_states(te_weight, key, corner, counts):
                     values[state] = Address("__0_0.distcp", 0, len(extra_state))
-            file, entries = one_file(f"__0_{number}.distcp", "distcp", held)
+            file, entries = one_file(f"__0_{number}.distcp", "distcp", in_file)
             indexed.append((file, chunks))
             weights.append((replace(file, name=f"{folder}/{file.name}"), entries))
         inner = {
@@ -169,7 +170,10 @@ class MegatronDist(MegatronLayout):
 
 
 def _stacks_layers(arch: Decoder, args: dict[str, Any]) -> bool:
-    """Megatron numbers the layers if an argument lists their kinds, even if they are all alike."""
+    """Return whether Megatron stacks each weight over all layers.
+
+    It does not if the layers differ, or if an argument lists their kinds.
+    """
     if any(block.megatron.layer_mask_arg in args for block in arch.family.blocks):
         return False
     layers = arch.components[TEXT].layers
@@ -177,7 +181,7 @@ def _stacks_layers(arch: Decoder, args: dict[str, Any]) -> bool:
 
 
 def _padding_notes(arch: Decoder) -> list[str]:
-    """Name the TP sizes at which a loader would add rows of zeros to the stored ones."""
+    """Return a note on the TP sizes at which a loader would add rows of zeros to the embedding."""
     rows = arguments.padded_vocab(arch.vocab_size, tp=1)
     heads = arch.settings["num_heads"]
     sizes = [tp for tp in range(2, heads + 1) if heads % tp == 0]
@@ -203,7 +207,11 @@ def _read_common_state(folder: Place, index: distributed.Index | None) -> dict[A
 def _list_extra_states(
     te_weight: re.Pattern[str], key: str, corner: Shape, counts: Shape
 ) -> list[str]:
-    """A missing entry stops a load and a spare one is never read, so these suit any release."""
+    """Return the keys of the Transformer Engine ``_extra_state`` entries that go with a weight.
+
+    ``corner`` is the weight's index in its stack, and ``counts`` the stack's sizes. A missing entry
+    stops a load and a spare one is never read, so this lists all that any release asks for.
+    """
     match = te_weight.fullmatch(key)
     states = [f"{match[1]}_extra_state"] if match else []
     module, _, name = key.rpartition("linear_")
@@ -214,6 +222,11 @@ def _list_extra_states(
 
 
 def _detect_norms(tensors: dict[str, Tensor]) -> Any:
+    """Return ``te`` or ``local``.
+
+    In torch_dist the local spec saves norms under Transformer Engine's fused names. It does so even
+    before a router, where Transformer Engine has no fused norm, and that gives it away.
+    """
     routed = (key.removesuffix("mlp.router.weight") for key in tensors if "router.weight" in key)
     renamed_by_local_spec = any(
         layer + tables.TE_NORMS["pre_mlp_layernorm"] in tensors for layer in routed
@@ -237,22 +250,21 @@ def _locate_in_stack(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str,
 
 
 def _join_gate_and_up(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With ``singleton_local_shards``, gate and up are saved apart, as weight_w and weight_v."""
+    """Join the ``weight_w`` and ``weight_v`` that ``singleton_local_shards`` saves apart."""
     joined = dict(tensors)
     for key in (key.removesuffix("_w") for key in tensors if key.endswith(_GATES)):
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
-        if (
-            up
-            and up.shape
-            and key not in tensors
-            and (up.dtype, up.shape) == (gate.dtype, gate.shape)
-        ):
+        is_pair = up and up.shape and (up.dtype, up.shape) == (gate.dtype, gate.shape)
+        if is_pair and key not in tensors:
             joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")], 0)
     return joined
 
 
 def _unstack(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A key that keeps its layer's or expert's number is not stacked over those."""
+    """Split tensors that are stacked over layers or experts, and give each its key in a rank file.
+
+    A key that has its layer's or expert's number is not stacked over those.
+    """
     tensors: dict[str, Tensor] = {}
 
     def unstack(tensor: Tensor, number: str | None) -> list[tuple[int, Tensor]]:
@@ -269,13 +281,14 @@ def _unstack(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
         if not match:
             tensors[key] = tensor
             continue
-        layers = {match[1]: tensor}
-        if match[1] == _ALL_LAYERS:
-            layers = {tables.LAYER.format(layer=n): held for n, held in unstack(tensor, None)}
-        for prefix, held in layers.items():
-            if not match[2]:
-                tensors[prefix + match[4]] = held
+        layer_prefix, expert_prefix, expert_number, name = match.groups()
+        layers = {layer_prefix: tensor}
+        if layer_prefix == _ALL_LAYERS:
+            layers = {tables.LAYER.format(layer=n): part for n, part in unstack(tensor, None)}
+        for prefix, part in layers.items():
+            if not expert_prefix:
+                tensors[prefix + name] = part
                 continue
-            for expert, weight in unstack(held, match[3]):
-                tensors[prefix + tables.EXPERT.format(expert=expert) + match[4]] = weight
+            for expert, weight in unstack(part, expert_number):
+                tensors[prefix + tables.EXPERT.format(expert=expert) + name] = weight
     return tensors

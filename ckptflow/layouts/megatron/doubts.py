@@ -13,7 +13,7 @@ _LLAMA3_DEFAULT_FACTOR = 8
 
 
 def find_doubtful_settings(records: list[TrainingRecord], settings: Settings) -> dict[str, str]:
-    """Return a warning for each such setting, under the setting's name."""
+    """Return a warning, by setting, where training may have ignored what its args record."""
     args = next((record.args for record in records if not record.is_model_config), {})
     if not any(map(args.get, _SIGNS_OF_TRAINING)):
         return {}
@@ -27,6 +27,7 @@ def find_doubtful_settings(records: list[TrainingRecord], settings: Settings) ->
 
 
 def _doubt_rope_factor(settings: Settings) -> dict[str, str]:
+    """Warn of a RoPE factor that pretrain_gpt.py ignored before Megatron-LM 0.19."""
     kind, factor = settings.get("rope_type"), settings.get("rope_factor")
     if kind == "linear":
         name, value, effect = "rope_type", "default", "ignores it"
@@ -43,6 +44,7 @@ def _doubt_rope_factor(settings: Settings) -> dict[str, str]:
 
 
 def _doubt_clamp(args: Args) -> dict[str, str]:
+    """Warn if gpt-oss was trained with the fused activation, which clamps before the bias."""
     fused = ("quick_geglu", "activation_func_clamp_value", "add_bias_linear", "bias_gelu_fusion")
     if not all(map(args.get, fused)) or args.get("moe_grouped_gemm"):
         return {}

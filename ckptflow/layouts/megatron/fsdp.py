@@ -25,7 +25,7 @@ _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
 
 
 class MegatronFsdp(dist.MegatronDist):
-    """It is only read."""
+    """A source only: ckptflow does not write it."""
 
     name = "megatron_fsdp"
     architectures = ()  # type: ignore[assignment]
@@ -68,7 +68,7 @@ def _state(index: Index) -> dict[Any, Any]:
 
 
 def _with_gate_and_up_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """They are saved as weight_w and weight_v or, for grouped experts, weight3_w and weight3_v."""
+    """Join gate and up: weight_w and weight_v or, for grouped experts, weight3_w and weight3_v."""
     joined = dict(tensors)
     for key in (key.removesuffix("_w") for key in tensors if key.endswith("_w")):
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
@@ -79,7 +79,7 @@ def _with_gate_and_up_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _list_keys_fused_by_rank(keys: Iterable[str]) -> list[str]:
-    """Each tensor rank fuses its own share of these. Only gate and up may be saved apart."""
+    """Return the keys in which each TP rank fuses its own share of several tensors."""
     rules = tables.layer_rules(registry.block_classes(), "te")
     modules = {key.split(".")[-2] for key, rule in rules if rule.interleave == RANKS}
     pattern = re.compile(rf".*\.({'|'.join(map(re.escape, modules))})\.(weight|bias)\d*")
@@ -87,6 +87,7 @@ def _list_keys_fused_by_rank(keys: Iterable[str]) -> list[str]:
 
 
 def _require_whole_tensors(tensors: dict[str, Tensor], args: Args, folder: Place) -> None:
+    """Refuse a checkpoint in which the order of some rows depends on a TP size that is unknown."""
     if args.get("ckpt_format") == "torch_dcp":
         raise CkptflowError(
             f"{folder} is in Megatron's torch_dcp format, which is not supported. "

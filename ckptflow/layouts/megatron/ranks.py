@@ -85,17 +85,15 @@ class Megatron(MegatronLayout):
         first_state, folder = self.common_state(files)
         args = stacks.read_args(first_state)
         options, paths = _detect_parallel_sizes(files, args, first_state)
-        experts = get_typed(args, "num_experts", int, folder) or get_typed(
-            known, "num_experts", int, "model"
-        )
+        experts = get_typed(args, "num_experts", int, folder)
+        experts = experts or get_typed(known, "num_experts", int, "model")
         local_experts = experts // options.ep
         stored: StoredTensors = {}
         for name, path in paths.items():
             state = first_state if path == files[0] else children(read_tree(path)) or {}
             stored[name] = dict(_model_tensors(state, path, options, local_experts))
-        if args.get("untie_embeddings_and_output_weights") is False and first_state.get(
-            "iteration"
-        ):
+        is_tied = args.get("untie_embeddings_and_output_weights") is False
+        if is_tied and first_state.get("iteration"):  # so training saved it
             _replace_unused_heads(stored, options)
         chunks = _first_rank_of_each_stage(stored, options)
         with_mtp = [n for n, chunk in enumerate(chunks) if any(k.startswith("mtp.") for k in chunk)]
@@ -176,6 +174,7 @@ class Megatron(MegatronLayout):
 
 
 def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
+    """Return target.etp if it is valid, or else the largest valid size. None stands for TP's."""
     if not isinstance(arch, Decoder) or not arch.num_experts:
         return None
     has_biases, rows = arch.settings["mlp_bias"], arch.settings["ffn_size"]
@@ -190,16 +189,19 @@ def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
 
 
 def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
+    """Return the function that gives the rank files and the keys of one TP shard of a tensor."""
     routes, last = stages.routes(options.stage_layers), len(options.stage_layers) - 1
     has_mtp = bool(getattr(arch, "mtp_layers", 0))
     mtp_stage = last if options.mtp_stage is None else options.mtp_stage
-    experts_each = getattr(arch, "num_experts", 0) // options.ep
-    holders: dict[tuple[int, int | None], list[tuple[int, int]]] = defaultdict(list)
+    experts_per_rank = getattr(arch, "num_experts", 0) // options.ep
+    # By TP shard and EP rank (None outside the experts): the TP and EP ranks that store it.
+    ranks_by_shard: dict[tuple[int, int | None], list[tuple[int, int]]] = defaultdict(list)
     for tp, ep in grid.ranks_of_a_stage(options):
-        holders[tp, None].append((tp, ep))
-        holders[tp % options.expert_tp, ep].append((tp, ep))
+        ranks_by_shard[tp, None].append((tp, ep))
+        ranks_by_shard[tp % options.expert_tp, ep].append((tp, ep))
 
     def outer_stages(key: str) -> set[int]:
+        """Return the stages that have a tensor which is outside the layers."""
         if key.startswith("embedding."):  # MTP embeds the next token itself
             return {0, mtp_stage} if has_mtp else {0}
         # MTP moves it beside the last layer, where it stays if the reader skips MTP.
@@ -218,10 +220,10 @@ def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
             on_stages = {mtp_stage}
             local["layer"] -= arch.num_layers
         if "expert" in numbers:
-            expert_rank, local["expert"] = divmod(numbers["expert"], experts_each)
+            expert_rank, local["expert"] = divmod(numbers["expert"], experts_per_rank)
         for chunk, pp in (divmod(stage, options.pp) for stage in sorted(on_stages)):
             key = f"{chunk_name(options, chunk)}/{template.format_map(local)}"
-            for tp, ep in holders[shard, expert_rank]:
+            for tp, ep in ranks_by_shard[shard, expert_rank]:
                 yield rank_file(options, tp, pp, ep), key
 
     return place
@@ -247,17 +249,24 @@ def _detect_parallel_sizes(
     if not _RANK_FOLDER.fullmatch(files[0].parent.name):  # a lone file
         require_ranks(files, (tp or 1) * (pp or 1) * (ep or 1))
         return Options(vpp=vpp), {rank_file(Options(), 0, 0, 0): files[0]}
+    # Folders are named mp_rank_TP[_PP][_EP], which gives the sizes that args lack.
     numbers = [[int(n) for n in path.parent.name.split("_")[2:]] for path in files]
-    seen = [max(column) + 1 for column in itertools.zip_longest(*numbers, fillvalue=0)]
-    if len(seen) == 2 and (ep or 1) > 1:  # a lone suffix is the expert rank only if args say so
-        seen.insert(1, 1)
-    seen += [1, 1]
-    options = Options(tp=tp or seen[0], pp=pp or seen[1], ep=ep or seen[2], vpp=vpp)
+    from_names = [max(column) + 1 for column in itertools.zip_longest(*numbers, fillvalue=0)]
+    if (
+        len(from_names) == 2 and (ep or 1) > 1
+    ):  # a lone suffix is the expert rank only if args say so
+        from_names.insert(1, 1)
+    from_names += [1, 1]
+    options = Options(
+        tp=tp or from_names[0], pp=pp or from_names[1], ep=ep or from_names[2], vpp=vpp
+    )
     etp = get_typed(args, "expert_tensor_parallel_size", int, files[0])
     # Experts with biases are never split, which shows even where there are no args.
-    whole = any(_EXPERT_BIAS.search(str(key)) for key in children(state.get("model")) or ())
-    etp = 1 if whole else etp
-    if (whole or args.get("num_experts")) and etp and etp != options.tp:
+    has_expert_biases = any(
+        _EXPERT_BIAS.search(str(key)) for key in children(state.get("model")) or ()
+    )
+    etp = 1 if has_expert_biases else etp
+    if (has_expert_biases or args.get("num_experts")) and etp and etp != options.tp:
         if etp < 0 or options.tp % etp:
             raise CkptflowError(
                 f"{files[0]} has an expert tensor parallel size that does not divide its TP of "
@@ -276,7 +285,10 @@ def _detect_parallel_sizes(
 
 
 def _replace_unused_heads(stored: StoredTensors, options: Options) -> None:
-    """Beside MTP, a tied head is MTP's embedding. Megatron also saves one that never trains."""
+    """Replace, in place, a tied head on MTP's stage with that stage's embedding.
+
+    Megatron uses the embedding there, but also saves a head that is never trained.
+    """
     last = chunk_name(options, options.vpp - 1)
     head, embedding = f"{last}/{tables.HEAD}", f"{last}/{tables.EMBEDDING}"
     for tensors in stored.values() if options.pp > 1 else ():
@@ -289,10 +301,8 @@ def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[d
     """Return each stage's tensors on its first rank, in running order, without chunk prefixes."""
     chunks = []
     for chunk, pp in itertools.product(range(options.vpp), range(options.pp)):
-        prefix, tensors_of_rank = (
-            f"{chunk_name(options, chunk)}/",
-            stored[rank_file(options, 0, pp, 0)],
-        )
+        prefix = f"{chunk_name(options, chunk)}/"
+        tensors_of_rank = stored[rank_file(options, 0, pp, 0)]
         chunks.append(
             {k.removeprefix(prefix): t for k, t in tensors_of_rank.items() if k.startswith(prefix)}
         )
@@ -302,9 +312,10 @@ def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[d
 def _model_tensors(
     state: dict[Any, Any], path: Place, options: Options, local_experts: int
 ) -> Iterator[tuple[str, Tensor]]:
+    """Yield the key and tensor of each weight in one rank file, over all its virtual chunks."""
     version = state.get("checkpoint_version", 3.0)
     if not isinstance(version, int | float) or version < 2:
-        raise CkptflowError(f"{path} has a checkpoint_version below 2, whose QKV order is another.")
+        raise CkptflowError(f"{path} has a checkpoint_version below 2, with another QKV order.")
     for chunk in (chunk_name(options, number) for number in range(options.vpp)):
         if (saved := children(state.get(chunk))) is None:
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
@@ -316,5 +327,6 @@ def _model_tensors(
 
 
 def _count_layers(tensors: dict[str, Tensor]) -> int:
+    """Return the number of layers that one stage has."""
     pattern = re.compile(r"decoder\.layers\.(\d{1,4})\.")
     return 1 + max((int(m[1]) for m in map(pattern.match, tensors) if m), default=-1)

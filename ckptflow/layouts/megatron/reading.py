@@ -73,7 +73,10 @@ def parse_decoder(
     folder: Place,
     root: Place,
 ) -> ParsedFiles:
-    """``stages`` are each stage's tensors on rank 0, and ``folder`` the iteration's."""
+    """Work out a GPT's settings from its tensors and from the records of its training.
+
+    ``stages`` has each stage's tensors on its first rank, and ``folder`` is the iteration's.
+    """
     refuse_special_tensors(stored, str(folder))
     keys = {key for tensors in stages for key in tensors}
     if tables.EMBEDDING not in stages[0]:
@@ -102,10 +105,8 @@ def parse_decoder(
             f"{folder} holds {measured['num_layers']} layers, but its args say "
             f"{settings['num_layers']!r:.40}. A pipeline stage or virtual stage is missing."
         )
-    implied = pick_settings(merged_args, {"context_length": "seq_length"}) | {
-        "parallel_residual": False
-    }
-    implied |= rope_args.implied_settings(merged_args, settings)
+    implied = pick_settings(merged_args, {"context_length": "seq_length"})
+    implied |= {"parallel_residual": False} | rope_args.implied_settings(merged_args, settings)
     if not (assumptions_by_setting := _list_assumptions(records)):
         implied |= _OLDER_DEFAULTS
     if "window_size" in merged_args:
@@ -122,13 +123,18 @@ def parse_decoder(
         assumptions_by_setting=assumptions_by_setting,
         doubtful_settings=doubts.find_doubtful_settings(records, settings),
         components=_list_components(stored, options),
-        unknown_settings=[each for t in records for each in trained_with.list_unknown_args(t)],
+        unknown_settings=[
+            each for record in records for each in trained_with.list_unknown_args(record)
+        ],
         vocabulary=_describe_vocabulary(stored, options, rows, merged_args, folder),
         options=replace(options, padded_vocab=rows),
     )
 
 
 def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
+    """Return the ranks and keys of the MTP layers, with their copy of the embedding, and of the
+    vision encoder.
+    """
     components: dict[str, list[tuple[str, str]]] = {"mtp": [], "vision": []}
     pp, chunk = (options.mtp_stage or 0) % options.pp, (options.mtp_stage or 0) // options.pp
     with_mtp = {grid.rank_file(options, tp, pp, ep) for tp, ep in grid.ranks_of_a_stage(options)}
@@ -153,6 +159,7 @@ def _normalize(settings: Settings) -> Settings:
 
 
 def _require_matching_family(settings: Settings, merged_args: Args, where: str) -> None:
+    """Raise an error, which names the unusual args, unless some family can have these settings."""
     if not list_matching_families(_normalize(settings)):
         # All of them, since any one may be the cause.
         unusual = (
@@ -162,6 +169,7 @@ def _require_matching_family(settings: Settings, merged_args: Args, where: str) 
 
 
 def _merge_records(records: list[TrainingRecord], has_experts: bool, where: str) -> Settings:
+    """Return the settings of all the records, or raise an error if two of them disagree."""
     settings: Settings = {}
     conflicts = []
     for record in records:
@@ -180,7 +188,10 @@ def _merge_records(records: list[TrainingRecord], has_experts: bool, where: str)
 
 
 def _list_assumptions(records: list[TrainingRecord]) -> dict[str, str]:
-    """No tensor shows the activation or the kind of positions. A known ``model_type`` does."""
+    """Return an assumption unless a record has the activation and the kind of position embedding.
+
+    No tensor shows those. It is filed under ``model_type``, since knowing that settles both.
+    """
     for record in records:
         activation = "activation" if record.is_model_config else "swiglu"
         if activation in record.args and "position_embedding_type" in record.args:
@@ -191,6 +202,7 @@ def _list_assumptions(records: list[TrainingRecord]) -> dict[str, str]:
 def _describe_vocabulary(
     stored: StoredTensors, options: Options, rows: int, merged_args: Args, folder: Place
 ) -> PaddedVocabulary:
+    """Collect what the checkpoint says of its vocabulary's size and padding."""
     whole = (_join_tensor_ranks(stored, name, options) for name in (tables.EMBEDDING, tables.HEAD))
     matrices = [matrix for matrix in whole if matrix and matrix.shape[0] == rows]
     tp = get_typed(merged_args, "tensor_model_parallel_size", int, folder)
@@ -199,10 +211,8 @@ def _describe_vocabulary(
     divisor = get_typed(merged_args, "make_vocab_size_divisible_by", int, folder)
     divisors = [divisor] if divisor else [2**n for n in range(VOCAB_MULTIPLE.bit_length())]
     multiples = [each * tp for each in divisors if each > 0 and tp > 0]
-    size, tokenizer = (
-        get_typed(merged_args, "vocab_size", int, folder),
-        merged_args.get("tokenizer_type"),
-    )
+    size = get_typed(merged_args, "vocab_size", int, folder)
+    tokenizer = merged_args.get("tokenizer_type")
     # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
     if size and tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in merged_args:
         size += 1
@@ -217,7 +227,7 @@ def _describe_vocabulary(
 
 
 def _join_tensor_ranks(stored: StoredTensors, name: str, options: Options) -> Tensor | None:
-    """A matrix over all tensor ranks; None if it is absent, or its pieces do not fit."""
+    """Return a matrix joined over all TP ranks, or None if it is absent or its shards differ."""
     by_tensor_rank: dict[str, Tensor] = {}
     for rank, tensors in stored.items():
         for key in (key for key in tensors if key.rpartition("/")[2] == name):

@@ -46,7 +46,7 @@ _BARE_EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d{1,3}")  # PyYAML takes 1e-5
 
 
 def read_args(state: dict[Any, Any]) -> Args:
-    """The pickled Namespace as a dict. Values of classes that are not installed stay inert."""
+    """Return a checkpoint's pickled ``args`` as a dict. No class in it is imported."""
     args = {k: v for k, v in (children(state.get("args")) or {}).items() if isinstance(k, str)}
     if args.get("layernorm_epsilon") is None and "norm_epsilon" in args:
         args["layernorm_epsilon"] = args["norm_epsilon"]
@@ -54,26 +54,27 @@ def read_args(state: dict[Any, Any]) -> Args:
 
 
 def list_training_records(args: Args, folder: Place, root: Place) -> list[TrainingRecord]:
-    """Every record of the settings of the iteration in ``folder``."""
+    """Return each record of how an iteration was trained: its args, and a trainer's config."""
     found = []
     if args := _with_swift_overrides(args, root):
         found.append(TrainingRecord("args", args))
     if (path := folder / RUN_CONFIG).is_file():
-        model = _section(path, "model")
+        model = _read_section(path, "model")
         # Latent attention has a rotary_base of its own, beside which the model's is stale.
         flat = model | get_typed(model, "transformer", dict, path)
         flat.pop("transformer", None)
         _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
         _require_plain_class(model, path)
-        found.append(_from_config(flat, path))
+        found.append(_record_from_config(flat, path))
     if (path := root / NEMO_CONFIG).is_file():
-        found.append(_from_nemo(_section(path, "config"), path))
+        found.append(_record_from_nemo(_read_section(path, "config"), path))
     if (path := root / VERL_CONFIG).is_file():
-        found.append(_from_config(read_json(path), path))
+        found.append(_record_from_config(read_json(path), path))
     return found
 
 
 def companions(args: Args, folder: Place, root: Place) -> Companions:
+    """Return where the trainers keep a run's configs, its tokenizer and its base model."""
     settings: Args = {}
     for record in list_training_records(args, folder, root):
         settings = record.args | settings
@@ -85,18 +86,18 @@ def companions(args: Args, folder: Place, root: Place) -> Companions:
         root / "context/nemo_tokenizer",
         root / "context",
     )
-    bases = _named(settings, ("hf_checkpoint", "model_dir", "hf_model_id"), root)
+    bases = _find_named_paths(settings, ("hf_checkpoint", "model_dir", "hf_model_id"), root)
     return Companions(
         configs=(folder / RUN_CONFIG, root / NEMO_CONFIG, root / VERL_CONFIG, root / SWIFT_ARGS),
-        tokenizers=(*inside, *_named(settings, ("tokenizer_model",), root)),
+        tokenizers=(*inside, *_find_named_paths(settings, ("tokenizer_model",), root)),
         bases=(root, *inside, *bases),
     )
 
 
-def _named(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
-    """The paths in these settings that exist here. A name on the Hub is never fetched unasked."""
+def _find_named_paths(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
+    """Return the local paths that exist among the values of these keys. A Hub name is skipped."""
     names = [name for key in keys if isinstance(name := settings.get(key), str) and name]
-    names = [name for name in names if Place(name).is_local]  # nor does a file choose our buckets
+    names = [name for name in names if Place(name).is_local]  # a file may not choose a bucket
     # A relative path is from wherever training was started, which is often above the run.
     paths = []
     for name, start in itertools.product(names, (*root.parents, Place())):
@@ -107,7 +108,9 @@ def _named(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
 
 
 def _with_swift_overrides(args: Args, root: Place) -> Args:
-    """ms-swift 4 takes the model from ``model_dir``, and lets two arguments override it."""
+    """Add ms-swift's ``model_dir``, and the two arguments by which it overrides that model's
+    config.
+    """
     if saved := optional_json(root / SWIFT_ARGS):
         keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
         args = args | {key: saved[key] for key in keys if saved.get(key) and not args.get(key)}
@@ -120,7 +123,8 @@ def _with_swift_overrides(args: Args, root: Place) -> Args:
     return args | _as_arguments(get_typed(args, "megatron_extra_kwargs", dict, root))
 
 
-def _section(path: Place, key: str) -> dict[str, Any]:
+def _read_section(path: Place, key: str) -> dict[str, Any]:
+    """Return one top-level mapping of a YAML file."""
     content = read_yaml(path)
     section = content.get(key) if isinstance(content, dict) else None
     if not isinstance(section, dict):
@@ -129,14 +133,15 @@ def _section(path: Place, key: str) -> dict[str, Any]:
 
 
 def _require_plain_class(config: dict[str, Any], path: Place) -> None:
+    """Refuse a config whose model class may compute something that its settings do not show."""
     for key in ("_target_", "_builder_"):
         name = get_typed(config, key, str, path)
         if name and not _PLAIN_CLASSES.fullmatch(name):
-            raise _built_with(name, path)
+            raise _custom_class_error(name, path)
 
 
 def _require_stock_layers(spec: Any, path: Place) -> None:
-    """A HybridModel's config spells out its whole spec, which may name megatron-core alone."""
+    """Refuse a HybridModel's layer spec if it names any class from outside megatron-core."""
     waiting, seen = [spec], set()
     while waiting:
         node = waiting.pop()
@@ -145,17 +150,18 @@ def _require_stock_layers(spec: Any, path: Place) -> None:
         seen.add(id(node))
         name = node.get("_target_") if isinstance(node, dict) else None
         if isinstance(name, str) and not name.startswith("megatron.core."):
-            raise _built_with(name, path)
+            raise _custom_class_error(name, path)
         waiting += node.values() if isinstance(node, dict) else node
 
 
-def _built_with(name: str, path: Place) -> CkptflowError:
+def _custom_class_error(name: str, path: Place) -> CkptflowError:
     return CkptflowError(
         f"{path} builds the model with {name[:200]}, which no supported family has."
     )
 
 
 def _as_arguments(config: dict[Any, Any]) -> Args:
+    """Rename the fields of a TransformerConfig or a model provider to Megatron-LM's arguments."""
     args: Args = {}
     for key, value in config.items():
         if isinstance(value, dict) and isinstance(value.get("_target_"), str):
@@ -173,8 +179,9 @@ def _as_arguments(config: dict[Any, Any]) -> Args:
     return args
 
 
-def _from_config(config: dict[str, Any], path: Place) -> TrainingRecord:
-    # NeMo, and Bridge's first providers, state Llama 3's scaling in fields of their own.
+def _record_from_config(config: dict[str, Any], path: Place) -> TrainingRecord:
+    """Return the training record in a model config of Megatron-Bridge, NeMo or verl."""
+    # NeMo, and Bridge's first providers, store Llama 3's scaling in fields of their own.
     settings = pick_settings(config, _NEMO_ROPE)
     if settings or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
         settings["rope_type"] = "llama3"
@@ -182,9 +189,9 @@ def _from_config(config: dict[str, Any], path: Place) -> TrainingRecord:
     return TrainingRecord(path.name, _as_arguments(rest), settings, is_model_config=True)
 
 
-def _from_nemo(config: dict[str, Any], path: Place) -> TrainingRecord:
+def _record_from_nemo(config: dict[str, Any], path: Place) -> TrainingRecord:
     _require_plain_class(config, path)
-    record = _from_config({"rope_scaling": False} | config, path)
+    record = _record_from_config({"rope_scaling": False} | config, path)
     if window := read_sliding_window(record.args, str(path)):
         record.settings["sliding_window"] = window - 1  # NeMo stores Hugging Face's number as it is
     return record

@@ -72,6 +72,7 @@ def known_arguments() -> frozenset[str]:
 
 
 def list_unknown_args(record: TrainingRecord) -> list[UnknownSetting]:
+    """Return the arguments that are switched on and that ckptflow does not know."""
     foreign: tuple[str, ...] = _ROLLOUT_ENGINES
     if "hf_checkpoint" in record.args:  # slime adds the arguments of SGLang's request router
         foreign += ("router_",)
@@ -85,6 +86,7 @@ def list_unknown_args(record: TrainingRecord) -> list[UnknownSetting]:
 
 
 def read_settings(record: TrainingRecord, has_experts: bool, where: str) -> Settings:
+    """Return the settings in one record, or refuse a model that no family supports."""
     args = hybrid.as_gpt_args(record.args)
     if not has_experts:  # their arguments are then stale defaults
         args = {k: v for k, v in args.items() if not k.startswith("moe_") and k != "num_experts"}
@@ -104,6 +106,7 @@ def unsupported_training_error(where: str, settings: str) -> CkptflowError:
 
 
 def list_args_unlike_llama(args: Args) -> list[str]:
+    """Describe each argument that tells families apart and does not have a Llama's value."""
     return [
         format_setting(key, args[key])
         for key, usual in model_args.llama_values().items()
@@ -112,6 +115,7 @@ def list_args_unlike_llama(args: Args) -> list[str]:
 
 
 def _list_refused_args(args: Args) -> list[str]:
+    """Describe each argument that changes outputs, and that no block supports."""
     refused = [
         key
         for key, supported in _FIXED.items()
@@ -126,7 +130,7 @@ def _list_refused_args(args: Args) -> list[str]:
 
 
 def _list_custom_specs(args: Args) -> list[str]:
-    """Names are given in full, since their ends are what tells them apart."""
+    """Describe each layer spec that is not a stock one, by its full name."""
     custom = []
     for key in _SPECS:
         parts = _as_list(args.get(key))
@@ -140,5 +144,5 @@ def _list_custom_specs(args: Args) -> list[str]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Several arguments take one value, or one for each layer."""
+    """Return an argument's values, whether it has one or one for each layer."""
     return list(value) if isinstance(value, list | tuple) else [value]
