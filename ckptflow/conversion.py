@@ -12,7 +12,7 @@ from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import spread_apart
 from ckptflow.checks import loading, logits, published, read_back
-from ckptflow.checks.fingerprint import digest_groups, matched
+from ckptflow.checks.fingerprint import batch_for_digests, pair_with_digests
 from ckptflow.checks.source import drift_warnings
 from ckptflow.compat import outputs as earlier_outputs
 from ckptflow.compat import revisions, source_keys
@@ -219,21 +219,28 @@ class Conversion:
         if request.verify != "none":
             comparison = runner.call(steps.reopen, folder, self.model, plan.output, plan.dtype)
             unknown = [t for t in dict.fromkeys(comparison.tensors()) if t not in known]
-        Place(folder).kind()  # one listing for all the stamps
+        Place(folder).cache_listing()
         read = stamps(Place(folder, name) for name in plan.sizes) | plan.source.files
         sizes = {name: plan.sizes[name] for name in to_sum}
-        lanes = None if runner.across_hosts else runner.workers
-        shares, others = read_back.shares(folder, sizes, unknown, lanes, request.slab_bytes // 4)
-        groups = digest_groups(others, 2 * request.slab_bytes)
-        jobs = [WorkItem(steps.checksum, (folder, share), share.nbytes, read) for share in shares]
+        parallel_jobs = None if runner.across_hosts else runner.workers
+        file_groups, others = read_back.divide_among_jobs(
+            folder, sizes, unknown, parallel_jobs, request.slab_bytes // 4
+        )
+        groups = batch_for_digests(others, 2 * request.slab_bytes)
+        jobs = [
+            WorkItem(steps.checksum, (folder, file_group), file_group.nbytes, read)
+            for file_group in file_groups
+        ]
         jobs += [WorkItem(steps.digest, (g,), sum(t.nbytes for t in g), read) for g in groups]
         results = runner.map("verify" if comparison else "checksum", jobs)
-        sums, digests = results[: len(shares)], results[len(shares) :]
+        sums, digests = results[: len(file_groups)], results[len(file_groups) :]
         files = {name: file for each in sums for name, file in each.files.items()}
         if comparison is None:
             return files, Verification("none", "unverified")
-        known = known | matched(groups, digests)
-        known |= matched([share.tensors for share in shares], [each.digests for each in sums])
+        known = known | pair_with_digests(groups, digests)
+        known |= pair_with_digests(
+            [file_group.tensors for file_group in file_groups], [each.digests for each in sums]
+        )
         return files, runner.call(steps.verify, request, folder, comparison, known, runner.tick)
 
     def _manifest(

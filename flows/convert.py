@@ -45,8 +45,8 @@ Every key is in docs/configuration.md.
 from omegaconf import OmegaConf
 
 from flows.cli import command, config, results, terminal
+from flows.cli.interpolation import escaped
 from flows.cli.results import Result
-from flows.cli.typed_paths import escaped
 from flows.history import converting
 
 

@@ -15,7 +15,7 @@ from ckptflow.source import hub
 from ckptflow.source.sidecar import read_sidecar, require_plugin
 from ckptflow.storage import Place, existing_place, short_path
 from ckptflow.stores.runs import find_step_of_weights
-from flows.cli import batches, command, config, results, terminal, typed_paths
+from flows.cli import batches, command, config, interpolation, results, terminal
 from flows.cli.job import as_a_name
 from flows.cli.results import Result
 from flows.history import converting
@@ -64,9 +64,9 @@ def _recorded_keys(manifest: Manifest) -> dict[str, Any]:
 
 def _to_overrides(keys: dict[str, Any], where: Place) -> list[str]:
     """Return the keys as Hydra overrides. A manifest is untrusted, so no ``${...}`` is resolved."""
-    escaped_values = {key: typed_paths.escaped(value) for key, value in keys.items()}
+    escaped_values = {key: interpolation.escaped(value) for key, value in keys.items()}
     for key, value in keys.items():
-        if "${" in str(value) and not (key in typed_paths.PATHS and isinstance(value, str)):
+        if "${" in str(value) and not (key in interpolation.PATHS and isinstance(value, str)):
             raise CkptflowError(f"{where} has a {key} that ckptflow did not write.")
     return list(batches.to_overrides(escaped_values))
 

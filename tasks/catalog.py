@@ -38,20 +38,28 @@ class Call:
     ) -> None:
         self.step, self.arguments, self.read = step, arguments, read
         self.plugin_versions = dict(PLUGIN_VERSIONS)  # a Dask worker has none loaded
+        # The step's result, once it has run in this process. A list, since that may be None.
         self.results: list[Any] = []
 
     def result(self, returned: str) -> Any:
-        """Return the step's result: the object itself if it ran here, or else the decoded text."""
-        self.arguments = ()  # Prefect keeps a task's parameters for as long as the flow runs
+        """Return the step's result, given the text that its task returned.
+
+        That text is decoded only if it came from Prefect's cache or from a Dask worker.
+        """
+        # Prefect keeps this object until the flow ends, so let go of all that is large.
+        self.arguments = ()
         if self.results:
             return self.results.pop()
         return msgspec.json.decode(
             zlib_ng.decompress(base64.b64decode(returned)),
             type=get_type_hints(self.step)["return"],
-            dec_hook=lambda _, settings: msgspec.convert(
-                settings, ARCHITECTURES[settings["category"]]
-            ),
+            dec_hook=_decode_architecture,
         )
+
+
+def _decode_architecture(_: type, fields: dict[str, Any]) -> Any:
+    """Decode the one type in a result that msgspec cannot: ``Architecture``, a base class."""
+    return msgspec.convert(fields, ARCHITECTURES[fields["category"]])
 
 
 def _run(call: Call) -> str:

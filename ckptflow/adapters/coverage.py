@@ -93,7 +93,7 @@ class Coverage:
             if TRAINABLE_TOKENS in parts or targets.has_parameter(f"{module}.weight"):
                 continue
             if module.removesuffix(".base_layer").endswith(".experts"):
-                key = self._find_stack_exclusion(module)
+                key = self._find_expert_exclusion(module)
             elif ties_head and normalise_key(f"{module}.weight") == HEAD:
                 continue
             else:
@@ -105,20 +105,22 @@ class Coverage:
                     f"config that was saved with the adapter, or correct {key}."
                 )
 
-    def _find_stack_exclusion(self, module: str) -> str | None:
-        """Return the config key that excludes an update of stacked experts, if any.
+    def _find_expert_exclusion(self, module: str) -> str | None:
+        """Return the config key by which peft would skip a LoRA on fused experts, if it would.
 
-        This covers the nested pair of gate_up_proj and down_proj. Merger checks a single update.
+        To adapt both matrices, peft wraps the experts twice: ``experts.base_layer`` then has the
+        LoRA of gate_up_proj, and ``experts`` that of down_proj. With one wrapper, its name does not
+        tell the matrix, so that case is checked while merging.
         """
         experts, targets = module.removesuffix(".base_layer"), self._targets
-        if f"{experts}.base_layer" not in self._adapter.updates:
+        if f"{experts}.base_layer" not in self._adapter.updates or not targets.are_configured:
             return None
-        stack = "down_proj" if module == experts else "gate_up_proj"
-        # peft takes the name of one expert's matrix in target_modules for the whole stack.
-        as_modules = (f"{experts}.{name}" for name in STACKED_PROJECTIONS[stack][0])
-        if targets.has_parameter(f"{experts}.{stack}") or not targets.are_configured:
+        parameter = "down_proj" if module == experts else "gate_up_proj"
+        if targets.has_parameter(f"{experts}.{parameter}"):
             return None
-        if all(targets.find_exclusion(name) for name in as_modules):
+        # target_modules can select it too, by the name that an unfused expert's matrix has.
+        unfused_names = STACKED_PROJECTIONS[parameter][0]
+        if all(targets.find_exclusion(f"{experts}.{name}") for name in unfused_names):
             return "target_parameters"
         return None
 

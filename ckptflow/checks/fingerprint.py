@@ -32,7 +32,7 @@ def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
     return [state.text() for state in states]
 
 
-def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
+def batch_for_digests(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:
     """Split tensors into groups of about ``size`` bytes.
 
     Equal recipes give equal bytes, so duplicates are dropped and each is read once.
@@ -42,14 +42,14 @@ def digest_groups(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[lis
     )
 
 
-def matched(groups: list[list[Tensor]], results: list[list[str]]) -> Digests:
+def pair_with_digests(groups: list[list[Tensor]], results: list[list[str]]) -> Digests:
     """Pair each tensor of the groups with its digest in ``results``."""
     return dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
 
 
 def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
-    groups = digest_groups(tensors, SLAB_BYTES // 4)
-    return matched(groups, map_on_threads(partial(digest, tick=tick), groups))
+    groups = batch_for_digests(tensors, SLAB_BYTES // 4)
+    return pair_with_digests(groups, map_on_threads(partial(digest, tick=tick), groups))
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:

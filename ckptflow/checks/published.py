@@ -18,7 +18,7 @@ from ckptflow.output.manifest import (
     plugin_versions,
     read_manifest,
 )
-from ckptflow.output.outline import Outline
+from ckptflow.output.outline import SourceAndOutput
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
 
@@ -125,7 +125,9 @@ def _different_conversion_error(folder: Place, differences: list[str]) -> Ckptfl
     )
 
 
-def find_matching_manifest(folder: Place, outline: Outline, overwrite: bool) -> Manifest | None:
+def find_matching_manifest(
+    folder: Place, conversion: SourceAndOutput, overwrite: bool
+) -> Manifest | None:
     """Return the folder's manifest if it has the same settings, or None if it must be written.
 
     This reads no weights. It refuses a folder that holds anything else and may not be replaced.
@@ -134,8 +136,8 @@ def find_matching_manifest(folder: Place, outline: Outline, overwrite: bool) -> 
     differences: list[str] = []
     if manifest:
         # ``improvements`` are what an output of an earlier release lacks.
-        differences, improvements = earlier_outputs.compare(folder, manifest, outline)
-        is_outdated = improvements or manifest.plugins != plugin_versions(outline.output.arch)
+        differences, improvements = earlier_outputs.compare(folder, manifest, conversion)
+        is_outdated = improvements or manifest.plugins != plugin_versions(conversion.output.arch)
         if not differences and not (is_outdated and overwrite):
             return manifest
     require_no_foreign_files(folder)
@@ -145,13 +147,13 @@ def find_matching_manifest(folder: Place, outline: Outline, overwrite: bool) -> 
 
 
 def up_to_date(
-    folder: Place, outline: Outline, model: Model, overwrite: bool, tick: Tick = no_tick
+    folder: Place, conversion: SourceAndOutput, model: Model, overwrite: bool, tick: Tick = no_tick
 ) -> Manifest | None:
     """Return the manifest, with fresh stamps, if the folder already holds this conversion.
 
     Return None if the output must be written.
     """
-    manifest = find_matching_manifest(folder, outline, overwrite)
+    manifest = find_matching_manifest(folder, conversion, overwrite)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.

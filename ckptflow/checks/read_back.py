@@ -13,13 +13,13 @@ from msgspec import Struct
 
 from ckptflow.base.runner import Tick
 from ckptflow.base.threads import balance_groups, split_into_batches
-from ckptflow.checks.fingerprint import digest, digest_groups, matched
+from ckptflow.checks.fingerprint import batch_for_digests, digest, pair_with_digests
 from ckptflow.output.manifest import FileRecord
 from ckptflow.storage import Place
-from ckptflow.storage.files import feed
+from ckptflow.storage.files import stream_range
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
-_STRIDE = 32 << 20  # bytes hashed of one file before the next file has its turn
+_SLICE_BYTES = 32 << 20  # bytes hashed of one file before the next file has its turn
 
 
 class FileGroup(Struct, frozen=True):
@@ -39,7 +39,7 @@ class Checksums(Struct, frozen=True):
     digests: list[str]  # one for each tensor of the file group
 
 
-def shares(
+def divide_among_jobs(
     folder: str,
     sizes: dict[str, int],
     tensors: list[Tensor],
@@ -75,26 +75,30 @@ def shares(
 
 
 def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
-    """Compute the SHA-256 of a group of files, and the digests of the tensors in them."""
-    Place(folder).storage.forget()  # a worker may have listed it before it was sealed
-    Place(folder).kind()
+    """Compute the SHA-256 of a group of files, and the digests of the tensors in them.
+
+    It works in rounds. Each hashes the next slice of every file, while a second thread digests the
+    tensors in the slices before, whose bytes are still in the page cache.
+    """
+    Place(folder).storage.forget()  # a cached listing may be from before the files were finished
+    Place(folder).cache_listing()
     stamps = {name: Place(folder, name).stamp() for name in file_group.sizes}
     hashes = {name: hashlib.sha256() for name in file_group.sizes}
-    turns = max(file_group.sizes.values()) // _STRIDE + 1 if file_group.tensors else 1
-    tensors_by_turn = defaultdict(list)
-    for tensor, position in zip(file_group.tensors, file_group.positions, strict=True):
-        tensors_by_turn[min(int(position * turns), turns - 1)].append(tensor)
+    rounds = max(file_group.sizes.values()) // _SLICE_BYTES + 1 if file_group.tensors else 1
+    tensors_by_round = defaultdict(list)
+    for tensor, fraction in zip(file_group.tensors, file_group.positions, strict=True):
+        tensors_by_round[min(int(fraction * rounds), rounds - 1)].append(tensor)
     digest_thread = ThreadPoolExecutor(1)
-    groups, futures = [], []
+    batches, futures = [], []
     try:
-        for turn in range(turns):
+        for number in range(rounds):
             for name, stamp in stamps.items():
-                start, stop = stamp.size * turn // turns, stamp.size * (turn + 1) // turns
-                feed(hashes[name].update, Place(folder, name), start, stop, tick)
-            for group in digest_groups(tensors_by_turn[turn], 2 * _STRIDE):
-                groups.append(group)
-                futures.append(digest_thread.submit(digest, group, tick))
-        digests = matched(groups, [future.result() for future in futures])
+                start, stop = stamp.size * number // rounds, stamp.size * (number + 1) // rounds
+                stream_range(hashes[name].update, Place(folder, name), start, stop, tick)
+            for batch in batch_for_digests(tensors_by_round[number], 2 * _SLICE_BYTES):
+                batches.append(batch)
+                futures.append(digest_thread.submit(digest, batch, tick))
+        digests = pair_with_digests(batches, [future.result() for future in futures])
     finally:
         digest_thread.shutdown(cancel_futures=True)
     files = {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}

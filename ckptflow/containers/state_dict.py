@@ -116,15 +116,15 @@ def _holds_tensors(tree: Any) -> bool:
 
 
 def strip_wrappers(
-    tensors: dict[str, Stored] | dict[str, Tensor], where: Place, known_names: bool = True
+    tensors: dict[str, Stored] | dict[str, Tensor], where: Place, is_supported: bool = True
 ) -> dict[str, Tensor]:
     """Remove what DDP, torch.compile, FSDP and activation checkpointing add to the keys.
 
-    An unsupported architecture (``known_names=False``) may really have a submodule called
+    An unsupported architecture (``is_supported=False``) may really have a submodule called
     ``module``, so there it is removed only when every key begins with it.
     """
     names = [[part for part in key.split(".") if part not in _WRAPPERS] for key in tensors]
-    if known_names:
+    if is_supported:
         names = [[part for part in name if part != "module"] for name in names]
     while names and all(len(name) > 1 and name[0] == "module" for name in names):
         names = [name[1:] for name in names]

@@ -18,7 +18,7 @@ from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
-from ckptflow.output.outline import Outline
+from ckptflow.output.outline import SourceAndOutput
 from ckptflow.output.settings import LEVELS, Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
 from ckptflow.storage import Place, Stamp
@@ -150,14 +150,14 @@ def _as_json(value: object) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
 
 
-def settings_of(outline: Outline) -> OutputSettings:
-    attachments = outline.output.attachments
+def settings_of(conversion: SourceAndOutput) -> OutputSettings:
+    attachments = conversion.output.attachments
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     return OutputSettings(
-        layout=outline.output.layout,
-        options=_as_json(outline.output.options),
-        dtype=outline.dtype,
-        architecture=_as_json(outline.source.known_settings),
+        layout=conversion.output.layout,
+        options=_as_json(conversion.output.options),
+        dtype=conversion.dtype,
+        architecture=_as_json(conversion.source.known_settings),
         extra_files={
             name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },

@@ -19,14 +19,16 @@ from ckptflow.storage import Place
 _SLIGHT_EPSILON = 1e-5  # GLM-4.7-Flash and Moonlight have it, and are trained in Megatron
 
 
-class Outline(Struct, frozen=True):
+class SourceAndOutput(Struct, frozen=True):
+    """A conversion without its tensors: what the source is, and what the output will be."""
+
     source: Description
     output: Description
     dtype: str
 
 
-def outline_of(source: Description, target: Target) -> Outline:
-    return Outline(source, describe_output(source, target), target.dtype)
+def describe_conversion(source: Description, target: Target) -> SourceAndOutput:
+    return SourceAndOutput(source, describe_output(source, target), target.dtype)
 
 
 def describe_output(source: Description, target: Target) -> Description:

@@ -292,7 +292,7 @@ def complete(
             etags[file][number] = etag
         for fragment in from_slab.fragments:
             fragments[fragment.file, fragment.part].append(fragment)
-    Place(folder + FRAGMENTS_SUFFIX).kind()  # one listing for all their stamps
+    Place(folder + FRAGMENTS_SUFFIX).cache_listing()
 
     def complete_file(file: str) -> None:
         upload = _require_upload(file, folder, upload_by_file)

@@ -18,7 +18,7 @@ from ckptflow.layouts.checkpoint import SIDECAR, Model
 from ckptflow.layouts.entries import build_rearranged
 from ckptflow.layouts.table import Box, Entry
 from ckptflow.model.architecture import name_pattern
-from ckptflow.output.outline import Outline, describe_output
+from ckptflow.output.outline import SourceAndOutput, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
@@ -58,7 +58,7 @@ class Copy(Struct, frozen=True, array_like=True):
 Slab = list[Copy]
 
 
-class Plan(Outline, frozen=True):
+class Plan(SourceAndOutput, frozen=True):
     weights: list[FileSpec]
     small_files: dict[str, bytes]
     sizes: dict[str, int]  # of every file

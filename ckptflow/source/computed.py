@@ -33,7 +33,7 @@ def needs_base_weights(located: SourceFiles) -> bool:
 
 def _parse_adapter(saved: Tensors, located: SourceFiles) -> adapter_keys.Adapter:
     return adapter_keys.parse_adapter(
-        strip_wrappers(saved, Place(located.root), known_names=False), located.path
+        strip_wrappers(saved, Place(located.root), is_supported=False), located.path
     )
 
 
@@ -77,7 +77,7 @@ class WeightRewriter:
             )
         self.files |= base.weights
         saved = strip_wrappers(
-            layout.saved_tensors(files, root, self.notes), root, known_names=False
+            layout.saved_tensors(files, root, self.notes), root, is_supported=False
         )
         if adapter_keys.is_adapter(saved):
             raise CkptflowError(f"{base.path} holds an adapter itself. Convert it first.")

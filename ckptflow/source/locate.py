@@ -241,7 +241,7 @@ def _identify_file(file: Place, layouts: list[Layout]) -> _Found:
                 return _Found(layout, [file], [])
             if not isinstance(layout, Sharded) and layout.owns(file):
                 return _Found(layout, [file], [])
-    keys = strip_wrappers(read_state_dict(file, []), file, known_names=False).keys()
+    keys = strip_wrappers(read_state_dict(file, []), file, is_supported=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}
     # Hugging Face takes any state dict, so it is asked last.
     for layout in sorted(layouts, key=lambda each: each.group == "hf"):

@@ -26,7 +26,7 @@ def require_unchanged(before: dict[str, Stamp]) -> None:
     for storage in set(map(storage_of, before)):
         storage.forget()
     for folder in sorted({Place(path).parent for path in before}):
-        folder.kind()  # so that one listing answers for all of a remote folder's files
+        folder.cache_listing()
     changed = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
     if changed:
         raise CkptflowError(
@@ -142,11 +142,11 @@ def pieces_of(path: Place) -> Iterator[bytes]:
 
 def hash_of(path: Place, algorithm: str = "sha256", tick: Tick = no_tick) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
-    feed(digest.update, path, 0, path.size(), tick)
+    stream_range(digest.update, path, 0, path.size(), tick)
     return digest.hexdigest()
 
 
-def feed(
+def stream_range(
     update: Callable[[memoryview], None], path: Place, start: int, stop: int, tick: Tick
 ) -> None:
     """Pass the bytes from ``start`` to ``stop`` of a file to a hash's ``update``, in blocks."""

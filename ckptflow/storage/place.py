@@ -62,6 +62,10 @@ class Place(PurePosixPath):
     def kind(self) -> str:
         return self.storage.kind(str(self))
 
+    def cache_listing(self) -> None:
+        """List a remote folder now, so that asking about its files needs no request for each."""
+        self.kind()
+
     def exists(self) -> bool:
         """Return whether the path exists. A broken link counts, so that reading it reports it."""
         return self.kind() not in ("missing", "forbidden")
@@ -131,8 +135,8 @@ class _SeekableFile(io.RawIOBase):
         super().close()
 
 
-def user_place(text: str) -> Place:
-    """Parse a path or URL that the user gave, and expand a leading ``~``."""
+def require_valid_path(text: str) -> None:
+    """Raise an error for a URL with credentials or an unknown scheme, or a name not in UTF-8."""
     url = _URL.match(text)
     if url and url["credentials"]:
         raise CkptflowError("A path may not hold credentials. Set them as for the AWS tools.")
@@ -141,6 +145,12 @@ def user_place(text: str) -> Place:
             f"{url['scheme']}:// is not supported. For a store that speaks S3, write "
             "s3://BUCKET/PREFIX and set AWS_ENDPOINT_URL."
         )
+    require_utf8(Place(text))
+
+
+def user_place(text: str) -> Place:
+    """Parse a path or URL that the user gave, and expand a leading ``~``."""
+    require_valid_path(text)
     # Path.expanduser would raise on a name such as ~draft, even when it is written ./~draft.
     return require_utf8(Place(os.path.expanduser(text)))  # noqa: PTH111
 

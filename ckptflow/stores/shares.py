@@ -35,7 +35,11 @@ def parse_local_shard(key: str, value: Any, path: str) -> LocalShard | None:
 
 
 def _get_attributes(value: Any) -> dict[Any, Any]:
-    """Return the attributes of a pickled object or of its state, which is a pair with slots."""
+    """Return the attributes of an object from a pickle, whose class was not imported.
+
+    ``value`` is its placeholder, or its pickled state: ``__dict__``, or ``(__dict__, slots)`` if
+    the class has ``__slots__``.
+    """
     state = value.state if isinstance(value, StandIn) else value
     parts = state if isinstance(state, tuple) else (state,)
     return {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}

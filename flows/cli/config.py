@@ -26,15 +26,16 @@ from ckptflow.output.settings import SHORT_DTYPES
 from ckptflow.plugin_loader import load_plugins
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
+from ckptflow.storage.place import require_valid_path
 from conf.schema import Config, OutputConfig, list_model_keys
-from flows.cli import typed_paths
+from flows.cli import interpolation
 
 Resolved = dict[str, Any]
 BUILT_IN = Path(conf.__file__).parent
 FOLDER = "CKPTFLOW_CONFIG_DIR"
 GROUPS = ("model", "source", "target", "runner")
 # Hydra's grammar trips over '=', ',', '~' and other scripts, so these never go through it.
-_LITERAL = (
+_KEYS_NOT_FOR_HYDRA = (
     "source.path",
     "source.tokenizer",
     "source.base",
@@ -44,7 +45,7 @@ _LITERAL = (
     "output.root",
     "output.path",
 )
-_OVERRIDE = "source.override."
+_SOURCE_OVERRIDE = "source.override."
 
 
 def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
@@ -122,7 +123,7 @@ def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
     nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
-    overrides = (_OVERRIDE + name for name in list_model_keys())
+    overrides = (_SOURCE_OVERRIDE + name for name in list_model_keys())
     return [*GROUPS, "verify", "dry_run", "history", *nested, *overrides]
 
 
@@ -140,23 +141,28 @@ class Composer:
         self._compose_cached = cache(self._compose_with_hydra)
 
     def __call__(self, overrides: list[str]) -> Resolved:
-        typed, rest = {}, []
+        """Return the config that these ``KEY=VALUE`` arguments give."""
+        paths, for_hydra = {}, []
         for key, value in map(_split, overrides):
             if key not in self._known and not key.startswith(("hydra.", "hydra/")):
-                raise CkptflowError(
-                    f"There is no key {key}.{_suggest(key, self._known)} See --help."
-                )
-            if key in _LITERAL:
-                typed[key] = None if value == "null" else _unquoted(value)
-            else:  # Hydra needs ++ to add a key to a mapping
-                rest.append((f"++{key}" if key.startswith(_OVERRIDE) else key, value))
-        config = copy.deepcopy(self._compose_cached(tuple(rest)))
-        for key in filter(typed.__contains__, _LITERAL):  # in this order, each may use those before
-            group, name = key.split(".")
-            config[group][name] = (text := typed[key]) and typed_paths.resolved(key, text, config)
+                hint = _suggest(key, self._known)
+                raise CkptflowError(f"There is no key {key}.{hint} See --help.")
+            if key in _KEYS_NOT_FOR_HYDRA:
+                paths[key] = None if value == "null" else _unquoted(value)
+            elif key.startswith(_SOURCE_OVERRIDE):  # Hydra needs ++ to add a key to a mapping
+                for_hydra.append((f"++{key}", value))
+            else:
+                for_hydra.append((key, value))
+        config = copy.deepcopy(self._compose_cached(tuple(for_hydra)))
+        for key in _KEYS_NOT_FOR_HYDRA:  # in this order, so that each may refer to those before
+            if key in paths:
+                group, name = key.split(".")
+                text = paths[key]
+                config[group][name] = interpolation.resolve(key, text, config) if text else text
         config["output"]["root"] = config["output"]["root"] or OutputConfig.root
-        for group, name in (key.split(".") for key in typed_paths.PATHS):
-            user_place(config[group][name] or "")  # so that no credentials reach the history
+        # Refuse a URL with credentials now, before Prefect stores this config with the run.
+        for group, name in (key.split(".") for key in interpolation.PATHS):
+            require_valid_path(config[group][name] or "")
         return config
 
     def _compose_with_hydra(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:
@@ -191,7 +197,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
     axes = []
     for key, value in map(_split, overrides):
         values = [value]
-        if key in _LITERAL:
+        if key in _KEYS_NOT_FOR_HYDRA:
             whole = _unquoted(value) != value or user_place(value).exists()
             if not whole and not key.startswith(("output.", "target.pipeline")):
                 values = re.split(r",(?![^{]*})", value) if "${" in value else value.split(",")

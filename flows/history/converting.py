@@ -3,7 +3,7 @@
 from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError, TransientError, is_retryable
 from ckptflow.checks import published
-from ckptflow.output.outline import outline_of
+from ckptflow.output.outline import describe_conversion
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
 from flows.cli import terminal
@@ -20,11 +20,11 @@ def _check_headers(request: Request) -> None:
             return
         request = conversion.adapt_source_to_target(request)
         source = conversion.read(request.source, request.locator).description
-        outline = outline_of(source, request.target)
+        described = describe_conversion(source, request.target)
         conversion.require_verifiable(request, source)
         folder = conversion.output_folder(request, source)
         if not folder.storage.destination(str(folder)).is_half_published():
-            published.find_matching_manifest(folder, outline, request.overwrite)
+            published.find_matching_manifest(folder, described, request.overwrite)
     except (OSError, TransientError) as error:
         if not is_retryable(error):  # the flow tries again where that may help
             raise

@@ -168,7 +168,11 @@ def _call_convert_flow(result: Result) -> None:
 
 
 def batch_parameters(batch: batches.Batch) -> dict[str, Any]:
-    """Return the batch flow's parameters. Jobs too large for Prefect are left to be read again."""
+    """Return the batch flow's parameters.
+
+    If the jobs are too large for Prefect they are left out, and the flow reads the batch file
+    itself.
+    """
     fits = len(json.dumps(batch.raw_jobs, default=str)) < _MAX_PARAMETER_BYTES
     jobs = batch.raw_jobs if fits else None
     return {"name": batch.name, "jobs": jobs, "overrides": batch.overrides}

@@ -29,7 +29,7 @@ def sample(tmp_path, target):
 @pytest.mark.parametrize("target", ["hf", "meta", "megatron"])
 def test_each_file_and_tensor_is_hashed_once_and_as_it_would_be_alone(tmp_path, target, lanes):
     folder, sizes, tensors = sample(tmp_path, target)
-    shares, others = read_back.shares(str(folder), sizes, tensors, lanes, 5000)
+    shares, others = read_back.divide_among_jobs(str(folder), sizes, tensors, lanes, 5000)
     assert others == []
     assert sorted(name for share in shares for name in share.sizes) == sorted(sizes)
     assert sorted(tensors.index(t) for s in shares for t in s.tensors) == list(range(len(tensors)))
@@ -46,14 +46,14 @@ def test_each_file_and_tensor_is_hashed_once_and_as_it_would_be_alone(tmp_path, 
 def test_tensors_of_other_files_are_left_to_jobs_of_their_own(tmp_path):
     folder, sizes, _ = sample(tmp_path, "hf")
     elsewhere = sample(tmp_path, "meta")[2]
-    shares, others = read_back.shares(str(folder), sizes, elsewhere, 2, 5000)
+    shares, others = read_back.divide_among_jobs(str(folder), sizes, elsewhere, 2, 5000)
     assert others == elsewhere
     assert not any(share.tensors for share in shares)
 
 
 def test_an_empty_file_has_its_checksum(tmp_path):
     (tmp_path / "empty").touch()
-    (share,), _ = read_back.shares(str(tmp_path), {"empty": 0}, [], 2, 5000)
+    (share,), _ = read_back.divide_among_jobs(str(tmp_path), {"empty": 0}, [], 2, 5000)
     sums = read_back.checksum(str(tmp_path), share, no_tick)
     assert sums.files["empty"].sha256 == hashlib.sha256().hexdigest()
 

@@ -15,7 +15,12 @@ from ckptflow.containers import safetensors
 from ckptflow.storage import files, lease
 from tasks import meter
 
-real_write, real_feed, real_rename, calls = os.pwrite, files.feed, Path.rename, itertools.count(1)
+real_write, real_feed, real_rename, calls = (
+    os.pwrite,
+    files.stream_range,
+    Path.rename,
+    itertools.count(1),
+)
 
 
 def write(fault, number, descriptor, data, offset):
@@ -59,7 +64,7 @@ def arrange(fault, number):
     if fault == "kill_publishing":
         Path.rename = die_publishing
     if fault == "unreadable":
-        files.feed = read_back.feed = hash_no_weights
+        files.stream_range = read_back.stream_range = hash_no_weights
         files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
     if fault == "short_lease":
         lease.SECONDS_TO_EXPIRE = number

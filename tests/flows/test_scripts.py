@@ -134,7 +134,7 @@ def test_clean_leaves_what_a_run_holds_and_what_is_finished(shell):
     assert ckptflow.verify(shell.folder / "deep/kept").intact
 
 
-def test_typed_paths_are_resolved_and_names_of_files_are_not(shell, monkeypatch):
+def test_interpolation_are_resolved_and_names_of_files_are_not(shell, monkeypatch):
     sweep = ("--multirun", "target=megatron", "target.tp=1,2", "output.root=${oc.env:SCRATCH}")
     shell.run(
         "convert",

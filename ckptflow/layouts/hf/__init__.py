@@ -113,7 +113,9 @@ class HuggingFace(HfFiles):
             read = choose_reader(config, known)
             found = read(config, strip_wrappers(saved, root), known)
         except UnsupportedError as reason:
-            found = _read_unsupported(config, strip_wrappers(saved, root, known_names=False), known)
+            found = _read_unsupported(
+                config, strip_wrappers(saved, root, is_supported=False), known
+            )
             found.unsupported_reason = str(reason)
         found.notes += notes
         return found

@@ -78,7 +78,7 @@ class Sharded(HuggingFace):
         notes: list[str] = []
         tensors = self.saved_tensors(files, root, notes)
         tensors, known = self.prepare_tensors(tensors, config, files, known, notes)
-        names = strip_wrappers(tensors, root, known_names=False)
+        names = strip_wrappers(tensors, root, is_supported=False)
         is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
         if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
             raise CkptflowError(
@@ -119,18 +119,23 @@ class Dcp(Sharded):
         known: Settings,
         notes: list[str],
     ) -> tuple[Tensors, Settings]:
+        """Rename torchtitan's tensors to Hugging Face's, and refuse Megatron's.
+
+        ``known`` has the settings from the user and the base model. It is returned with any that
+        the renaming found.
+        """
         folder = files[0].parent
         if any(".self_attention.linear_" in key for key in tensors):
             raise CkptflowError(
                 f"{folder} has Megatron's names, but neither those of fsdp_dtensor nor the "
                 "metadata.json of torch_dist. If it had that file, copy it too."
             )
-        bare_tensors = strip_wrappers(tensors, folder, known_names=False)
+        bare_tensors = strip_wrappers(tensors, folder, is_supported=False)
         if torchtitan.has_torchtitan_names(bare_tensors):
             return torchtitan.convert_to_hugging_face(
                 bare_tensors, config, known, str(folder), notes
             )
-        return tensors, known
+        return tensors, known  # with their prefixes, which the family's reader strips by its rules
 
 
 class ShardedSafetensors(Sharded):

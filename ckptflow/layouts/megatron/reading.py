@@ -39,7 +39,8 @@ _OLDER_DEFAULTS = {
 }  # fmt: skip
 # With any other tokenizer Megatron never reads args.vocab_size, so it may be the base model's.
 _SIZED_BY_ARGS = (None, "NullTokenizer", "TikTokenizer")
-_UNPADDED_STACKS = ("model_dir", "hf_model_type", "patch_tokenizer_type")  # ms-swift's and Pai's
+# Only ms-swift and Pai-Megatron-Patch have these. Both keep Hugging Face's vocabulary size.
+_ARGS_OF_TRAINERS_THAT_DO_NOT_PAD = ("model_dir", "hf_model_type", "patch_tokenizer_type")
 
 
 def training_notes(keys: Iterable[Any]) -> list[str]:
@@ -209,11 +210,12 @@ def _describe_vocabulary(
     if not tp:  # torch_dist has a chunk for each tensor rank
         tp = len(matrices[0].parts) if matrices and isinstance(matrices[0], Concat) else 1
     divisor = get_typed(merged_args, "make_vocab_size_divisible_by", int, folder)
+    # If the divisor is not recorded, it may be any power of two up to Megatron's default.
     divisors = [divisor] if divisor else [2**n for n in range(VOCAB_MULTIPLE.bit_length())]
     multiples = [each * tp for each in divisors if each > 0 and tp > 0]
     size = get_typed(merged_args, "vocab_size", int, folder)
     tokenizer = merged_args.get("tokenizer_type")
-    # Before 0.18, which brought null_tokenizer_eod_id, it added an end-of-document token.
+    # Before Megatron-LM 0.18, which has null_tokenizer_eod_id, NullTokenizer added one token.
     if size and tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in merged_args:
         size += 1
     return PaddedVocabulary(
@@ -222,7 +224,7 @@ def _describe_vocabulary(
         multiples,
         recorded_size=size or None,
         is_size_reliable=tokenizer in _SIZED_BY_ARGS,
-        usually_unpadded=any(merged_args.get(key) for key in _UNPADDED_STACKS),
+        usually_unpadded=any(merged_args.get(key) for key in _ARGS_OF_TRAINERS_THAT_DO_NOT_PAD),
     )
 
 

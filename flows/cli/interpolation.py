@@ -22,7 +22,7 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def resolved(key: str, text: str, config: dict[str, Any]) -> str:
+def resolve(key: str, text: str, config: dict[str, Any]) -> str:
     """Resolve the interpolations in the value of a key.
 
     A source path that exists under its literal name is returned as it is.
