@@ -8,7 +8,10 @@ import msgspec
 
 
 def json_pieces(value: Any, depth: int = 2) -> Iterator[bytes]:
-    """Yield the JSON of a value in pieces. Each value ``depth`` levels down is one piece."""
+    """Yield the JSON of a value in pieces, so that it is never one string in memory.
+
+    Dicts, lists and structs are split ``depth`` levels down. Anything deeper is encoded whole.
+    """
     if depth and isinstance(value, msgspec.Struct) and not value.__struct_config__.array_like:
         value = msgspec.structs.asdict(value)
     if not depth or not value or not isinstance(value, dict | list | tuple):

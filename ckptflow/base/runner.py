@@ -46,6 +46,7 @@ class Runner:
         """Run the jobs in parallel, and return their results in the order of the jobs.
 
         Each of the ``waves`` lists indices of jobs, and starts when the wave before it has ended.
+        ``label`` titles the progress display, whose callback is each job's last argument.
         """
         results: dict[int, Any] = {}
         with self.progress(label, sum(job.nbytes for job in jobs)) as tick:

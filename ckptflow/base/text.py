@@ -13,10 +13,11 @@ _CREDENTIALS = re.compile(r"(?<![\w/])hf_[A-Za-z]{34}(?![\w/])|(?<=://)[^/\s:@]+
 
 def printable(text: str) -> str:
     """Return the text as one line, with control characters escaped and credentials masked."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    # ascii() gives the escape sequence, between quotes that the slice removes.
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     for name in _SECRET_VARIABLES:
         secret = os.environ.get(name, "")
-        if len(secret) >= 8:
+        if len(secret) >= 8:  # a shorter value could match ordinary text
             shown = shown.replace(secret, "***")
     return _CREDENTIALS.sub("***", shown)
 

@@ -30,10 +30,11 @@ def split_into_batches(
     total = max(sum(sizes), 1)
     batch_count = 1
     if total > batch_bytes:
-        pair_count = -(-total // (2 * batch_bytes))
+        pair_count = -(-total // (2 * batch_bytes))  # rounded up
         batch_count = min(2 * pair_count, _MAX_BATCHES)
     batches: dict[int, list[T]] = {}
     for item, size, end in zip(items, sizes, itertools.accumulate(sizes), strict=True):
+        # Cut the total size into equal ranges. An item goes to the range that holds its middle.
         midpoint = end - size // 2
         index = min(midpoint * batch_count // total, batch_count - 1)
         batches.setdefault(index, []).append(item)
@@ -57,9 +58,9 @@ def balance_groups(items: list[T], size_of: Callable[[T], int], group_count: int
 def spread_apart(items: list[T], workers: int) -> list[T]:
     """Reorder the items so that those that run together come from distant parts of the list.
 
-    Neighbouring slabs often share a file, and the kernel lets one thread at a time write to it.
+    Neighbouring write jobs often share a file, which the kernel lets one thread write at a time.
     """
-    stride = -(-len(items) // workers)
+    stride = -(-len(items) // workers)  # rounded up
     return [item for start in range(stride) for item in items[start::stride]]
 
 

@@ -23,7 +23,7 @@ def parse_size(text: str | int, key: str) -> int:
 def show_size(size: float) -> str:
     """Format a number of bytes in decimal units, such as ``1.5 GB``."""
     for prefix in _PREFIXES:
-        if size < 999.95 or prefix == _PREFIXES[-1]:
+        if size < 999.95 or prefix == _PREFIXES[-1]:  # 999.95 would be shown as 1000.0
             break
         size /= 1000
     return f"{size:.1f} {prefix}B" if prefix else f"{size:.0f} B"

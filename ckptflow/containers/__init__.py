@@ -21,9 +21,10 @@ _FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
 
 
 def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
-    """Return a file's bytes, with holes for its tensors.
+    """Yield a file's pieces in order: header bytes, and a ``Hole`` where tensor data goes.
 
-    Without the items' CRCs, all lengths are right, but some header bytes are not.
+    ``crcs`` has the CRC-32 of each tensor in ``file.items``. Without it, every piece still has
+    the right length, but the headers' CRC fields are zero.
     """
     return _FRAMES[file.container](file, crcs or [0] * len(file.items))
 
@@ -34,11 +35,11 @@ def container_of(path: Place) -> str:
     if head[4:9] == SAFETENSORS_MARK:
         return "safetensors"
     reject_other_formats(path, head)
-    if head.startswith((b"PK", b"\x80")):
+    if head.startswith((b"PK", b"\x80")):  # a zip, or the pickle of torch's pre-zip format
         return "torch"
     if path.suffix == ".safetensors":
         return "safetensors"
-    if head.startswith(b"\x0a") and path.suffix == ".ckpt":
+    if head.startswith(b"\x0a") and path.suffix == ".ckpt":  # the tag of protobuf field 1
         return "mindspore"
     raise CkptflowError(
         f"{path} is not a safetensors, torch or MindSpore file: it begins with {head[:12]!r}. "
@@ -47,6 +48,9 @@ def container_of(path: Place) -> str:
 
 
 def read_tree(path: Place) -> Any:
-    """Return a file's contents, with ``Stored`` recipes for tensors. Only headers are read."""
+    """Return a weight file's nested contents, as ``torch.load`` would, reading only headers.
+
+    Each tensor is a ``Stored``, which says where in the file its bytes are.
+    """
     readers = {"safetensors": safetensors, "torch": torch_file, "mindspore": mindspore}
     return readers[container_of(path)].read(path)

@@ -15,14 +15,17 @@ _MAX_FRAME_BYTES = 1 << 16
 
 
 def make_template(chunk: Stored, file: BinaryIO, start: int, length: int) -> Stored | None:
-    """Return a template for chunks like this parsed one, or None if they cannot be predicted.
+    """Return a template that locates similar chunks of a remote DCP file without parsing them.
 
-    The template is the chunk moved to offset 0, with the CRCs of the header bytes that every such
-    chunk must have too.
+    ``chunk`` is the tensor parsed from the torch zip at ``start``, of ``length`` bytes. Zips of
+    equal dtype and shape differ only in their data, its CRC and torch's serialization id. The
+    template is ``chunk`` as if its zip began at offset 0, with the CRCs of all other bytes of the
+    zip, which are checked when the data is fetched. Return None if no prediction is safe.
     """
     member = chunk.checksummed
     if not (chunk.remote and member) or not 0 < length - member.length <= _MAX_FRAME_BYTES:
         return None
+    # The tensor must fill its zip member, and not be a view of a part of it.
     if (chunk.offset, chunk.span, chunk.nbytes) != (member.offset, chunk.size, member.length):
         return None
     file.seek(start)
@@ -34,7 +37,9 @@ def make_template(chunk: Stored, file: BinaryIO, start: int, length: int) -> Sto
     varying = [crc]
     if _SERIALIZATION_ID in archive:
         varying += [archive.read(_SERIALIZATION_ID), _crc_bytes(archive.crc_of(_SERIALIZATION_ID))]
-    if after.count(crc) not in (1, 2) or before.count(crc) > 1:  # it may be there by chance
+    # A zip has the CRC in its directory, and may have it in the local header and data descriptor.
+    # Any further match is other bytes that equal it by chance.
+    if after.count(crc) not in (1, 2) or before.count(crc) > 1:
         return None
     extents = _constant_extents(before, -len(before), varying) + _constant_extents(
         after, member.length, varying
@@ -53,11 +58,14 @@ def _crc_bytes(crc: int) -> bytes:
     return crc.to_bytes(4, "little")
 
 
-def _constant_extents(frame: bytes, offset: int, varying: list[bytes]) -> tuple[Extent, ...]:
-    """Return the position and CRC of each piece of a frame between the ``varying`` strings."""
+def _constant_extents(headers: bytes, offset: int, varying: list[bytes]) -> tuple[Extent, ...]:
+    """Split zip headers at the ``varying`` byte strings, and return each piece's range and CRC.
+
+    ``offset`` is the position that the first byte of ``headers`` has in the returned ranges.
+    """
     extents = []
     any_varying = b"|".join(re.escape(value) for value in varying if value)
-    pieces = re.split(b"(" + any_varying + b")", frame)  # the matches are the odd-numbered pieces
+    pieces = re.split(b"(" + any_varying + b")", headers)  # the matches are the odd-numbered pieces
     for number, piece in enumerate(pieces):
         if piece and number % 2 == 0:
             extents.append(Extent(offset, len(piece), zlib.crc32(piece)))

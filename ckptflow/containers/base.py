@@ -78,6 +78,7 @@ Frame = Iterator[bytes | Hole]
 
 
 def length_of(piece: bytes | Hole) -> int:
+    """Return the bytes that a piece of a file takes: header bytes, or a tensor's placeholder."""
     return piece.length if isinstance(piece, Hole) else len(piece)
 
 
@@ -105,8 +106,10 @@ def reject_other_formats(path: Place, head: bytes) -> None:
     """Refuse a weight file whose first bytes show it to be something else."""
     if path.suffix == ".gguf" and head.startswith(b"GGUF"):
         return
+    # A safetensors file begins with its header's length, which can equal a signature by chance.
+    is_safetensors = head[4:9] == SAFETENSORS_MARK
     for signatures, description in _OTHER_SIGNATURES.items():
-        if head.startswith(signatures) and head[4:9] != SAFETENSORS_MARK:
+        if head.startswith(signatures) and not is_safetensors:
             raise CkptflowError(f"{path} is {description}.")
 
 
@@ -122,6 +125,7 @@ def whole_numbers(numbers: object) -> Shape:
 def checked_shape(numbers: object) -> Shape:
     """Validate a shape that was read from a file, and return it as a tuple."""
     shape = whole_numbers(numbers)
-    if math.prod(n or 1 for n in shape) > limits.ELEMENTS:
+    # Count an empty axis as 1, so that it cannot hide huge lengths on the other axes.
+    if math.prod(length or 1 for length in shape) > limits.ELEMENTS:
         raise MalformedError(f"shape {shape} is above the limit of {limits.ELEMENTS:,} elements")
     return shape

@@ -9,18 +9,29 @@ Chunks = list[tuple[Shape, Stored]]  # each with its offsets in the whole tensor
 
 
 def tile(key: str, chunks: Chunks, shape: Shape, axis: int = 0) -> Tensor:
-    """Join a grid of chunks, axis by axis, and require that it covers the shape exactly."""
+    """Concatenate a grid of chunks into one tensor. Raise unless they cover ``shape`` exactly.
+
+    Each chunk comes with its offsets in the whole tensor, and ``key`` names the tensor in errors.
+    This recurses over the axes: the given chunks have the same offsets before ``axis``.
+    """
     if chunks and 0 in shape and not any(chunk.size for _, chunk in chunks):
-        return Zeros(chunks[0][1].dtype, shape)
+        _, empty_chunk = chunks[0]
+        return Zeros(empty_chunk.dtype, shape)
     if axis == len(shape):
         if len(chunks) != 1:
             raise MalformedError(f"the chunks of {key} do not fit together")
-        return chunks[0][1]
+        _, only_chunk = chunks[0]
+        return only_chunk
+
+    def start_on_axis(located_chunk: tuple[Shape, Stored]) -> int:
+        offsets, _ = located_chunk
+        return offsets[axis]
+
     parts: list[Tensor] = []
     end = 0
-    non_empty = [(corner, chunk) for corner, chunk in chunks if chunk.size]
-    ordered = sorted(non_empty, key=lambda chunk: chunk[0][axis])
-    for start, group in itertools.groupby(ordered, key=lambda chunk: chunk[0][axis]):
+    non_empty = [(offsets, chunk) for offsets, chunk in chunks if chunk.size]
+    ordered = sorted(non_empty, key=start_on_axis)
+    for start, group in itertools.groupby(ordered, key=start_on_axis):
         part = tile(key, list(group), shape, axis + 1)
         first = parts[0] if parts else part
         if start != end or (part.dtype, part.shape[:axis]) != (first.dtype, first.shape[:axis]):

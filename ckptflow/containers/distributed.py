@@ -55,6 +55,7 @@ class Index:
     """The entries of a distributed checkpoint. Only chunks that are asked for are opened."""
 
     def __init__(self, folder: Place, index_name: str = INDEX) -> None:
+        """Parse the pickled ``.metadata``: each tensor's shape, and where each chunk is stored."""
         self._folder, self._path = folder, folder / index_name
         self.shapes: dict[str, Shape] = {}
         self.paths: dict[str, KeyPath] = {}  # where each key was in the saved nested dicts
@@ -64,7 +65,8 @@ class Index:
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
-            metadata = _attributes(unpickle(self._path.read_bytes(), built=self._compact_record)[0])
+            pickled_metadata, _ = unpickle(self._path.read_bytes(), built=self._compact_record)
+            metadata = _attributes(pickled_metadata)
             for key, entry in _require_dict(metadata.get("state_dict_metadata")).items():
                 if isinstance(entry, StandIn) and entry.name.endswith("TensorStorageMetadata"):
                     attributes = _attributes(entry)
@@ -81,41 +83,54 @@ class Index:
             self._check_addresses()
 
     def _check_addresses(self) -> None:
-        """Raise if two chunks have the same address.
+        """Raise if two chunks have the same file and offset, unless all of that file's chunks do.
 
         One wrong bit in a file's name can point at the same offset in another rank's file.
         """
-        offsets: dict[str, list[int]] = {}
+        offsets_by_file: dict[str, list[int]] = {}
         for key in self.shapes:
             for address in self._addresses.get(key, {}).values():
-                offsets.setdefault(address.file, []).append(address.offset)
-        # Only in a file of safetensors do all chunks have one offset.
+                offsets_by_file.setdefault(address.file, []).append(address.offset)
+        # In a safetensors file all chunks share one offset. ``open_chunks`` checks that each of
+        # these files is one, or has a single chunk.
         self._chunks_at_one_offset = {
-            name: len(in_file) for name, in_file in offsets.items() if len(set(in_file)) == 1
+            name: len(offsets)
+            for name, offsets in offsets_by_file.items()
+            if len(set(offsets)) == 1
         }
-        if any(1 < len(set(in_file)) < len(in_file) for in_file in offsets.values()):
-            raise MalformedError(_SHARED_ADDRESS)
+        for offsets in offsets_by_file.values():
+            distinct_count = len(set(offsets))
+            if 1 < distinct_count < len(offsets):
+                raise MalformedError(_SHARED_ADDRESS)
 
     def _compact_record(self, record: StandIn) -> None:
-        """Keep only what is needed of a record, since hundreds of ranks make a million."""
+        """Replace the state of an unpickled DCP metadata object with just the fields that we use.
+
+        This saves memory: the index of hundreds of ranks has a million such objects.
+        """
         if record.name.endswith(".MetadataIndex"):
             state = _attributes(record)
-            corner = whole_numbers(_unwrap_size(state["offset"])) if state.get("offset") else ()
-            record.state = _ChunkName(interned(_require_text(state.get("fqn"))), interned(corner))
+            offsets = whole_numbers(_unwrap_size(state["offset"])) if state.get("offset") else ()
+            record.state = _ChunkName(interned(_require_text(state.get("fqn"))), interned(offsets))
         elif record.name.endswith("._StorageInfo"):
             state = _attributes(record)
             if state.get("transform_descriptors"):
                 raise CkptflowError(
                     f"{self._folder} has compressed chunks, which are not supported."
                 )
-            extent = map(interned, whole_numbers([state.get("offset"), state.get("length")]))
-            record.state = Address(interned(_require_text(state.get("relative_path"))), *extent)
+            offset_and_length = map(
+                interned, whole_numbers([state.get("offset"), state.get("length")])
+            )
+            record.state = Address(
+                interned(_require_text(state.get("relative_path"))), *offset_and_length
+            )
         elif record.name.endswith(".TensorStorageMetadata"):
             state = _attributes(record)
             signatures = _chunk_signatures(state) if self._is_remote else {}
             record.state = {"size": state.get("size"), "signatures": signatures}
 
     def _add_address(self, name: object, storage_info: object) -> None:
+        """Record one entry of DCP's ``storage_data``: a MetadataIndex and its _StorageInfo."""
         match name, storage_info:
             case StandIn(state=_ChunkName(key, corner)), StandIn(state=Address() as address):
                 self._addresses.setdefault(key, {})[corner] = address
@@ -123,6 +138,7 @@ class Index:
                 raise MalformedError("a chunk has no name or no place")
 
     def __contains__(self, key: str) -> bool:
+        """Return whether ``value`` can read this key: its entry has no chunk offsets."""
         return () in self._addresses.get(key, {})
 
     def path_of(self, key: str) -> KeyPath:
@@ -131,7 +147,7 @@ class Index:
 
     def value(self, key: str) -> Any:
         """Read an entry that is not a tensor."""
-        address = self._addresses[key][()]
+        address = self._addresses[key][()]  # only a tensor's chunks have offsets
         return self._read_entries(address.file, [(address, None)])[0]
 
     def list_files(self) -> list[str]:
@@ -153,38 +169,45 @@ class Index:
             }
 
     def open_chunks(self, wanted: Callable[[str], bool]) -> dict[str, Chunks]:
-        """Return the chunks of each wanted tensor, which need not cover it."""
+        """Return the chunks of each tensor whose key ``wanted`` accepts, with their offsets.
+
+        Only headers are read. The chunks need not cover the whole tensor.
+        """
         chunks: dict[str, Chunks] = {key: [] for key in filter(wanted, self.shapes)}
         by_file: dict[str, list[tuple[str, Shape, Address]]] = {}
         for key in chunks:
-            for corner, address in self._addresses.get(key, {}).items():
-                by_file.setdefault(address.file, []).append((key, corner, address))
+            for offsets, address in self._addresses.get(key, {}).items():
+                by_file.setdefault(address.file, []).append((key, offsets, address))
 
         def open_file(name: str) -> list[Any]:
+            """Return the wanted chunks of one file, which holds safetensors or torch zips."""
             entries = by_file[name]
-            if count := self._chunks_at_one_offset.get(name):
+            if chunk_count := self._chunks_at_one_offset.get(name):
                 path = self._chunk_file_path(name)
                 _, _, first_address = entries[0]
                 if safetensors_chunks.starts_at(path, first_address.offset):
-                    expected = [(key, corner) for key, corner, _ in entries]
+                    expected = [(key, offsets) for key, offsets, _ in entries]
                     return safetensors_chunks.read_indexed_chunks(
                         path, first_address.offset, expected
                     )
-                if count > 1:
+                if chunk_count > 1:
                     raise MalformedError(_SHARED_ADDRESS)
             addresses = [
-                (address, self._signatures[key].get(corner)) for key, corner, address in entries
+                (address, self._signatures[key].get(offsets)) for key, offsets, address in entries
             ]
             return self._read_entries(name, addresses)
 
         map_files = partial(map_on_threads, workers=REQUESTS_AT_ONCE) if self._is_remote else map
         with damage_reported(self._path, "checkpoint index"):
             for listed, opened in zip(by_file.values(), map_files(open_file, by_file), strict=True):
-                for (key, corner, _), chunk in zip(listed, opened, strict=True):
-                    rank = len(self.shapes[key])
-                    if not isinstance(chunk, Stored) or {len(chunk.shape), len(corner)} != {rank}:
-                        raise MalformedError(f"a chunk of {key} is no tensor of {rank} dimensions")
-                    chunks[key].append((corner, chunk))
+                for (key, offsets, _), chunk in zip(listed, opened, strict=True):
+                    ndim = len(self.shapes[key])
+                    if (
+                        not isinstance(chunk, Stored)
+                        or not len(chunk.shape) == len(offsets) == ndim
+                    ):
+                        raise MalformedError(f"a chunk of {key} is no tensor of {ndim} dimensions")
+                    chunks[key].append((offsets, chunk))
         return chunks
 
     def _chunk_file_path(self, name: str) -> Place:
@@ -195,9 +218,10 @@ class Index:
         return path
 
     def _read_entries(self, name: str, addresses: list[tuple[Address, object]]) -> list[Any]:
-        """Return the value at each address in one file.
+        """Return the value at each address in the chunk file ``name``.
 
-        Of chunks with the same signature (dtype and shape) and length, only the first is parsed.
+        Each address comes with its chunk's signature (dtype and shape), or None. Of chunks with
+        the same signature and length only the first is parsed, which saves remote requests.
         """
         path = self._chunk_file_path(name)
         with damage_reported(path, "chunk file"), path.open() as file:
@@ -219,20 +243,26 @@ class Index:
 
 
 def _chunk_signatures(entry: dict[Any, Any]) -> dict[Shape, object]:
-    """Return each chunk's dtype and shape by its offsets, if the entry is as torch writes it."""
+    """Map each chunk's offsets to its (dtype, shape), given a TensorStorageMetadata's fields.
+
+    Return an empty dict if the fields are not as torch writes them.
+    """
     signatures: dict[Shape, object] = {}
     match entry:
         case {"properties": StandIn(state=(StandIn(name=dtype), *_)), "chunks": list(chunks)}:
             for chunk in chunks:
                 attributes = _attributes(chunk)
-                corner = whole_numbers(_unwrap_size(attributes.get("offsets")))
+                offsets = whole_numbers(_unwrap_size(attributes.get("offsets")))
                 sizes = whole_numbers(_unwrap_size(attributes.get("sizes")))
-                signatures[interned(corner)] = interned((dtype, sizes))
+                signatures[interned(offsets)] = interned((dtype, sizes))
     return signatures
 
 
 def _parse_key_path(key: object, path: object) -> KeyPath:
-    """Return the saved path of a key, or () unless the key is that path joined with dots."""
+    """Validate an entry of DCP's ``planner_data``: the nested dict keys behind a flat key.
+
+    Return those keys, or () unless they give ``key`` when joined with dots.
+    """
     if not isinstance(path, tuple) or len(path) > limits.NESTING:
         return ()
     names = tuple(str(name) for name in path if isinstance(name, str | int))
@@ -261,10 +291,12 @@ def _require_text(value: object) -> str:
 
 
 def _chunk_frame(item: Item, index: int, crc: int) -> Frame:
+    """Yield the pieces of a torch zip of one chunk, which is item ``index`` of its file."""
     return torch_file.archive(torch_file.pickled_tensor(item, 0), [(Hole(index, item.nbytes), crc)])
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    """Yield the pieces of a .distcp file: a torch zip for each chunk, its data a ``Hole``."""
     for index, item in enumerate(file.items):
         yield from _chunk_frame(item, index, crcs[index])
 
@@ -272,30 +304,34 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
 def index_bytes(
     files: Iterable[tuple[FileSpec, Sequence[Chunk]]], values: dict[str, Address]
 ) -> bytes:
-    """Return the pickled index of these files' chunks, and of ``values`` that are not tensors."""
+    """Return the pickled ``.metadata`` file of a distributed checkpoint.
+
+    ``files`` pairs each chunk file with where each of its items lies in the whole tensor.
+    ``values`` says where the entries that are not tensors are stored.
+    """
     entries: dict[str, StandIn] = {}
     storage: dict[StandIn, StandIn] = {}
-    lengths: dict[tuple[str, Shape], int] = {}
+    zip_lengths: dict[tuple[str, Shape], int] = {}
     for file, chunks in files:
-        offset = 0
+        file_offset = 0
         for item, chunk in zip(file.items, chunks, strict=True):
             if chunk.key not in entries:
                 entries[chunk.key] = _tensor_entry(item.dtype, chunk.whole_shape)
-            if (item.dtype, item.shape) not in lengths:
-                lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
+            if (item.dtype, item.shape) not in zip_lengths:
+                zip_lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
             listed_chunks = entries[chunk.key].state["chunks"]
-            corner = _torch_size(chunk.corner)
-            address = Address(file.name, offset, lengths[item.dtype, item.shape])
+            chunk_offsets = _torch_size(chunk.corner)
+            address = Address(file.name, file_offset, zip_lengths[item.dtype, item.shape])
             name = _metadata_object(
-                "MetadataIndex", fqn=chunk.key, index=len(listed_chunks), offset=corner
+                "MetadataIndex", fqn=chunk.key, index=len(listed_chunks), offset=chunk_offsets
             )
             storage[name] = _storage_info(address)
             listed_chunks.append(
                 _metadata_object(
-                    "ChunkStorageMetadata", offsets=corner, sizes=_torch_size(item.shape)
+                    "ChunkStorageMetadata", offsets=chunk_offsets, sizes=_torch_size(item.shape)
                 )
             )
-            offset += address.length
+            file_offset += address.length
     for key, address in values.items():
         entries[key] = _metadata_object("BytesStorageMetadata")
         storage[_metadata_object("MetadataIndex", fqn=key, index=None)] = _storage_info(address)
@@ -324,8 +360,10 @@ def _storage_info(address: Address) -> StandIn:
 
 
 def _tensor_entry(dtype: str, shape: Shape) -> StandIn:
+    """Return DCP's TensorStorageMetadata for a contiguous tensor, with no chunks yet."""
     strided = StandIn("torch.serialization._get_layout", ("torch.strided",))
     contiguous = StandIn(_METADATA + "_MEM_FORMAT_ENCODING", (0,))
+    # dtype, layout, requires_grad, memory_format, pin_memory
     state = (StandIn(f"torch.{dtype}"), strided, False, contiguous, False)
     properties = pickling.instance(_METADATA + "TensorProperties", state)
     return _metadata_object(

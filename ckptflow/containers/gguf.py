@@ -54,18 +54,22 @@ class _Parser:
             limits.enforce(f"The header size of {self._path}", self.position, limits.HEADER_BYTES)
         return self._file.read(length)
 
-    def read_numbers(self, letter: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{letter}", self.read_bytes(count * struct.calcsize(letter)))
+    def read_numbers(self, struct_code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(
+            f"<{count}{struct_code}", self.read_bytes(count * struct.calcsize(struct_code))
+        )
 
     def read_text(self) -> str:
         length = int.from_bytes(self.read_bytes(8), "little")
         return self.read_bytes(length).decode()
 
     def read_value(self) -> Any:
+        """Read a metadata value after its type code: a scalar, a string or an array of either."""
         (kind,) = self.read_numbers("I")
         if kind != _ARRAY:
             return self._read_values(kind, 1)[0]
-        element_kind, count = self.read_numbers("I")[0], self.read_numbers("Q")[0]
+        (element_kind,) = self.read_numbers("I")
+        (count,) = self.read_numbers("Q")
         return self._read_values(element_kind, count)
 
     def _read_values(self, kind: int, count: int) -> list[Any]:
@@ -79,6 +83,7 @@ class _Parser:
 
 
 def read(path: Place) -> Header:
+    """Return a GGUF file's metadata keys, and each tensor's place in the file."""
     with damage_reported(path, "GGUF file"), path.open() as file:
         parser = _Parser(file, path)
         if parser.read_bytes(4) != MAGIC:
@@ -103,8 +108,10 @@ def read(path: Place) -> Header:
 def _read_tensor_record(parser: _Parser, path: Place) -> tuple[Item, int]:
     """Read one tensor's description, and its offset from the start of the data."""
     name = parser.read_text()
-    (rank,) = parser.read_numbers("I")
-    shape = checked_shape(parser.read_numbers("Q", min(rank, limits.DIMENSIONS + 1))[::-1])
+    (ndim,) = parser.read_numbers("I")
+    # One axis above the limit is enough for checked_shape to refuse a damaged count.
+    innermost_first = parser.read_numbers("Q", min(ndim, limits.DIMENSIONS + 1))
+    shape = checked_shape(innermost_first[::-1])
     (code,) = parser.read_numbers("I")
     (offset,) = parser.read_numbers("Q")
     dtype = _DTYPE_NAMES.get(code)
@@ -119,20 +126,26 @@ def _read_tensor_record(parser: _Parser, path: Place) -> tuple[Item, int]:
 def _locate_tensors(
     records: list[tuple[Item, int]], header_size: int, alignment: int, path: Place
 ) -> dict[str, Stored]:
-    """Return a recipe for each record, and require that the tensors fill the file in order."""
-    tensors, size, remote = {}, path.size(), remote_of(path)
-    start = position = header_size + -header_size % alignment
+    """Return each tensor's place in the file. Raise unless the tensors fill it, in order.
+
+    ``records`` pairs each tensor with its offset from the start of the data, which follows the
+    header. The header and each tensor are padded to a multiple of ``alignment``.
+    """
+    tensors, file_size, remote = {}, path.size(), remote_of(path)
+    data_start = position = header_size + -header_size % alignment
     for item, offset in records:
-        if start + offset != position:
+        if data_start + offset != position:
             raise MalformedError("its tensors overlap or leave gaps")
-        if position + item.nbytes > size:
-            raise MalformedError(f"{item.key[0]} reaches past its {size:,} bytes")
+        if position + item.nbytes > file_size:
+            raise MalformedError(f"{item.key[0]} reaches past its {file_size:,} bytes")
         strides = dense_strides(item.shape)
         tensor = Stored(item.dtype, item.shape, str(path), position, strides, remote=remote)
         tensors[item.key[0]] = tensor
         position += item.nbytes + -item.nbytes % alignment
-    if size > position:
-        raise MalformedError(f"its header describes {position:,} bytes, and the file has {size:,}")
+    if file_size > position:
+        raise MalformedError(
+            f"its header describes {position:,} bytes, and the file has {file_size:,}"
+        )
     return tensors
 
 
@@ -163,15 +176,24 @@ def encoded(keys: Mapping[str, Value]) -> bytes:
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    """Yield the pieces of a GGUF file: header and padding bytes, and a ``Hole`` for each weight.
+
+    ``file.vectors`` are float32 tensors of settings, whose bytes are at hand. They follow the
+    weights. GGUF has no checksums, so ``crcs`` is unused.
+    """
     vectors = [Item((key,), "float32", (len(data) // 4,)) for key, data in file.vectors.items()]
     items, offset = [*file.items, *vectors], 0
     header = bytearray(MAGIC + struct.pack("<IQ", _VERSION, len(items)) + file.extras)
     for item in items:
-        rank, code = len(item.shape), DTYPE_CODES[item.dtype]
+        ndim, dtype_code = len(item.shape), DTYPE_CODES[item.dtype]
         header += _encode_text(item.key[0])
-        header += struct.pack(f"<I{rank}QIQ", rank, *item.shape[::-1], code, offset)
+        # GGUF lists the innermost axis first.
+        header += struct.pack(f"<I{ndim}QIQ", ndim, *item.shape[::-1], dtype_code, offset)
         offset += item.nbytes + -item.nbytes % _ALIGNMENT
     yield bytes(header) + bytes(-len(header) % _ALIGNMENT)
     for index, item in enumerate(items):
-        yield Hole(index, item.nbytes) if index < len(file.items) else file.vectors[item.key[0]]
+        if index < len(file.items):
+            yield Hole(index, item.nbytes)
+        else:
+            yield file.vectors[item.key[0]]
         yield bytes(-item.nbytes % _ALIGNMENT)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -30,26 +30,38 @@ _TRAILER, _TRAILER_BYTES = b"crc_num", 17
 _DTYPE_NAMES = {dtype.mindspore: name for name, dtype in DTYPES.items() if dtype.mindspore}
 
 
+class _Pieces(NamedTuple):
+    """The consecutive entries of one tensor."""
+
+    dtype: str
+    shape: Shape
+    payloads: list[tuple[int, int]]  # the offset and length of each entry's data
+
+
 def read(path: Place) -> dict[str, Stored]:
-    pieces: dict[str, tuple[str, Shape, list[tuple[int, int]]]] = {}
-    previous = None
+    """Return each tensor's place in the file, by name. Entries of strings are left out.
+
+    MindSpore splits a large tensor into consecutive entries of one name, which are joined here.
+    """
+    pieces: dict[str, _Pieces] = {}
+    previous_name = None
     with damage_reported(path, "MindSpore checkpoint"), path.open() as file:
-        end = _read_trailer(file)[0]
+        end, _crc = _read_trailer(file)
         for number, (key, length) in enumerate(_read_fields(file, 0, end)):
             limits.enforce(f"The number of tensors in {path}", number, limits.TENSORS)
             if key != _ENTRY:
                 raise MalformedError("it has an unknown field; an encrypted file looks like this")
             name, dtype, shape, payload = _read_entry(file, length, path)
-            if name != previous:  # a name that comes back later replaces the earlier tensor
-                pieces[name] = (dtype, shape, [])
-            elif pieces[name][:2] != (dtype, shape):
+            if name != previous_name:  # a name that comes back later replaces the earlier tensor
+                pieces[name] = _Pieces(dtype, shape, [])
+            elif (pieces[name].dtype, pieces[name].shape) != (dtype, shape):
                 raise MalformedError(f"the pieces of {name} disagree")
-            pieces[name][2].append(payload)
-            previous = name
+            pieces[name].payloads.append(payload)
+            previous_name = name
         return {
             name: _join_pieces(path, name, *found)
             for name, found in pieces.items()
-            if found[0] != "str"
+            if found.dtype != "str"
         }
 
 
@@ -69,25 +81,32 @@ def _read_entry(
         elif key == _TENSOR:
             for tensor_key, value in _read_fields(file, file.tell(), size):
                 if tensor_key == _DIMENSION:
+                    # Checked at each step, so that a damaged file cannot grow the list for ever.
                     dimensions = [*checked_shape(dimensions), value]
                 elif tensor_key == _DTYPE:
                     dtype = file.read(min(value, 64)).decode()
                 elif tensor_key == _CONTENT:
                     payload = (file.tell(), value)
-    return name, dtype, checked_shape([] if dimensions == [0] else dimensions), payload
+    if dimensions == [0]:  # how MindSpore records a scalar
+        dimensions = []
+    return name, dtype, checked_shape(dimensions), payload
 
 
 def _join_pieces(
     path: Place, name: str, dtype: str, shape: Shape, payloads: list[tuple[int, int]]
 ) -> Stored:
-    """Return one recipe for a tensor's payloads, with the headers between them as gaps."""
+    """Return one tensor for data that the file stores in several pieces.
+
+    ``payloads`` has each piece's offset and length. The entry headers between the pieces become
+    the tensor's ``gaps``, which reading skips.
+    """
     if dtype not in _DTYPE_NAMES:
         raise CkptflowError(
             f"{path}: {name} has the dtype {dtype!r}, which is not supported. "
             "If the weights are quantised, convert the unquantised model."
         )
     gaps = []
-    start = payloads[0][0]
+    start, _ = payloads[0]
     position = end = start  # ``position`` leaves out the gaps, and ``end`` includes them
     for offset, length in payloads:
         if offset != end:
@@ -103,7 +122,11 @@ def _join_pieces(
 
 
 def _read_fields(file: BinaryIO, start: int, length: int) -> Iterator[tuple[int, int]]:
-    """Yield each protobuf field's key and varint. After a length, the file is at the payload."""
+    """Yield the key and the varint of each protobuf field in a byte range.
+
+    The varint is the field's value or, if the field is length-delimited, its payload's length.
+    In that case the file is positioned at the payload, for the caller to read or ignore.
+    """
     end = start + length
     while start < end:
         file.seek(start)
@@ -139,7 +162,10 @@ def _read_trailer(file: BinaryIO) -> tuple[int, int | None]:
 
 
 def check_crc(path: Place, tick: Tick) -> None:
-    """Check the optional trailer. MindSpore itself does so only on request."""
+    """Raise if the file ends with a CRC that does not match its content.
+
+    The CRC is optional, and MindSpore itself checks it only on request.
+    """
     with path.open() as file:
         end, expected = _read_trailer(file)
         if expected is None:
@@ -148,7 +174,7 @@ def check_crc(path: Place, tick: Tick) -> None:
         crc = 0
         for start in range(0, end, BLOCK_BYTES):
             crc = zlib_ng.crc32(file.read(min(BLOCK_BYTES, end - start)), crc)
-            tick(0)
+            tick(0)  # reports no progress, but raises if the run was stopped
     if crc != expected:
         raise CkptflowError(f"{path} does not match its own CRC. Download or copy it again.")
 
@@ -163,22 +189,26 @@ def _encode_field(key: int, number: int) -> bytes:
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    """Yield the pieces of a MindSpore file: protobuf headers, and ``Hole``s for tensor data.
+
+    A tensor above ``PIECE_BYTES`` takes several entries. No CRC is written, so ``crcs`` is unused.
+    """
     for index, item in enumerate(file.items):
         name, dtype = item.key[0].encode(), str(DTYPES[item.dtype].mindspore).encode()
         dimensions = b"".join(_encode_field(_DIMENSION, length) for length in item.shape)
         for start in range(0, item.nbytes, PIECE_BYTES):
             length = min(PIECE_BYTES, item.nbytes - start)
-            tensor = (
+            tensor_header = (
                 dimensions
                 + _encode_field(_DTYPE, len(dtype))
                 + dtype
                 + _encode_field(_CONTENT, length)
             )
-            entry = (
+            entry_header = (
                 _encode_field(_NAME, len(name))
                 + name
-                + _encode_field(_TENSOR, len(tensor) + length)
-                + tensor
+                + _encode_field(_TENSOR, len(tensor_header) + length)
+                + tensor_header
             )
-            yield _encode_field(_ENTRY, len(entry) + length) + entry
+            yield _encode_field(_ENTRY, len(entry_header) + length) + entry_header
             yield Hole(index, length)

@@ -18,7 +18,7 @@ class Raw(NamedTuple):
 
 
 def dumps(value: Any) -> bytes:
-    return b"\x80\x02" + encode(value) + b"."
+    return b"\x80\x02" + encode(value) + b"."  # PROTO 2, the value, STOP
 
 
 def pairs(mapping: Mapping[Any, Any]) -> bytes:
@@ -28,12 +28,14 @@ def pairs(mapping: Mapping[Any, Any]) -> bytes:
 
 def dict_of(encoded_pairs: bytes) -> Raw:
     """Return the instructions that build a dict from the result of ``pairs``."""
-    return Raw(b"}(" + encoded_pairs + b"u" if encoded_pairs else b"}")
+    if not encoded_pairs:
+        return Raw(b"}")  # EMPTY_DICT
+    return Raw(b"}(" + encoded_pairs + b"u")  # EMPTY_DICT, MARK, the pairs, SETITEMS
 
 
 def persistent(reference: Any) -> Raw:
     """Return the instructions for a persistent id, which is how torch refers to a storage."""
-    return Raw(encode(reference) + b"Q")
+    return Raw(encode(reference) + b"Q")  # BINPERSID
 
 
 def instance(name: str, state: Any) -> StandIn:
@@ -46,32 +48,32 @@ def encode(value: Any) -> bytes:
     match value:
         case str():
             raw = value.encode()
-            return b"X" + struct.pack("<I", len(raw)) + raw
+            return b"X" + struct.pack("<I", len(raw)) + raw  # BINUNICODE
         case bool():
-            return b"\x88" if value else b"\x89"
+            return b"\x88" if value else b"\x89"  # NEWTRUE, NEWFALSE
         case int() if -(1 << 31) <= value < 1 << 31:
-            return b"J" + struct.pack("<i", value)
+            return b"J" + struct.pack("<i", value)  # BININT
         case int():
             raw = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-            return b"\x8a" + bytes([len(raw)]) + raw
+            return b"\x8a" + bytes([len(raw)]) + raw  # LONG1
         case Raw():
             return value.code
-        case tuple():
+        case tuple():  # MARK, the items, TUPLE; or EMPTY_TUPLE
             return b"(" + b"".join(map(encode, value)) + b"t" if value else b")"
         case None:
-            return b"N"
+            return b"N"  # NONE
         case float():
-            return b"G" + struct.pack(">d", value)
-        case list():
+            return b"G" + struct.pack(">d", value)  # BINFLOAT
+        case list():  # EMPTY_LIST, then MARK, the items, APPENDS
             return b"](" + b"".join(map(encode, value)) + b"e" if value else b"]"
         case dict():
             return dict_of(pairs(value)).code
         case StandIn():
             module, _, name = value.name.rpartition(".")
-            code = f"c{module}\n{name}\n".encode()
-            if value.args is None:
+            code = f"c{module}\n{name}\n".encode()  # GLOBAL
+            if value.args is None:  # the class or function itself
                 return code
             if value.state is None:
-                return code + encode(value.args) + b"R"
-            return code + encode(value.args) + b"\x81" + encode(value.state) + b"b"
+                return code + encode(value.args) + b"R"  # REDUCE: a call
+            return code + encode(value.args) + b"\x81" + encode(value.state) + b"b"  # NEWOBJ, BUILD
     raise TypeError(f"cannot pickle {type(value).__name__}")

@@ -31,25 +31,30 @@ class _Entry(msgspec.Struct):
 
 
 def read(path: Place) -> dict[str, Stored]:
-    return read_with_metadata(path)[0]
+    tensors, _metadata = read_with_metadata(path)
+    return tensors
 
 
 def read_with_metadata(path: Place, start: int = 0) -> tuple[dict[str, Stored], Any]:
-    """Read the safetensors that fill the file from the offset ``start`` to its end."""
+    """Return each tensor's place in the file, and the header's ``__metadata__``.
+
+    The safetensors data must fill the file from the offset ``start`` to its end.
+    """
     size = path.size()
     with damage_reported(path, "safetensors file"), path.open() as file:
         file.seek(start)
         length = int.from_bytes(file.read(8), "little")
-        end = start + 8 + length
-        if end > size:
+        data_start = start + 8 + length
+        if data_start > size:
             raise MalformedError(f"its header claims {length:,} bytes, and the file has {size:,}")
         limits.enforce(f"The header size of {path}", length, limits.HEADER_BYTES)
         header, metadata = _parse_header(file.read(length))
         limits.enforce(f"The number of tensors in {path}", len(header), limits.TENSORS)
         remote = remote_of(path)
         tensors = {
-            key: _parse_entry(path, remote, end, key, entry) for key, entry in header.items()
+            key: _parse_entry(path, remote, data_start, key, entry) for key, entry in header.items()
         }
+        end = data_start
         for tensor in sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes)):
             if tensor.offset != end:
                 raise MalformedError("its tensors overlap or leave gaps")
@@ -96,6 +101,10 @@ def _parse_entry(
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    """Yield the pieces of a safetensors file: the header, then a ``Hole`` for each tensor.
+
+    The format has no checksums, so ``crcs`` is unused.
+    """
     # Widest elements first, so that every tensor is aligned although there can be no gaps.
     order = sorted(range(len(file.items)), key=lambda i: -ITEM_SIZE[file.items[i].dtype])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -108,7 +117,7 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
         }
         start += item.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
+    text += b" " * (-(8 + len(text)) % 64)  # so that the data begins at a multiple of 64
     yield len(text).to_bytes(8, "little") + text
     for index in order:
         yield Hole(index, file.items[index].nbytes)

@@ -24,6 +24,7 @@ def starts_at(path: Place, start: int) -> bool:
     with damage_reported(path, "chunk file"), path.open() as file:
         file.seek(min(start, path.size()))
         head = file.read(9)
+    # In safetensors, a JSON object follows an 8-byte length.
     return head[8:] == b"{" and not head.startswith(b"PK\3\4")
 
 
@@ -44,12 +45,15 @@ def read_chunks(path: Place, start: int = 0) -> dict[str, tuple[Shape, Stored]]:
 def read_indexed_chunks(path: Place, start: int, wanted: list[tuple[str, Shape]]) -> list[Stored]:
     """Return the chunks that an index puts in this file, given each one's key and offsets."""
     chunks = read_chunks(path, start)
-    for key, corner in wanted:
-        if key not in chunks or chunks[key][0] != corner:
+    tensors = []
+    for key, offsets in wanted:
+        saved_offsets, tensor = chunks.get(key, (None, None))
+        if tensor is None or saved_offsets != offsets:
             raise CkptflowError(
-                f"{path} lacks the chunk of {key} at {list(corner)}, which the index puts there. "
+                f"{path} lacks the chunk of {key} at {list(offsets)}, which the index puts there. "
                 "Either it is another rank's file, or the rank had several chunks of that tensor, "
                 "of which safetensors keeps one. Copy the rank's own file, or save the checkpoint "
                 "with the default serialization_format."
             )
-    return [chunks[key][1] for key, _ in wanted]
+        tensors.append(tensor)
+    return tensors

@@ -12,7 +12,8 @@ _BPE = 2
 
 def is_sentencepiece(path: Place) -> bool:
     """Return whether this is a SentencePiece model. Llama 3's tokenizer.model is tiktoken's."""
-    return reject_placeholder(path).startswith(b"\x0a")
+    first_bytes = reject_placeholder(path)
+    return first_bytes.startswith(b"\x0a")  # the tag of protobuf field 1
 
 
 def read(path: Place) -> Any:

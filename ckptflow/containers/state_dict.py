@@ -22,7 +22,9 @@ _TENSOR_CONSTRUCTORS = ("torch._utils.", "torch._tensor.", "torch.distributed.")
 def children(node: Any) -> dict[Any, Any] | None:
     """Return a dict's entries or an object's attributes, as of a TorchScript module; else None."""
     if isinstance(node, StandIn):
-        node = node.state[0] if isinstance(node.state, tuple) and node.state else node.state
+        node = node.state
+        if isinstance(node, tuple) and node:  # an object with __slots__ pickles (__dict__, slots)
+            node = node[0]
     return node if isinstance(node, dict) else None
 
 
@@ -70,7 +72,10 @@ def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
 
 
 def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
-    """Return the model's tensors in a file, descending into keys such as ``state_dict``."""
+    """Return the model's tensors in a file, descending into keys such as ``state_dict``.
+
+    Messages for the user about skipped entries are appended to ``notes``.
+    """
     tree = read_tree(path)
     for _ in range(limits.NESTING):
         entries = tree if isinstance(tree, dict) else {}
@@ -104,6 +109,7 @@ def skipped_names_note(entries: Iterable[str]) -> list[str]:
 
 
 def _holds_tensors(tree: Any) -> bool:
+    """Return whether nested dicts, lists or objects contain a tensor of two or more elements."""
     pending, seen = [tree], set()
     while pending:
         node = pending.pop()
@@ -111,7 +117,10 @@ def _holds_tensors(tree: Any) -> bool:
             return True
         if id(node) not in seen:
             seen.add(id(node))
-            pending += node if isinstance(node, list | tuple) else (children(node) or {}).values()
+            if isinstance(node, list | tuple):
+                pending += node
+            else:
+                pending += (children(node) or {}).values()
     return False
 
 

@@ -30,6 +30,7 @@ CONFIG = {
 
 
 def read_ranks(path: Place) -> dict[bytes, int]:
+    """Map each token's bytes to its id, which tiktoken calls its rank (its merge priority)."""
     lines = [line.split() for line in read_text(path).splitlines() if line]
     try:
         return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
@@ -38,11 +39,12 @@ def read_ranks(path: Place) -> dict[bytes, int]:
 
 
 def token_ids(ranks: int) -> dict[str, Any]:
-    """Return Llama 3's BOS and EOS ids, given the number of tokens in the file.
+    """Return Llama 3's BOS and EOS ids. ``ranks`` is the number of tokens in the file.
 
-    Instruct models stop at the end of a message or a turn; base models never emit those.
+    Instruct models stop at the end of a message or a chat turn; base models never emit those.
     """
-    return {"bos_token_id": ranks, "eos_token_id": [ranks + 1, ranks + 8, ranks + 9]}
+    end_of_text, end_of_message, end_of_turn = ranks + 1, ranks + 8, ranks + 9
+    return {"bos_token_id": ranks, "eos_token_id": [end_of_text, end_of_message, end_of_turn]}
 
 
 def as_json(path: Place) -> bytes:
@@ -56,11 +58,14 @@ def as_json(path: Place) -> bytes:
     def encode_token(token: bytes) -> str:
         return token.decode("latin-1").translate(alphabet)
 
+    # tiktoken stores no merges. Each split of a token into two other tokens is one.
     merges = []
     for token in sorted(ranks, key=ranks.__getitem__):
         halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
         candidates = sorted(
-            (ranks[a], ranks[b], a, b) for a, b in halves if a in ranks and b in ranks
+            (ranks[left], ranks[right], left, right)
+            for left, right in halves
+            if left in ranks and right in ranks
         )
         merges += [
             f"{encode_token(left)} {encode_token(right)}" for _, _, left, right in candidates

@@ -57,6 +57,7 @@ class _Reference(NamedTuple):
 
 
 def read(path: Place) -> Any:
+    """Return what ``torch.load`` would, with each tensor as a ``Stored``: its place on disk."""
     with damage_reported(path, "torch file"), path.open() as file:
         if file.read(2) == b"PK":
             return read_zip(file, path, 0, path.size())
@@ -74,14 +75,15 @@ def saved_as(path: Place) -> str:
 
 
 def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
-    """Return the value in the torch zip at this byte range, with recipes for its tensors."""
+    """Return the value in the torch zip at this byte range, with its tensors left unread."""
     archive = Archive(file, path, start, length)
     if "data.pkl" not in archive:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
     load_storage = partial(_load_storage, lambda key: archive.locate(f"data/{key}"))
-    return unpickle(archive.read("data.pkl"), 0, load_storage, partial(_rebuild, path))[0]
+    value, _ = unpickle(archive.read("data.pkl"), 0, load_storage, partial(_rebuild, path))
+    return value
 
 
 def _read_legacy(file: BinaryIO, path: Place) -> Any:
@@ -96,7 +98,8 @@ def _read_legacy(file: BinaryIO, path: Place) -> Any:
 def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
     """Parse the pre-zip format: five pickles, then each storage preceded by its length.
 
-    The main pickle is read twice, because the storages' offsets depend on all their sizes.
+    The pickles must lie within the first ``length`` bytes. The main pickle is read twice, because
+    the storages' offsets depend on all their sizes.
     """
     references: dict[str, _Reference] = {}
 
@@ -128,17 +131,22 @@ def _parse_legacy(file: BinaryIO, path: Place, length: int) -> Any:
         raise MalformedError("its list of storages is not that of its tensors")
     extents = _legacy_extents(file, position, size, [references[key] for key in keys])
     load_storage = partial(_load_storage, lambda key: (extents[key], remote_of(path)))
-    return unpickle(data, main_start, load_storage, partial(_rebuild, path))[0]
+    value, _ = unpickle(data, main_start, load_storage, partial(_rebuild, path))
+    return value
 
 
 def _legacy_extents(
-    file: BinaryIO, position: int, size: int, storages: list[_Reference]
+    file: BinaryIO, position: int, file_size: int, storages: list[_Reference]
 ) -> dict[str, Extent]:
+    """Return the byte range of each storage in a pre-zip torch file, by its key.
+
+    The storages follow one another from ``position``, each after an 8-byte count of its elements.
+    """
     extents = {}
     for kind, key, elements in storages:
         nbytes = elements * ITEM_SIZE[_STORAGE_DTYPES[kind]]
-        if position + 8 + nbytes > size:
-            raise MalformedError(f"storage {key} reaches past its {size:,} bytes")
+        if position + 8 + nbytes > file_size:
+            raise MalformedError(f"storage {key} reaches past its {file_size:,} bytes")
         file.seek(position)
         if int.from_bytes(file.read(8), "little") != elements:
             raise MalformedError(f"storage {key} is not where its header says")
@@ -148,6 +156,7 @@ def _legacy_extents(
 
 
 def _parse_reference(persistent_id: Any) -> _Reference:
+    """Parse torch's persistent id: ``("storage", class, key, device, element count, ...)``."""
     match persistent_id:
         case ("storage", StandIn(name=kind), str(key), _, elements, *view):
             if any(view):  # before torch 0.4, a storage could be a slice of another
@@ -159,6 +168,10 @@ def _parse_reference(persistent_id: Any) -> _Reference:
 def _load_storage(
     locate: Callable[[str], tuple[Extent, Remote | None]], persistent_id: Any
 ) -> _Storage | StandIn:
+    """Resolve a pickle's reference to a torch storage into its dtype and place in the file.
+
+    ``locate`` finds a storage by its key. An unsupported storage class gives an inert stand-in.
+    """
     kind, key, _ = _parse_reference(persistent_id)
     if kind not in _STORAGE_DTYPES:
         return StandIn(kind)
@@ -166,7 +179,10 @@ def _load_storage(
 
 
 def _rebuild(path: Place, record: StandIn) -> Any:
-    """Return a recipe if the pickled call rebuilds a tensor, and otherwise the inert record."""
+    """Return the ``Stored`` tensor that a pickled call of torch's ``_rebuild_*`` would create.
+
+    ``record`` is the call's function name and arguments. Any other call is returned unchanged.
+    """
     match record.args:
         case (tensor, *_) if record.name in _REBUILD_PARAMETER:
             return tensor
@@ -180,12 +196,14 @@ def _rebuild(path: Place, record: StandIn) -> Any:
         case (_Storage() as storage, storage_offset, shape, strides, *rest) if (
             record.name in _REBUILD_TENSOR
         ):
-            dtype, flags = storage.dtype, rest[2:]
+            dtype = storage.dtype
+            flags = rest[2:]  # what follows requires_grad and backward_hooks
             if record.name.endswith("v3"):  # the dtype comes before the flags
                 if not flags or not isinstance(flags[0], StandIn):
                     raise MalformedError("a tensor has no dtype")
                 dtype = flags.pop(0).name.removeprefix("torch.")
-            if dtype in DTYPES and not any(flags):  # a pending negation or conjugation
+            # A flag marks a lazy negation or conjugation, so the stored bytes are not the values.
+            if dtype in DTYPES and not any(flags):
                 return _view_storage(path, storage, dtype, storage_offset, shape, strides)
     return record
 
@@ -193,20 +211,20 @@ def _rebuild(path: Place, record: StandIn) -> Any:
 def _view_storage(
     path: Place, storage: _Storage, dtype: str, storage_offset: Any, shape: Any, strides: Any
 ) -> Stored:
-    """Return the recipe for a strided view of a storage, and require that it stays inside."""
+    """Return the tensor that is a strided view of a storage. Raise if it reaches outside."""
     extent, item_size = storage.extent, ITEM_SIZE[dtype]
-    (skipped,) = whole_numbers([storage_offset])
+    (first_element,) = whole_numbers([storage_offset])
     tensor = Stored(
         dtype,
         checked_shape(shape),
         str(path),
-        extent.offset + skipped * item_size,
+        extent.offset + first_element * item_size,
         whole_numbers(strides),
         checksummed=extent if extent.crc else None,
         remote=storage.remote,
     )
     if len(strides) != len(shape) or (
-        tensor.size and (skipped + tensor.span) * item_size > extent.length
+        tensor.size and (first_element + tensor.span) * item_size > extent.length
     ):
         raise MalformedError(f"a tensor of shape {tensor.shape} reaches outside its storage")
     if tensor.nbytes > extent.length:  # with a stride of 0, a few bytes can pose as terabytes
@@ -217,7 +235,7 @@ def _view_storage(
 
 
 def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
-    """Return the instructions that rebuild a contiguous tensor from the storage with this key."""
+    """Return the pickle opcodes that rebuild a contiguous tensor from the storage of this key."""
     storage_class = DTYPES[item.dtype].torch_storage
     if storage_class:
         kind, length = f"torch.{storage_class}", math.prod(item.shape)
@@ -225,6 +243,7 @@ def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
         kind, length = _UNTYPED, item.nbytes
     storage = pickling.persistent(("storage", StandIn(kind), str(storage_key), "cpu", length))
     hooks = StandIn("collections.OrderedDict", ())
+    # storage, storage_offset, size, stride, requires_grad, backward_hooks
     args = (storage, 0, item.shape, dense_strides(item.shape), False, hooks)
     if storage_class:
         call = StandIn("torch._utils._rebuild_tensor_v2", args)
@@ -234,7 +253,10 @@ def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
 
 
 def archive(value: Any, storages: Sequence[tuple[Hole, int]] = ()) -> Frame:
-    """Return the frame of the zip that stores a value, given a hole and a CRC for each storage."""
+    """Yield the pieces of the zip that ``torch.save(value)`` would write.
+
+    ``storages`` has, for each tensor storage, a placeholder for its bytes and their CRC-32.
+    """
 
     def members() -> Iterator[Member]:
         yield Member("archive/data.pkl", pickling.dumps(value))
@@ -252,6 +274,10 @@ def saved(value: Any) -> bytes:
 
 
 def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+    """Yield the pieces of a ``torch.save`` file: header bytes, and a ``Hole`` for each tensor.
+
+    ``crcs`` has the CRC-32 of each tensor in ``file.items``.
+    """
     tree: dict[str, Any] = {}
     tensors = [(item.key, pickled_tensor(item, i)) for i, item in enumerate(file.items)]
     nones = [(key, None) for key in file.nones]
@@ -262,4 +288,5 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
         branch[key[-1]] = leaf
     tree |= {alias: tree[original] for alias, original in file.aliases.items()}
     storages = [(Hole(i, item.nbytes), crcs[i]) for i, item in enumerate(file.items)]
+    # ``extras`` holds further top-level entries, which are already pickled.
     return archive(pickling.dict_of(pickling.pairs(tree) + file.extras), storages)

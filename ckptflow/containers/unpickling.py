@@ -71,8 +71,13 @@ def _interpret(
     rebuild: Callable[[StandIn], Any],
     built: Callable[[StandIn], None],
 ) -> tuple[Any, int]:
+    """Run the pickle's opcodes from ``start``, and return its value and the offset of its end.
+
+    Classes, functions and calls become inert ``StandIn`` records. See ``unpickle`` for the three
+    callbacks. The tests such as ``op in b"hq"`` compare one byte with pickle's opcode letters.
+    """
     stack: list[Any] = []
-    outer_stacks: list[list[Any]] = []
+    outer_stacks: list[list[Any]] = []  # one for each open MARK, which starts a new stack
     memo: dict[int, Any] = {}
     # A pickle memoises every value, and fetches few again. Keeping all would take gigabytes.
     fetched_slots, memo_size = _find_fetched_slots(data, start), 0
@@ -84,7 +89,7 @@ def _interpret(
             width = 1 if op in b"hq" else 4
             slot = int.from_bytes(data[position : position + width], "little")
             position += width
-            if op in b"qr":
+            if op in b"qr":  # the two PUTs
                 memo_size += 1
                 if slot in fetched_slots:
                     memo[slot] = stack[-1]
@@ -99,7 +104,7 @@ def _interpret(
         elif op in _NUMBERS:
             stack.append(_NUMBERS[op].unpack_from(data, position)[0])
             position += _NUMBERS[op].size
-        elif op in _SIZED:
+        elif op in _SIZED:  # text, bytes or a long integer, after its length
             width, decode = _SIZED[op]
             end = position + width + int.from_bytes(data[position : position + width], "little")
             if end > len(data):
@@ -149,9 +154,12 @@ def _interpret(
 
 
 def _find_fetched_slots(data: bytes, start: int) -> set[int]:
-    """Return every memo slot that the pickle might fetch. Data that looks like a fetch counts."""
+    """Return a superset of the memo slots that the pickle fetches, without parsing it.
+
+    Any bytes that look like a LONG_BINGET opcode count, even inside a string.
+    """
     slots = {int.from_bytes(match[1], "little") for match in _LONG_BINGET.finditer(data, start)}
-    return slots.union(range(256))
+    return slots.union(range(256))  # all that the one-byte BINGET can fetch
 
 
 def _build_dict(args: tuple[Any, ...]) -> dict[Any, Any]:
@@ -163,7 +171,7 @@ def _build_dict(args: tuple[Any, ...]) -> dict[Any, Any]:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise MalformedError("its pickle has a malformed dict")
         _set_items(result, list(pair))
-    return dict(reversed(result.items()))
+    return dict(reversed(result.items()))  # the pairs were popped last first
 
 
 def _apply_marked(op: int, marked: list[Any], stack: list[Any]) -> None:
@@ -181,8 +189,11 @@ def _apply_marked(op: int, marked: list[Any], stack: list[Any]) -> None:
 
 
 def _apply_stack_opcode(op: int, stack: list[Any]) -> None:
+    """Apply a pickle opcode that has no argument bytes and only changes the stack."""
     if op in b"\x85\x86\x87":  # TUPLE1, TUPLE2, TUPLE3
-        stack.append(tuple(reversed([stack.pop() for _ in range(op - 0x84)])))
+        length = op - 0x84
+        last_first = [stack.pop() for _ in range(length)]
+        stack.append(tuple(reversed(last_first)))
     elif op in b"}":  # EMPTY_DICT
         stack.append({})
     elif op in b"]\x8f":  # EMPTY_LIST, EMPTY_SET; a set becomes a list, to avoid hashing
@@ -213,7 +224,8 @@ def _set_items(target: Any, keys_and_values: list[Any]) -> None:
     if not isinstance(target, dict) or len(keys_and_values) % 2:
         raise MalformedError("its pickle has a malformed dict")
     for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
-        # Hashing nested tuples can take exponential time or the whole stack.
+        # Hashing nested tuples can take exponential time or the whole stack, so such a key is
+        # wrapped in a StandIn, which hashes by identity.
         is_simple_key = isinstance(key, _SCALARS) or (
             isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
         )

@@ -28,7 +28,8 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self._length)[whence], 0)
+        origins = (0, self._position, self._length)  # of SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = max(offset + origins[whence], 0)
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
@@ -48,15 +49,23 @@ def _encoded_name(info: zipfile.ZipInfo) -> bytes:
 
 
 def _predict_header(info: zipfile.ZipInfo, offset: int) -> tuple[Extent, ...]:
-    """Return the CRCs of the local header that a member has if its content is at this offset.
+    """Return the byte ranges and CRCs that a zip member's unread local header should have.
 
-    They cover the signature, and the two lengths with the name. Offsets count from the content.
+    ``offset`` is where the member's content is assumed to begin, and the ranges count from there,
+    so their offsets are negative. One covers the signature. The other covers the name and, before
+    it, the lengths of the name and of the extra field.
     """
-    name, length = _encoded_name(info), offset - info.header_offset
-    ending = struct.pack("<2H", len(name), length - _LOCAL_HEADER.size - len(name)) + name
+    name = _encoded_name(info)
+    header_length = offset - info.header_offset
+    extra_length = header_length - _LOCAL_HEADER.size - len(name)
+    lengths_and_name = struct.pack("<2H", len(name), extra_length) + name
     return (
-        Extent(-length, 4, zlib.crc32(b"PK\3\4")),
-        Extent(-length + _LOCAL_HEADER.size - 4, len(ending), zlib.crc32(ending)),
+        Extent(-header_length, 4, zlib.crc32(b"PK\3\4")),
+        Extent(
+            -header_length + _LOCAL_HEADER.size - 4,
+            len(lengths_and_name),
+            zlib.crc32(lengths_and_name),
+        ),
     )
 
 
@@ -64,6 +73,7 @@ class Archive:
     """A torch zip. Members are named without the zip's single top folder."""
 
     def __init__(self, file: BinaryIO, path: Place, start: int, length: int) -> None:
+        """Read the directory of the zip that takes ``length`` bytes from ``start`` in the file."""
         self._path, self._start, self._length = path, start, length
         self._window = _Window(file, start, length)
         try:
@@ -76,7 +86,9 @@ class Archive:
             raise MalformedError("its first member is not at its start")
         self._members = {info.filename.partition("/")[2]: info for info in listed}
         self._remote = remote_of(path)
-        self._member_ends: dict[int, int] = {}  # by their starts, if headers are predicted
+        # Each member's start -> its end. If the zip is a whole remote file, this lets ``locate``
+        # predict local headers instead of making a request for each.
+        self._member_ends: dict[int, int] = {}
         if self._remote and length == path.size():
             starts = sorted(info.header_offset for info in listed)
             self._member_ends = dict(
@@ -87,7 +99,11 @@ class Archive:
         return name in self._members
 
     def locate(self, name: str) -> tuple[Extent, Remote | None]:
-        """Return a member's byte range in the file and, if remote, the headers to confirm later."""
+        """Return a member's byte range in the file, and what reading it remotely needs.
+
+        For a remote file the range is predicted if possible, to save a request. The ``Remote``
+        then describes the expected local header, which is checked when the data is fetched.
+        """
         if name not in self._members:
             raise MalformedError(f"it has no member {name}")
         info = self._members[name]
@@ -108,6 +124,7 @@ class Archive:
         if end is None or not info.CRC or info.compress_size != info.file_size:
             return None
         name_end = info.header_offset + _LOCAL_HEADER.size + len(_encoded_name(info))
+        # A data descriptor after the content takes 16 bytes, or 24 in zip64.
         descriptor_sizes = (16, 24) if info.flag_bits & _HAS_DESCRIPTOR else (0,)
         for descriptor_size in descriptor_sizes:
             offset = end - descriptor_size - info.file_size
@@ -119,6 +136,7 @@ class Archive:
         return self._members[name].CRC
 
     def read(self, name: str) -> bytes:
+        """Return a small member's content, inflated if need be and checked against its CRC."""
         info = self._members[name]
         limits.enforce(f"The size of {name} in {self._path}", info.file_size, limits.HEADER_BYTES)
         deflated = info.compress_type == zipfile.ZIP_DEFLATED and 0 < info.file_size <= self._length

@@ -51,9 +51,10 @@ class Destination(Protocol):
         """Lock the output against other writers. The methods below need this lock."""
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """Return a staging folder for these files, reusing an unfinished one of that name.
+        """Return a staging folder for the output, reusing an unfinished one of that ``name``.
 
-        The ``blank`` files are created, so that their bytes can be written in any order.
+        ``sizes`` gives each file's size by its relative path. The files named in ``blank`` are
+        created now, so that their bytes can be written in any order.
         """
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:

@@ -18,16 +18,21 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def stamps(paths: Iterable[Place]) -> dict[str, Stamp]:
+    """Return the size and times (or remote version) of each file, to detect later changes."""
     return {str(path): path.stamp() for path in paths}
 
 
 def require_unchanged(before: dict[str, Stamp]) -> None:
-    """Raise if any of these files is gone, or no longer has the stamp that it had before."""
+    """Raise if any file is gone, or differs in size, times or version from ``before``."""
     for storage in set(map(storage_of, before)):
-        storage.forget()
+        storage.forget()  # drop cached listings
     for folder in sorted({Place(path).parent for path in before}):
         folder.cache_listing()
-    changed = [p for p, old in before.items() if not Place(p).is_file() or Place(p).stamp() != old]
+    changed = [
+        path
+        for path, old_stamp in before.items()
+        if not Place(path).is_file() or Place(path).stamp() != old_stamp
+    ]
     if changed:
         raise CkptflowError(
             f"The source changed while it was being read: {join_first_few(changed)}. "
@@ -44,7 +49,7 @@ def reject_placeholder(path: Place) -> bytes:
             head = file.read(256)
     except PermissionError:
         raise CkptflowError(f"{path} may not be read. Check its owner and mode.") from None
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()  # without a UTF-8 byte order mark
     if not head:
         raise CkptflowError(f"{path} is empty. Download or copy it again.")
     if len(head) == 256 and not any(head):
@@ -105,7 +110,7 @@ def read_yaml(path: Place, loader: Any = None) -> Any:
         text = read_text(path)
         value = yaml.load(text, loader or yaml.SafeLoader)
         check_nesting(value, str(path))
-        if _SURROGATE.search(text):
+        if _SURROGATE.search(text):  # encoding raises on a lone surrogate, which YAML accepts
             json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise CkptflowError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
@@ -182,4 +187,5 @@ class OpenFiles:
 
     def close(self) -> None:
         while self._files:
-            self._files.popitem()[1].close()
+            _, file = self._files.popitem()
+            file.close()

@@ -69,6 +69,11 @@ class HubFiles(RemoteStorage):
         return "file" if name in self.listing(folder) else "missing"
 
     def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
+        """Request a byte range of a Hub file once, and yield the reply's body in chunks.
+
+        The signed URL that the Hub redirects to is reused until it expires. The path names a
+        commit, so ``version`` is unused.
+        """
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -89,6 +94,7 @@ class HubFiles(RemoteStorage):
             reply.raise_for_status()
             if urlsplit(str(reply.url)).netloc != urlsplit(hub_url).netloc:
                 self._signed_urls[path] = str(reply.url)
+            # A reply with the whole file need not have a Content-Range.
             if (start, stop) != (0, self.stamp(path).size):
                 require_range(path, reply.headers.get("Content-Range"), start)
             yield from reply.iter_bytes()
@@ -106,7 +112,11 @@ class HubFiles(RemoteStorage):
 def hub_errors(
     address: str, transient_error: type[TransientError] = TransientError
 ) -> Iterator[None]:
-    """Translate the Hub client's errors. Their text is left out: it can quote signed URLs."""
+    """Turn the Hub client's errors about ``address`` into messages for the user.
+
+    Those worth a retry are raised as ``transient_error``. The original text is left out, since it
+    can quote signed URLs.
+    """
     from huggingface_hub import constants, errors
 
     try:
@@ -114,18 +124,19 @@ def hub_errors(
     except CkptflowError:
         raise
     except Exception as error:
-        chain = [error, error.__cause__ or error]
+        underlying = error.__cause__ or error
+        chain = [error, underlying]
         replies = (getattr(cause, "response", None) for cause in chain)
         status = next((reply.status_code for reply in replies if reply is not None), None)
         is_network_error = any(
             type(cause).__module__.startswith(("http", "requests")) for cause in chain
         )
-        if isinstance(error, RuntimeError | ConnectionError) and not status:  # Xet gives only text
+        # Xet, the Hub's download backend, reports the status and the cause only as text.
+        if isinstance(error, RuntimeError | ConnectionError) and not status:
             status_match = _XET_STATUS.search(str(error))
             status = int(status_match[1]) if status_match else None
-            is_network_error |= isinstance(error, ConnectionError) or bool(
-                _XET_ERROR_TEXT.search(str(error))
-            )
+            if isinstance(error, ConnectionError) or _XET_ERROR_TEXT.search(str(error)):
+                is_network_error = True
             if "No space left" in str(error):
                 raise CkptflowError(
                     f"The cache is too full for {address}. Free some space, or set HF_HUB_CACHE."
@@ -133,7 +144,7 @@ def hub_errors(
         is_transient = (status in (408, 429) or status >= 500) if status else is_network_error
         if is_transient:
             raise transient_error(
-                f"The Hub did not answer for {address} ({status or type(chain[1]).__name__}). "
+                f"The Hub did not answer for {address} ({status or type(underlying).__name__}). "
                 "Try again later, or set HF_HUB_OFFLINE=1 to use what is cached."
             ) from None
         if status or isinstance(error, errors.HFValidationError | errors.LocalEntryNotFoundError):

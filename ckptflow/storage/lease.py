@@ -47,7 +47,8 @@ class Lease:
         self._renewal_lock, self._released = threading.Lock(), threading.Event()
 
     def __enter__(self) -> Self:
-        self._version = self._store.compare_and_swap(None)
+        """Take the lease, waiting for an abandoned one to expire, and keep renewing it."""
+        self._version = self._store.compare_and_swap(None)  # succeeds if nobody has the lease
         if not self._version:
             self._version = self._store.compare_and_swap(self._wait_for_expiry())
         if not self._version:
@@ -72,7 +73,7 @@ class Lease:
             return None
         deadline = time.monotonic() + SECONDS_TO_EXPIRE - first.age
         while time.monotonic() < deadline:
-            time.sleep(SECONDS_TO_EXPIRE / _RENEWALS / 3)
+            time.sleep(SECONDS_TO_EXPIRE / _RENEWALS / 3)  # three polls for each renewal
             current = self._store.read()
             if current is None:
                 return None

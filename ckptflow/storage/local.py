@@ -86,6 +86,10 @@ class LocalDisk:
         return LocalDestination(Path(path))
 
     def unfinished_under(self, folder: str) -> list[str]:
+        """Return the outputs at or under the folder that have unfinished work.
+
+        An output ``NAME`` has some if the hidden work folder ``.NAME.ckptflow`` is beside it.
+        """
         found = [folder] if _work_folder(Path(folder)).is_dir() else []
         for parent, folders, _ in os.walk(folder):
             hidden = [name for name in folders if name.startswith(".")]
@@ -105,7 +109,8 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():  # as on CIFS
+        # Some file systems, such as CIFS, cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
             raise
     finally:
         os.close(descriptor)
@@ -130,7 +135,7 @@ class LocalDestination:
 
     def require_usable(self) -> None:
         for path in (self.path, *self.path.parents):
-            if path.is_symlink():  # it was resolved, so this link leads to itself
+            if path.is_symlink():  # self.path is already resolved, so a link left in it is a loop
                 raise CkptflowError(f"{path} is a loop of links. Choose another output.path.")
         nearest = self._nearest_existing_path()
         if not nearest.is_dir():
@@ -148,11 +153,14 @@ class LocalDestination:
         return shutil.disk_usage(self._nearest_existing_path()).free
 
     def is_half_published(self) -> bool:
+        """Return whether the old output was moved aside, and the new one is not yet in place."""
         return self._replaced.exists() and not self.path.exists()
 
     def unfinished_bytes(self) -> int | None:
+        """Return the disk space of earlier runs' staged files, or None if a run has the lock."""
         if locks.is_locked(self._work):
             return None
+        # Staged files are sparse, so count their 512-byte blocks and not their sizes.
         return sum(path.lstat().st_blocks * 512 for path in self._work.glob("staging-*/**/*"))
 
     def discard(self) -> None:
@@ -162,19 +170,23 @@ class LocalDestination:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Lock the output, and restore the old one if a run was killed while replacing it.
+
+        After an error that a new run would only repeat, the staged files are deleted.
+        """
         with ExitStack() as stack:
             with self._report_unsupported("open a file to read and write it"):
                 self._require_lock = stack.enter_context(locks.hold_lock(self._work, self.path))
             if self.is_half_published():
                 self._replaced.rename(self.path)
             shutil.rmtree(self._replaced, ignore_errors=True)
-            if not self.path.exists():  # else there may be nothing to write
+            if not self.path.exists():  # an existing output may be up to date, and need no writes
                 self._probe_file_system()
             try:
                 yield
             except CkptflowError as error:
                 if is_final(error) and self._staging:
-                    self._require_lock()
+                    self._require_lock()  # raises if another run has taken over
                     shutil.rmtree(self._staging, ignore_errors=True)
                 raise
 
@@ -211,9 +223,11 @@ class LocalDestination:
         self._probed = True
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """Return the staging folder, with its blank files created.
+        """Return a staging folder for the output, reusing an unfinished one of that ``name``.
 
-        A new folder gets a random name, so that receipts for an earlier one never apply to it.
+        ``sizes`` gives each file's size by its relative path. The files named in ``blank`` are
+        created at full size, to be written in any order. A new folder gets a random suffix, so
+        that the records of what was written to an earlier folder never apply to it.
         """
         self._probe_file_system()
         prefix = f"staging-{name}-"
@@ -241,6 +255,11 @@ class LocalDestination:
         return str(folder)
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
+        """Rename the staging folder to the output path, replacing any old output.
+
+        A folder's rename changes no file's stamp and needs no order, so the result is empty, and
+        ``old`` and ``markers`` are unused.
+        """
         for path in (Path(staging), *Path(staging).rglob("*")):
             _sync(path)
         self._require_lock()
@@ -249,7 +268,7 @@ class LocalDestination:
         try:
             Path(staging).rename(self.path)
         finally:
-            if self.is_half_published():
+            if self.is_half_published():  # the rename failed, so put the old output back
                 self._replaced.rename(self.path)
         _sync(self.path.parent)
         shutil.rmtree(self._replaced, ignore_errors=True)

@@ -48,6 +48,7 @@ def hold_lock(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Return whether a run has locked this work folder, by an unexpired lease or by flock."""
     with suppress(FileNotFoundError):
         renewal_times = [path.stat().st_mtime for path in folder.glob("lease-*")]
         if time.time() - max(renewal_times, default=0) < lease.SECONDS_TO_EXPIRE:
@@ -66,13 +67,15 @@ def _acquire_flock(lock: Path, output: Path) -> int | None:
         lock.parent.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:  # the last holder was just clearing up
+        except FileNotFoundError:  # the previous holder has just removed the folder
             continue
         try:
             has_flock = lock_if_possible(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
             raise busy_error(output) from None
+        # The previous holder deletes the file on leaving. If ours is no longer the file at this
+        # path, locking it excludes nobody, so try again.
         with suppress(FileNotFoundError):
             if has_flock and os.path.samestat(os.fstat(descriptor), lock.stat()):
                 return descriptor
@@ -96,6 +99,10 @@ class _LeaseFiles:
         return LeaseRecord(str(numbers[-1])) if numbers else None
 
     def compare_and_swap(self, old: str | None) -> str | None:
+        """Create the next lease file and return its number, if the highest so far is ``old``.
+
+        ``old=None`` expects no lease file. Return None if another run got there first.
+        """
         expected = LeaseRecord(old) if old else None
         if self.read() != expected:
             return None

@@ -20,7 +20,11 @@ _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<credentials>[^/:]*:.*@)?")
 
 
 def storage_of(path: str) -> Storage:
-    return STORAGES.get(path.partition("://")[0], _LOCAL) if "://" in path else _LOCAL
+    """Return the storage for a URL's scheme, or the local disk for any other path."""
+    if "://" not in path:
+        return _LOCAL
+    scheme, _, _ = path.partition("://")
+    return STORAGES.get(scheme, _LOCAL)
 
 
 def remote_storage(path: str) -> RemoteStorage:
@@ -51,8 +55,9 @@ class Place(PurePosixPath):
 
     @property
     def parent(self) -> Self:
-        """The parent folder. A bucket is its own parent, since above it are other people's."""
-        return self if len(self.parts) == 2 and not self.is_local else super().parent
+        """The parent folder. A bucket is its own parent: above it are other people's buckets."""
+        is_bucket = len(self.parts) == 2 and not self.is_local  # the scheme and one name
+        return self if is_bucket else super().parent
 
     @property
     def parents(self) -> tuple[Self, ...]:
@@ -64,7 +69,7 @@ class Place(PurePosixPath):
 
     def cache_listing(self) -> None:
         """List a remote folder now, so that asking about its files needs no request for each."""
-        self.kind()
+        self.kind()  # lists the folder as a side effect
 
     def exists(self) -> bool:
         """Return whether the path exists. A broken link counts, so that reading it reports it."""
@@ -89,12 +94,14 @@ class Place(PurePosixPath):
         return [self / name for name in sorted(self.storage.names(str(self)))]
 
     def glob(self, pattern: str) -> list[Self]:
-        first, nested, rest = pattern.partition("/")
-        names = fnmatch.filter(self.storage.names(str(self)), first) if self.is_dir() else []
+        first_pattern, slash, rest_pattern = pattern.partition("/")
+        names = (
+            fnmatch.filter(self.storage.names(str(self)), first_pattern) if self.is_dir() else []
+        )
         matches = [self / name for name in sorted(names)]
-        if not nested:
+        if not slash:
             return matches
-        return [path for folder in matches for path in folder.glob(rest)]
+        return [path for folder in matches for path in folder.glob(rest_pattern)]
 
     def listing(self) -> list[str]:
         """Return the sorted relative paths of all files under this folder, at any depth."""
@@ -121,7 +128,8 @@ class _SeekableFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = (0, self._position, self._size)  # of SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = offset + origins[whence]
         return self._position
 
     def readinto(self, memory: memoryview) -> int:  # type: ignore[override]
@@ -157,6 +165,7 @@ def user_place(text: str) -> Place:
 
 def require_utf8(path: Place) -> Place:
     """Return the path, or raise if it is not UTF-8: the manifest and the history store text."""
+    # Python decodes a file name's invalid bytes as surrogates.
     if re.search("[\ud800-\udfff]", str(path)):
         shown = os.fsencode(str(path)).decode(errors="backslashreplace")
         raise CkptflowError(f"The name of {shown} is not UTF-8. Rename it.")
@@ -166,14 +175,15 @@ def require_utf8(path: Place) -> Place:
 def existing_place(text: str, key: str) -> Place:
     """Parse and resolve the path that a config key gives, and raise if it does not exist."""
     path = user_place(text)
-    path.storage.forget()
+    path.storage.forget()  # drop cached listings
     if path.kind() == "forbidden":
         path.iterdir()  # raises the error that says why
     if not text or path.kind() in ("missing", "a link to nothing"):
         raise CkptflowError(f"{path.parent.resolve() / path.name} does not exist. Check {key}.")
     if not path.is_local:
         return path
-    # A link to a file is not followed: in a Hub cache, only the link has its name and neighbours.
+    # A link to a file is not followed. In a Hub cache it leads to a blob that is named by its
+    # hash, away from the config and the other shards.
     return require_utf8(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 

@@ -27,7 +27,7 @@ class BrokenReplyError(TransientError):
 
 
 def allocate_buffer(size: int) -> mmap.mmap:
-    """Return a buffer that takes memory only where it is written, and frees all of it.
+    """Return an anonymous mmap: it takes memory only where written, and returns it when freed.
 
     malloc would keep what each of many threads has freed: 200 MB more at the peak.
     """
@@ -35,14 +35,16 @@ def allocate_buffer(size: int) -> mmap.mmap:
 
 
 def group_by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict[str, Listing]:
-    """Return the listing of each folder, given paths relative to ``top``.
+    """Turn a flat list of files into ``{folder: {name: stamp}}``, with None for a subfolder.
 
-    A path that ends in a slash is a folder, and gets no listing of its own.
+    The paths in ``files`` are relative to the folder ``top``. A path that ends in a slash is a
+    folder: it is entered in its parent's listing, but gets no listing of its own.
     """
     listings: dict[str, Listing] = {top: {}}
     for path, stamp in files:
         *folders, name = path.split("/")
-        if {"", ".", ".."}.intersection(folders) or name in (".", ".."):  # no path can name it
+        # Keys such as "a//b" or "a/../b" are legal in a bucket, but no path can name them.
+        if {"", ".", ".."}.intersection(folders) or name in (".", ".."):
             continue
         parent = top
         for folder in folders:
@@ -106,7 +108,8 @@ class RemoteStorage(ABC):
                     raise BrokenReplyError(f"The replies for {path} are cut short. Run again.")
                 return memoryview(buffer)
             except BrokenReplyError:
-                if (pause := next(pauses, None)) is None:
+                pause = next(pauses, None)
+                if pause is None:
                     raise
                 time.sleep(pause)
 
@@ -120,8 +123,9 @@ class RemoteStorage(ABC):
         return list(self.listing(folder))
 
     def walk(self, folder: str) -> Iterator[str]:
+        """Yield the relative path of every file under the folder, at any depth."""
         for name, stamp in self.listing(folder).items():
-            if stamp:
+            if stamp:  # a subfolder has None
                 yield name
             else:
                 yield from (f"{name}/{inner}" for inner in self.walk(f"{folder}/{name}"))
@@ -154,18 +158,22 @@ class RemoteFile:
         self._pending: deque[Future[memoryview]] = deque()
 
     def read_into(self, memory: memoryview, offset: int) -> int:
+        """Copy bytes at ``offset`` into ``memory``, and return how many: at most one piece."""
         if offset >= self._stamp.size:
             return 0
-        end = self._start + len(self._data)
-        if self._data and end <= offset < end + _HEADER_BYTES:
-            self._advance(end, len(memory))
-        elif not self._start <= offset < end:
+        buffered_end = self._start + len(self._data)
+        if (
+            self._data and buffered_end <= offset < buffered_end + _HEADER_BYTES
+        ):  # a sequential read
+            self._advance(buffered_end, len(memory))
+        elif not self._start <= offset < buffered_end:
             self._jump(offset)
         data = self._data[offset - self._start :][: len(memory)]
         memory[: len(data)] = data
         return len(data)
 
     def _fetch_arguments(self, start: int, length: int) -> tuple[str, str, int, int]:
+        """Return the path, version, start and stop of a range, cut at the end of the file."""
         return self._path, self._stamp.version, start, min(start + length, self._stamp.size)
 
     def _jump(self, offset: int) -> None:
@@ -178,7 +186,11 @@ class RemoteFile:
         self._start = start
 
     def _advance(self, start: int, wanted: int) -> None:
-        """Move on to the next piece. Once pieces have their full size, request some ahead."""
+        """Buffer the next piece of a sequential read, which begins at ``start``.
+
+        A piece is four times as long as the last, or ``wanted`` bytes if that is more, up to
+        ``PIECE_BYTES``. Once pieces have that size, the following ones are requested ahead.
+        """
         length = min(max(4 * len(self._data), wanted), PIECE_BYTES)
         if not self._pending:
             self._request(start, length)

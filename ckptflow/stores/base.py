@@ -25,7 +25,11 @@ class Store:
         return folder
 
     def markers(self, files: list[Place]) -> list[Place]:
-        """Return the format's other files, and those that a note already mentions."""
+        """Return the files that belong to the checkpoint besides its weight ``files``.
+
+        These are the format's bookkeeping, and files that a note already mentions. They are left
+        out of the list of files that were not copied.
+        """
         return []
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
@@ -51,12 +55,13 @@ def require_rank_files(
 
 
 def require_own_rank(path: Place) -> None:
-    """Refuse a renamed copy of another rank's file.
+    """Raise if the file is a renamed copy of another rank's file.
 
-    torch.save records a file's original name inside it.
+    torch.save records a file's original name inside it. Only a change of the rank number counts.
     """
     saved_name, current_name = torch_file.saved_as(path), path.stem
-    if saved_name != current_name and _RANK.sub("", saved_name) == _RANK.sub("", current_name):
+    same_apart_from_rank = _RANK.sub("", saved_name) == _RANK.sub("", current_name)
+    if saved_name != current_name and same_apart_from_rank:
         raise CkptflowError(
             f"{path} was saved as {saved_name}{path.suffix}, so it is another rank's file. "
             f"{COPY_AGAIN}"

@@ -24,62 +24,76 @@ _TRAINING_STATE = {"lr_scheduler", "scheduler", "dataloader", "train_state", "rn
 
 class Dcp(Store):
     def find(self, folder: Place) -> list[Place]:
-        for place in (folder, folder / "pytorch_model_fsdp_0", folder / "model"):
-            chunk_files = place.glob("__*.distcp")
-            if chunk_files and not _is_torch_dist(place):
-                indexes = list_indexes(place)
-                if indexes[0].name != INDEX:
+        """Return a DCP checkpoint's ``.metadata`` files, then its chunk files; [] if none."""
+        for candidate in (folder, folder / "pytorch_model_fsdp_0", folder / "model"):
+            chunk_files = candidate.glob("__*.distcp")
+            if chunk_files and not _is_torch_dist(candidate):
+                indexes = list_indexes(candidate)
+                if indexes[0].name != INDEX:  # each rank wrote its own index
                     require_indexes(indexes)
                 elif not indexes[0].exists():
                     raise CkptflowError(
-                        f"{place} is incomplete: {INDEX} is missing. It is written last, and "
+                        f"{candidate} is incomplete: {INDEX} is missing. It is written last, and "
                         "`cp *` skips it. Wait for the save to end, or copy it again."
                     )
                 return [*indexes, *chunk_files]
         return []
 
     def root(self, folder: Place) -> Place:
+        """Return the config's folder: the parent if given a subfolder such as ``model``."""
         is_subfolder = _SUBFOLDER.fullmatch(folder.name) and list_indexes(folder)[0].exists()
         return folder.parent if is_subfolder and not (folder / "config.json").exists() else folder
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
+        """Return the model's tensors, joined from their chunks, without the training state.
+
+        Messages for the user about what was skipped are appended to ``notes``.
+        """
         folder = files[0].parent
         indexes = [file for file in files if file.name.endswith(INDEX)]
         index = Index(folder) if files[0].name == INDEX else RankIndexes(indexes)
         optimizer_keys = _find_optimizer_keys(index)
-        names = _find_model_names(
+        name_by_key = _find_model_names(
             {key: index.path_of(key) for key in index.shapes if key not in optimizer_keys}
         )
-        if not names:
+        if not name_by_key:
             raise CkptflowError(
                 f"{folder} holds no weights of a model. If it is the optimizer's folder, set "
                 "source.path to the one above it."
             )
-        tensors = index.tensors(names.__contains__)
+        tensors = index.tensors(lambda key: key in name_by_key)
         refuse_copied_files(tensors.values())
         file_count = count(len(files) - len(indexes), "file")
         notes.append(f"Joined a distributed checkpoint of {file_count}.")
         if optimizer_keys or any(folder.parent.glob("optim*/*.distcp")):
             notes.append(OPTIMIZER_NOTE)
-        other_keys = [key for key in index.shapes if key not in names and key not in optimizer_keys]
+        other_keys = [
+            key for key in index.shapes if key not in name_by_key and key not in optimizer_keys
+        ]
         if other_keys:
             notes.append(
                 f"Skipped tensors that are outside the model: {join_first_few(other_keys)}."
             )
         indexed = {*index.list_files(), *(file.name for file in indexes)}
-        stray = [file.name for file in files if file.name not in indexed and file.size()]
-        notes += skipped_names_note([*_list_other_entries(index, names, other_keys), *stray])
-        return {names[key]: tensor for key, tensor in tensors.items()}
+        unindexed_files = [file.name for file in files if file.name not in indexed and file.size()]
+        notes += skipped_names_note(
+            [*_list_other_entries(index, name_by_key, other_keys), *unindexed_files]
+        )
+        return {name_by_key[key]: tensor for key, tensor in tensors.items()}
 
 
 def _is_torch_dist(folder: Place) -> bool:
+    """Return whether the folder is Megatron's ``torch_dist`` format, which is read elsewhere."""
     return "sharded_backend" in (optional_json(folder / "metadata.json") or {})
 
 
 def _find_optimizer_keys(index: Index | RankIndexes) -> set[str]:
     """Return the keys of optimizer state, found by its name or by its ``param_groups``."""
+    # An optimizer's state dict has the keys "param_groups" and "state" side by side.
     optimizer_paths = {
-        p[: p.index("param_groups")] for p in index.paths.values() if "param_groups" in p
+        path[: path.index("param_groups")]
+        for path in index.paths.values()
+        if "param_groups" in path
     }
 
     def is_optimizer(path: KeyPath) -> bool:
@@ -92,7 +106,11 @@ def _find_optimizer_keys(index: Index | RankIndexes) -> set[str]:
 def _list_other_entries(
     index: Index | RankIndexes, model_keys: Collection[str], other_keys: list[str]
 ) -> list[str]:
-    """Return the outermost entries that hold the other tensors, such as ``app.ema``."""
+    """Return the names of the outermost dicts that hold ``other_keys`` but none of the model.
+
+    With the model at ``app.model``, the key ``app.ema.fc.weight`` gives ``app.ema``. Scalars and
+    training state are left out.
+    """
     model_paths = map(index.path_of, model_keys)
     model_ancestors = {path[:depth] for path in model_paths for depth in range(len(path))}
     entries = set()
@@ -100,15 +118,19 @@ def _list_other_entries(
         path = index.path_of(key)
         # A lone number is a step or a loss.
         if math.prod(index.shapes[key]) > 1 and _TRAINING_STATE.isdisjoint(path):
-            depth = next(
-                (d for d in range(len(path)) if path[:d] not in model_ancestors), len(path)
-            )
+            depth = 0
+            while depth < len(path) and path[:depth] in model_ancestors:
+                depth += 1
             entries.add(".".join(path[:depth]))
     return sorted(entries)
 
 
 def _find_model_names(paths: dict[str, KeyPath]) -> dict[str, str]:
-    """Map the key of each of the model's tensors to its name within the model."""
+    """Map the checkpoint key of each of the model's tensors to its name within the model.
+
+    ``paths`` gives each key's nested dict keys. Wrappers such as ``state_dict`` or ``model`` are
+    stripped one by one, and tensors outside them are dropped.
+    """
     paths = {key: path for key, path in paths.items() if _TRAINING_STATE.isdisjoint(path[:-1])}
     while prefix := _find_model_prefix(paths.values()):
         depth = len(prefix)
@@ -138,7 +160,7 @@ def _find_model_prefix(paths: Collection[KeyPath]) -> KeyPath:
 def refuse_copied_files(tensors: Collection[Tensor]) -> None:
     """Refuse two files with the same weights, as when one rank's was copied over another's.
 
-    Even shards give every file the same structure, so only the checksums show this.
+    With equal shards every rank's file has the same structure, so only the checksums show this.
     """
     matrices: dict[str, list[Stored]] = defaultdict(list)
     for tensor in tensors:

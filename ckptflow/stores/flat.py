@@ -43,9 +43,10 @@ def _slice_vector(vector: Stored, start: int, stop: int) -> Stored:
 
 
 def unflatten(vectors: list[Stored], shape: Shape, axis: int = 0) -> Tensor:
-    """Return the vectors' elements as one tensor. Axes before ``axis`` have the length 1.
+    """Concatenate 1-D tensors and reshape the result to ``shape``, without reading any data.
 
-    Whole rows are one view of a file. A row that spans two vectors is joined along the next axis.
+    This recurses over the axes; those before ``axis`` have the length 1. Whole rows within one
+    vector become one view of its file. A row that spans two vectors is joined along the next axis.
     """
     if not vectors:
         return Zeros("float32", shape)

@@ -28,17 +28,20 @@ _TRAINING_STATES = ("optim", "extra_state")
 
 class RankFiles(Store):
     def find(self, folder: Place) -> list[Place]:
+        """Return verl's or accelerate's rank files in rank order. Raise if one is missing."""
         names = [path.name for path in folder.iterdir()]
-        verl_matches = list(filter(None, map(_VERL.fullmatch, names)))
-        matches = verl_matches or list(filter(None, map(_ACCELERATE.fullmatch, names)))
+        verl_matches = [match for match in map(_VERL.fullmatch, names) if match]
+        matches = verl_matches or [match for match in map(_ACCELERATE.fullmatch, names) if match]
         if verl_matches:
-            sizes = [int(match[1]) for match in matches]
-            world_size = max(set(sizes), key=lambda size: (sizes.count(size), size))
+            world_sizes = [int(match[1]) for match in matches]
+            # If the names disagree, take the commonest world size; the rest are refused below.
+            world_size = max(set(world_sizes), key=lambda size: (world_sizes.count(size), size))
             expected = [
                 f"model_world_size_{world_size}_rank_{rank}.pt" for rank in range(world_size)
             ]
         elif matches:
-            world_size = 1 + max(int(match[1]) for match in matches)
+            ranks = [int(match[1]) for match in matches]
+            world_size = 1 + max(ranks)
             expected = [f"pytorch_model_fsdp_0_rank{rank}.bin" for rank in range(world_size)]
         elif "pytorch_model_fsdp_rank1.bin" in names:
             raise CkptflowError(
@@ -47,7 +50,7 @@ class RankFiles(Store):
             )
         else:
             return []
-        return require_rank_files(folder, expected, (match[0] for match in matches))
+        return require_rank_files(folder, expected, (match.group() for match in matches))
 
     def root(self, folder: Place) -> Place:
         """Return the config's folder. Early verl keeps it beside the rank files, not below."""
@@ -55,13 +58,15 @@ class RankFiles(Store):
         return inner if (inner / "config.json").exists() else folder
 
     def markers(self, files: list[Place]) -> list[Place]:
+        """Return verl's other files: its FSDP config, and each rank's training state."""
         folder = files[0].parent
         states = (folder.glob(f"{kind}_world_size_*_rank_*.pt") for kind in _TRAINING_STATES)
         return [folder / "fsdp_config.json", *itertools.chain(*states)]
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
+        """Return whole tensors, joined from all ranks. Messages for the user go to ``notes``."""
         joiners: dict[str, _ShardJoiner] = {}
-        for path in files:  # one at a time, since a rank's records are far larger than its shards
+        for path in files:  # one at a time: a rank's unpickled objects dwarf what is kept of them
             shards = _read_local_shards(path)
             if path == files[0]:
                 joiners = {
@@ -119,6 +124,7 @@ class _ShardJoiner:
         self._next_start = 0
 
     def add(self, shard: LocalShard, path: Place) -> None:
+        """Add the next rank's shard. A chunk at offsets already seen is compared as a replica."""
         if shard.whole_shape != self.shape:
             raise _build_mismatch_error(
                 path, f"its {self.key} has the shape {list(shard.whole_shape)}"
@@ -130,28 +136,32 @@ class _ShardJoiner:
         )
         for offsets, chunk in chunks:
             if not chunk.size:
-                self._empty = [(offsets, chunk)]
-            elif (first := self._chunks.setdefault(offsets, chunk)) is not chunk:
+                self._empty = [(offsets, chunk)]  # gives the dtype if the whole tensor is empty
+                continue
+            first = self._chunks.setdefault(offsets, chunk)
+            if first is not chunk:
                 self._compare_replicas(first, chunk)
 
     def _locate_slice(self, local: DTensorSlice, path: Place) -> Chunks:
-        """Return a DTensor's slice with its offsets in the whole tensor.
+        """Return a DTensor's local slice with its offsets in the whole tensor.
 
-        Ranks take equal slices in turn, so the last may get less or nothing.
+        Call this in rank order: each slice starts where the previous rank's ended. Slices are as
+        long as rank 0's, as in ``torch.chunk``, so the last ranks may get less or nothing.
         """
-        origin, length = (0,) * len(self.shape), self.shape[local.axis]
+        origin, axis_length = (0,) * len(self.shape), self.shape[local.axis]
         if not local.tensor.size:
-            if not local.replicated and self._next_start < length and 0 not in self.shape:
+            if not local.replicated and self._next_start < axis_length and 0 not in self.shape:
                 raise _build_mismatch_error(path, f"it has no part of {self.key}")
             return [(origin, local.tensor)]
-        start = 0 if local.replicated and self._next_start == length else self._next_start
+        # Under HSDP, the next replica starts again from 0 once the axis is covered.
+        start = 0 if local.replicated and self._next_start == axis_length else self._next_start
         self._slice_length = self._slice_length or local.tensor.shape[local.axis]
-        self._next_start = min(start + self._slice_length, length)
-        expected = resized(self.shape, local.axis, self._next_start - start)
-        if local.tensor.shape != expected:
+        self._next_start = min(start + self._slice_length, axis_length)
+        expected_shape = resized(self.shape, local.axis, self._next_start - start)
+        if local.tensor.shape != expected_shape:
             found = list(local.tensor.shape)
             raise _build_mismatch_error(
-                path, f"its part of {self.key} is {found}, not {list(expected)}"
+                path, f"its part of {self.key} is {found}, not {list(expected_shape)}"
             )
         if local.position not in (None, start // self._slice_length):
             raise _build_mismatch_error(
@@ -173,6 +183,7 @@ class _ShardJoiner:
         self.replicas_differ = True
 
     def join(self, files: list[Place]) -> Tensor:
+        """Concatenate the collected shards. The rank ``files`` serve only the error message."""
         try:
             return tile(self.key, list(self._chunks.items()) or self._empty, self.shape)
         except MalformedError as error:

@@ -17,16 +17,23 @@ _RANK_FILE = re.compile(r"__(0|[1-9]\d{0,4})(\.metadata|_\d+\.distcp)")
 
 
 def _list_ranks(folder: Place, pattern: str) -> set[int]:
+    """Return the rank numbers in the names of the DCP files that match a glob pattern."""
     names = (path.name for path in folder.glob(pattern))
     return {int(match[1]) for match in map(_RANK_FILE.fullmatch, names) if match}
 
 
 def list_indexes(folder: Place) -> list[Place]:
-    """Return the indexes that the folder needs, whether or not they are there."""
-    if (folder / INDEX).exists() or not (indexed := _list_ranks(folder, f"__*{INDEX}")):
+    """Return the ``.metadata`` files that a DCP folder needs, whether or not they exist.
+
+    That is one file or, if saved with use_collectives=False, one for each rank up to the highest.
+    """
+    if (folder / INDEX).exists():
         return [folder / INDEX]
-    last = max(indexed | _list_ranks(folder, "__*.distcp"))
-    return [folder / f"__{rank}{INDEX}" for rank in range(last + 1)]
+    ranks_with_index = _list_ranks(folder, f"__*{INDEX}")
+    if not ranks_with_index:
+        return [folder / INDEX]
+    last_rank = max(ranks_with_index | _list_ranks(folder, "__*.distcp"))
+    return [folder / f"__{rank}{INDEX}" for rank in range(last_rank + 1)]
 
 
 def require_indexes(indexes: list[Place]) -> None:
@@ -47,10 +54,12 @@ class RankIndexes:
     """
 
     def __init__(self, files: list[Place]) -> None:
+        """Read and merge the ranks' ``__N.metadata`` files, refusing one that is another rank's."""
         self._folder = files[0].parent
         self._indexes = [Index(self._folder, file.name) for file in files]
         self.shapes: dict[str, Shape] = {}
         self.paths: dict[str, KeyPath] = {}
+        # Key -> the first index that disagrees on its shape. An error only if the key is read.
         self._shape_conflicts: dict[str, Place] = {}
         for file, index in zip(files, self._indexes, strict=True):
             self.paths |= index.paths
@@ -72,7 +81,8 @@ class RankIndexes:
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Join each wanted tensor from all ranks, and check that repeated chunks are equal."""
-        if key := next(filter(wanted, self._shape_conflicts), None):
+        key = next((name for name in self._shape_conflicts if wanted(name)), None)
+        if key:
             raise CkptflowError(
                 f"{self._shape_conflicts[key]} gives {key} another shape than an earlier rank's "
                 f"{list(self.shapes[key])}. Check that the ranks are of one checkpoint."

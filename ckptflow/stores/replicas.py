@@ -7,6 +7,7 @@ from ckptflow.tensors.stream import Reader
 
 
 def are_bitwise_equal(first: Stored, second: Stored) -> bool:
+    """Return whether two tensors have the same bytes, reading them only if CRCs cannot tell."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     has_crc = first.checksummed and first.checksummed.crc
@@ -20,4 +21,6 @@ def are_bitwise_equal(first: Stored, second: Stored) -> bool:
 def _identify_by_crc(tensor: Stored) -> object:
     """Return the CRC of the tensor's storage and its position there, or None without a CRC."""
     storage = tensor.checksummed
-    return storage and (storage.crc, storage.length, tensor.offset - storage.offset, tensor.strides)
+    if storage is None:
+        return None
+    return (storage.crc, storage.length, tensor.offset - storage.offset, tensor.strides)

@@ -65,22 +65,30 @@ def find_enclosing_step(path: Place) -> Place | None:
 
 def is_unfinished(path: Place) -> bool:
     """Return whether a step has shards, but lacks the file that its trainer writes last."""
-    step = find_enclosing_step(path)
+    step_folder = find_enclosing_step(path)
     has_shards = any(path.glob(subfolder + name) for subfolder in ("", "*/") for name in _SHARDS)
-    if step is None or not has_shards or any(map(path.glob, _WHOLE_WEIGHTS)):
+    if step_folder is None or not has_shards:
         return False
-    chunk_files = [*step.glob("*.distcp"), *step.glob("*/*.distcp")]
+    if any(path.glob(pattern) for pattern in _WHOLE_WEIGHTS):
+        return False
+    chunk_files = [*step_folder.glob("*.distcp"), *step_folder.glob("*/*.distcp")]
     folders = {file.parent for file in chunk_files}
     if not all(index.exists() for folder in folders for index in list_indexes(folder)):
         return True
-    if any(step.glob("global_step*")) and not (step / "latest").exists():  # DeepSpeed under Trainer
+    if (
+        any(step_folder.glob("global_step*")) and not (step_folder / "latest").exists()
+    ):  # DeepSpeed under Trainer
         return True
-    latest = _read_latest_step(step.parent)
-    return latest is not None and (step_of(step) or 0) > latest
+    # The run's tracker names the last complete save, so any later step is unfinished.
+    latest = _read_latest_step(step_folder.parent)
+    return latest is not None and (step_of(step_folder) or 0) > latest
 
 
 def find_step_of_weights(weights: Place) -> Place | None:
-    """Return the folder of the training step that a weight file belongs to."""
+    """Return the folder of the training step that a weight file belongs to, or None.
+
+    The search goes up only through a step's usual subfolders, such as ``mp_rank_00`` or ``actor``.
+    """
     for folder in weights.parents:
         if iteration_of(folder) is not None:
             return folder

@@ -26,16 +26,18 @@ class ShardedSafetensors(Store):
         return place / _CONFIG_FOLDER if (place / _CONFIG_FOLDER).is_dir() else place
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
-        """Join the shards. The caller must check that the last ranks are not missing.
+        """Return whole tensors, joined from every rank's shards.
 
-        No file records the whole shapes.
+        No file records the whole shapes, so missing last ranks go unnoticed here, and the caller
+        must check for them. Messages for the user are appended to ``notes``.
         """
         chunks: dict[str, Chunks] = defaultdict(list)
         for path in files:
             for key, chunk in read_chunks(path).items():
                 chunks[key].append(chunk)
             limits.enforce(f"The number of tensors in {path.parent}", len(chunks), limits.TENSORS)
-        # Pipeline stages have only some of the files, but all weights have equally many shards.
+        # With pipeline parallelism each rank writes only some parts, so gaps in the file names
+        # are accepted if all weights have equally many shards and every rank and part occurs.
         shard_counts = {len(shards) for key, shards in chunks.items() if key.endswith("weight")}
         if len(shard_counts) != 1 or not _has_every_rank_and_part(files):
             require_every_file(files)
@@ -52,12 +54,18 @@ def _parse_file_name(path: Place) -> tuple[int, int, int]:
 
 
 def count_ranks(files: list[Place]) -> int:
-    return _parse_file_name(files[-1])[0]
+    """Return the number of ranks, given the shard files sorted by name."""
+    last_rank, _, _ = _parse_file_name(files[-1])  # ranks count from 1
+    return last_rank
 
 
 def _has_every_rank_and_part(files: list[Place]) -> bool:
-    ranks, parts, counts = map(set, zip(*map(_parse_file_name, files), strict=True))
-    return len(ranks) == max(ranks) and counts == {len(parts)}
+    """Return whether each rank up to the highest, and each part, occurs in some file's name."""
+    parsed_names = [_parse_file_name(path) for path in files]
+    ranks = {rank for rank, _, _ in parsed_names}
+    parts = {part for _, part, _ in parsed_names}
+    declared_part_counts = {part_count for _, _, part_count in parsed_names}
+    return len(ranks) == max(ranks) and declared_part_counts == {len(parts)}
 
 
 def require_every_file(files: list[Place]) -> None:
@@ -79,10 +87,11 @@ def _find_model_folder(folder: Place) -> Place:
 
 def _join_chunks(key: str, chunks: Chunks) -> Tensor:
     """Join a tensor's chunks. Its shape is the smallest that covers them all."""
-    dimensions = len(chunks[0][1].shape)
+    _, first_chunk = chunks[0]
+    dimensions = len(first_chunk.shape)
     chunk_by_offsets: dict[Shape, Stored] = {}
     for offsets, chunk in chunks:
-        if {len(offsets), len(chunk.shape)} != {dimensions}:
+        if len(offsets) != dimensions or len(chunk.shape) != dimensions:
             raise damaged(chunk.path, "safetensors shard", f"{key} has {len(offsets)} offsets")
         if not chunk.size:
             continue
@@ -98,6 +107,7 @@ def _join_chunks(key: str, chunks: Chunks) -> Tensor:
     try:
         return tile(key, chunks, shape)
     except MalformedError as error:
+        # List the chunks of unusual shape first, as the likeliest to be of another run.
         shape_counts = Counter(chunk.shape for _, chunk in chunks)
         rarest_first = sorted(chunks, key=lambda each: shape_counts[each[1].shape])
         listed = (
@@ -105,6 +115,6 @@ def _join_chunks(key: str, chunks: Chunks) -> Tensor:
             for offsets, chunk in rarest_first
         )
         raise CkptflowError(
-            f"In {Place(chunks[0][1].path).parent}, {error}: a rank's file is missing, or is of "
+            f"In {Place(first_chunk.path).parent}, {error}: a rank's file is missing, or is of "
             f"another run. {COPY_AGAIN}{bullets(listed, 3)}"
         ) from None

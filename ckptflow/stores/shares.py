@@ -25,6 +25,8 @@ class LocalShard(NamedTuple):
 
 def parse_local_shard(key: str, value: Any, path: str) -> LocalShard | None:
     """Return the local shard of a DTensor or ShardedTensor, and None for any other value."""
+    # Both are pickled as _rebuild_from_type_v2(function, class, args, state), where args begins
+    # with the class, the dtype and the whole shape.
     match value:
         case StandIn(args=(_, StandIn(name=class_name), (_, _, shape, *_), state)):
             if class_name.endswith(".DTensor"):
@@ -42,7 +44,11 @@ def _get_attributes(value: Any) -> dict[Any, Any]:
     """
     state = value.state if isinstance(value, StandIn) else value
     parts = state if isinstance(state, tuple) else (state,)
-    return {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}
+    attributes: dict[Any, Any] = {}
+    for part in parts:
+        if isinstance(part, dict):
+            attributes.update(part)
+    return attributes
 
 
 def _require_plain_tensor(key: str, tensor: Any, shape: Shape) -> Stored:
@@ -52,11 +58,16 @@ def _require_plain_tensor(key: str, tensor: Any, shape: Shape) -> Stored:
 
 
 def _parse_dtensor(key: str, shape: Shape, state: dict[Any, Any], path: str) -> LocalShard:
+    """Return a rank's shard from a DTensor's pickled attributes. ``shape`` is the whole shape.
+
+    Only replicated tensors and the placements of FSDP and HSDP are accepted.
+    """
     local = _require_plain_tensor(key, state.get("_local_tensor"), shape)
     spec = _get_attributes(state.get("_spec"))
     placements = spec.get("placements")
     if not isinstance(placements, tuple) or not all(isinstance(p, StandIn) for p in placements):
         raise MalformedError(f"{key} has no placements")
+    # The limit of 8 keeps the message below short.
     placement_names = [placement.name.rpartition(".")[2] for placement in placements[:8]]
     if set(placement_names) == {"Replicate"}:
         return LocalShard(shape, [((0,) * len(shape), local)])
@@ -70,6 +81,7 @@ def _parse_dtensor(key: str, shape: Shape, state: dict[Any, Any], path: str) -> 
     if type(axis) is not int or not 0 <= axis < len(shape):
         raise MalformedError(f"{key} is cut along no axis that it has")
     coordinates = _get_attributes(spec.get("mesh")).get("_coordinate_on_dim")
+    # The last mesh dimension is the sharded one, so this is the index of the rank's shard.
     position = whole_numbers(coordinates)[-1] if coordinates else None
     return LocalShard(
         shape, DTensorSlice(local, axis, replicated=len(placement_names) > 1, position=position)
@@ -77,6 +89,7 @@ def _parse_dtensor(key: str, shape: Shape, state: dict[Any, Any], path: str) -> 
 
 
 def _parse_sharded_tensor(key: str, shape: Shape, state: Any) -> LocalShard:
+    """Return a rank's chunks from a ShardedTensor's pickled state, whose first item lists them."""
     if not (isinstance(state, tuple) and state and isinstance(state[0], list)):
         raise MalformedError(f"{key} has no list of shards")
     chunks = []

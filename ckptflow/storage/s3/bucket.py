@@ -26,6 +26,7 @@ from ckptflow.storage.s3.destination import WORK_FOLDER, BucketDestination, obje
 
 
 def _page_entries(page: Reply, prefix: str) -> Iterator[tuple[str, Stamp | None]]:
+    """Yield each name in a page of an S3 listing, with its stamp, or None for a folder."""
     for entry in page.get("Contents", []):
         yield entry["Key"].removeprefix(prefix), object_stamp(entry["Size"], entry["ETag"])
     for entry in page.get("CommonPrefixes", []):
@@ -34,7 +35,7 @@ def _page_entries(page: Reply, prefix: str) -> Iterator[tuple[str, Stamp | None]
 
 def _is_known_missing(listings: dict[str, Listing], folder: str) -> bool:
     """Return whether the nearest cached listing above a folder shows that it does not exist."""
-    while split_url(folder)[1]:
+    while key_prefix(folder):  # empty at the top of the bucket
         folder, _, name = folder.rpartition("/")
         if folder in listings:
             return name not in listings[folder]
@@ -60,7 +61,10 @@ class Buckets(RemoteStorage):
         return {name: stamp for name, stamp in cache[folder].items() if name != WORK_FOLDER}
 
     def _fetch_listings(self, folder: str) -> dict[str, Listing]:
-        """List a small tree whole with one request, or only the top folder of a large one."""
+        """Return the listings of the folder and all its subfolders, if one request gives them.
+
+        For a larger tree, return the listing of the folder alone.
+        """
         prefix = key_prefix(folder)
         first_page = next(paginate("list_objects_v2", folder, Prefix=prefix))
         if not first_page.get("IsTruncated"):
@@ -71,15 +75,17 @@ class Buckets(RemoteStorage):
         )
 
     def kind(self, path: str) -> Kind:
+        """Return "file", "folder", "missing" or "forbidden", from cached listings if possible."""
         folder, _, name = path.rpartition("/")
-        if not split_url(path)[1]:
+        _bucket, key = split_url(path)
+        if not key:
             self.listing(path)  # raises if there is no such bucket
             return "folder"
         siblings = self._listings.get(folder)
         if siblings is not None:
             if name not in siblings:
                 return "missing"
-            return "file" if siblings[name] else "folder"
+            return "file" if siblings[name] else "folder"  # only a file has a stamp
         if _is_known_missing(self._listings, folder):
             return "missing"
         # Credentials may be for one prefix alone, so the folder above is not listed.
@@ -138,10 +144,11 @@ class Buckets(RemoteStorage):
         return BucketDestination(self, path)
 
     def unfinished_under(self, folder: str) -> list[str]:
+        """Return the outputs under the folder whose work folder has objects or open uploads."""
         prefix = key_prefix(folder)
         pages = paginate("list_objects_v2", folder, Prefix=prefix)
         keys = (name for page in pages for name, _ in _page_entries(page, prefix))
         paths = [f"{folder}/{key}" for key in keys if not key.endswith("/")]
         paths += [upload.path for upload in uploads.list_unfinished(folder)]
-        work = f"/{WORK_FOLDER}/"
-        return sorted({path.partition(work)[0] for path in paths if work in path})
+        work_segment = f"/{WORK_FOLDER}/"
+        return sorted({path.partition(work_segment)[0] for path in paths if work_segment in path})

@@ -36,13 +36,14 @@ class PreconditionError(CkptflowError):
 
 def _client() -> Any:
     """Return the shared client, which is created again whenever an AWS_ variable changes."""
-    settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    settings = tuple((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
     with _client_lock:
         return _create_client(settings)
 
 
 @lru_cache(maxsize=1)
 def _create_client(_settings: object) -> Any:
+    """Create a boto3 client. ``_settings`` is only the key of the cache."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -79,14 +80,13 @@ def call(operation: str, path: str, **arguments: Any) -> Reply:
 
 def paginate(operation: str, path: str, **arguments: Any) -> Iterator[Reply]:
     """Yield the pages of a listing operation on the path's bucket."""
+    bucket, _ = split_url(path)
     with _translate_errors(path):
-        yield from (
-            _client().get_paginator(operation).paginate(Bucket=split_url(path)[0], **arguments)
-        )
+        yield from _client().get_paginator(operation).paginate(Bucket=bucket, **arguments)
 
 
 def key_prefix(folder: str) -> str:
-    key = split_url(folder)[1]
+    _, key = split_url(folder)
     return f"{key}/" if key else ""
 
 
@@ -101,6 +101,7 @@ def _translate_errors(path: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
+        # The code is text from the server, so only a short, plain form of it is shown.
         code = re.sub(r"\W", "", str(error.response.get("Error", {}).get("Code")))[:40]
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         raise _error_for_reply(path, status, code) from None

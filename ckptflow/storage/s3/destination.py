@@ -26,6 +26,7 @@ _ORIGIN_KEY = "ckptflow"  # in an object's metadata; tells our own writes from o
 
 
 def object_stamp(size: int, etag: str) -> Stamp:
+    """Return an object's identity: its size and ETag, with no modification or change time."""
     return Stamp(size, 0, 0, etag.strip('"'))
 
 
@@ -36,31 +37,41 @@ class _LeaseObject:
         self._path = path
 
     def read(self) -> LeaseRecord | None:
+        """Return the lease's ETag and its age by the server's clock, or None if it is absent."""
         with suppress(PreconditionError):
             reply = call("head_object", self._path)
             now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
+            # Both times are in whole seconds, so subtract one to never overstate the age.
             age = (now - reply["LastModified"]).total_seconds() - 1
             return LeaseRecord(reply["ETag"], age)
         return None
 
     def compare_and_swap(self, old: str | None) -> str | None:
+        """Rewrite the lease if its ETag is ``old``, and return the new ETag; else return None.
+
+        ``old=None`` expects that there is no lease object.
+        """
         token = secrets.token_hex(16)
         condition = {"IfMatch": old} if old else {"IfNoneMatch": "*"}
         body = {"Body": token.encode(), "Metadata": {_ORIGIN_KEY: token}}
         with suppress(PreconditionError):
             return str(call("put_object", self._path, **body, **condition)["ETag"])
-        with suppress(PreconditionError):  # it may have worked, lost its reply, and been repeated
+        # Our write may have succeeded but lost its reply, so that boto3's retry was refused.
+        with suppress(PreconditionError):
             reply = call("head_object", self._path)
             if _read_origin(reply) == token:
                 return str(reply["ETag"])
         return None
 
     def clear(self, version: str) -> None:
-        if self.compare_and_swap(version):  # fewer stores have a conditional delete
+        """Delete the lease object if it is still at this version."""
+        # Check by a conditional write, which more stores support than a conditional delete.
+        if self.compare_and_swap(version):
             call("delete_object", self._path)
 
 
 def _read_origin(reply: dict[str, dict[str, str]]) -> str | None:
+    """Return the tag in an object's metadata that says which run wrote it, if any."""
     return {key.lower(): value for key, value in reply["Metadata"].items()}.get(_ORIGIN_KEY)
 
 
@@ -91,9 +102,11 @@ class BucketDestination:
         return None
 
     def is_half_published(self) -> bool:
+        """Return whether publishing began and did not end, which leaves its journal behind."""
         return _JOURNAL in self._storage.listing(self._work)
 
     def unfinished_bytes(self) -> int | None:
+        """Return the size of staged objects and uploaded parts; None while a run has the lock."""
         record = self._lease_store.read()
         if record and record.age < lease.SECONDS_TO_EXPIRE:
             return None
@@ -107,6 +120,10 @@ class BucketDestination:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Lock the output with a lease, and finish any publishing that a killed run began.
+
+        The work folder is cleared on success, and after an error that a new run would only repeat.
+        """
         with self._lease:
             if self._lease_store.compare_and_swap(None):  # must fail, since our lease exists
                 call("delete_object", f"{self._work}/{_LEASE}")
@@ -130,7 +147,7 @@ class BucketDestination:
         """Delete all but the lease and the staging folder ``keep``. Only ckptflow writes there."""
         self._lease.renew()
         self._storage.forget()
-        if self.is_half_published():
+        if self.is_half_published():  # the next run needs the journal and the staged files
             return
         kept = (f"{keep}/", f"{keep}{FRAGMENTS_SUFFIX}/", f"{self._work}/{_LEASE}")
         stale = [
@@ -147,15 +164,17 @@ class BucketDestination:
         self._storage.forget()
 
     def stage(self, name: str, sizes: dict[str, int], blank: Iterable[str]) -> str:
-        """Return the staging folder, and begin an upload for each blank file.
+        """Return a staging folder for the output, reusing an unfinished one of that ``name``.
 
-        A file that an earlier run began or completed is left as it is.
+        A multipart upload is begun for each file in ``blank``, unless an earlier run began or
+        completed it. A bucket needs no space reserved, so ``sizes`` is unused.
         """
         prefix = f"{self._work}/staging-{name}-"
         upload_paths = [upload.path for upload in uploads.list_unfinished(self._work)]
         paths = upload_paths + [
             f"{self._work}/{entry}" for entry in self._storage.names(self._work)
         ]
+        # The prefix is followed by a random id of 8 hexadecimal digits.
         earlier_ids = (path.removeprefix(prefix)[:8] for path in paths if path.startswith(prefix))
         folder = prefix + next(earlier_ids, secrets.token_hex(4))
         self._clear_work_folder(keep=folder)
@@ -168,6 +187,11 @@ class BucketDestination:
         return folder
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
+        """Replace the ``old`` files with the staged ones, and return the new files' stamps.
+
+        A journal is written first, so that another run can finish the work. ``markers`` are the
+        files that make the output loadable: they are deleted first and written last.
+        """
         journal = _Journal(
             staging=staging.rpartition("/")[2],
             old=self._stamps(self.path, old),
@@ -215,17 +239,20 @@ class BucketDestination:
                 with suppress(CkptflowError):
                     self._abort_copies(journal)
                 raise
-        self._abort_copies(journal)  # a request whose reply was lost has begun an upload twice
+        # If a reply was lost, the retried request began a second upload, which is still open.
+        self._abort_copies(journal)
         self._delete([f"{self._work}/{_JOURNAL}"])
         return self._stamps(self.path, journal.new.keys() & self._storage.walk(self.path))
 
     def _abort_copies(self, journal: _Journal) -> None:
+        """Abort the open uploads to the files being published, except other writers' uploads."""
         for upload in uploads.list_unfinished(self.path):
             name = upload.path.removeprefix(f"{self.path}/")
             if name in journal.new and upload.id not in journal.others_uploads:
                 upload.abort()
 
     def _is_copied(self, name: str, journal: _Journal) -> bool:
+        """Return whether the output's object ``name`` is a whole copy from this staging folder."""
         with suppress(PreconditionError):
             reply = call("head_object", f"{self.path}/{name}")
             has_full_size: bool = reply["ContentLength"] == journal.new[name].size
@@ -233,9 +260,11 @@ class BucketDestination:
         return False
 
     def _copy_into_place(self, journal: _Journal, name: str) -> None:
+        """Copy one staged file to the output, never overwriting an object that is there."""
         staged, path = f"{self._work}/{journal.staging}/{name}", f"{self.path}/{name}"
         stamp, metadata = journal.new[name], {_ORIGIN_KEY: journal.staging}
-        with suppress(PreconditionError):  # a request that is repeated can meet its own result
+        # A retried request is refused if its first try succeeded, so check the result instead.
+        with suppress(PreconditionError):
             if stamp.size > uploads.SMALLEST_PART:
                 uploads.copy(staged, stamp.version, stamp.size, path, metadata)
             else:
@@ -252,10 +281,14 @@ class BucketDestination:
 
 
 def _group_markers_last(names: Iterable[str], markers: list[str]) -> list[list[str]]:
-    """Group the names: first all that are not markers, then one group for each marker."""
+    """Split file paths into batches: first all ordinary files, then one batch for each marker.
 
-    def rank(name: str) -> int:
+    ``markers`` names the files that make an output loadable, in the order to write them.
+    """
+
+    def marker_index(name: str) -> int:
         file_name = name.rpartition("/")[2]
         return markers.index(file_name) if file_name in markers else -1
 
-    return [list(group) for _, group in itertools.groupby(sorted(names, key=rank), rank)]
+    ordered = sorted(names, key=marker_index)
+    return [list(group) for _, group in itertools.groupby(ordered, marker_index)]

@@ -28,7 +28,8 @@ class Upload(NamedTuple):
         return str(reply["ETag"])
 
     def _list_parts(self) -> Iterator[Reply]:
-        pages = paginate("list_parts", self.path, Key=split_url(self.path)[1], UploadId=self.id)
+        _, key = split_url(self.path)
+        pages = paginate("list_parts", self.path, Key=key, UploadId=self.id)
         return (part for page in pages for part in page.get("Parts", []))
 
     def parts(self) -> set[tuple[int, str]]:
@@ -71,7 +72,7 @@ def put(path: str, pieces: Iterable[bytes]) -> None:
         call("put_object", path, Body=first)
         return
     upload = begin(path)
-    non_empty = filter(None, itertools.chain([first], parts))
+    non_empty = (part for part in itertools.chain([first], parts) if part)
     upload.complete(upload.send(number, part) for number, part in enumerate(non_empty))
 
 

@@ -14,14 +14,21 @@ class Zero(Store):
         return folders.list_rank_files(folders.find_tag_folder(folder))
 
     def root(self, folder: Place) -> Place:
+        """Return the config's folder: the run's folder if given a step (DeepSpeed's tag) in it."""
         run_files = (folder.parent / name for name in (folders.LATEST, "zero_to_fp32.py"))
         is_tag = any(folder.glob("*_model_states.pt")) and any(path.is_file() for path in run_files)
         return folder.parent if is_tag and not (folder / "config.json").exists() else folder
 
     def markers(self, files: list[Place]) -> list[Place]:
+        """Return the two files that DeepSpeed writes beside its steps' folders."""
         return [files[0].parent.parent / name for name in (folders.LATEST, "zero_to_fp32.py")]
 
     def read(self, files: list[Place], notes: list[str]) -> dict[str, Tensor]:
+        """Return the fp32 master weights, joined from all ranks, with frozen weights and buffers.
+
+        ``files`` lists the model files, then the optimizer files. Without the latter, return the
+        16-bit weights of the model file. Messages for the user are appended to ``notes``.
+        """
         model_files = [path for path in files if path.name.endswith("_model_states.pt")]
         optimizer_files = files[len(model_files) :]
         folders.refuse_other_parallelism(files[0].parent)
@@ -80,7 +87,10 @@ def _upcast_frozen(
 
 
 def _resolve_aliases(model: ModelState, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return all the model's tensors, with each tied name given its owner's values."""
+    """Return the model file's tensors, overridden by ``parameters``, with tied weights filled in.
+
+    ``model.aliases`` maps each tied name to the name of the parameter whose values it shares.
+    """
     tensors: dict[str, Tensor] = {**model.module, **parameters}
     for alias, owner in model.aliases.items():
         if alias in parameters:  # it has values of its own

@@ -35,7 +35,10 @@ def find_tag_folder(folder: Place) -> Place:
 
 
 def list_rank_files(folder: Place) -> list[Place]:
-    """Return the model's files and then the optimizer's, each in the order of the ranks."""
+    """Return a ZeRO checkpoint's model files, then its optimizer files, each in rank order.
+
+    Return an empty list if the folder is no ZeRO checkpoint, and raise if a file is missing.
+    """
     names = [path.name for path in folder.glob("*_states.pt")]
     models = [name for name in names if _MODEL.fullmatch(name)]
     optimizers = [name for name in names if _OPTIMIZER.fullmatch(name)]
@@ -53,7 +56,7 @@ def list_rank_files(folder: Place) -> list[Place]:
             )
         return [folder / WHOLE_MODEL]
     ranks = range(read_partition(folder / optimizers[0]).ranks)
-    prefix = optimizers[0].partition("zero_pp_rank_")[0]
+    prefix = optimizers[0].partition("zero_pp_rank_")[0]  # "bf16_" or nothing
     expected = [f"zero_pp_rank_{rank}_{WHOLE_MODEL}" for rank in ranks] if models else [WHOLE_MODEL]
     expected += [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in ranks]
     present = [*models, *optimizers]
@@ -63,7 +66,10 @@ def list_rank_files(folder: Place) -> list[Place]:
 
 
 def is_zero_model_file(path: Place) -> bool:
-    """Return whether a file is the whole model of stage 1 or 2. CodeGeeX's has the same name."""
+    """Return whether this is the single model file of ZeRO stage 1 or 2.
+
+    CodeGeeX's Megatron checkpoint has the same file name, but has a ``language_model`` inside.
+    """
     tree = read_tree(path) if path.name == WHOLE_MODEL else None
     if not isinstance(tree, dict) or "param_shapes" not in tree:
         return False

@@ -41,33 +41,34 @@ def read_partitions(files: list[Place]) -> list[Partition]:
 def join_stage_1_or_2(model: ModelState, partitions: list[Partition]) -> dict[str, Tensor]:
     """Return the trained parameters of stage 1 or 2.
 
-    A group's parameters are concatenated, and each rank has one contiguous range of the result.
+    The parameters of each optimizer parameter group are flattened into one buffer, and each rank
+    has one contiguous range of that buffer.
     """
     first, parameters = partitions[0], {}
     if len(model.groups) != len(first.groups):
         raise _build_mismatch_error(first.path, model.path, "it has another number of groups")
     with Reader() as reader:
-        for number, shapes in enumerate(model.groups):
-            buffer = FlatBuffer(partition.groups[number] for partition in partitions)
-            paddings = first.paddings[number] if number < len(first.paddings) else []
+        for group_index, shapes in enumerate(model.groups):
+            buffer = FlatBuffer(partition.groups[group_index] for partition in partitions)
+            paddings = first.paddings[group_index] if group_index < len(first.paddings) else []
             paddings = paddings or [0] * len(shapes)
             surplus = buffer.remaining - sum(map(math.prod, shapes.values())) - sum(paddings)
             # A group is padded so that every rank's partition begins at an even element.
             if len(paddings) != len(shapes) or not 0 <= surplus < 2 * len(partitions):
-                outlier = _find_outlier(partitions, number)
+                outlier = _find_outlier(partitions, group_index)
                 raise _build_mismatch_error(
-                    outlier, model.path, f"group {number} has {surplus:+,} values"
+                    outlier, model.path, f"group {group_index} has {surplus:+,} values"
                 )
             for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
                 parts = buffer.take(math.prod(shape))
-                buffer.take(padding)
+                buffer.take(padding)  # discard it
                 _compare_with_working(name, parts, model, reader)
                 parameters[name] = unflatten(parts, shape)
     return parameters
 
 
 def _find_outlier(partitions: list[Partition], group: int) -> Place:
-    """Return the file of the rank whose partition is furthest from the median length."""
+    """Return the file whose shard of this parameter group is furthest from the median length."""
     lengths = sorted(partition.groups[group].size for partition in partitions)
     median = lengths[len(lengths) // 2]
     return max(partitions, key=lambda each: abs(each.groups[group].size - median)).path
@@ -76,9 +77,10 @@ def _find_outlier(partitions: list[Partition], group: int) -> Place:
 def _compare_with_working(
     name: str, parts: list[Stored], model: ModelState, reader: Reader
 ) -> None:
-    """Check that a sample of each part rounds to the working weights.
+    """Raise unless the start of each fp32 master shard in ``parts`` matches the model file.
 
-    The working weights are the master weights, rounded, so this finds a misplaced part.
+    The model file has the working weights, which are the master weights rounded to the training
+    dtype. So this finds a shard that is misplaced, or is of another step.
     """
     working = model.module.get(name)
     if working is None or working.dtype not in FLOATS or not working.contiguous:
@@ -116,12 +118,11 @@ def join_stage_3(model: ModelState, partitions: list[Partition]) -> dict[str, Te
         if buffer.remaining != needed:
             finding = f"it has {buffer.remaining:,} master weights, not {needed:,}"
             raise _build_mismatch_error(partition.path, model.path, finding)
-    return {
-        name: _join_without_padding(
-            [part for buffer in buffers for part in buffer.take(shard_sizes[name])], shape
-        )
-        for name, shape in shapes.items()
-    }
+    parameters = {}
+    for name, shape in shapes.items():
+        shards = [part for buffer in buffers for part in buffer.take(shard_sizes[name])]
+        parameters[name] = _join_without_padding(shards, shape)
+    return parameters
 
 
 def join_frozen_stage_3(model: ModelState, files: list[Place]) -> dict[str, Tensor]:
@@ -145,10 +146,12 @@ def join_frozen_stage_3(model: ModelState, files: list[Place]) -> dict[str, Tens
 
 
 def _compute_shard_size(shape: Shape, ranks: int) -> int:
+    """Return the elements in each rank's shard of a parameter, rounded up as ZeRO-3 pads it."""
     return -(-math.prod(shape) // ranks)
 
 
 def _join_without_padding(parts: list[Stored], shape: Shape) -> Tensor:
+    """Concatenate flat shards, drop the padding at their end, and reshape to ``shape``."""
     return unflatten(FlatBuffer(parts).take(math.prod(shape)), shape)
 
 

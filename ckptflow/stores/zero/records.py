@@ -42,6 +42,7 @@ class Partition(NamedTuple):
 
 
 def read_model_state(path: Place) -> ModelState:
+    """Parse a DeepSpeed ``*_model_states.pt``, refusing model parallelism and AutoEP."""
     tree = read_tree(path)
     require_own_rank(path)
     with damage_reported(path, "DeepSpeed file"):
@@ -55,15 +56,17 @@ def read_model_state(path: Place) -> ModelState:
         module = flatten(_require_dict(state.get("module"), "module"), path)
         if not module and not state.get("param_shapes"):
             raise MalformedError("it holds no tensors")
-        groups = msgspec.convert(state.get("param_shapes") or [], list[Any])
-        limits.enforce(f"The number of groups in {path}", len(groups), limits.REPEATS)
-        parts = _require_dict(state.get("frozen_param_fragments") or {}, "frozen_param_fragments")
+        param_groups = msgspec.convert(state.get("param_shapes") or [], list[Any])
+        limits.enforce(f"The number of groups in {path}", len(param_groups), limits.REPEATS)
+        frozen_fragments = _require_dict(
+            state.get("frozen_param_fragments") or {}, "frozen_param_fragments"
+        )
         return ModelState(
             path,
             module,
-            groups=[_parse_shapes(group) for group in groups],
+            groups=[_parse_shapes(group) for group in param_groups],
             frozen=_parse_shapes(state.get("frozen_param_shapes") or {}),
-            frozen_parts=flatten(parts, path),
+            frozen_parts=flatten(frozen_fragments, path),
             aliases=_find_unlisted_ties(module)
             | _parse_shared_params(state.get("shared_params") or {}),
             buffers=set(msgspec.convert(state.get("buffer_names") or [], list[str])),
@@ -75,12 +78,14 @@ def read_model_state(path: Place) -> ModelState:
 
 
 def read_partition(path: Place) -> Partition:
+    """Parse one rank's ``*_optim_states.pt`` for its shards of the fp32 master weights."""
     tree = read_tree(path)
     require_own_rank(path)
     with damage_reported(path, "DeepSpeed file"):
         state = _require_dict(
             _require_dict(tree, "the file").get("optimizer_state_dict"), "its optimizer"
         )
+        # Stage 3 uses the first key, and stages 1 and 2 the second.
         groups = state.get("fp32_flat_groups") or state.get("single_partition_of_fp32_groups")
         if not isinstance(groups, list) or not all(isinstance(g, Stored) for g in groups):
             raise CkptflowError(
@@ -130,14 +135,26 @@ def _parse_shared_params(listed: Any) -> dict[str, str]:
 
 
 def _find_unlisted_ties(module: dict[str, Stored]) -> dict[str, str]:
-    """Map each tensor that is the same view as an earlier one to that one's name."""
+    """Find tied weights by their shared storage, for ties that ``shared_params`` leaves out.
+
+    Map the name of each tensor that is the same view as an earlier one to the earlier name.
+    """
     first_names: dict[Stored, str] = {}
-    owners = {name: first_names.setdefault(t, name) for name, t in module.items() if t.size}
-    return {name: owner for name, owner in owners.items() if name != owner}
+    ties = {}
+    for name, tensor in module.items():
+        if tensor.size:
+            first_name = first_names.setdefault(tensor, name)
+            if first_name != name:
+                ties[name] = first_name
+    return ties
 
 
 def _find_optimizer_step(state: dict[Any, Any]) -> int | float | None:
-    """Return the inner optimizer's step count or, if that is a tensor, its CRC to save a read."""
+    """Return a value by which to check that all ranks saved at the same optimizer step.
+
+    That is the inner optimizer's step count or, if the count is a tensor, the CRC of its bytes,
+    which saves a read. Return None if neither is recorded.
+    """
     match state.get("base_optimizer_state") or state.get("optimizer_state_dict"):
         case {"state": {0: {"step": Stored() as step}}} if step.checksummed:
             return step.checksummed.crc
