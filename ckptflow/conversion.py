@@ -110,6 +110,7 @@ def output_folder(request: Request, source: Description) -> Place:
 
 
 def _with_iteration(output: str, source: Description) -> str:
+    """Return the output path with the source's training iteration in place of {iteration}."""
     if ITERATION in output and source.iteration is None:
         raise CkptflowError(
             f"output.path has {ITERATION}, but {source.path} is no numbered step of a run."
@@ -140,7 +141,10 @@ class Conversion:
         ]
 
     def confirm_up_to_date(self) -> Manifest | None:
-        """Return the manifest if the folder has this conversion, after any checks that it lacks."""
+        """Return the manifest if the folder already has this conversion, or else None.
+
+        If the request asks for checks that the manifest does not record, run those first.
+        """
         request, runner, plan = self.request, self.runner, self.plan
         manifest = published.up_to_date(
             self.folder, plan, self.model, request.overwrite, runner.tick
@@ -155,22 +159,29 @@ class Conversion:
             verification = Verification("none", "unverified")
         if not verification.covers(request.verify):
             self._free_write_plan()
-            verification = self._check(str(self.folder), [], {})[1].including(verification)
+            _, new_verification = self._check(str(self.folder), [], {})
+            verification = new_verification.including(verification)
         manifest = replace(
             manifest, verification=verification, plugins=plugins, launch_flags=self.launch_flags
         )
         return self._update_manifest(manifest)
 
     def _update_manifest(self, manifest: Manifest) -> Manifest:
-        """Store new stamps, a new verdict or a moved folder's flags. Return what to report."""
+        """Rewrite an up-to-date output's manifest if it changed, and return the one to report.
+
+        What can change is the files' sizes and times, the verdict, and a moved folder's launch
+        flags.
+        """
         stored = manifests.read_manifest(self.folder)
         reported = to_store = replace(manifest, **self._scope_of_verdict())
         if manifest.revision < manifests.REVISION:  # its manifest stays as its release wrote it
             to_store = revisions.keep_launch_flags(manifest, stored)
         if to_store != stored:
             self.destination.replace_file(MANIFEST, manifests.manifest_bytes(to_store))
-        if lacks := earlier_outputs.compare(self.folder, manifest, self.plan)[1]:
-            return replace(reported, warnings=[*reported.warnings, earlier_outputs.advice(lacks)])
+        _, missing_improvements = earlier_outputs.compare(self.folder, manifest, self.plan)
+        if missing_improvements:
+            advice = earlier_outputs.advice(missing_improvements)
+            return replace(reported, warnings=[*reported.warnings, advice])
         return reported
 
     def execute(self) -> Manifest:
@@ -190,11 +201,13 @@ class Conversion:
         plan, runner = self.plan, self.runner
         jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
         if runner.across_hosts and self.folder.is_local:
+            # Two hosts must not write to the same page of a file at the same time.
             order = slabs.waves(plan.slabs)
         else:
             order = [spread_apart(list(range(len(jobs))), runner.workers)]
         receipts = runner.map("save", jobs, order)
         require_unchanged(plan.source.files)
+        # Check the source's CRCs, and write the headers and small files.
         runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)
         warnings = []
         if underflows := sum(receipt.underflows for receipt in receipts):
@@ -207,41 +220,50 @@ class Conversion:
         self.plan = replace(self.plan, weights=[], slabs=[])
 
     def _check(
-        self, folder: str, to_sum: list[str], known: Digests
+        self, folder: str, to_checksum: list[str], digests_so_far: Digests
     ) -> tuple[dict[str, FileRecord], Verification]:
-        """Checksum the files in ``to_sum``, and verify the output at the requested level.
+        """Checksum the files in ``to_checksum``, and verify the output at the requested level.
 
-        ``known`` has the digests that were computed while saving. The other digests are computed
-        side by side with the checksums, since a file's SHA-256 can use only one core.
+        ``digests_so_far`` has the tensor digests that were computed while saving. The others are
+        computed side by side with the checksums, since a file's SHA-256 can use only one core.
         """
         request, runner, plan = self.request, self.runner, self.plan
-        comparison, unknown = None, []
+        comparison, to_digest = None, []
         if request.verify != "none":
             comparison = runner.call(steps.reopen, folder, self.model, plan.output, plan.dtype)
-            unknown = [t for t in dict.fromkeys(comparison.tensors()) if t not in known]
+            to_digest = [
+                tensor
+                for tensor in dict.fromkeys(comparison.tensors())
+                if tensor not in digests_so_far
+            ]
         Place(folder).cache_listing()
-        read = stamps(Place(folder, name) for name in plan.sizes) | plan.source.files
-        sizes = {name: plan.sizes[name] for name in to_sum}
+        input_stamps = stamps(Place(folder, name) for name in plan.sizes) | plan.source.files
+        sizes = {name: plan.sizes[name] for name in to_checksum}
         parallel_jobs = None if runner.across_hosts else runner.workers
-        file_groups, others = read_back.divide_among_jobs(
-            folder, sizes, unknown, parallel_jobs, request.slab_bytes // 4
+        file_groups, other_tensors = read_back.divide_among_jobs(
+            folder, sizes, to_digest, parallel_jobs, request.slab_bytes // 4
         )
-        groups = batch_for_digests(others, 2 * request.slab_bytes)
+        batches = batch_for_digests(other_tensors, 2 * request.slab_bytes)
         jobs = [
-            WorkItem(steps.checksum, (folder, file_group), file_group.nbytes, read)
+            WorkItem(steps.checksum, (folder, file_group), file_group.nbytes, input_stamps)
             for file_group in file_groups
         ]
-        jobs += [WorkItem(steps.digest, (g,), sum(t.nbytes for t in g), read) for g in groups]
+        jobs += [
+            WorkItem(steps.digest, (batch,), sum(tensor.nbytes for tensor in batch), input_stamps)
+            for batch in batches
+        ]
         results = runner.map("verify" if comparison else "checksum", jobs)
-        sums, digests = results[: len(file_groups)], results[len(file_groups) :]
-        files = {name: file for each in sums for name, file in each.files.items()}
+        checksums, batch_digests = results[: len(file_groups)], results[len(file_groups) :]
+        files = {name: file for each in checksums for name, file in each.files.items()}
         if comparison is None:
             return files, Verification("none", "unverified")
-        known = known | pair_with_digests(groups, digests)
-        known |= pair_with_digests(
-            [file_group.tensors for file_group in file_groups], [each.digests for each in sums]
+        digests_so_far = digests_so_far | pair_with_digests(batches, batch_digests)
+        digests_so_far |= pair_with_digests(
+            [file_group.tensors for file_group in file_groups], [each.digests for each in checksums]
         )
-        return files, runner.call(steps.verify, request, folder, comparison, known, runner.tick)
+        return files, runner.call(
+            steps.verify, request, folder, comparison, digests_so_far, runner.tick
+        )
 
     def _manifest(
         self, verification: Verification, drift: dict[str, float], warnings: list[str]
@@ -301,9 +323,9 @@ class Conversion:
         manifest = replace(manifest, files=files | {SUMS: manifests.checksum(staging / SUMS)})
         write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
         self.folder.storage.forget()
-        old = self.folder.listing()
+        old_files = self.folder.listing()
         published.require_replaceable(self.folder, manifest.files, self.request.overwrite)
-        if new_stamps := self.destination.publish(str(staging), old, _MARKERS):
+        if new_stamps := self.destination.publish(str(staging), old_files, _MARKERS):
             # In a bucket, publishing copies the files, which gives them new stamps.
             files = {
                 name: replace(file, stamp=new_stamps[name]) for name, file in manifest.files.items()

@@ -18,23 +18,25 @@ from ckptflow.tensors.recipes import Noise, Shape, Tensor
 
 
 def random_model(settings: Settings, target: Target, seed: int = 0) -> Model:
-    """``target.dtype`` is the dtype of the weights."""
+    """Return a model with these settings and seeded random weights of ``target.dtype``."""
     layout = LAYOUTS[target.layout]
-    fitting = [
+    fitting_families = [
         family
         for family in layout.architectures
         if settings.keys() <= family.setting_types().keys()
     ]
-    if not fitting:
+    if not fitting_families:
         raise CkptflowError(f"No family in the {layout.name} layout has {', '.join(settings)}.")
-    arch = build_architecture(fitting[0], settings, "the preset")
+    arch = build_architecture(fitting_families[0], settings, "the preset")
     ties = arch.ties()
     tensors = {
         name: _noise(arch, ties.get(name, name), spec, shape, target.dtype, seed)
         for name, spec, shape in arch.logical_tensors()
     }
-    marked = Attachments(random_weights=True)
-    description = Description(path=f"seed {seed}", layout="random", arch=arch, attachments=marked)
+    attachments = Attachments(random_weights=True)
+    description = Description(
+        path=f"seed {seed}", layout="random", arch=arch, attachments=attachments
+    )
     return Model(description, tensors, layout.rotary_order(arch))
 
 
@@ -55,7 +57,11 @@ def _noise(
 def write_sample(
     model: Model, target: Target, output: str, overwrite: bool, runner: Runner
 ) -> Outcome:
-    """An earlier sample is replaced; real weights never are, unless we converted them and may."""
+    """Write a model of random weights to ``output``.
+
+    An earlier sample there is replaced. A conversion is replaced only with ``overwrite``, and files
+    that ckptflow did not write never are.
+    """
     source = Source(path=model.description.path)
     request = Request(
         source=source, target=target, output=output, overwrite=overwrite, verify="none"

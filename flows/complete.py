@@ -18,7 +18,11 @@ _BOOLEAN = ("dry_run", "history", "overwrite", "dequantize", "stream", "checklis
 
 
 def _candidates(before: list[str], word: str) -> list[str]:
-    """A whole one ends in a space. With none, the shell completes a file's name."""
+    """Return the possible completions of ``word``, given the words ``before`` it.
+
+    A completion that ends the argument ends in a space. With none, the shell completes a file's
+    name.
+    """
     if len(before) < 2:
         return [f"{name} " for name in COMMANDS]
     if word.startswith("-"):
@@ -32,12 +36,19 @@ def _candidates(before: list[str], word: str) -> list[str]:
         load_plugins()  # not those of --config-dir: a key press must not run a folder's code
     key, has_value, _ = word.partition("=")
     if not has_value:
-        takes_keys = before[1] in ("convert", "sample", "batch", "schedule") or len(before) > 2
-        keys = [*config.all_keys(), *(["batch"] if before[1] in ("batch", "schedule") else [])]
+        command = before[1]
+        takes_keys = command in ("convert", "sample", "batch", "schedule") or len(before) > 2
+        keys = config.all_keys()
+        if command in ("batch", "schedule"):
+            keys.append("batch")
         return [f"{each}=" for each in keys] if takes_keys else []
-    named = [path for flag, path in pairwise(before) if flag in ("-cd", "--config-dir")]
-    folders = [Path(each).expanduser() for each in (*named, os.environ.get(config.FOLDER)) if each]
-    values = [name for own in (config.BUILT_IN, *folders) for name in config.choices(key, own)]
+    config_dirs = [path for flag, path in pairwise(before) if flag in ("-cd", "--config-dir")]
+    folders = [
+        Path(each).expanduser() for each in (*config_dirs, os.environ.get(config.FOLDER)) if each
+    ]
+    values = [
+        name for folder in (config.BUILT_IN, *folders) for name in config.choices(key, folder)
+    ]
     values += LEVELS if key == "verify" else CHOICES.get(key.removeprefix("target."), ())
     values += SHORT_DTYPES if key == "target.dtype" else ()
     values += ("true", "false") if key.endswith(_BOOLEAN) else ()
@@ -45,16 +56,17 @@ def _candidates(before: list[str], word: str) -> list[str]:
 
 
 def main() -> None:
+    """Print the completions when bash calls this, and otherwise the line that sets them up."""
     if "COMP_LINE" not in os.environ:
         print(__doc__ if len(sys.argv) > 1 else _SET_UP)
         return
     line = os.environ["COMP_LINE"][: int(os.environ.get("COMP_POINT", sys.maxsize))]
     *before, word = line.split(" ")
     # bash completes only what follows an equals sign, and passes that as its second argument.
-    done = len(word) - len(sys.argv[2].lstrip("=")) if len(sys.argv) > 2 else 0
+    prefix_length = len(word) - len(sys.argv[2].lstrip("=")) if len(sys.argv) > 2 else 0
     for candidate in _candidates(list(filter(None, before)), word):
         if candidate.startswith(word) and candidate.isprintable():
-            print(candidate[done:])
+            print(candidate[prefix_length:])
 
 
 if __name__ == "__main__":

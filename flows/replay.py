@@ -58,8 +58,10 @@ def _recorded_keys(manifest: Manifest) -> dict[str, Any]:
     if manifest.computed.base.startswith(hub.SCHEME):
         keys["source.base"] = manifest.computed.base
     keys["verify"] = manifest.verification.level
-    known = set(config.all_keys()) - {"model.name", "model.hub"}
-    return {key: value for key, value in keys.items() if key in known and value is not None}
+    replayable_keys = set(config.all_keys()) - {"model.name", "model.hub"}
+    return {
+        key: value for key, value in keys.items() if key in replayable_keys and value is not None
+    }
 
 
 def _to_overrides(keys: dict[str, Any], where: Place) -> list[str]:

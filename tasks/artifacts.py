@@ -32,7 +32,7 @@ def _call_server(call: Callable[..., Any], *arguments: object) -> Any:
     """Make a call to the Prefect server. Return None if it fails, or if the server is gone."""
     with meter.ignore_server_errors():
         return None if meter.history_is_lost.is_set() else call(*arguments)
-    return None
+    return None  # the call failed, and its error was suppressed
 
 
 def _create_markdown(text: str, key: str, description: str) -> None:
@@ -101,6 +101,7 @@ def _key_patterns(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
     for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
         for kind in {name_pattern(part.name) for part in entry.boxes} - keys.keys():
+            # Drop the prefix that names a virtual pipeline chunk.
             keys[kind] = name_pattern(re.sub(r"^model\d*/", "", entry.key))
     return keys
 

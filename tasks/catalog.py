@@ -74,7 +74,7 @@ def _run(call: Call) -> str:
 
 @cache
 def _engine_version() -> str:
-    """Return a digest of the code, so that an edit invalidates results as an upgrade does."""
+    """Return a digest of ckptflow's code, so that any edit invalidates the cached results."""
     files = sorted(Path(ckptflow.__file__).parent.rglob("*"))
     return digest_of([file.read_bytes() for file in files if file.suffix in (".py", ".txt")])
 
@@ -87,11 +87,8 @@ def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
         source, locator = call.arguments
         try:
             files_read = locator.find_files(source)
-        except (
-            CkptflowError,
-            OSError,
-        ):  # the task raises it again, and is retried if that may help
-            return None
+        except (CkptflowError, OSError):
+            return None  # the task raises the error again, and is retried if that may help
     data = (each for each in call.arguments if not callable(each) and not isinstance(each, Locator))
     digest = digest_of(_engine_version(), call.plugin_versions, files_read, *data)
     return f"ckptflow-{call.step.__name__}-{digest}"
@@ -104,6 +101,7 @@ def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
 
 @cache
 def task_of(step: Callable[..., Any]) -> Task[[Call], str]:
+    """Return the Prefect task that runs a step, with caching if the step is in ``CACHED``."""
     options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
     if step in CACHED:
         options = {"cache_key_fn": _cache_key, "persist_result": True, "result_serializer": "json"}

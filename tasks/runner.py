@@ -58,6 +58,7 @@ class PrefectRunner(Runner):
     def _configure_task(
         self, task: Task[Any, Any], run_name: str, **options: Any
     ) -> Task[Any, Any]:
+        """Return the task with a run name and our retry settings, and count it as started."""
         self.started[options.get("name", task.name)] += 1
         options |= {
             "retries": len(self._retry_delays),
@@ -66,12 +67,13 @@ class PrefectRunner(Runner):
         return task.with_options(task_run_name=run_name, **options)
 
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
-        meter.tick(0)
+        """Run one step as a Prefect task, and return its result."""
+        meter.tick(0)  # raises if the run was asked to stop
         call = Call(step, arguments)
-        self._upstream = [
-            self._configure_task(task_of(step), step.__name__)(call, wait_for=self._upstream)
-        ]
-        return cast(T, call.result(self._upstream[0]))
+        task = self._configure_task(task_of(step), step.__name__)
+        returned = task(call, wait_for=self._upstream)
+        self._upstream = [returned]
+        return cast(T, call.result(returned))
 
     def show_as_cached(self, *names: str) -> None:
         """Add a Cached task run to the history for each of these steps that did not run."""
@@ -82,8 +84,12 @@ class PrefectRunner(Runner):
     def map(
         self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
     ) -> list[Any]:
+        """Run the jobs as parallel Prefect tasks, and return their results in the jobs' order.
+
+        Each of the ``waves`` lists indices of jobs, and starts when the wave before it has ended.
+        """
         total = sum(job.nbytes for job in jobs) or 1
-        finished = reused = 0
+        finished_bytes = reused_bytes = 0
         artifact = ProgressArtifact(label, total)
         results, task_results = {}, []
         with self.progress(label, total) as tick, meter.reporting_to(tick):
@@ -91,16 +97,16 @@ class PrefectRunner(Runner):
                 for number, result, text, cached in self._run_jobs(jobs, wave):
                     results[number] = result
                     task_results.append(text)
-                    finished += jobs[number].nbytes
+                    finished_bytes += jobs[number].nbytes
                     if cached:
-                        reused += jobs[number].nbytes
+                        reused_bytes += jobs[number].nbytes
                     if cached or self.across_hosts:  # so its bytes were not ticked here
                         tick(jobs[number].nbytes)
-                    artifact.update(finished, reused)
+                    artifact.update(finished_bytes, reused_bytes)
                     meter.tick(0)  # Dask's workers cannot see the stop flag, so check it here
         artifact.end()
-        if reused:
-            message = f"{label}: {reused / total:.0%} was done by an earlier run"
+        if reused_bytes:
+            message = f"{label}: {reused_bytes / total:.0%} was done by an earlier run"
             self._note(message)
             logs.write(message)
         self._upstream = task_results or self._upstream

@@ -39,7 +39,7 @@ class AttentionBase(NormedBlock):
 
     @classmethod
     def derive_settings(cls, settings: Settings) -> Settings:
-        """Work out the head size and the KV heads from the sizes that tensors show."""
+        """Return ``head_dim`` and ``num_kv_heads``, worked out from the projections' sizes."""
         heads = settings.get("num_heads")
         if not heads:
             return {}
@@ -54,6 +54,7 @@ class AttentionBase(NormedBlock):
 
 
 def _kv_size_in_fused_qkv(settings: Settings) -> int:
+    """Return the number of K rows (V has as many) in Megatron's linear_qkv, or 0 if unknown."""
     query_rows: int = settings.get("q_size", 0) * (2 if settings.get("attention_gate") else 1)
     fused_rows: int = settings.get("fused_qkv_size", 0)
     return (fused_rows - query_rows) // 2 if fused_rows > query_rows > 0 else 0
@@ -62,6 +63,7 @@ def _kv_size_in_fused_qkv(settings: Settings) -> int:
 class _AttentionInMegatron(MegatronMapping["Attention"]):
     def write_args(self, block: "Attention", model: ModelView) -> Args:
         window = block.sliding_window
+        # Megatron's window is (tokens before, tokens after), without the current token.
         args: Args = {"window_size": (window - 1, 0) if window else None}
         layers = model.blocks_by_layer(type(block))
         has_window = [int(bool(layer and layer.sliding_window)) for layer in layers]
@@ -85,6 +87,7 @@ class _AttentionInMegatron(MegatronMapping["Attention"]):
             settings["attention_sinks"] = softmax == "learnable"
         if args.get("softmax_scale"):
             scale = config_value(args, "softmax_scale", Positive, where=ARGS_IN_MESSAGES)
+            # query_scalar is scale ** -2, the inverse of what write_args computes.
             settings["query_scalar"] = round(math.exp(-2 * math.log(max(scale, 1e-9))), 6)
         if window := read_sliding_window(args):
             settings |= {"sliding_window": window, "attention_pattern": ""}
@@ -94,6 +97,7 @@ class _AttentionInMegatron(MegatronMapping["Attention"]):
         return settings | super().read_args(args)
 
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
+        """Return the settings measured so far, plus the rows of linear_qkv over all TP ranks."""
         shape = found.shapes[_FUSED_QKV]
         fused = {"fused_qkv_size": shape[0] * found.tp} if shape else {}
         return found.sizes | fused | measured
@@ -192,6 +196,7 @@ class Attention(AttentionBase):
 
     @classmethod
     def for_layer(cls, settings: Settings, layer: int) -> Self:
+        """Build one layer's attention. A sliding-window layer may have a RoPE base of its own."""
         block = cls.from_settings(settings)
         if attention_type(settings, layer) != WINDOW:
             return replace(block, sliding_window=None)

@@ -49,7 +49,8 @@ _SCORE, _EXPERT_BIAS = "moe_router_score_function", "moe_router_enable_expert_bi
 _LAYER_MASK = "moe_layer_freq"
 
 
-def _as_pattern(in_layers: list[bool]) -> Settings:
+def _mlp_pattern_setting(in_layers: list[bool]) -> Settings:
+    """Return the ``mlp_pattern`` setting, given whether each layer has experts."""
     return {"mlp_pattern": "".join(EXPERTS if present else DENSE for present in in_layers)}
 
 
@@ -75,7 +76,7 @@ class _ExpertsInMegatron(MlpInMegatron["Experts"]):
         return args
 
     def read_args(self, args: Args) -> Settings:
-        """A run without experts reaches here without their arguments."""
+        """Return the MoE settings in Megatron's args. A run without experts has no MoE args."""
         settings = super().read_args(args) | pick_settings(args, _SIZE_ARGS)
         settings |= pick_optional_args(args, _OPTIONAL_ARGS, Experts.neutral_settings())
         settings |= _read_router_args(args)
@@ -83,14 +84,20 @@ class _ExpertsInMegatron(MlpInMegatron["Experts"]):
             settings |= {"expert_groups": 1, "chosen_groups": 1}
         if is_enabled(args.get(_LAYER_MASK)):
             mask = read_layer_mask(args, _LAYER_MASK, odd_one_out=0)
-            if not isinstance(args[_LAYER_MASK], list | tuple):  # each period begins with experts
+            # An integer N means that the first of every N layers has experts. read_layer_mask
+            # gives that layer the False, so the mask is inverted.
+            if not isinstance(args[_LAYER_MASK], list | tuple):
                 mask = [not present for present in mask]
-            settings |= _as_pattern(mask)
+            settings |= _mlp_pattern_setting(mask)
             settings |= pick_settings(args, {"dense_ffn_size": "ffn_hidden_size"})
         return settings
 
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
-        settings = found.sizes | measured | _as_pattern(found.in_layers)
+        """Return the settings measured so far, plus those that the MoE tensors show.
+
+        ``ffn_size`` becomes the experts' size, and a dense MLP's moves to ``dense_ffn_size``.
+        """
+        settings = found.sizes | measured | _mlp_pattern_setting(found.in_layers)
         if expert_ffn_size := found.expert_sizes.get("ffn_size"):
             settings |= {"dense_ffn_size": measured.get("ffn_size", 0), "ffn_size": expert_ffn_size}
         if "mlp.router.expert_bias" in found.shapes:
@@ -121,6 +128,7 @@ class _ExpertsInMegatron(MlpInMegatron["Experts"]):
 
 
 def _read_router_args(args: Args) -> Settings:
+    """Return the router's settings from Megatron's args, or refuse an unsupported router."""
     score = args.get(_SCORE)
     if score not in (None, "softmax", "sigmoid"):
         refuse_args(args, _SCORE)
@@ -129,13 +137,15 @@ def _read_router_args(args: Args) -> Settings:
         refuse_args(args, _SCORE, _EXPERT_BIAS)
     settings: Settings = {"router_score": score} if score else {}
     top_k = config_value(args, "moe_router_topk", CountOrZero, 0, ARGS_IN_MESSAGES)
-    groups = config_value(args, "moe_router_group_topk", CountOrZero, 0, ARGS_IN_MESSAGES)
+    chosen_groups = config_value(args, "moe_router_group_topk", CountOrZero, 0, ARGS_IN_MESSAGES)
     if is_sigmoid:
         settings["normalize_router"] = top_k != 1
     elif "moe_router_pre_softmax" in args:
         settings["normalize_router"] = not args["moe_router_pre_softmax"]
-    is_grouped = groups and groups != args.get("moe_router_num_groups")
-    if is_grouped and top_k // groups != (2 if is_sigmoid else 1):
+    is_grouped = chosen_groups and chosen_groups != args.get("moe_router_num_groups")
+    # Megatron ranks a group by its best top_k // chosen_groups experts. transformers always uses
+    # the best 2 with a sigmoid router, and the best 1 with softmax.
+    if is_grouped and top_k // chosen_groups != (2 if is_sigmoid else 1):
         refuse_args(args, "moe_router_topk", "moe_router_group_topk")
     return settings
 
@@ -244,7 +254,7 @@ class Experts(MlpBase):
             self.require("shared_ffn_size")
 
     def tp_dimensions(self) -> dict[str, int]:
-        """The routed experts have a tensor-parallel size of their own."""
+        """Return only the shared expert's size: routed experts have a TP size of their own."""
         return {"rows of the shared expert": self.shared_ffn_size} if self.shared_ffn_size else {}
 
 

@@ -31,14 +31,17 @@ _PROJECTIONS = ("delta_q", "delta_k", "delta_v", "delta_z", "delta_b", "delta_a"
 _FILTERS = ("conv_q", "conv_k", "conv_v")
 
 
-def _as_pattern(in_layers: list[bool]) -> Settings:
+def _attention_pattern_setting(in_layers: list[bool]) -> Settings:
+    """Return the ``attention_pattern`` setting, given whether each layer has linear attention."""
     return {"attention_pattern": "".join(LINEAR if present else FULL for present in in_layers)}
 
 
 class _GatedDeltaNetInMegatron(MegatronMapping["GatedDeltaNet"]):
     def write_args(self, block: "GatedDeltaNet", model: ModelView) -> Args:
         mask = write_layer_mask(model, block)
-        return super().write_args(block, model) | {_LAYER_MASK: mask} if any(mask) else {}
+        if not any(mask):  # no layer has linear attention
+            return {}
+        return super().write_args(block, model) | {_LAYER_MASK: mask}
 
     def read_args(self, args: Args) -> Settings:
         if not args.get(_VARIANT):
@@ -48,10 +51,10 @@ class _GatedDeltaNetInMegatron(MegatronMapping["GatedDeltaNet"]):
         if read_sliding_window(args) or args.get(_LAYER_MASK) is None:
             refuse_args(args, _VARIANT, "window_size", _LAYER_MASK)
         mask = read_layer_mask(args, _LAYER_MASK, odd_one_out=-1)
-        return pick_settings(args, self.args) | _as_pattern(mask)
+        return pick_settings(args, self.args) | _attention_pattern_setting(mask)
 
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
-        return found.sizes | measured | _as_pattern(found.in_layers)
+        return found.sizes | measured | _attention_pattern_setting(found.in_layers)
 
 
 class GatedDeltaNet(NormedBlock):

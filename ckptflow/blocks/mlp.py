@@ -38,10 +38,12 @@ M = TypeVar("M", bound=MlpBase)
 def mlp_tensors(
     prefix: str = "", inputs: tuple[str, ...] = ("gate", "up")
 ) -> dict[str, TensorSpec]:
-    """Return the matrices and biases of one MLP."""
+    """Return the specs of one MLP's matrices and biases. ``inputs`` names its input matrices."""
     tensors = {prefix + name: TensorSpec("ffn_size", "hidden_size") for name in inputs}
     tensors[f"{prefix}down"] = TensorSpec("hidden_size", "ffn_size")
-    biases = {f"{n}_bias": TensorSpec(spec.axes[0], when="mlp_bias") for n, spec in tensors.items()}
+    biases = {
+        f"{name}_bias": TensorSpec(spec.axes[0], when="mlp_bias") for name, spec in tensors.items()
+    }
     return tensors | biases
 
 
@@ -80,7 +82,11 @@ class MlpInMegatron(MegatronMapping[M]):
 
 
 def _read_activation(args: Args) -> Settings:
-    """``swiglu`` also stands for a config's ``gated_linear_unit``, beside ``activation``."""
+    """Return the activation's settings from Megatron's args, or {} if the args do not record it.
+
+    Args that come from a TransformerConfig name the function in ``activation``, and have its
+    ``gated_linear_unit`` under ``swiglu``. So ``swiglu`` may only mean that the MLP is gated.
+    """
     function, gated = args.get("activation"), args.get("swiglu")
     if args.get("quick_geglu") or function == "quick_gelu":
         if args.get(_OFFSET) != 1 or not args.get(_CLAMP):
@@ -95,6 +101,7 @@ def _read_activation(args: Args) -> Settings:
     if function not in (None, "gelu", *_TANH_GELUS):
         refuse_args(args, "activation", "swiglu")
     is_fused = args.get("bias_gelu_fusion", args.get("bias_activation_fusion", True))
+    # Megatron's fused GELU is the tanh approximation.
     is_tanh = function in _TANH_GELUS or bool(is_fused)
     if not gated and not args.get("gated_linear_unit"):
         return {"mlp_activation": "gelu_tanh" if is_tanh else "gelu"}

@@ -36,7 +36,7 @@ class LayerPattern(SettingGroup):
 
 
 def attention_type(settings: Settings, layer: int) -> str:
-    """Return FULL, WINDOW or LINEAR."""
+    """Return a layer's kind of attention: FULL, WINDOW or LINEAR."""
     pattern: str = settings["attention_pattern"]
     if not pattern:
         return WINDOW if settings["sliding_window"] else FULL
@@ -52,15 +52,21 @@ def has_experts(settings: Settings, layer: int) -> bool:
 
 
 def repeat_pattern(pattern: str, layers: int) -> str:
+    """Repeat or cut a pattern so that it has one letter for each layer."""
     return (pattern * (layers // len(pattern) + 1))[:layers]
 
 
 def _shortest_pattern(letters: str) -> str:
+    """Return the shortest prefix that gives all the letters when repeated: "WF" for "WFWFW"."""
     prefixes = (letters[:length] for length in range(1, len(letters) + 1))
     return next(each for each in prefixes if repeat_pattern(each, len(letters)) == letters)
 
 
 def _normalize_attention_pattern(settings: Settings) -> Settings:
+    """Shorten ``attention_pattern``, and clear ``sliding_window`` if no layer uses it.
+
+    The pattern becomes "" if all layers have full attention, or all have a sliding window.
+    """
     if not settings.get("attention_pattern") or not settings.get("num_layers"):
         return settings
     letters = repeat_pattern(settings["attention_pattern"], settings["num_layers"])
@@ -74,11 +80,17 @@ def _normalize_attention_pattern(settings: Settings) -> Settings:
 
 
 def _normalize_mlp_pattern(settings: Settings) -> Settings:
+    """Return the settings with one standard way of saying which layers have experts.
+
+    That is ``dense_layers`` if all the dense layers come first, and ``mlp_pattern`` otherwise.
+    """
     layers, dense_layers = settings.get("num_layers"), settings.get("dense_layers")
     pattern = settings.get("mlp_pattern")
     if not layers or (dense_layers is None and not pattern):
         return settings
-    letters = repeat_pattern(pattern or DENSE * (dense_layers or 0) + EXPERTS * layers, layers)
+    if not pattern:
+        pattern = DENSE * (dense_layers or 0) + EXPERTS * layers
+    letters = repeat_pattern(pattern, layers)
     is_dense_model = settings.get("num_experts") == 0 and EXPERTS not in letters
     if is_dense_model and settings.get("dense_ffn_size"):
         return settings | _WITHOUT_EXPERTS | {"ffn_size": settings["dense_ffn_size"]}

@@ -22,7 +22,10 @@ _FUSION_MISTAKES = {
 def diagnose(
     a: Tensors, b: Tensors, unequal: list[str], digests: Digests, arch: Architecture
 ) -> list[str]:
-    """Return a sentence for each known mistake that explains some of the ``unequal`` tensors."""
+    """Return a sentence for each usual converter mistake that explains some differing tensors.
+
+    ``a`` and ``b`` are the two models' tensors, and ``unequal`` names those that differ.
+    """
     names = [name for name in unequal if a[name].shape == b[name].shape]
     causes = []
     only_cast = [name for name in names if _differ_only_by_cast(a[name], b[name])]
@@ -60,11 +63,18 @@ def _cast_to_narrower_dtype(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]
     return (cast(one, dtype, ""), cast(other, dtype, "")) if dtype in FLOATS else (one, other)
 
 
-def _find_moved_tensors(pairs: dict[str, tuple[Tensor, Tensor]], known: Digests) -> dict[str, str]:
-    """Map each tensor of B that A has in another layer or expert to its name in A."""
-    undigested = (tensor for pair in pairs.values() for tensor in pair if tensor not in known)
+def _find_moved_tensors(
+    pairs: dict[str, tuple[Tensor, Tensor]], cached_digests: Digests
+) -> dict[str, str]:
+    """Map each tensor of B that A has in another layer or expert to its name in A.
+
+    ``pairs`` has A's and B's tensor for each name. ``cached_digests`` need not be computed again.
+    """
+    undigested = (
+        tensor for pair in pairs.values() for tensor in pair if tensor not in cached_digests
+    )
     try:
-        digests = {**known, **digest_all(undigested)}
+        digests = {**cached_digests, **digest_all(undigested)}
     except CkptflowError:  # a value does not fit the narrower dtype
         return {}
     names_in_a = {(name_pattern(name), digests[a]): name for name, (a, _) in pairs.items()}
@@ -89,34 +99,39 @@ def _is_cast_of(source: Tensor, result: Tensor) -> bool:
 def _diagnose_row_order(
     a: Tensors, b: Tensors, names: list[str], head_sizes: dict[str, int]
 ) -> list[str]:
-    """Return the causes for matrices that have the same rows in other places."""
+    """Return the likely causes for matrices that have the same rows in A and B, in another order.
+
+    ``head_sizes`` has the head size of each tensor whose row order depends on the RoPE convention.
+    """
     causes: list[str] = []
     reordered = []
     for name in names:
         if len(a[name].shape) != 2:
             continue
-        dtype = _cast_to_narrower_dtype(a[name], b[name])[0].dtype
+        narrowed, _ = _cast_to_narrower_dtype(a[name], b[name])
+        dtype = narrowed.dtype
         if dtype not in FLOATS:
             dtype = "keep"
 
-        def rows(tensor: Tensor, dtype: str = dtype) -> list[int]:
+        def row_hashes(tensor: Tensor, dtype: str = dtype) -> list[int]:
             return _row_digests(cast(tensor, dtype, ""))
 
         try:
-            rows_of_b = rows(b[name])
+            rows_of_b = row_hashes(b[name])
             layer, _, kind = name.rpartition(".")
             if name in head_sizes and any(
-                rows(rotary(a[name], head_sizes[name], direction)) == rows_of_b
-                for direction in (True, False)
+                row_hashes(rotary(a[name], head_sizes[name], to_halves)) == rows_of_b
+                for to_halves in (True, False)
             ):
                 causes.append("q and k rows are in the other rotary order")
-            elif Counter(rows(a[name])) == Counter(rows_of_b):
+            elif Counter(row_hashes(a[name])) == Counter(rows_of_b):
                 reordered.append(name)
-            for kinds, cause in _FUSION_MISTAKES.items():
-                group = [f"{layer}.{each}" for each in kinds]
-                if kind in kinds and all(each in a and each in b for each in group):
-                    in_a = [Counter(rows(a[each])) for each in group]
-                    in_b = [Counter(rows(b[each])) for each in group]
+            for fused_kinds, cause in _FUSION_MISTAKES.items():
+                fused_names = [f"{layer}.{each}" for each in fused_kinds]
+                if kind in fused_kinds and all(each in a and each in b for each in fused_names):
+                    in_a = [Counter(row_hashes(a[each])) for each in fused_names]
+                    in_b = [Counter(row_hashes(b[each])) for each in fused_names]
+                    # The matrices differ one by one, but together they have the same rows.
                     if in_a != in_b and sum(in_a, Counter()) == sum(in_b, Counter()):
                         causes.append(cause)
         except CkptflowError:  # a value does not fit the narrower dtype

@@ -20,15 +20,15 @@ def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> N
 
     Only the bytes that saving did not read, such as replicas and padding, are read here.
     """
-    known_extents: dict[str, list[Extent]] = defaultdict(list)
+    extents_with_crcs: dict[str, list[Extent]] = defaultdict(list)
     for receipt in receipts:
         for path, extents in receipt.source_crcs.items():
-            known_extents[path] += extents
-    for extents in known_extents.values():
+            extents_with_crcs[path] += extents
+    for extents in extents_with_crcs.values():
         extents.sort(key=_offset)
     with Reader() as reader:
         for (path, member, crc_at), name in _find_zip_members(model).items():
-            compute_crc = partial(_compute_crc, path, known_extents[path], reader, tick)
+            compute_crc = partial(_compute_crc, path, extents_with_crcs[path], reader, tick)
             if not _matches_stored_crc(member, crc_at, compute_crc):
                 raise CkptflowError(
                     f"{path} is damaged: the bytes of {name} do not match their CRC. Download or "
@@ -37,9 +37,10 @@ def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> N
 
 
 def _matches_stored_crc(member: Extent, crc_at: int, compute_crc: Callable[[Extent], int]) -> bool:
-    """Compare a member with its stored CRC.
+    """Return whether a zip member's bytes match the CRC that the zip stores for it.
 
-    If that CRC was not read with the headers, ``crc_at`` is its offset from the member's start.
+    With ``crc_at`` 0, that CRC is ``member.crc``. Otherwise it was not read with the headers, and
+    lies ``crc_at`` bytes after the member's start.
     """
     if not crc_at:
         return compute_crc(member) == member.crc
@@ -65,13 +66,18 @@ def _find_zip_members(model: Model) -> dict[tuple[str, Extent, int], str]:
 
 
 def _compute_crc(
-    path: str, known_extents: list[Extent], reader: Reader, tick: Tick, member: Extent
+    path: str, extents_with_crcs: list[Extent], reader: Reader, tick: Tick, member: Extent
 ) -> int:
-    """Combine the CRCs of the known extents within a member, reading only the gaps between them."""
+    """Return a zip member's CRC, reading only the bytes that ``extents_with_crcs`` leaves out.
+
+    ``extents_with_crcs`` has byte ranges of the file whose CRCs were computed while saving, sorted
+    by offset.
+    """
     crc, position, end = 0, member.offset, member.offset + member.length
-    first = bisect.bisect_left(known_extents, position, key=_offset)
-    last = bisect.bisect_left(known_extents, end, key=_offset)
-    for extent in [*known_extents[first:last], Extent(end, 0)]:
+    first = bisect.bisect_left(extents_with_crcs, position, key=_offset)
+    last = bisect.bisect_left(extents_with_crcs, end, key=_offset)
+    # The empty extent at the end makes the loop read the last gap too.
+    for extent in [*extents_with_crcs[first:last], Extent(end, 0)]:
         if extent.offset < position or extent.offset + extent.length > end:  # views may overlap
             continue
         crc = reader.crc(path, position, extent.offset - position, tick, crc)

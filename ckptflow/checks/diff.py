@@ -68,44 +68,50 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise CkptflowError("The tolerance must be a number, 0 or more.")
-    families = a.description.arch.category, b.description.arch.category
-    if families[0] != families[1]:
+    family_a, family_b = a.description.arch.category, b.description.arch.category
+    if family_a != family_b:
         reasons = [
             f"{model.description.path}: {model.description.unsupported_reason}."
             for model in (a, b)
             if model.description.unsupported_reason
         ]
-        return Diff(False, 0, {"family": families}, [], [], reasons)
+        return Diff(False, 0, {"family": (family_a, family_b)}, [], [], reasons)
     fields, notes = _compare_settings(a, b)
     for side, model in (("A", a), ("B", b)):
         if assumptions := model.description.assumptions:
             notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
 
-    first, second = dict(canonical(a)), dict(canonical(b))
+    tensors_a, tensors_b = dict(canonical(a)), dict(canonical(b))
     if rows := _common_vocabulary_size(a, b):
         notes.append(f"The padding is unknown, so vocabularies were compared over {rows} rows.")
-        for tensors in (first, second):
+        for tensors in (tensors_a, tensors_b):
             for name in _VOCABULARY_TENSORS:
                 if name in tensors:
                     tensors[name] = narrow(tensors[name], 0, 0, rows)
-    in_both = [name for name in first if name in second]
-    notes += _align_shifted_norms(first, second)
-    digests = digest_all((tensors[name] for name in in_both for tensors in (first, second)), tick)
-    unequal = [name for name in in_both if digests[first[name]] != digests[second[name]]]
-    differences = map_on_threads(
-        lambda name: _compare_tensors(name, first[name], second[name], tick), unequal
+    in_both = [name for name in tensors_a if name in tensors_b]
+    notes += _align_shifted_norms(tensors_a, tensors_b)
+    digests = digest_all(
+        (tensors[name] for name in in_both for tensors in (tensors_a, tensors_b)), tick
     )
-    differences += [TensorDifference(name, "only in A") for name in first if name not in second]
-    differences += [TensorDifference(name, "only in B") for name in second if name not in first]
+    unequal = [name for name in in_both if digests[tensors_a[name]] != digests[tensors_b[name]]]
+    differences = map_on_threads(
+        lambda name: _compare_tensors(name, tensors_a[name], tensors_b[name], tick), unequal
+    )
+    differences += [
+        TensorDifference(name, "only in A") for name in tensors_a if name not in tensors_b
+    ]
+    differences += [
+        TensorDifference(name, "only in B") for name in tensors_b if name not in tensors_a
+    ]
     replica_differences, replica_notes = _compare_replicas(a, b)
     differences += replica_differences
     notes += replica_notes
 
-    likely_causes = causes.diagnose(first, second, unequal, digests, a.description.arch)
+    likely_causes = causes.diagnose(tensors_a, tensors_b, unequal, digests, a.description.arch)
     within_tolerance = all(
         tolerance is not None and difference.relative <= tolerance for difference in differences
     )
-    layers = _group_by_layer(list(first | second), differences)
+    layers = _group_by_layer(list(tensors_a | tensors_b), differences)
     same = within_tolerance and not fields
     return Diff(same, len(in_both), fields, differences, likely_causes, notes, layers)
 
@@ -116,13 +122,14 @@ def _compare_replicas(a: Model, b: Model) -> tuple[list[TensorDifference], list[
     replicas = [("A", each) for each in a.replicas] + [("B", each) for each in b.replicas]
     with Reader() as reader:
         for side, replica in replicas:
-            elements, largest, _ = distance(reader, replica.original, replica.copy)
-            if elements and replica.must_equal:
+            differing_elements, largest, _ = distance(reader, replica.original, replica.copy)
+            if differing_elements and replica.must_equal:
+                # ``must_equal`` is the error message for a replica that may not drift at all.
                 raise CkptflowError(replica.must_equal)
             drift = f"{replica.where} differs from rank 0's by {largest:.3g}"
             if largest > REPLICA_TOLERANCE:  # that rank computes something else
                 differences.append(TensorDifference(replica.name, f"in {side}, {drift}", largest))
-            elif elements:
+            elif differing_elements:
                 notes.append(f"In {side}, {drift}.")
     return differences, notes
 
@@ -140,6 +147,7 @@ def _layer_name(name: str) -> str:
 
 
 def _group_by_layer(names: list[str], differences: list[TensorDifference]) -> list[LayerDifference]:
+    """Sum up the differences for each layer that has any. ``names`` lists all the tensors."""
     squares: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for each in differences:
         squares[_layer_name(each.name)].append(each.squares)
@@ -157,24 +165,24 @@ def _align_shifted_norms(first: dict[str, Tensor], second: dict[str, Tensor]) ->
 
     The shift can round, so two norms count as equal if converting either one gives the other.
     """
-    equal = []
+    equal_pairs = []
     with Reader() as reader:
         for name in [name for name in first if name in second]:
             one, other = first[name], second[name]
             if Shifted not in (type(one), type(other)) or one.shape != other.shape:
                 continue
             first[name], second[name] = offsets.as_stored(one, other)
+            if one.dtype != other.dtype:
+                continue
             for pair in ((one, other), (other, one)):
-                if one.dtype != other.dtype:
-                    break
                 if not distance(reader, *offsets.as_stored(*pair)).elements:
-                    first[name] = second[name]
-                    equal.append(pair)
+                    first[name] = second[name]  # so that the caller finds them equal
+                    equal_pairs.append(pair)
                     break
-    cost = offsets.measure_rounding(equal)
-    if not cost or not cost.lost:
+    rounding = offsets.measure_rounding(equal_pairs)
+    if not rounding or not rounding.lost:
         return []
-    return [f"One side has {offsets.describe(cost)}; that is no difference."]
+    return [f"One side has {offsets.describe(rounding)}; that is no difference."]
 
 
 def _common_vocabulary_size(a: Model, b: Model) -> int | None:
@@ -206,21 +214,23 @@ def _lacks_setting(description: Description, setting: str) -> bool:
 
 def _compare_settings(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
     """Return the settings that differ, and notes on those that are unknown or only cosmetic."""
-    first, second = a.description.arch.settings, b.description.arch.settings
+    settings_a, settings_b = a.description.arch.settings, b.description.arch.settings
     sides = (("A", a.description), ("B", b.description))
     unknown = a.description.missing_settings + b.description.missing_settings
     fields, notes = {}, []
-    for name, value in first.items():
+    for name, value in settings_a.items():
         lacking = [side for side, description in sides if _lacks_setting(description, name)]
         assuming = [side for side, description in sides if name in description.assumed]
-        if name not in unknown and value == second[name]:
+        if name not in unknown and value == settings_b[name]:
             continue
         if lacking or assuming:
             notes.append(f"{name} is not recorded by {' or '.join(lacking or assuming)}.")
         elif name not in _COSMETIC_SETTINGS:
-            fields[name] = value, second[name]
-        elif name != "shared":
-            notes.append(f"{name} is {value} in A and {second[name]} in B; that is no difference.")
+            fields[name] = value, settings_b[name]
+        elif name != "shared":  # an unsupported model's table of tied weights gets no note
+            notes.append(
+                f"{name} is {value} in A and {settings_b[name]} in B; that is no difference."
+            )
     return fields, notes
 
 

@@ -17,6 +17,7 @@ class Distance(NamedTuple):
 
 
 def distance(reader: Reader, first: Tensor, second: Tensor, tick: Tick = no_tick) -> Distance:
+    """Compare two tensors of one shape block by block. With equal dtypes, bits are compared."""
     elements, largest, squared_error = 0, 0.0, 0.0
     wide_dtype = np.complex128 if "complex64" in (first.dtype, second.dtype) else np.float64
     same_dtype = first.dtype == second.dtype

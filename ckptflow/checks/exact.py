@@ -33,7 +33,7 @@ class Expectation(Struct, frozen=True, gc=False):
 
 
 def compared_in(expectations: list[Expectation]) -> Iterator[Tensor]:
-    """Yield both tensors of each expectation."""
+    """Yield the expected and the found tensor of each expectation."""
     return (
         tensor
         for expectation in expectations
@@ -61,6 +61,7 @@ class Comparison(NamedTuple):
     kept_float32: int  # the number of tensors that are exempt from the cast
 
     def tensors(self) -> Iterator[Tensor]:
+        """Yield every tensor whose digest ``conclude`` needs."""
         return itertools.chain(
             compared_in(self.expectations), self.source.values(), self.output.values()
         )
@@ -80,7 +81,10 @@ class Comparison(NamedTuple):
 
 
 def read_output(folder: Place) -> tuple[Checkpoint, Model]:
-    """Read an output's headers. Its layout and architecture come from its files, not the plan."""
+    """Read an output's headers, and return its stored tensors and its logical model.
+
+    The layout and the architecture come from the output's own files, not from the plan.
+    """
     whole_sidecar = revisions.needs_whole_sidecar(folder)
     try:
         located = locate_weights(Source(path=str(folder)))
@@ -97,7 +101,7 @@ def read_output(folder: Place) -> tuple[Checkpoint, Model]:
 
 
 def replica_expectations(model: Model, folder: Place) -> list[Expectation]:
-    """Return what any output must satisfy: its replicas are equal, and its padding is right."""
+    """Return the checks that need no source: replicas are equal, and padding rows are right."""
     expectations = [
         Expectation(
             each.original, each.copy, interned(f"{each.key} differs from its replica"), each.rank
@@ -117,9 +121,10 @@ def replica_expectations(model: Model, folder: Place) -> list[Expectation]:
 
 def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comparison:
     """Read the output's headers, check its settings, and list the tensors that must be equal."""
-    output = read_output(Place(folder))[1]
+    # ``planned`` describes what the output should be, and ``dtype`` is target.dtype.
+    _, output = read_output(Place(folder))
     wanted, found = planned.arch.settings, output.description.arch.settings
-    before, after = canonical(source), canonical(output)
+    source_tensors, output_tensors = canonical(source), canonical(output)
     problems = [
         f"{name} is {found.get(name)!r}; expected {value!r}"
         for name, value in wanted.items()
@@ -133,21 +138,25 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
     if output.description.layout != planned.layout:
         problems.append(f"it reads as {output.description.layout}; expected {planned.layout}")
     problems += [
-        f"{name} is {'missing' if name in before else 'not in the source'}"
-        for name in sorted(after.keys() ^ planned.arch.shapes().keys())
+        f"{name} is {'missing' if name in source_tensors else 'not in the source'}"
+        for name in sorted(output_tensors.keys() ^ planned.arch.shapes().keys())
     ]
     _require_none(problems)
-    expectations, offset, exempt = [], [], 0
-    for name, tensor in after.items():
-        expected = planned.arch.cast(name, before[name], dtype)
+    expectations, shifted_pairs, kept_float32 = [], [], 0
+    for name, tensor in output_tensors.items():
+        expected = planned.arch.cast(name, source_tensors[name], dtype)
         complaint = f"{name} differs from the source"
         expectations.append(Expectation(*offsets.as_stored(expected, tensor), complaint))
         if offsets.is_shifted_on_one_side(expected, tensor):
-            offset.append((expected, tensor))
+            shifted_pairs.append((expected, tensor))
         if expected.dtype == "float32" and dtype not in ("keep", "float32"):
-            exempt += 1
+            kept_float32 += 1
     return Comparison(
-        before, after, expectations + replica_expectations(output, Place(folder)), offset, exempt
+        source_tensors,
+        output_tensors,
+        expectations + replica_expectations(output, Place(folder)),
+        shifted_pairs,
+        kept_float32,
     )
 
 

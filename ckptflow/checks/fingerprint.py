@@ -24,12 +24,12 @@ def canonical(model: Model) -> dict[str, Tensor]:
 
 def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
     """Compute the digest of each tensor."""
-    states = list(map(Digest, tensors))
+    hashers = list(map(Digest, tensors))
     with Reader() as reader:
-        for number, (block,) in reader.in_blocks([(tensor,) for tensor in tensors]):
-            states[number].update(reader.borrow(block, "digest"))
+        for index, (block,) in reader.in_blocks([(tensor,) for tensor in tensors]):
+            hashers[index].update(reader.borrow(block, "digest"))
             tick(block.nbytes)
-    return [state.text() for state in states]
+    return [hasher.text() for hasher in hashers]
 
 
 def batch_for_digests(tensors: Iterable[Tensor], size: int = SLAB_BYTES) -> list[list[Tensor]]:

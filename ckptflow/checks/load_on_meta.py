@@ -37,6 +37,7 @@ def _is_cpu(value: object) -> bool:
 
 
 def _remove_code_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config without the keys, at any depth, that could make transformers load code."""
     return {
         key: _remove_code_keys(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -45,7 +46,11 @@ def _remove_code_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def load(config: dict[str, Any], tensors: dict[str, tuple[str, list[int]]]) -> dict[str, Any]:
-    """Return the class that was built and what it lacks, or why it could not be built."""
+    """Load empty tensors of these dtypes and shapes into the class that the config names.
+
+    Return ``{"loader": ..., "problems": [...]}`` with the missing and misshapen keys, or
+    ``{"refusal": reason}`` if the class cannot be built.
+    """
     transformers = importlib.import_module("transformers")
     version = f"transformers {transformers.__version__}"
     if int(transformers.__version__.partition(".")[0]) < 5:
@@ -61,7 +66,8 @@ def load(config: dict[str, Any], tensors: dict[str, tuple[str, list[int]]]) -> d
         for key, (dtype, shape) in tensors.items()
     }
     loader: Any = model_class
-    with tempfile.NamedTemporaryFile("w") as file:  # only a file's Infinity is decoded
+    # transformers decodes a config's Infinity only when it reads the config from a file.
+    with tempfile.NamedTemporaryFile("w") as file:
         json.dump(_remove_code_keys(config), file)
         file.flush()
         parsed_config = loader.config_class.from_json_file(file.name)

@@ -29,7 +29,10 @@ def require_loadable(target_layout: str) -> None:
 
 
 def check_load(output: Checkpoint) -> str:
-    """Return the class and the transformers release that found every key and shape."""
+    """Load the output's keys and shapes in transformers, in a subprocess, or raise an error.
+
+    Return the name of the class that was built, with the transformers release.
+    """
     description = output.description
     config = hf.read_config(Place(description.path))
     if not isinstance(config.get("architectures"), list) or not config["architectures"]:

@@ -25,7 +25,7 @@ _GELU_TOLERANCE = 2e-5  # its exact and tanh forms differ by less than TOLERANCE
 
 
 def require_runnable(description: Description) -> None:
-    """Raise an error if the model has a block or a setting that no reference follows."""
+    """Raise an error if the reference forward pass does not implement a block or a setting."""
     arch = description.arch
     if not isinstance(arch, Decoder):
         advice = f" {Unsupported.ADVICE}" if isinstance(arch, Unsupported) else ""
@@ -33,13 +33,13 @@ def require_runnable(description: Description) -> None:
             f"verify=logits covers the decoder families, and this is a {arch.TITLE}. "
             f"Use verify=exact.{advice}"
         )
-    followed, missing = set(decoder.SETTINGS), []
+    implemented_settings, missing_blocks = set(decoder.SETTINGS), []
     for block in arch.family.blocks:
         if reference := BY_BLOCK.get(block):
-            followed.update(reference.settings or block.setting_types())
+            implemented_settings.update(reference.settings or block.setting_types())
         else:
-            missing.append(block.__name__)
-    if unsupported := missing or arch.settings_beyond(followed):
+            missing_blocks.append(block.__name__)
+    if unsupported := missing_blocks or arch.settings_beyond(implemented_settings):
         raise CkptflowError(
             f"verify=logits cannot run {' or '.join(unsupported)}. Use verify=exact."
         )
@@ -48,6 +48,7 @@ def require_runnable(description: Description) -> None:
 def open_model(
     checkpoint: Checkpoint, reader: Reader, dtype: str = "keep", tick: Tick = no_tick
 ) -> StoredModel:
+    """Return a checkpoint's weights for the reference forward pass, to be read as ``dtype``."""
     require_runnable(checkpoint.description)
     is_megatron = LAYOUTS[checkpoint.description.layout].group == "megatron"
     return (MegatronModel if is_megatron else StoredModel)(checkpoint, dtype, reader, tick)
@@ -63,17 +64,25 @@ def forward(model: StoredModel, tokens: Array, positions: Array) -> Array:
 def check_logits(
     source: Checkpoint, output: Checkpoint, dtype: str, tick: Tick = no_tick
 ) -> Logits:
+    """Run source and output on the same tokens, and return how far their logits are apart.
+
+    Raise an error at the first operation on which they differ. For that comparison the source is
+    cast to ``dtype``, and rounded as the output's layout rounds.
+    """
     with Reader() as reader, np.errstate(all="ignore"):
-        expected = open_model(source, reader, dtype, tick)
-        found = open_model(output, reader, "keep", tick)
-        expected.rounds_like = found.layout
-        tokens, positions = _make_inputs(expected.arch)
+        source_model = open_model(source, reader, dtype, tick)
+        output_model = open_model(output, reader, "keep", tick)
+        source_model.rounds_like = output_model.layout
+        tokens, positions = _make_inputs(source_model.arch)
         source_logits, output_logits = _compare(
-            ForwardPass(expected, tokens, positions), ForwardPass(found, tokens, positions)
+            ForwardPass(source_model, tokens, positions),
+            ForwardPass(output_model, tokens, positions),
         )
-        # The source was rounded like the output. The figures must say what that rounding costs.
-        rounds = any(BY_BLOCK[block].rounds_by_layout for block in expected.arch.family.blocks)
-        if dtype != "keep" or (rounds and expected.layout != found.layout):
+        # The figures must include the cost of rounding, so run the source again without it.
+        layout_may_round = any(
+            BY_BLOCK[block].rounds_by_layout for block in source_model.arch.family.blocks
+        )
+        if dtype != "keep" or (layout_may_round and source_model.layout != output_model.layout):
             source_logits = forward(open_model(source, reader, "keep", tick), tokens, positions)
         return Logits(
             largest=float(np.abs(source_logits).max()),
@@ -89,7 +98,9 @@ def _make_inputs(arch: Decoder) -> tuple[Array, Array]:
     # Spread over the whole context: a wrong RoPE scaling shows only at a distance.
     positions = np.geomspace(1, max(arch.context_length, TOKENS), TOKENS).astype(int)
     positions = np.maximum(positions - 1, np.arange(TOKENS))
-    return tokens, positions % arch.context_length if arch.learned_positions else positions
+    if arch.learned_positions:  # their table may have fewer than TOKENS rows
+        positions = positions % arch.context_length
+    return tokens, positions
 
 
 def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
@@ -99,7 +110,11 @@ def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
     def run_both(
         references: Iterable[Operation], operations: Iterable[Operation], x: Array, y: Array
     ) -> tuple[Array, Array]:
-        """Run the source on x and the output on y. The output also gets x, to be compared."""
+        """Run the source's operations on ``x`` and the output's on ``y``, and return both results.
+
+        Each of the output's operations is also run on ``x``, and compared with the source's on
+        that same input.
+        """
         for reference, operation in zip(references, operations, strict=True):
             expected = reference.function(x)
             on_x, on_y = np.split(operation.function(np.concatenate([x, y])), 2)
@@ -107,7 +122,10 @@ def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
             _require_close(
                 operation.name, expected, on_x, _GELU_TOLERANCE if is_gelu else TOLERANCE
             )
-            x, y = (x + expected, y + on_y) if operation.is_residual else (expected, on_y)
+            if operation.is_residual:
+                x, y = x + expected, y + on_y
+            else:
+                x, y = expected, on_y
         return x, y
 
     x, y = source.embed(), output.embed()
@@ -116,7 +134,7 @@ def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
     heads = [Operation("the head", source.logits)], [Operation("the head", output.logits)]
     source_logits, output_logits = run_both(*heads, x, y)
     run_both(source.mtp_operations(), output.mtp_operations(), x, y)
-    return source_logits[0], output_logits[0]
+    return source_logits[0], output_logits[0]  # the batch has one sequence
 
 
 def _require_close(name: str, expected: Array, found: Array, tolerance: float) -> None:
@@ -126,7 +144,7 @@ def _require_close(name: str, expected: Array, found: Array, tolerance: float) -
             "To convert it all the same, use verify=exact."
         )
     gap, scale = np.abs(expected - found).max(), np.abs(expected).max()
-    if not gap <= tolerance * scale:
+    if not gap <= tolerance * scale:  # written so that a NaN fails too
         raise VerificationError(
             f"Verification failed: the forward passes first differ at {name}, by {gap:.3g} "
             f"where values reach {scale:.3g}."

@@ -7,9 +7,12 @@ from ckptflow.tensors.stream import Reader
 
 
 def as_stored(source: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the values that the output's files must have for a logical tensor, and do have."""
-    undone = -output.by if isinstance(output, Shifted) else 0
-    return shift(source, undone), shift(output, undone)
+    """Return the expected and the actual values of a tensor, as the output's files store it.
+
+    If the output's layout stores the tensor minus 1, both get that shift.
+    """
+    stored_shift = -output.by if isinstance(output, Shifted) else 0
+    return shift(source, stored_shift), shift(output, stored_shift)
 
 
 def is_shifted_on_one_side(source: Tensor, output: Tensor) -> bool:
@@ -18,18 +21,25 @@ def is_shifted_on_one_side(source: Tensor, output: Tensor) -> bool:
 
 
 def measure_rounding(pairs: list[tuple[Tensor, Tensor]]) -> Offsets | None:
-    """Measure what rounding loses in those pairs of source and output where one is shifted."""
-    if not (crossing := [pair for pair in pairs if is_shifted_on_one_side(*pair)]):
+    """Measure what a round trip loses in the (source, output) pairs with just one side shifted.
+
+    A shifted tensor is a norm weight that is stored minus 1. Return None if there is no such pair.
+    """
+    shifted_pairs = [pair for pair in pairs if is_shifted_on_one_side(*pair)]
+    if not shifted_pairs:
         return None
+    first_source, _ = shifted_pairs[0]
     with Reader() as reader:
-        # Converting back is converting with the two exchanged.
-        gaps = [distance(reader, *as_stored(output, source)) for source, output in crossing]
+        # Exchanging source and output gives the result of converting back.
+        distances = [
+            distance(reader, *as_stored(output, source)) for source, output in shifted_pairs
+        ]
     return Offsets(
-        tensors=len(crossing),
-        by=1 if isinstance(crossing[0][0], Shifted) else -1,
-        values=sum(source.size for source, _ in crossing),
-        lost=sum(gap.elements for gap in gaps),
-        largest=max(gap.largest for gap in gaps),
+        tensors=len(shifted_pairs),
+        by=1 if isinstance(first_source, Shifted) else -1,
+        values=sum(source.size for source, _ in shifted_pairs),
+        lost=sum(each.elements for each in distances),
+        largest=max(each.largest for each in distances),
     )
 
 

@@ -38,18 +38,18 @@ def audit_files(
     With ``trust_stamps``, a file whose size and times are unchanged is not hashed again.
     """
     present = [name for name in folder.listing() if name != MANIFEST]
-    ours = [name for name in present if name in manifest.files and (folder / name).is_file()]
+    listed = [name for name in present if name in manifest.files and (folder / name).is_file()]
 
     def record_if_intact(name: str) -> FileRecord | None:
-        recorded, now = manifest.files[name], (folder / name).stamp()
-        if trust_stamps and now == recorded.stamp:
+        recorded, stamp = manifest.files[name], (folder / name).stamp()
+        if trust_stamps and stamp == recorded.stamp:
             return recorded
-        if now.size != recorded.stamp.size:
+        if stamp.size != recorded.stamp.size:
             return None
         fresh = checksum(folder / name, tick)
         return fresh if fresh.sha256 == recorded.sha256 else None
 
-    records = dict(zip(ours, map_on_threads(record_if_intact, ours), strict=True))
+    records = dict(zip(listed, map_on_threads(record_if_intact, listed), strict=True))
     return FileAudit(
         intact={name: record for name, record in records.items() if record},
         missing=[name for name in manifest.files if name not in records],
@@ -72,7 +72,7 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     problems += [f"{name} was not written by this conversion" for name in audit.foreign]
     if problems:
         return manifest, problems
-    model = exact.read_output(folder)[1]
+    _, model = exact.read_output(folder)
     tensors, expectations = canonical(model), exact.replica_expectations(model, folder)
     digests = digest_all([*tensors.values(), *exact.compared_in(expectations)], tick)
     problems += exact.list_unmet(expectations, digests)
@@ -90,10 +90,10 @@ def require_no_foreign_files(folder: Place) -> Manifest | None:
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
     if not manifest and {SUMS, SIDECAR} <= set(names):  # ours, with the manifest deleted
-        listed = {
-            SUMS,
-            *(line.partition("  ")[2] for line in read_text(folder / SUMS).splitlines()),
-        }
+        listed = {SUMS}
+        for line in read_text(folder / SUMS).splitlines():
+            _sha256, _, file_name = line.partition("  ")
+            listed.add(file_name)
     if foreign := [name for name in names if name not in listed]:
         raise CkptflowError(
             f"{folder} holds files that ckptflow did not write ({join_first_few(foreign)}), so it "

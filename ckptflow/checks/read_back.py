@@ -46,18 +46,21 @@ def divide_among_jobs(
     parallel_jobs: int | None,
     bytes_per_job: int,
 ) -> tuple[list[FileGroup], list[Tensor]]:
-    """Divide the files among jobs, and also return the tensors that no job digests.
+    """Divide an output's files among checksum jobs. Also return the tensors that no job gets.
 
-    ``parallel_jobs`` is how many jobs run at once on one host, or None if there are several hosts.
+    Each tensor goes to a job that hashes one of its files, so that the disk is read only once.
+    ``sizes`` has the size of each file. ``parallel_jobs`` is how many jobs run at once on one host,
+    or None if there are several hosts.
     """
     # Reads from a bucket are not cached, so there nothing is gained by digesting along the way.
-    names = {f"{folder}/{name}": name for name in sizes} if Place(folder).is_local else {}
-    anchor_of: dict[Tensor, Stored] = {}
+    name_by_path = {f"{folder}/{name}": name for name in sizes} if Place(folder).is_local else {}
+    shard_of: dict[Tensor, Stored] = {}
     split_over_files = False
     for number, tensor in enumerate(tensors):
-        if leaves := [leaf for leaf in stored_in(tensor) if leaf.path in names]:
-            anchor_of[tensor] = leaves[number % len(leaves)]  # so that each rank gets its part
-            split_over_files |= any(leaf.path != leaves[0].path for leaf in leaves)
+        if shards := [shard for shard in stored_in(tensor) if shard.path in name_by_path]:
+            # Rotate through the shards, so that the tensors are spread over all the ranks' files.
+            shard_of[tensor] = shards[number % len(shards)]
+            split_over_files |= any(shard.path != shards[0].path for shard in shards)
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
     if split_over_files and parallel_jobs:  # then all files must be hashed at the same time
         name_groups = balance_groups(largest_first, sizes.__getitem__, parallel_jobs)
@@ -67,11 +70,11 @@ def divide_among_jobs(
         FileGroup({name: sizes[name] for name in group}, [], []) for group in name_groups
     ]
     group_of_file = {name: file_group for file_group in file_groups for name in file_group.sizes}
-    for tensor, leaf in anchor_of.items():
-        name = names[leaf.path]
+    for tensor, shard in shard_of.items():
+        name = name_by_path[shard.path]
         group_of_file[name].tensors.append(tensor)
-        group_of_file[name].positions.append(leaf.offset / sizes[name])
-    return file_groups, [tensor for tensor in tensors if tensor not in anchor_of]
+        group_of_file[name].positions.append(shard.offset / sizes[name])
+    return file_groups, [tensor for tensor in tensors if tensor not in shard_of]
 
 
 def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:

@@ -31,10 +31,11 @@ def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str
     drift: dict[str, float] = {}
     with Reader() as reader:
         for replica in model.replicas:
-            elements, largest, _ = distance(reader, replica.original, replica.copy, tick)
-            if not elements:
+            differing_elements, largest, _ = distance(reader, replica.original, replica.copy, tick)
+            if not differing_elements:
                 continue
             if replica.must_equal:
+                # ``must_equal`` is the error message for a replica that may not drift at all.
                 raise CkptflowError(replica.must_equal)
             if largest > source.replica_tolerance:
                 raise CkptflowError(
@@ -49,7 +50,7 @@ def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str
 def drift_warnings(drift: dict[str, float]) -> list[str]:
     if not drift:
         return []
-    worst = max(drift, key=drift.__getitem__)
+    worst = max(drift, key=lambda name: drift[name])
     return [
         f"Replicas of {count(len(drift), 'tensor')} differ between the source's ranks, by up to "
         f"{drift[worst]:.3g} ({worst}). Rank 0's were taken."
@@ -66,7 +67,8 @@ def _check_checklist(folder: Place, weights: list[Place], tick: Tick) -> None:
         match = re.fullmatch(r"([0-9a-fA-F]{32}|[0-9a-fA-F]{64})\s+\*?(?:\./)?([^/\0]+)", line)
         if not match:
             raise CkptflowError(f"{checklist} has a line that is no checksum: {line[:80]!r}.")
-        expected[folder / match[2]] = match[1].lower()
+        checksum, file_name = match.groups()
+        expected[folder / file_name] = checksum.lower()
     for path in dict.fromkeys([*weights, *expected]):
         if path not in expected or not path.is_file():
             raise CkptflowError(f"{path.name} is not both in {checklist} and beside it.")

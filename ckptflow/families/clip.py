@@ -78,6 +78,7 @@ class _LogitScale(Block):
 
 
 def _build_encoder(ends: type[Block], settings: Settings, prefix: str) -> Component:
+    """Build a CLIP encoder. ``ends`` is the block with its tensors outside the layers."""
     layer = ClassicAttention.from_settings(settings), ClassicMlp.from_settings(settings)
     return Component((ends.from_settings(settings),), (layer,) * settings["num_layers"], prefix)
 
@@ -111,6 +112,7 @@ class Clip(Architecture):
 
     @classmethod
     def derive_settings(cls, settings: Settings) -> Settings:
+        """Return the image size, given a position embedding for each patch and the class token."""
         if settings.get("positions") and settings.get("patch_size"):
             return {"image_size": math.isqrt(settings["positions"] - 1) * settings["patch_size"]}
         return {}
@@ -138,7 +140,7 @@ class Clip(Architecture):
         return replace(self, **VISION_ENCODER_ONLY)
 
     def tp_dimensions(self) -> dict[str, int]:
-        """Only the vision encoder is ever split."""
+        """Return the sizes that TP must divide. Only the vision encoder is ever split."""
         return {"attention heads": self.num_heads, "MLP rows": self.ffn_size}
 
     def summary(self) -> str:

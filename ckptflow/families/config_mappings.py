@@ -13,7 +13,7 @@ LAYER_TYPES = {FULL: "full_attention", WINDOW: "sliding_attention", LINEAR: "lin
 
 
 def boolean_key(key: str, *names: str) -> ConfigMapping:
-    """Map one key, which is false if it is absent, to these settings."""
+    """Map one boolean of config.json (false if absent) to all the settings in ``names``."""
 
     def read(config: Config) -> Settings:
         return dict.fromkeys(names, bool(config_value(config, key, bool | int, False)))
@@ -27,7 +27,11 @@ ATTENTION_BIAS = boolean_key("attention_bias", "qkv_bias", "out_bias")
 
 
 def activation_key(key: str, hf_names: dict[str, tuple[str, ...]]) -> ConfigMapping:
-    """Map a key to ``mlp_activation``, given transformers' names for each. The first is written."""
+    """Map a key of config.json to the ``mlp_activation`` setting.
+
+    ``hf_names`` has transformers' names for each activation. All are read, and the first is
+    written.
+    """
 
     def read(config: Config) -> Settings:
         for activation, names in hf_names.items():
@@ -51,11 +55,14 @@ def all_but_every_nth(key: str, default: int) -> LayerTest:
 
 
 def read_attention_pattern(config: Config, letter: str, is_other_by_default: LayerTest) -> str:
-    """Return FULL or ``letter`` for each layer: by ``layer_types``, or else by the test."""
+    """Return a letter for each layer: FULL, or ``letter`` for the family's other kind of attention.
+
+    The config's ``layer_types`` decides. Without that key, ``is_other_by_default`` does.
+    """
     layers = layer_numbers(config)
     listed = config_value(config, "layer_types", list[str], [])
     if not listed:
-        return "".join(letter if is_other_by_default(config, n) else FULL for n in layers)
+        return "".join(letter if is_other_by_default(config, layer) else FULL for layer in layers)
     letters = {LAYER_TYPES[FULL]: FULL, LAYER_TYPES[letter]: letter}
     if len(listed) != len(layers) or not set(listed) <= letters.keys():
         raise UnsupportedError(f"layer_types must have {' or '.join(letters)} for each layer")
@@ -73,7 +80,7 @@ def sliding_windows(
 
     Args:
         has_window_by_default: Says whether a layer has a window, if ``layer_types`` is absent.
-        keys: Those that this test reads.
+        keys: The config keys that ``has_window_by_default`` reads.
         has_switch: Whether the window counts only with ``use_sliding_window``.
     """
 

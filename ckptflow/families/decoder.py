@@ -79,6 +79,7 @@ class Decoder(ModelWideSettings, Architecture):
     block_settings: Settings = field(hash=False, metadata=NOT_A_SETTING)
 
     def __post_init__(self) -> None:
+        # Each expert has three matrices: gate, up and down.
         if 3 * (self.num_layers + self.mtp_layers) * self.num_experts > limits.TENSORS:
             raise ValueError(f"it has more tensors than the limit of {limits.TENSORS:,}")
         ScoreHead.from_settings(self.settings).check()
@@ -115,19 +116,22 @@ class Decoder(ModelWideSettings, Architecture):
         return int(self.block_settings["num_experts"])
 
     def build_components(self) -> dict[str, Component]:
-        settings, count = self.settings, self.num_layers
-        layers = [self.family.build_layer(settings, n) for n in range(count + self.mtp_layers)]
+        settings, text_layers = self.settings, self.num_layers
+        layers = [
+            self.family.build_layer(settings, number)
+            for number in range(text_layers + self.mtp_layers)
+        ]
         outer_classes = (
             (Embedding, FinalNorm) if self.num_labels else (Embedding, FinalNorm, LmHead)
         )
         outer = tuple(block_class.from_settings(settings) for block_class in outer_classes)
-        components = {TEXT: Component(outer, tuple(layers[:count]))}
+        components = {TEXT: Component(outer, tuple(layers[:text_layers]))}
         if self.num_labels:
             components[SCORE] = Component((ScoreHead.from_settings(settings),))
         if self.mtp_layers:
             projection = MtpProjection.from_settings(settings)
-            mtp_layers = tuple((projection, *layer) for layer in layers[count:])
-            components[MTP] = Component(layers=mtp_layers, first_layer=count)
+            mtp_layers = tuple((projection, *layer) for layer in layers[text_layers:])
+            components[MTP] = Component(layers=mtp_layers, first_layer=text_layers)
         return components
 
     def ties(self) -> dict[str, str]:
@@ -174,6 +178,8 @@ class Decoder(ModelWideSettings, Architecture):
         derived = {"model_type": family.model_type, **family.fixed_settings}
         for block in registry.block_classes([family]):
             derived |= block.derive_settings(dict(family.fixed_settings) | settings)
+        # A score head with a bias is taken for a token classifier, and one without for a sequence
+        # classifier.
         return derived | {"scores_tokens": settings.get("score_bias", False)}
 
     @classmethod
@@ -188,18 +194,22 @@ class Decoder(ModelWideSettings, Architecture):
 
     @classmethod
     def assumptions_about(cls, settings: Settings) -> dict[str, str]:
+        """Describe the default that is assumed for each setting that the checkpoint leaves out.
+
+        Defaults are assumed only in Llama-like families.
+        """
         if not choose_family(settings).is_llama_like:
             return {}
         named_family = FAMILIES.get(settings.get("model_type", ""))
-        possible = named_family.config_settings if named_family else cls.setting_types()
-        words = {"rope_type": "no RoPE scaling"}
+        possible_settings = named_family.config_settings if named_family else cls.setting_types()
+        descriptions = {"rope_type": "no RoPE scaling"}
         if settings.get("rope_type") == "linear":
-            words["rope_factor"] = "a RoPE factor of 1"
-        if "sliding_window" in possible:
-            words["sliding_window"] = "no sliding window"
-        if settings.get("num_experts") and "normalize_router" in possible:
-            words["normalize_router"] = "a normalised router"
-        return {name: text for name, text in words.items() if name not in settings}
+            descriptions["rope_factor"] = "a RoPE factor of 1"
+        if "sliding_window" in possible_settings:
+            descriptions["sliding_window"] = "no sliding window"
+        if settings.get("num_experts") and "normalize_router" in possible_settings:
+            descriptions["normalize_router"] = "a normalised router"
+        return {name: text for name, text in descriptions.items() if name not in settings}
 
     @classmethod
     def placeholders_for(cls, settings: Settings) -> Settings:
@@ -217,7 +227,7 @@ class Decoder(ModelWideSettings, Architecture):
 
 
 def _invisible_placeholders(family: Family, settings: Settings) -> Settings:
-    """Return stand-ins for the settings of the family's config that no tensor shows."""
+    """Return placeholders for the family's config settings that tensor shapes do not reveal."""
     neutral = Decoder.neutral_settings()
     names = sorted(family.config_settings & invisible_settings(family))
     placeholders = {name: neutral[name] for name in names} | {"rope_type": "default"}

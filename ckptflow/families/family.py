@@ -86,6 +86,7 @@ class Family:
         return frozenset({*self.all_config_keys, *mapped})
 
     def build_layer(self, settings: Settings, layer: int) -> Layer:
+        """Return the blocks, such as attention and an MLP, of the layer with this number."""
         classes = self.choose_blocks(settings, layer) if self.choose_blocks else self.blocks
         if unlisted := [each.__name__ for each in classes if each not in self.blocks]:
             raise ValueError(f"the family {self.model_type} does not list {unlisted[0]} in blocks")

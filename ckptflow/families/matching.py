@@ -19,12 +19,12 @@ _COMMON_INVISIBLE_SETTINGS = frozenset({
 
 
 def invisible_settings(family: Family) -> frozenset[str]:
-    """Return the optional settings that change outputs, and that no tensor shows."""
-    common = registry.combine_settings(registry.setting_groups([])).types
+    """Return the optional settings that change outputs but no tensor's presence or shape."""
+    common_settings = registry.combine_settings(registry.setting_groups([])).types
     invisible = set(_COMMON_INVISIBLE_SETTINGS)
     for block in family.blocks:
-        own = block.neutral_settings().keys() - common.keys()
-        invisible |= own - block.settings_shown_by_tensors()
+        own_settings = block.neutral_settings().keys() - common_settings.keys()
+        invisible |= own_settings - block.settings_shown_by_tensors()
     return frozenset(invisible)
 
 
@@ -32,11 +32,15 @@ def list_mismatches(family: Family, settings: Settings) -> list[str]:
     """Return the settings whose values no model of this family can have."""
     neutral = registry.combine_settings(registry.setting_groups()).neutral
     neutral = neutral | {"parallel_residual": False}  # the decoder's own, and no block's
-    free = _IN_ANY_FAMILY | family.config_settings | (invisible_settings(family) - settings.keys())
+    unconstrained = (
+        _IN_ANY_FAMILY | family.config_settings | (invisible_settings(family) - settings.keys())
+    )
+    # Every other setting must have the value that the family fixes, or else its default.
     mismatches = [
         name
         for name, value in neutral.items()
-        if name not in free and settings.get(name, value) != family.fixed_settings.get(name, value)
+        if name not in unconstrained
+        and settings.get(name, value) != family.fixed_settings.get(name, value)
     ]
     if family.required_setting and not settings.get(family.required_setting):
         mismatches.append(family.required_setting)
@@ -63,7 +67,10 @@ def choose_family(settings: Settings) -> Family:
 
 
 def _rank_candidate(family: Family) -> tuple[bool, ...]:
-    """Lower is better. Installing a plugin does not change how a supported model is read."""
+    """Return a sort key, lowest for the family to choose.
+
+    Plugins come last, so that installing one does not change how a supported model is read.
+    """
     has_experts = "num_experts" in family.config_settings
     is_llama = family.model_type == "llama"
     is_plugin = bool(family.plugin)

@@ -58,23 +58,26 @@ def setting_groups(families: Iterable[Family] | None = None) -> tuple[Any, ...]:
 
 @cache
 def combine_settings(groups: tuple[Any, ...]) -> SettingTable:
-    """Return the type and neutral value of each setting that one of these groups has."""
+    """Return the type and the default of every setting of these SettingGroup classes."""
     combined = SettingTable({}, {})
     for group in groups:
         for name, own_type in group.setting_types().items():
-            known_type = combined.types.setdefault(name, own_type)
-            if known_type != own_type:
-                combined.types[name] = _combine_choices(name, known_type, own_type, group)
+            earlier_type = combined.types.setdefault(name, own_type)
+            if earlier_type != own_type:
+                combined.types[name] = _combine_choices(name, earlier_type, own_type, group)
         for name, value in group.neutral_settings().items():
             combined.neutral.setdefault(name, value)
     return combined
 
 
-def _combine_choices(name: str, known_type: Any, own_type: Any, group: type) -> Any:
-    """A block may add choices to a setting that has a list of them, such as the activation."""
-    if get_origin(known_type) is not Literal or get_origin(own_type) is not Literal:
+def _combine_choices(name: str, earlier_type: Any, own_type: Any, group: type) -> Any:
+    """Return a Literal with the choices of both types. Refuse types that are not Literals.
+
+    This lets a block (``group``) add choices to an existing setting, such as the activation.
+    """
+    if get_origin(earlier_type) is not Literal or get_origin(own_type) is not Literal:
         raise CkptflowError(
             f"{group.__name__} gives the setting {name} another type than an earlier block does. "
             "Give it that type, or another name."
         )
-    return Literal[get_args(known_type) + get_args(own_type)]
+    return Literal[get_args(earlier_type) + get_args(own_type)]

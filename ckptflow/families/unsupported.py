@@ -44,6 +44,7 @@ class Unsupported(Architecture):
         return self.shared
 
     def keeps_float32(self, name: str) -> bool:
+        # A sigmoid router's weight is recognised by the expert bias in the same module.
         is_sigmoid_router = name.removesuffix("weight") + _EXPERT_BIAS in self.tensors
         return is_sigmoid_router or name.endswith((f".{_EXPERT_BIAS}", *_FLOAT32_SUFFIXES))
 

@@ -37,13 +37,13 @@ class Architecture(SettingGroup):
 
     @classmethod
     def required_settings(cls, settings: Settings) -> list[str]:
-        """Return the settings that a model like this needs, and that have no neutral value."""
+        """Return the settings that have no default, and that a model with ``settings`` needs."""
         neutral = cls.neutral_settings()
         return [name for name in cls.setting_types() if name not in neutral]
 
     @classmethod
     def assumptions_about(cls, settings: Settings) -> dict[str, str]:
-        """Describe each setting that these leave open, and that is then assumed to be neutral."""
+        """Describe, by name, each setting that ``settings`` lacks and whose default is assumed."""
         return {}
 
     @classmethod
@@ -97,11 +97,11 @@ class Architecture(SettingGroup):
         return {name: shape for name, _, shape in self.logical_tensors()}
 
     def ties(self) -> dict[str, str]:
-        """Return the logical tensors that are by definition equal to another, with that other."""
+        """Return the tied weights: each tensor's name, with the name of the one that it equals."""
         return {}
 
     def rotary_tensors(self) -> dict[str, int]:
-        """Return the logical tensors whose rows have a rotary order, with their head size."""
+        """Return the head size of each tensor whose row order depends on the RoPE convention."""
         return {
             placed.prefix + name: placed.block.settings["head_dim"]
             for placed in self.placed_blocks()
@@ -118,8 +118,10 @@ class Architecture(SettingGroup):
         names = []
         for placed in self.placed_blocks():
             for name, spec, _ in placed.tensors():
-                condition = spec.keeps_float32
-                if getattr(placed.block, condition) if isinstance(condition, str) else condition:
+                keeps_float32 = spec.keeps_float32
+                if isinstance(keeps_float32, str):  # the name of an attribute of the block
+                    keeps_float32 = getattr(placed.block, keeps_float32)
+                if keeps_float32:
                     names.append(name)
         return frozenset(names)
 
@@ -128,19 +130,19 @@ class Architecture(SettingGroup):
         return tensor if exempt else cast(tensor, dtype, name)
 
     def tp_dimensions(self) -> dict[str, int]:
-        """Return the sizes that the tensor-parallel size must divide, by what they count."""
+        """Return the sizes that the TP size must divide, by label, such as "attention heads"."""
         sizes: dict[str, int] = {}
         for placed in self.placed_blocks():
             for what, size in placed.block.tp_dimensions().items():
-                if sizes.setdefault(what, size) != size:
+                if sizes.setdefault(what, size) != size:  # an earlier layer has another size
                     sizes[f"{what} of layer {placed.layer}"] = size
         return sizes
 
     def settings_beyond(self, allowed: Collection[str]) -> list[str]:
-        """Describe each setting that is not neutral, and is not allowed by name or ``name=value``.
+        """Describe each setting that is not at its default and is not in ``allowed``.
 
-        So a new setting, or a new choice for an old one, is refused by every layout and check
-        until it is listed there.
+        ``allowed`` has entries of the form ``name`` or ``name=value``. So a new setting, or a new
+        choice for an old one, is refused by every layout and check until it is listed there.
         """
         beyond, neutral = [], self.neutral_settings()
         for name, value in self.settings.items():

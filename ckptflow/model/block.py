@@ -67,7 +67,7 @@ class Block(SettingGroup, _FrozenDataclasses):
         """Raise ValueError if the block's settings are impossible."""
 
     def tp_dimensions(self) -> dict[str, int]:
-        """Return the sizes that the tensor-parallel size must divide, by what they count."""
+        """Return the sizes that the TP size must divide, by label, such as "attention heads"."""
         return {}
 
     @cached_property

@@ -57,7 +57,11 @@ def read_count(config: Config, key: str, default: int = 0) -> int:
 
 
 def get_typed(config: Config, key: str, expected: type[T], where: Place | str) -> T:
-    """Return a key's value or, if it is absent or switched off, the type's empty value."""
+    """Return a key's value, or raise an error unless its type is ``expected``.
+
+    A key that is absent, false or empty gives the type's empty value, such as 0 or []. ``where``
+    names the config in the error.
+    """
     value = config.get(key)
     if not is_enabled(value):
         return expected()

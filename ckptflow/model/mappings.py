@@ -85,10 +85,14 @@ class MegatronMapping(Generic[B]):
         return as_config(block.settings, self.args) | dict(self.switch)
 
     def is_selected(self, args: Args) -> bool:
+        """Return whether the args have every value that turns this block on."""
         return all(args.get(key) == value for key, value in self.switch.items())
 
     def read_args(self, args: Args) -> Settings:
-        """Return the block's settings, or raise UnsupportedError. Every run's args come here."""
+        """Return the block's settings from Megatron's args, or raise UnsupportedError.
+
+        This is called for every checkpoint, even one that does not have the block.
+        """
         return pick_settings(args, self.args) if self.is_selected(args) else {}
 
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
@@ -114,12 +118,19 @@ def refuse_args(args: Args, *keys: str) -> NoReturn:
 
 
 def pick_optional_args(args: Args, keys: Mapping[str, str], neutral: Settings) -> Settings:
-    """Return the settings of arguments for which None means the setting's neutral value."""
+    """Return the settings that the args have, given the argument for each in ``keys``.
+
+    An argument that is None, or otherwise false, gives the setting's default in ``neutral``.
+    """
     return {name: args[key] or neutral[name] for name, key in keys.items() if key in args}
 
 
 def read_layer_mask(args: Args, key: str, odd_one_out: int) -> list[bool]:
-    """Read a list with a 1 or a 0 for each layer, or a period in which one layer has the 0."""
+    """Read a Megatron argument such as ``moe_layer_freq`` as a list of booleans.
+
+    A list of 1s and 0s gives one boolean for each layer. An integer N gives a repeating pattern of
+    N booleans, all True but the one at index ``odd_one_out`` (0 is the first, and -1 the last).
+    """
     value = config_value(args, key, Count | list[int | bool], where=ARGS_IN_MESSAGES)
     if isinstance(value, list):
         return [bool(each) for each in value]
@@ -132,7 +143,11 @@ def write_layer_mask(model: ModelView, block: SettingGroup) -> list[int]:
 
 
 def read_sliding_window(args: Args, where: str = ARGS_IN_MESSAGES) -> int | None:
-    """Return the window's size. Megatron counts the tokens before the current one; -1 is all."""
+    """Return the sliding window's size as transformers counts it, or None if there is none.
+
+    Megatron's ``window_size`` starts with the number of tokens before the current one, or -1 for
+    all. ``where`` names the args in errors.
+    """
     sides = get_typed(args, "window_size", list, where) or [-1]
     before = config_value({"window_size": sides[0]}, "window_size", int, where=where)
     return before + 1 if before >= 0 else None

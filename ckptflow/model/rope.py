@@ -43,10 +43,12 @@ class Rope(SettingGroup):
     yarn_truncate: bool = True
 
     def yarn_gain(self, mscale: float) -> float:
+        """Return YaRN's attention factor, like transformers' ``get_mscale``."""
         return 1 + 0.1 * mscale * math.log(max(self.rope_factor, 1))
 
     @classmethod
     def normalize_settings(cls, settings: Settings) -> Settings:
+        """Return the settings without the RoPE values that have no effect on the model."""
         settings = dict(settings)
         if settings.get("learned_positions"):  # nothing is rotated, whatever a config says
             settings |= {"rope_theta": 1e4, "rope_type": "default", "rotary_fraction": 1.0}

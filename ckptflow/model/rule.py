@@ -36,7 +36,7 @@ class Rule:
 
     @property
     def rearranges(self) -> bool:
-        """Whether the stored bytes are other than runs of the logical tensors' rows."""
+        """Whether storing changes values or their order, beyond copying ranges of rows."""
         return self.transposed or self.interleave == ROW_BY_ROW or bool(self.offset) or self.widened
 
 
@@ -47,13 +47,17 @@ Rules = list[tuple[str, Rule]]  # unlike in a table, two blocks may use one key
 
 
 def table(prefix: str, rules: ShortTable) -> Table:
+    """Return the rules with ``prefix`` before each key, and bare tensor names made into Rules."""
     return {
         prefix + key: rule if isinstance(rule, Rule) else Rule(rule) for key, rule in rules.items()
     }
 
 
 def with_biases(weights: ShortTable) -> Table:
-    """Add a ``bias`` beside each ``weight``. Where TP splits columns, each rank has all of it."""
+    """Return the rules for these weights, and a rule for the bias of each.
+
+    A bias is split with its weight's rows. If TP splits the columns, each rank has the whole bias.
+    """
     rules = table("", weights)
     biases = {
         key.removesuffix("weight") + "bias": replace(

@@ -35,6 +35,7 @@ class _Field(NamedTuple):
 
 @cache
 def _setting_fields(group: Any) -> list[_Field]:
+    """Return the fields of a SettingGroup dataclass that are settings or nested groups."""
     hints = get_type_hints(group, include_extras=True)
     return [
         _Field(field.name, hints[field.name], field.default)
@@ -44,6 +45,7 @@ def _setting_fields(group: Any) -> list[_Field]:
 
 
 def _flat_fields(group: Any) -> list[_Field]:
+    """Return a SettingGroup's fields, with each nested group replaced by its own fields."""
     flat = []
     for field in _setting_fields(group):
         flat += _flat_fields(field.type) if field.is_group else [field]
@@ -51,6 +53,7 @@ def _flat_fields(group: Any) -> list[_Field]:
 
 
 def _nest(group: Any, settings: Settings) -> dict[str, Any]:
+    """Arrange flat settings like the fields of a SettingGroup, with a dict for each nested one."""
     nested = {}
     for field in _setting_fields(group):
         if field.is_group:
@@ -72,6 +75,7 @@ class SettingGroup:
 
     @classmethod
     def neutral_settings(cls) -> Settings:
+        """Return the default of each setting that has one: the value at which it has no effect."""
         with_default = (field for field in _flat_fields(cls) if field.default is not MISSING)
         return {field.name: field.default for field in with_default}
 

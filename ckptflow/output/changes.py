@@ -24,7 +24,8 @@ def requested_changes(options: Options) -> dict[str, Any]:
 
 def apply_changes(source: Description, options: Options) -> Description:
     """Return the description with the context length and token ids that ``target.*`` gives."""
-    if not (asked := requested_changes(options)):
+    asked = requested_changes(options)
+    if not asked:
         return source
     notes = [f"The output has {key}={value}, as asked." for key, value in asked.items()]
     source = replace(source, notes=source.notes + notes)
@@ -34,15 +35,19 @@ def apply_changes(source: Description, options: Options) -> Description:
 
 
 def _with_context(source: Description, length: int) -> Description:
+    """Return the description with another context length. Refuse a model without RoPE."""
     arch, config = source.arch, source.attachments.hf_config
     if isinstance(arch, Decoder) and not arch.learned_positions:
         return replace(source, arch=dataclasses.replace(arch, context_length=length))
-    text = _text_config(config)
-    if isinstance(arch, Decoder) or not (text.get("rope_parameters") or text.get("rope_theta")):
+    # An unsupported architecture has the context length only in its config.json.
+    text_config = _text_config(config)
+    if isinstance(arch, Decoder) or not (
+        text_config.get("rope_parameters") or text_config.get("rope_theta")
+    ):
         raise CkptflowError(
             f"target.context_length needs a model with RoPE, and {source.path} shows none."
         )
-    text[_CONTEXT] = length
+    text_config[_CONTEXT] = length
     return replace(
         source, attachments=replace(source.attachments, hf_config_text=json.dumps(config))
     )
@@ -54,13 +59,17 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_ids(source: Description, ids: dict[str, Any]) -> Attachments:
+    """Return the source's attachments with these token ids in the model and generation configs."""
     config, files = source.attachments.hf_config, dict(source.attachments.extra_files)
-    size = getattr(source.arch, "vocab_size", _text_config(config).get("vocab_size"))
+    vocab_size = getattr(source.arch, "vocab_size", _text_config(config).get("vocab_size"))
     for key, value in ids.items():
-        if type(size) is not int or max(value if isinstance(value, list) else [value]) >= size:
+        if (
+            type(vocab_size) is not int
+            or max(value if isinstance(value, list) else [value]) >= vocab_size
+        ):
             raise CkptflowError(f"target.{key}={value} is not in the vocabulary of {source.path}.")
     _text_config(config).update(ids)
-    if file := files.get(GENERATION):  # which is what stops generation
+    if file := files.get(GENERATION):  # generation stops at the ids in this file
         generation = read_json(Place(file.path)) if file.path else json.loads(file.text)
         files[GENERATION] = ExtraFile(text=json_bytes(generation | ids).decode())
     return replace(source.attachments, extra_files=files, hf_config_text=json.dumps(config | ids))

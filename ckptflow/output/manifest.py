@@ -63,7 +63,7 @@ class Verification(Struct, frozen=True):
     loaded_as: str = ""  # the class that verify=load built, with its transformers release
 
     def covers(self, level: Level) -> bool:
-        """Whether the checks of that level have been made."""
+        """Return whether this result includes the checks of a ``verify`` level."""
         made = {"exact": self.level != "none", "load": self.loaded_as, "logits": self.logits}
         return bool(made.get(level, True))
 
@@ -94,8 +94,8 @@ class OutputSettings(Struct, frozen=True):
             for name, value in earlier.architecture.items()
             if self.architecture.get(name) != value
         ]
-        now, then = msgspec.to_builtins(self), msgspec.to_builtins(earlier)
-        others = [key for key in now if key != "architecture" and now[key] != then[key]]
+        current, previous = msgspec.to_builtins(self), msgspec.to_builtins(earlier)
+        others = [key for key in current if key != "architecture" and current[key] != previous[key]]
         return others + settings
 
 
@@ -151,6 +151,7 @@ def _as_json(value: object) -> dict[str, Any]:
 
 
 def settings_of(conversion: SourceAndOutput) -> OutputSettings:
+    """Return all that decides the output's bytes, apart from the source's weights."""
     attachments = conversion.output.attachments
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     return OutputSettings(
@@ -181,6 +182,7 @@ def versions() -> dict[str, str]:
 
 
 def checksum(path: Place, tick: Tick = no_tick) -> FileRecord:
+    """Return a file's SHA-256, with the size and times that it had before it was read."""
     before = path.stamp()
     return FileRecord(hash_of(path, "sha256", tick), before)
 

@@ -57,12 +57,14 @@ def describe_output(source: Description, target: Target) -> Description:
     if problem := layout.tp_problem(arch, options):
         valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
         raise CkptflowError(f"target.tp={options.tp} {problem}. Valid sizes: {valid}.")
-    unknown = source.unknown_settings
+    unknown_settings = source.unknown_settings
     if layout.group == "hf":
-        unknown = [setting for setting in unknown if not setting.kept_in_hf]
+        unknown_settings = [setting for setting in unknown_settings if not setting.kept_in_hf]
     notes = list(source.notes)
-    if others := [setting.text for setting in unknown if not setting.may_change_outputs]:
-        notes.append(f"Skipped settings that ckptflow does not know: {join_first_few(others, 6)}.")
+    if harmless := [setting.text for setting in unknown_settings if not setting.may_change_outputs]:
+        notes.append(
+            f"Skipped settings that ckptflow does not know: {join_first_few(harmless, 6)}."
+        )
     return replace(
         source,
         layout=layout.name,
@@ -74,7 +76,7 @@ def describe_output(source: Description, target: Target) -> Description:
             source.attachments,
             extra_files=layout.supported_extra_files(source.attachments.extra_files),
         ),
-        unknown_settings=unknown,
+        unknown_settings=unknown_settings,
         assumptions_by_setting=source.assumptions_by_setting | _latent_epsilon(source, layout),
         notes=notes,
     )
@@ -90,7 +92,8 @@ def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
         return {}
     if not any(arch.blocks_by_layer(LatentAttention)):
         return {}
-    old, new = (each.latent_norm_eps or arch.norm_eps for each in (LAYOUTS[source.layout], layout))
+    old = LAYOUTS[source.layout].latent_norm_eps or arch.norm_eps
+    new = layout.latent_norm_eps or arch.norm_eps
     if old == new:
         return {}
     if arch.norm_eps > _SLIGHT_EPSILON:
@@ -122,7 +125,10 @@ def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
 
 
 def valid_sizes(description: Description, count: str) -> list[int]:
-    """Return Megatron's even PP sizes for ``num_layers``, or its EP sizes for ``num_experts``."""
+    """Return the divisors of the setting named ``count``, or [] if Megatron lacks the model.
+
+    For "num_layers" these are the PP sizes with equal stages, and for "num_experts" the EP sizes.
+    """
     if not isinstance(description.arch, Decoder) or _why_unsupported(
         description, LAYOUTS["megatron"]
     ):
@@ -151,10 +157,11 @@ def _why_unsupported(description: Description, layout: Layout) -> str | None:
         classes = {type(block) for layer in arch.components[TEXT].layers for block in layer}
         if unknown := sorted(each.__name__ for each in classes.difference(layout.layer_blocks)):
             return f"that layout's loader does not have {join_first_few(unknown)}"
-    if unsupported_values := [
+    unsupported_values = [
         *layout.unsupported_values(arch),
         *arch.settings_beyond(layout.allowed_settings),
-    ]:
+    ]
+    if unsupported_values:
         return (
             f"that layout cannot store {' or '.join(unsupported_values)}, and outputs would change"
         )

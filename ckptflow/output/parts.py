@@ -80,7 +80,7 @@ def _part_length(part: int, file_size: int) -> int:
 
 
 def _frame_segments(frame: Frame) -> Iterator[tuple[int, bytes]]:
-    """Yield the offset and bytes of everything in a frame but its holes."""
+    """Yield the offset and bytes of each piece of a file that is not tensor data."""
     offset = 0
     for piece in frame:
         if isinstance(piece, bytes):
@@ -89,7 +89,10 @@ def _frame_segments(frame: Frame) -> Iterator[tuple[int, bytes]]:
 
 
 def plan_grids(plan: Plan) -> list[Grid]:
-    """Return a grid for each slab, with the frame's bytes in the parts that only it writes to."""
+    """Return, for each slab (one job's writes), the file sizes and header bytes that it needs.
+
+    A slab uploads the header bytes in each part of a multipart upload that only it writes to.
+    """
     grids = [Grid({}, []) for _ in plan.slabs]
     owners: dict[PartName, Grid | None] = {}  # None for a part that several slabs write to
     for slab, grid in zip(plan.slabs, grids, strict=True):
@@ -124,6 +127,7 @@ def _find_uploads(folder: str) -> dict[str, Upload | None]:
 def _require_upload(
     file: str, folder: str, upload_by_file: dict[str, Upload | None]
 ) -> Upload | None:
+    """Return a file's multipart upload, or None if it is complete. Raise if it was aborted."""
     if file not in upload_by_file:
         raise TransientError(f"The upload of {folder}/{file} was aborted. Run the same command.")
     return upload_by_file[file]
@@ -135,11 +139,11 @@ class _Part:
     def __init__(self, number: int, file_size: int) -> None:
         self.start = number * part_size(file_size)
         self.body = allocate_buffer(_part_length(number, file_size))
-        self.missing = len(self.body)
-        self.weights: list[tuple[int, int]] = []  # offsets in the file, and lengths
+        self.missing = len(self.body)  # the number of bytes still to fill
+        self.weight_ranges: list[tuple[int, int]] = []  # offsets in the file, and lengths
 
     def fill(self, offset: int, data: bytes | memoryview) -> None:
-        """Copy in whatever lies inside this part of the data at this file offset."""
+        """Copy in the bytes of ``data`` (at this file offset) that lie in this part."""
         inside = data[max(self.start - offset, 0) : self.start + len(self.body) - offset]
         self.body.seek(max(offset - self.start, 0))
         self.missing -= self.body.write(inside)
@@ -154,7 +158,7 @@ class PartWriter:
         self._uploads = {file: _require_upload(file, folder, upload_by_file) for file in grid.sizes}
         self._folder, self._sizes = folder, grid.sizes
         self._parts: dict[PartName, _Part] = {}  # the least recently written comes first
-        self._held_bytes = 0
+        self._buffered_bytes = 0
         self._crcs: dict[tuple[str, int], tuple[int, int]] = {}  # by item: CRC and bytes so far
         self._frame_pieces: dict[PartName, Segments] = defaultdict(list)
         self._crc_offsets: dict[tuple[str, int, int], list[int]] = defaultdict(list)
@@ -172,30 +176,37 @@ class PartWriter:
         return file, offset // part_size(self._sizes[file])
 
     def write(self, file: str, data: memoryview, offset: int) -> None:
-        if not self._uploads[file]:
+        """Buffer data for a file offset, and upload each part that is then full.
+
+        If too much is buffered, the least recently written parts are uploaded as fragments.
+        """
+        if not self._uploads[file]:  # an earlier run completed this file
             return
         for number, start, within in _split_by_part(offset, len(data), self._sizes[file]):
             part = self._parts.pop((file, number), None) or _Part(number, self._sizes[file])
             self._parts[file, number] = part  # now the most recently written
             part.fill(start, data[within])
-            part.weights.append((start, len(data[within])))
-            self._held_bytes += len(data[within])
+            part.weight_ranges.append((start, len(data[within])))
+            self._buffered_bytes += len(data[within])
             self._send_if_complete((file, number))
-        while self._held_bytes > HELD_BYTES:
+        while self._buffered_bytes > HELD_BYTES:
             self._spill(next(iter(self._parts)))
 
     def written(self, write: Write, crc: int) -> None:
-        """Record a finished write. Once its whole item is written, put the CRC into the frame."""
+        """Record a finished write's CRC. After a tensor's last write, fill in the tensor's CRC."""
         item_crc, length = self._crcs.get((write.file, write.item), (0, 0))
+        # A tensor's CRC is the XOR of its writes' CRCs, each shifted past the bytes after it.
         item_crc ^= zlib_ng.crc32_combine(crc, 0, write.after)
         length += write.length
         self._crcs[write.file, write.item] = item_crc, length
+        # The key has the tensor's full length, so it matches only after the last write.
         for offset in self._crc_offsets.pop((write.file, write.item, length), []):
             name = self._part_at(write.file, offset)
             self._frame_pieces[name].append((offset, item_crc.to_bytes(4, "little")))
             self._send_if_complete(name)
 
     def _send_if_complete(self, name: PartName) -> None:
+        """Copy any pending header bytes into a buffered part, and upload the part if it is full."""
         part = self._parts.get(name)
         if part is None:
             return
@@ -209,10 +220,11 @@ class PartWriter:
         self._submit(self._put_fragment, name)
 
     def _submit(self, send: Callable[[PartName, _Part], None], name: PartName) -> None:
+        """Take a part out of the buffer and ``send`` it on a thread, waiting if too many run."""
         if len(self._in_flight) == _MAX_IN_FLIGHT:
             self._in_flight.popleft().result()
         part = self._parts.pop(name)
-        self._held_bytes -= sum(length for _, length in part.weights)
+        self._buffered_bytes -= sum(length for _, length in part.weight_ranges)
         self._in_flight.append(request_pool.submit(send, name, part))
 
     def _send(self, name: PartName, part: _Part) -> None:
@@ -222,9 +234,10 @@ class PartWriter:
             self.sent.parts.append((file, number, etag))
 
     def _put_fragment(self, name: PartName, part: _Part) -> None:
+        """Upload the tensor bytes of an incomplete part as a temporary object, to join later."""
         stretches: list[tuple[int, int]] = []
-        body = allocate_buffer(sum(length for _, length in part.weights))
-        for offset, length in sorted(part.weights):
+        body = allocate_buffer(sum(length for _, length in part.weight_ranges))
+        for offset, length in sorted(part.weight_ranges):
             body.write(memoryview(part.body)[offset - part.start :][:length])
             if stretches and sum(stretches[-1]) == offset:  # it continues the last range
                 last_offset, last_length = stretches[-1]
@@ -237,6 +250,7 @@ class PartWriter:
         self.sent.fragments.append(Fragment(path, *name, stretches))
 
     def finish(self, tick: Tick) -> Sent:
+        """Upload the incomplete parts as fragments, wait for all uploads, and return them."""
         for name in list(self._parts):
             self._spill(name)
             tick(0)
@@ -257,8 +271,14 @@ class UploadedParts:
         self._parts: dict[str, set[tuple[int, str]]] = {}
 
     def still_has(self, files: Iterable[str], sent: Sent) -> bool:
-        """Return whether the store has all that a slab sent for those of its files still open."""
-        unfinished = {file: upload for file in files if (upload := self._uploads.get(file))}
+        """Return whether the bucket still has all that an earlier run of a job uploaded.
+
+        ``files`` are those that the job writes to. Only files whose upload is unfinished count.
+        """
+        unfinished: dict[str, Upload] = {}
+        for file in files:
+            if upload := self._uploads.get(file):
+                unfinished[file] = upload
         for file in unfinished.keys() - self._parts.keys():
             self._parts[file] = unfinished[file].parts()
         touched = {file for file, _, _ in sent.parts}
@@ -283,7 +303,10 @@ def complete(
     sent: list[Sent],
     tick: Tick,
 ) -> None:
-    """Upload the parts that no slab could fill alone, and complete the upload of each file."""
+    """Upload the parts that no single job could fill, and complete each file's multipart upload.
+
+    ``frames`` builds each file's header bytes, and ``sent`` has what each job uploaded.
+    """
     upload_by_file = _find_uploads(folder)
     etags: dict[str, dict[int, str]] = defaultdict(dict)
     fragments: dict[PartName, list[Fragment]] = defaultdict(list)
@@ -298,7 +321,7 @@ def complete(
         upload = _require_upload(file, folder, upload_by_file)
         if not upload:
             return
-        part_count = -(-sizes[file] // part_size(sizes[file]))
+        part_count = -(-sizes[file] // part_size(sizes[file]))  # rounded up
         numbers = range(part_count)
         frame_pieces = list(_frame_segments(frames[file]()))
         for number in numbers:
@@ -316,16 +339,19 @@ def complete(
 def _assemble_part(
     number: int, file_size: int, frame_pieces: Segments, fragments: list[Fragment]
 ) -> mmap:
-    """Return the bytes of a part, joined from the frame and the slabs' fragments."""
+    """Return a part's bytes, joined from header pieces and the fragments that jobs uploaded."""
     part = _Part(number, file_size)
+    # Start one piece early, since that piece may reach into this part.
     first = max(bisect.bisect_left(frame_pieces, (part.start,)) - 1, 0)
     stop = bisect.bisect_left(frame_pieces, (part.start + len(part.body),))
     for offset, data in frame_pieces[first:stop]:
         part.fill(offset, data)
-    for fragment, rest in zip(fragments, request_pool.map(_fetch_fragment, fragments), strict=True):
+    for fragment, fragment_bytes in zip(
+        fragments, request_pool.map(_fetch_fragment, fragments), strict=True
+    ):
         for offset, length in fragment.stretches:
-            part.fill(offset, rest[:length])
-            rest = rest[length:]
+            part.fill(offset, fragment_bytes[:length])
+            fragment_bytes = fragment_bytes[length:]
     assert not part.missing, f"{part.missing} bytes of a part were never written"
     return part.body
 

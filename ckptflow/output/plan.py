@@ -80,7 +80,10 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     """Fuse, pad and cut a model in the target's rotary order, and give every byte its place."""
     output, layout = describe_output(model.description, target), LAYOUTS[target.layout]
     assert model.rotary == layout.rotary_order(output.arch)
-    tensors = {n: output.arch.cast(n, model.tensors[n], target.dtype) for n in output.arch.shapes()}
+    tensors = {
+        name: output.arch.cast(name, model.tensors[name], target.dtype)
+        for name in output.arch.shapes()
+    }
     omitted = layout.omitted(output)
     entries = (
         entry for entry in layout.entries(output.arch, output.options) if entry.name not in omitted
@@ -103,11 +106,12 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
+        # A slab is about ``slab_size`` bytes of writes, and is saved by one job.
         slabs=split_into_batches(
             copies.to_list(permute_heads(model, "halves").tensors), _slab_cost, slab_size
         ),
         left_out=[
-            *dict.fromkeys(name_pattern(n) for n in model.tensors if n not in tensors),
+            *dict.fromkeys(name_pattern(name) for name in model.tensors if name not in tensors),
             *output.skipped,
         ],
         launch_flags=package.launch_flags,
@@ -116,7 +120,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
 
 
 def _slab_cost(copy: Copy) -> int:
-    """Return the bytes that a copy counts for when slabs are sized."""
+    """Return the bytes that writing a tensor counts for when the writes are divided into jobs."""
     return sum(write.length + _COST_OF_A_WRITE for write in copy.writes)
 
 
@@ -164,20 +168,22 @@ class _Copies:
         self._rows: dict[str, int] = defaultdict(int)  # with padding
 
     def add(self, entry: Entry, file: str, item: int, holes: list[Extent]) -> None:
-        """Add the writes that fill a stored tensor's byte ranges (``holes``) with its parts, in
+        """Add the writes that fill one stored tensor of an output file.
+
+        ``item`` is the tensor's index in the file, and ``holes`` are its byte ranges there, in
         order.
         """
-        free, after = iter(holes), sum(hole.length for hole in holes)
-        offset = room = 0
+        unfilled_holes, bytes_after = iter(holes), sum(hole.length for hole in holes)
+        offset = left_in_hole = 0
         for writes, start, stop, columns in self._list_ranges(entry):
             while start < stop:
-                if not room:
-                    hole = next(free)
-                    offset, room = hole.offset, hole.length
-                length = min(stop - start, room)
-                after -= length
-                writes.append(Write(file, item, offset, start, length, after, columns))
-                start, offset, room = start + length, offset + length, room - length
+                if not left_in_hole:
+                    hole = next(unfilled_holes)
+                    offset, left_in_hole = hole.offset, hole.length
+                length = min(stop - start, left_in_hole)
+                bytes_after -= length
+                writes.append(Write(file, item, offset, start, length, bytes_after, columns))
+                start, offset, left_in_hole = start + length, offset + length, left_in_hole - length
 
     def _list_ranges(self, entry: Entry) -> list[_Range]:
         """Return the ranges of tensors that make up a stored tensor, in order."""
@@ -188,18 +194,22 @@ class _Copies:
         return [_Range(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 
     def _range_of_box(self, box: Box) -> _Range:
-        """Return the byte range of some rows of a logical tensor, and note how far it must be
-        padded.
+        """Return the byte range of a slice of a logical tensor, and record the rows it needs.
+
+        A slice may end past the tensor's last row. ``to_list`` then pads the tensor that far.
         """
         name = self._ties.get(box.name, box.name)
         self._rows[name] = max(self._rows[name], box.stop)
         tensor = self._tensors[name]
         width = box.columns[1] - box.columns[0] if box.columns else math.prod(tensor.shape[1:])
-        size = width * ITEM_SIZE[tensor.dtype]
-        return _Range(self._plain[name], box.start * size, box.stop * size, box.columns)
+        row_bytes = width * ITEM_SIZE[tensor.dtype]
+        return _Range(self._plain[name], box.start * row_bytes, box.stop * row_bytes, box.columns)
 
     def to_list(self, logical: dict[str, Tensor]) -> list[Copy]:
-        """Return every tensor to write, padded, with its writes. ``logical`` is the source."""
+        """Return every tensor to write, padded, with its writes.
+
+        ``logical`` has the source's tensors by name, before any cast or padding.
+        """
         copies = []
         for name, tensor in self._tensors.items():
             if writes := self._plain.get(name):

@@ -55,7 +55,8 @@ def make_target(layout: str, **settings: Any) -> Target:
     if isinstance(given.get("dtype"), str):
         given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])
     for key, value in given.items():
-        is_unsplit = key in ("tp", "pp", "vpp", "ep", "etp") and value == 1  # as any layout can be
+        # A parallel size of 1 is accepted even by a layout that has no such key.
+        is_unsplit = key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
         if key not in (*accepted, "dtype") and not is_unsplit:
             have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
             raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
@@ -66,6 +67,7 @@ def make_target(layout: str, **settings: Any) -> Target:
         elif key == "max_shard_size":
             given[key] = parse_size(value, "target.max_shard_size")
         elif key in TOKEN_IDS:
+            # Only eos_token_id may be a list.
             ids = value if key == "eos_token_id" and isinstance(value, list) and value else [value]
             if not all(type(id_) is int and id_ >= 0 for id_ in ids):
                 raise CkptflowError(f"target.{key}={value} must be a token's id.")

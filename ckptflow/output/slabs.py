@@ -52,7 +52,8 @@ class _InPlaceWriter:
         self._written.add(write.file)
 
     def finish(self, tick: Tick) -> Sent:
-        for name in self._written:  # only a sync shows such a file whole
+        # These files have their full size from the start, so only a sync shows them complete.
+        for name in self._written:
             self._files[f"{self._folder}/{name}"].sync()
             tick(0)
         return Sent()
@@ -63,14 +64,18 @@ class _InPlaceWriter:
 
 def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick) -> Receipt:
     """Stream one slab of the source into all the files that it belongs to."""
+    # A slab is one job's tensors. Each write's CRC and each tensor's digest are computed along the
+    # way, for the receipt.
     log, crcs = CrcLog(), [[0] * len(copy.writes) for copy in slab]
     digests = [list(map(Digest, _tensors_to_digest(copy))) for copy in slab]
+    # ``grid`` is given only for a bucket, and describes the multipart uploads.
     writer = PartWriter(folder, grid) if grid else _InPlaceWriter(folder)
     with closing(writer), Reader(log) as reader:
         steps = reader.in_blocks([_tensors_to_read(copy) for copy in slab])
         for copy_index, copy_steps in itertools.groupby(steps, key=lambda step: step[0]):
             copy, elements_before = slab[copy_index], 0
             for _, (recipe, *logical_recipe) in copy_steps:
+                # A second block is the source's tensor before its cast or permutation, to digest.
                 if logical_recipe:
                     block, logical = reader.borrow_both(recipe, *logical_recipe)
                 else:
@@ -110,19 +115,23 @@ def _tensors_to_read(copy: Copy) -> tuple[Tensor, ...]:
 def _split_block(
     copy: Copy, block: Array, elements_before: int, reader: Reader
 ) -> Iterator[tuple[int, memoryview, int]]:
-    """Yield the index, bytes and file offset of each write that takes some of the block."""
+    """Yield the index, bytes and file offset of each write that takes some of the block.
+
+    ``block`` is some rows of the tensor, and ``elements_before`` counts the elements above them.
+    """
     for index, write in enumerate(copy.writes):
-        band = block[:, slice(*write.columns)] if write.columns else block
-        band_start = elements_before * band.nbytes // block.size
-        start = max(write.start, band_start)
-        stop = min(write.start + write.length, band_start + band.nbytes)
+        selected = block[:, slice(*write.columns)] if write.columns else block
+        # Where this block starts, in bytes of the columns that the write takes.
+        selected_start = elements_before * selected.nbytes // block.size
+        start = max(write.start, selected_start)
+        stop = min(write.start + write.length, selected_start + selected.nbytes)
         if start >= stop:
             continue
         if write.columns:
-            dense = reader.scratch("band", copy.tensor.dtype, band.shape)
-            dense[...] = band
-            band = dense
-        data = as_bytes(band)[start - band_start : stop - band_start]
+            dense = reader.scratch("band", copy.tensor.dtype, selected.shape)
+            dense[...] = selected
+            selected = dense
+        data = as_bytes(selected)[start - selected_start : stop - selected_start]
         yield index, data, write.offset + start - write.start
 
 
@@ -134,7 +143,7 @@ def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Digests:
 
 
 def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -> list[WorkItem]:
-    """Return a job for each slab. ``step`` is ``save``, or a wrapper of it."""
+    """Return a job for each slab of the plan. ``step`` is ``save``, or a wrapper of it."""
     in_a_bucket = Place(folder).is_remote
     grids = parts.plan_grids(plan) if in_a_bucket else [None] * len(plan.slabs)
     uploaded = parts.UploadedParts(folder) if in_a_bucket else None
@@ -172,11 +181,12 @@ def _disk_matches_receipt(slab: Slab, folder: str, tick: Tick, receipt: Receipt)
 def waves(slabs: list[Slab]) -> list[list[int]]:
     """Group the slabs' indices so that no two slabs in a group touch the same page of a file.
 
-    Hosts on a network file system write whole pages back, so two that hold one page at a time
-    would undo each other's bytes.
+    Hosts on a network file system write whole pages back, so two that write to one page at the same
+    time would undo each other's bytes.
     """
     groups: list[tuple[list[int], set[tuple[str, int]]]] = []  # slab indices, and their pages
     for index, slab in enumerate(slabs):
+        # Only a write's first and last page can be shared with another write.
         edge_pages = {
             (write.file, position // _PAGE)
             for write in writes_of(slab)
@@ -216,6 +226,7 @@ def write_headers_and_small_files(
 
 
 def _write_frame(path: Place, frame: Frame) -> None:
+    """Write a file's headers around its tensor data, skipping bytes that are already right."""
     with closing(path.storage.open(str(path), writing=True)) as file:
         position = 0
         for is_bytes, pieces in itertools.groupby(frame, lambda piece: isinstance(piece, bytes)):

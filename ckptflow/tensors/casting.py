@@ -34,11 +34,16 @@ def cast_into(out: Array, bits: Array, tensor: Cast) -> int:
                 f"{tensor.name} holds {float(overflowed[0]):g}, which becomes inf in "
                 f"{new_dtype}. Use target.dtype=keep, or a dtype with a wider range."
             )
+    # The values that were non-zero before the cast, less those that still are.
     return int(np.count_nonzero(bits & _magnitude_mask(old_dtype)) - np.count_nonzero(magnitude))
 
 
 def _float16_to_bfloat16(out: Array, bits: Array) -> None:
-    """Cast by shifting bit fields, which for normal numbers takes half the time of a look-up."""
+    """Cast float16 bits to bfloat16 bits in ``out``, rounding to the nearest.
+
+    For normal numbers, shifting the bit fields takes half the time of a look-up.
+    """
+    # Adding 1 to the exponent turns all zeros and all ones into 1 and 0, which the mask clears.
     np.add(bits, 0x0400, out=out)
     out &= 0x7800
     unusual = np.flatnonzero(out == 0)  # the exponent is all zeros or all ones
@@ -50,6 +55,7 @@ def _float16_to_bfloat16(out: Array, bits: Array) -> None:
     signed >>= 3  # drop three bits of the fraction
     out &= 0x8FFF  # clear the copies of the sign that the shift made
     out += (127 - 15) << 7  # change the exponent's bias
+    # Zeros, subnormals, infinities and NaNs come from the look-up table.
     out.flat[unusual] = _cast_table("float16", "bfloat16")[bits.flat[unusual]]
 
 
@@ -74,7 +80,7 @@ def _round_to_bfloat16(singles: Array) -> Array:
     nearest += bits
     nearest >>= 16
     not_a_number = np.isnan(singles).reshape(-1)
-    nearest[not_a_number] = bits[not_a_number] >> 16 & 0x8000 | 0x7FC0
+    nearest[not_a_number] = ((bits[not_a_number] >> 16) & 0x8000) | 0x7FC0  # a quiet NaN, same sign
     halves: Array = nearest.astype(np.uint16).reshape(singles.shape)
     return halves
 
@@ -89,4 +95,5 @@ def _cast_table(old_dtype: str, new_dtype: str) -> Array:
 
 
 def _magnitude_mask(dtype: str) -> int:
+    """Return a mask of all the bits of a dtype but the sign."""
     return (1 << (8 * ITEM_SIZE[dtype] - 1)) - 1

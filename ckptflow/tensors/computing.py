@@ -48,30 +48,31 @@ class MatrixEvaluator:
                 numbers[top : top + height] = computed
 
     def _merge_tile(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
-        """Return these rows and columns of a merged matrix, rescaled to any DoRA magnitudes."""
+        """Return these rows and columns of a LoRA-merged matrix, rescaled if it has DoRA."""
         merged = self._add_update(matrix, rows, columns, read)
         if matrix.magnitudes is None:
             return merged
         if not self._cached_gains or self._cached_gains[0] != matrix:
             magnitudes = values(read(matrix.magnitudes), matrix.magnitudes.dtype).astype(np.float32)
             self._cached_gains = matrix, magnitudes / self._compute_norms(matrix, read)
-        gains = self._cached_gains[1]
+        _, gains = self._cached_gains
         merged *= gains[_as_slice(columns)] if matrix.of_columns else gains[_as_slice(rows), None]
         return merged
 
     def _add_update(self, matrix: Merged, rows: range, columns: range, read: Read) -> Array:
         """Return these rows and columns of the base matrix plus the adapter's scaled update."""
-        if matrix.left is None:
+        if matrix.left is None:  # ``right`` is the whole update, not a low-rank factor
             update = _read_float32(matrix.right, rows, columns, read)
         else:
-            if not self._cached_right:
+            if not self._cached_right:  # the first matrix product of this evaluator
                 self._blas_limit.enter_context(one_blas_thread())
             if not self._cached_right or self._cached_right[0] != matrix.right:
                 self._cached_right = matrix.right, _round_for_exact_sums(matrix.right, 0, read)
             left = _round_for_exact_sums(narrow(matrix.left, 0, rows[0], rows[-1] + 1), 1, read)
-            right = self._cached_right[1]
+            _, right = self._cached_right
             update = (left[:: rows.step] @ right[:, _as_slice(columns)]).astype(np.float32)
-            update += np.float32(0)  # a sum of zeros is -0 or 0, by the order of adding
+            # Turn -0 into 0: the sign of a sum of zeros depends on the order of adding.
+            update += np.float32(0)
         update *= np.float32(matrix.scale)
         if matrix.update_dtype != "float32":
             update = update.astype(numpy_dtype(matrix.update_dtype)).astype(np.float32)
@@ -104,6 +105,7 @@ def list_operands(tensor: Computed) -> list[Tensor]:
     first, last = rows.start, rows.stop - rows.step
     # Each operand comes with the number of the matrix's rows that one of its own rows covers.
     if isinstance(matrix, Decoded):
+        # The int4 zero points of 8 rows are packed into one word.
         read_by_rows = [(matrix.codes, 1), (matrix.scales, matrix.cell[0]), (matrix.zero_points, 8)]
         read_whole = []
     else:
@@ -134,8 +136,10 @@ def _round_for_exact_sums(factor: Tensor, inner_axis: int, read: Read) -> Array:
     largest = np.abs(numbers).max(inner_axis, keepdims=True)
     if not np.isfinite(largest).all():
         raise CkptflowError(f"{next(stored_in(factor)).path} holds inf or NaN in an adapter.")
+    # Of float64's 53 bits, the sum needs log2(rank), and the two factors share the rest.
     bits = (53 - math.ceil(math.log2(factor.shape[inner_axis]))) // 2
-    unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)
+    _, exponent = np.frexp(largest)
+    unit = np.ldexp(1.0, exponent - bits)
     rounded: Array = np.rint(numbers / unit) * unit
     return rounded
 
@@ -147,7 +151,10 @@ def _as_slice(indices: range) -> slice:
 def _read_bounding_box(
     tensor: Tensor, rows: range, columns: range, read: Read, cell: tuple[int, int]
 ) -> Array:
-    """Read the bits that span these rows and columns, where one element covers a ``cell``."""
+    """Read the smallest rectangle of ``tensor`` that covers these rows and columns of a matrix.
+
+    One element of ``tensor``, such as a scale, stands for ``cell`` (rows, columns) of the matrix.
+    """
     for axis, indices in enumerate((rows, columns)):
         tensor = narrow(tensor, axis, indices[0] // cell[axis], indices[-1] // cell[axis] + 1)
     return read(tensor)
@@ -159,7 +166,11 @@ def _read_float32(tensor: Tensor, rows: range, columns: range, read: Read) -> Ar
 
 
 def _expand_cells(cells: Array, rows: range, columns: range, cell: tuple[int, int]) -> Array:
-    """Given one value for each cell, return one for each of these rows and columns."""
+    """Repeat per-block values, such as scales, to get one for each of these rows and columns.
+
+    ``cells`` has a value for each block of ``cell`` (rows, columns), from the first block that they
+    touch. A single row of blocks is left for the caller to broadcast.
+    """
     row_cells, column_cells = (
         np.arange(indices.start, indices.stop, indices.step) // size - indices[0] // size
         for indices, size in zip((rows, columns), cell, strict=True)
@@ -169,21 +180,21 @@ def _expand_cells(cells: Array, rows: range, columns: range, cell: tuple[int, in
 
 
 def _dequantise_tile(matrix: Decoded, rows: range, columns: range, read: Read) -> Array:
+    """Return these rows and columns of a quantised matrix as (code - zero point) * scale."""
     codes_per_element = {"fp8": 1, "mxfp4": 2, "int4": 8}[matrix.form]
-    packed = _read_bounding_box(matrix.codes, rows, columns, read, (1, codes_per_element)).view(
-        np.uint8
-    )[:: rows.step]
-    numbers = (
-        _decoding_table(matrix.form, matrix.codes.dtype).take(packed, axis=0).reshape(len(rows), -1)
-    )
+    codes = _read_bounding_box(matrix.codes, rows, columns, read, (1, codes_per_element))
+    packed = codes.view(np.uint8)[:: rows.step]
+    table = _decoding_table(matrix.form, matrix.codes.dtype)
+    numbers = table.take(packed, axis=0).reshape(len(rows), -1)
+    # Whole elements were unpacked, so drop the columns that were not asked for.
     numbers = numbers[:, columns.start % codes_per_element :: columns.step][:, : len(columns)]
-    if matrix.zero_points is not None:  # packed along the rows
+    if matrix.zero_points is not None:  # 4 bits each, with 8 rows in one word
         words = _read_bounding_box(matrix.zero_points, rows, columns, read, (8, matrix.cell[1]))
         shifts = 4 * (np.arange(rows.start, rows.stop, rows.step, dtype=np.uint32) % 8)
         nibbles = _expand_cells(words, rows, columns, (8, matrix.cell[1])) >> shifts[:, None] & 15
         numbers = numbers - (nibbles.astype(np.float32) - 8)
     bits = _read_bounding_box(matrix.scales, rows, columns, read, matrix.cell)
-    if matrix.scales.dtype in _EXPONENT_DTYPES:
+    if matrix.scales.dtype in _EXPONENT_DTYPES:  # powers of two, with a bias of 127
         scales = np.ldexp(np.float32(1), bits.astype(np.int32) - 127)
     else:
         scales = values(bits, matrix.scales.dtype).astype(np.float32)

@@ -15,7 +15,7 @@ def generate_noise(tensor: Noise) -> Array:
 
     Sixteen random bits choose each value, so any range can be made without the values before it.
     """
-    first_word, skipped = divmod(tensor.start, 4)
+    first_word, skipped = divmod(tensor.start, 4)  # a 64-bit word gives four values
     generator = np.random.PCG64(tensor.seed)
     generator.advance(first_word)
     draws = generator.random_raw((skipped + tensor.size + 3) // 4).view(np.uint16)

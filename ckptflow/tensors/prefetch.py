@@ -40,7 +40,11 @@ class _Range(NamedTuple):
 
 
 def headers_to_confirm(tensor: Stored, start: int, stop: int) -> list[Extent]:
-    """Return the predicted headers that adjoin this byte range, with their offsets in the file."""
+    """Return the zip headers next to this byte range that were predicted and not yet read.
+
+    Reading every header of a remote file would cost a request each, so they are checked when the
+    data beside them is fetched. The offsets returned count from the start of the file.
+    """
     member = tensor.checksummed
     if not (tensor.remote and member):
         return []
@@ -49,6 +53,7 @@ def headers_to_confirm(tensor: Stored, start: int, stop: int) -> list[Extent]:
     return [
         Extent(member.offset + header.offset, header.length, header.crc)
         for header in tensor.remote.predicted
+        # A negative offset means that the header comes before the member's data.
         if (is_at_start if header.offset < 0 else is_at_end)
     ]
 
@@ -59,6 +64,7 @@ def _remote_ranges(block: Tensor) -> Iterator[_Range]:
         case Stored() if block.remote and block.size:
             start, stop = block.offset, block.offset + block.span * ITEM_SIZE[block.dtype]
             headers = headers_to_confirm(block, start, stop)
+            # Move both ends past the headers that interrupt the data before them.
             start += sum(size for position, size in block.gaps if position <= start)
             stop += sum(size for position, size in block.gaps if position < stop)
             start = min([start, *(header.offset for header in headers)])
@@ -91,11 +97,15 @@ def _total_bytes(ranges: list[_Range]) -> int:
 
 
 def _group_into_rounds(steps: Iterable[Step[T]]) -> Iterator[tuple[list[Step[T]], list[_Range]]]:
-    """Yield groups of consecutive steps, with the ranges to fetch: about ``ROUND_BYTES`` each."""
+    """Group consecutive steps into rounds that fetch about ``ROUND_BYTES`` each.
+
+    A step is a label and the blocks that it reads. Yield each round's steps and byte ranges.
+    """
     round_steps: list[Step[T]] = []
     round_ranges: list[_Range] = []
     for step in steps:
-        step_ranges = _merge_ranges(each for block in step[1] for each in _remote_ranges(block))
+        _, blocks = step
+        step_ranges = _merge_ranges(each for block in blocks for each in _remote_ranges(block))
         if _total_bytes(step_ranges) > _MAX_STEP_BYTES:
             step_ranges = []  # too large to prefetch, so it is read on demand
         combined = _merge_ranges(round_ranges + step_ranges)
@@ -113,6 +123,7 @@ class _Round:
     def __init__(self, ranges: list[_Range]) -> None:
         self._pieces: dict[str, list[tuple[int, int, Future[memoryview]]]] = defaultdict(list)
         for path, version, first, end in ranges:
+            # Both divisions round up.
             piece_count = -(-(end - first) // PIECE_BYTES)
             piece_bytes = -(-(end - first) // piece_count)
             for start in range(first, end, piece_bytes):
@@ -130,8 +141,10 @@ class _Round:
         return future.result()[offset - start :] if offset < stop else None
 
     def drop(self) -> None:
+        """Cancel the requests that have not started, and let go of the fetched data."""
         while self._pieces:
-            for *_, future in self._pieces.popitem()[1]:
+            _, pieces = self._pieces.popitem()
+            for _start, _stop, future in pieces:
                 future.cancel()
 
 
@@ -164,6 +177,10 @@ class Prefetcher:
         self._rounds.remove(fetched_round)
 
     def read_into(self, path: str, version: str, memory: memoryview, offset: int) -> int:
+        """Read up to ``len(memory)`` bytes of a remote file, and return how many were read.
+
+        Bytes that were not prefetched are read directly, if the file still has this ``version``.
+        """
         for fetched_round in self._rounds:
             if data := fetched_round.data_at(path, offset):
                 bytes_read = min(len(data), len(memory))
@@ -176,4 +193,5 @@ class Prefetcher:
             raise file_changed_error(path)
         if not self._fallback_file or self._fallback_file[0] != (path, stamp):
             self._fallback_file = (path, stamp), remote_storage(path).open(path)
-        return self._fallback_file[1].read_into(memory, offset)
+        _, file = self._fallback_file
+        return file.read_into(memory, offset)

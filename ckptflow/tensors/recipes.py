@@ -91,7 +91,9 @@ class Stored(Recipe, frozen=True):
         """The number of elements from the first that the view touches to the last."""
         if not self.size:
             return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(
+            (length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)
+        )
 
 
 class Concat(Recipe, frozen=True):
@@ -286,6 +288,7 @@ def every(tensor: Tensor, step: int, first: int) -> Tensor:
             for part in tensor.parts:
                 if first < part.shape[0]:
                     kept.append(every(part, step, first))
+                # Where the next picked row lies in the next part.
                 first = (first - part.shape[0]) % step
             return concat(kept)
     raise ValueError(f"rows cannot be picked from a {type(tensor).__name__}")
@@ -389,6 +392,7 @@ def transpose(tensor: Tensor) -> Tensor:
 
 
 def reshape(tensor: Stored, shape: Shape) -> Stored:
+    """View a contiguous stored tensor in another shape of the same size, or raise an error."""
     if not tensor.contiguous or math.prod(shape) != tensor.size:
         raise CkptflowError(f"{tensor.path}: a shape of {tensor.shape} cannot be read as {shape}.")
     return replace(tensor, shape=shape, strides=dense_strides(shape))
@@ -409,7 +413,10 @@ def shift(tensor: Tensor, by: int) -> Tensor:
 
 
 def cast(tensor: Tensor, dtype: str, name: str) -> Tensor:
-    """Cast a floating-point tensor. Other tensors, and all under ``keep``, stay as they are."""
+    """Return a lazy cast of a floating-point tensor. ``name`` is for the error if it overflows.
+
+    Any other tensor is returned as it is, and so is every tensor if ``dtype`` is "keep".
+    """
     if dtype in ("keep", tensor.dtype) or tensor.dtype not in FLOATS:
         return tensor
     if isinstance(tensor, Shifted):

@@ -105,6 +105,7 @@ class CrcLog:
         self._runs: dict[tuple[str, int], Extent] = {}  # by file, and where the run ends
 
     def add(self, path: str, offset: int, data: memoryview) -> None:
+        """Record a read, extending the CRC of the run of reads that ends at this offset."""
         run = self._runs.pop((path, offset), Extent(offset, 0))
         longer = Extent(run.offset, run.length + len(data), zlib_ng.crc32(data, run.crc))
         self._runs[path, offset + len(data)] = longer
@@ -137,8 +138,15 @@ class Reader:
         self._evaluator.close()
 
     def in_blocks(self, groups: Sequence[tuple[Tensor, ...]]) -> Iterator[Step[int]]:
-        """Yield the index of each group with its matching blocks, for ``borrow`` to read."""
-        steps = ((index, cut) for index, group in enumerate(groups) for cut in blocks(*group))
+        """Cut each tuple of same-shaped tensors into matching blocks, for ``borrow`` to read.
+
+        Yield (the tuple's index, one block of each tensor). Remote files are prefetched meanwhile.
+        """
+        steps = (
+            (index, matching_blocks)
+            for index, group in enumerate(groups)
+            for matching_blocks in blocks(*group)
+        )
         leaves = (leaf for group in groups for tensor in group for leaf in stored_in(tensor))
         return self._prefetcher.prefetch(steps) if any(leaf.remote for leaf in leaves) else steps
 
@@ -184,7 +192,11 @@ class Reader:
         return first_bits, second_bits
 
     def borrow(self, block: Tensor, slot: object, depth: int = 0) -> Array:
-        """Read a block into the buffer named ``slot``. It is valid until that slot is reused."""
+        """Read a block into the reusable buffer named ``slot``, and return a view of its bits.
+
+        The view is valid until that slot is used again. ``depth`` is the number of the first buffer
+        that is free for intermediate results.
+        """
         if self._shared_block and block == self._shared_block[0]:
             return self._shared_block[1]
         out = self.scratch(slot, block.dtype, block.shape)
@@ -259,28 +271,38 @@ class Reader:
         return self._mean_rows[matrix]
 
     def _read_operand(self, depth: int, tensor: Tensor) -> Array:
+        """Read a tensor into new memory. ``depth`` names the first free intermediate buffer."""
         out = np.empty(tensor.shape, BITS[tensor.dtype])
         self._fill(tensor, out, depth)
         return out
 
     def _fill_stored(self, tensor: Stored, out: Array) -> None:
-        """Read a view of a file: directly, through a buffer of its whole span, or in slices."""
+        """Read a strided view of a file into ``out``.
+
+        A contiguous view is read directly. A small one with small gaps is read whole, gaps
+        included, and then gathered. Any other is split along its outermost axis, and read piece by
+        piece.
+        """
         if out.flags.c_contiguous and tensor.contiguous:
             self._read_into(tensor, as_bytes(out), logged=True)
             return
         item_size, span = ITEM_SIZE[tensor.dtype], tensor.span
         # The outermost axis in the file is the one with the largest stride.
-        axis = max(range(out.ndim), key=lambda a: (tensor.shape[a] > 1, tensor.strides[a]))
+        axis = max(
+            range(out.ndim), key=lambda index: (tensor.shape[index] > 1, tensor.strides[index])
+        )
         length, stride = tensor.shape[axis], tensor.strides[axis]
         gap_bytes = (length * stride - span) * item_size if length > 1 else 0
         if span * item_size <= 2 * BLOCK_BYTES and gap_bytes < _WORTH_A_SEEK:
             raw = self.scratch("span", tensor.dtype, (span,))
             self._read_into(tensor, as_bytes(raw), logged=tensor.contiguous)
             strides = [
-                s * item_size * (n > 1) for n, s in zip(out.shape, tensor.strides, strict=True)
+                axis_stride * item_size if axis_length > 1 else 0
+                for axis_length, axis_stride in zip(out.shape, tensor.strides, strict=True)
             ]
             out[...] = np.ndarray(tensor.shape, raw.dtype, raw, strides=strides)
             return
+        # Read one index at a time to skip large gaps. Otherwise halve the view until it is small.
         step = 1 if gap_bytes >= _WORTH_A_SEEK else (length + 1) // 2
         for start in range(0, length, step):
             stop = min(start + step, length)
@@ -288,7 +310,10 @@ class Reader:
             self._fill(narrow(tensor, axis, start, stop), window, 0)
 
     def _read_into(self, tensor: Stored, memory: memoryview, logged: bool) -> None:
-        """Fill the memory from the tensor's offset on, skipping the headers in its ``gaps``."""
+        """Fill ``memory`` from the tensor's offset on, skipping the headers in its ``gaps``.
+
+        With ``logged``, record the CRC of what is read, so that checking the source can reuse it.
+        """
         position = tensor.offset
         if tensor.remote:
             self._confirm_headers(tensor, position, position + len(memory))

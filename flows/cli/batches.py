@@ -55,7 +55,8 @@ def read_batch(overrides: list[str], config_dir: Path | None) -> Batch:
     names = [each.removeprefix("batch=") for each in overrides if each.startswith("batch=")]
     if not names:
         raise CkptflowError("Name a batch with batch=NAME. See --help.")
-    path = config.find("batch", names[-1], config_dir)
+    name = names[-1]  # as with any override, the last one counts
+    path = config.find("batch", name, config_dir)
     content = read_yaml(Place(path), _StringLoader)
     raw_jobs: Any = content.get("jobs") if isinstance(content, dict) else None
     common_overrides = [each for each in overrides if not each.startswith("batch=")]
@@ -73,7 +74,7 @@ def read_batch(overrides: list[str], config_dir: Path | None) -> Batch:
                 f"{path}: {key} applies to a whole batch. Give it on the command line."
             )
     return Batch(
-        names[-1],
+        name,
         raw_jobs,
         common_overrides,
         jobs,
@@ -99,7 +100,7 @@ def resolve(
 
 
 def _format_list_item(value: object) -> str:
-    """Quote text, since a glob may hold brackets, commas and spaces."""
+    """Format a list item for Hydra. Text is quoted: a glob may have brackets, commas and spaces."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
 
 
@@ -126,6 +127,7 @@ def _parse_interval(interval: object, path: Path) -> float | None:
     if interval is None:
         return None
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(interval))
-    if not match or not float(match[1]):
+    amount, unit = match.groups() if match else ("0", "")
+    if not float(amount):
         raise CkptflowError(f"{path}: interval is seconds, or a number with s, m, h or d.")
-    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+    return float(amount) * _SECONDS_PER_UNIT[unit]

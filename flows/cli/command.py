@@ -47,6 +47,10 @@ def config_dir() -> Path | None:
 def parser(
     name: str, description: str | None, *paths: str, reports: bool = True
 ) -> argparse.ArgumentParser:
+    """Return the argument parser of the command ``name``.
+
+    ``paths`` names its positional path arguments, and ``reports`` adds --json and --quiet.
+    """
     result = _Parser(
         prog=f"ckptflow {name}",
         description=description,
@@ -80,8 +84,8 @@ def parse_source(path: str, arguments: argparse.Namespace, command: str) -> Sour
         return Source(path=path)
     from flows.cli import config, job  # Hydra is slow to import
 
-    taken = (*(f"source.{name}=" for name in _FOR_READING), "source.override.")
-    others = [each for each in arguments.overrides if not each.startswith(taken)]
+    source_prefixes = (*(f"source.{name}=" for name in _FOR_READING), "source.override.")
+    others = [each for each in arguments.overrides if not each.startswith(source_prefixes)]
     config.require_only(others, command, "model")
     resolved = config.compose(arguments.overrides, arguments.config_dir)
     settings = {name: resolved["source"][name] for name in _FOR_READING}
@@ -90,8 +94,10 @@ def parse_source(path: str, arguments: argparse.Namespace, command: str) -> Sour
 
 def take_server_keys(overrides: list[str]) -> tuple[int | None, bool, list[str]]:
     """Return the values of ``port`` and ``auth``, and the remaining overrides."""
-    ours = dict(each.split("=", 1) for each in overrides if each.startswith(("port=", "auth=")))
-    port, auth = ours.get("port"), ours.get("auth", "false").lower()
+    server_keys = dict(
+        each.split("=", 1) for each in overrides if each.startswith(("port=", "auth="))
+    )
+    port, auth = server_keys.get("port"), server_keys.get("auth", "false").lower()
     if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):
         raise CkptflowError(f"port={port} is not a port number.")
     one_of("auth", auth, ("true", "false"))
@@ -105,10 +111,13 @@ def _interrupt(*_: object) -> None:
 
 
 def run(command: Callable[[], int], trouble: int = 1) -> NoReturn:
-    """Run a command and exit. A user's mistake gets a few lines and no traceback."""
+    """Run a command and exit with its status, or with the status ``trouble`` if it raises.
+
+    A user's mistake gets a few lines and no traceback.
+    """
     terminal.mode.json = "--json" in sys.argv
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
+        if signal.getsignal(number) != signal.SIG_IGN:  # a signal that nohup ignores stays ignored
             signal.signal(number, _interrupt)
     try:
         status = command()
@@ -123,7 +132,8 @@ def run(command: Callable[[], int], trouble: int = 1) -> NoReturn:
     sys.exit(status)
 
 
-def _report(error: BaseException, trouble: int) -> int:
+def _report(error: BaseException, error_status: int) -> int:
+    """Print the error that ended a command, and return the exit status."""
     # A library that is being imported may turn Ctrl-C into an error of its own.
     if isinstance(error, KeyboardInterrupt) or meter.interrupted.is_set():
         terminal.answer({"error": results.error_document(KeyboardInterrupt())})
@@ -132,4 +142,4 @@ def _report(error: BaseException, trouble: int) -> int:
         traceback.print_exc()
     terminal.fail(error)
     terminal.answer({"error": results.error_document(error)})
-    return trouble
+    return error_status

@@ -49,15 +49,21 @@ _SOURCE_OVERRIDE = "source.override."
 
 
 def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
+    """Return the names of the YAML files of a Hydra config group, such as "target"."""
     return sorted(path.stem for path in folder.glob(f"{group}/*.yaml")) if folder else []
 
 
 def choices_text(config_dir: Path | None, *groups: str) -> str:
-    lists = (f"{g}: {', '.join(sorted({*choices(g), *choices(g, config_dir)}))}" for g in groups)
+    """Return the lines for --help that list each config group's built-in and user files."""
+    lists = (
+        f"{group}: {', '.join(sorted({*choices(group), *choices(group, config_dir)}))}"
+        for group in groups
+    )
     return "".join("\n" + textwrap.fill(text, 96, subsequent_indent="  ") for text in lists)
 
 
 def _split(override: str) -> tuple[str, str]:
+    """Split KEY=VALUE, and drop Hydra's leading + or ++ from the key."""
     key, equals, value = override.partition("=")
     if not equals:
         hint = (
@@ -72,6 +78,7 @@ def _unquoted(value: str) -> str:
 
 
 def require_only(overrides: list[str], command: str, *groups: str) -> None:
+    """Refuse any override whose key is outside the config groups that the command takes."""
     for key, _ in map(_split, overrides):
         if key.partition(".")[0] not in groups:
             raise CkptflowError(
@@ -80,7 +87,10 @@ def require_only(overrides: list[str], command: str, *groups: str) -> None:
 
 
 def find(group: str, name: str, config_dir: Path | None) -> Path:
-    """Return a group's file. A user's file with a built-in name is refused: Hydra would skip it."""
+    """Return the path of a config group's YAML file, built in or under ``config_dir``.
+
+    A user's file with the name of a built-in one is refused, since Hydra would skip it.
+    """
     built_in, users = choices(group), choices(group, config_dir)
     if config_dir and name in users and name in built_in and config_dir.resolve() != BUILT_IN:
         raise CkptflowError(
@@ -97,10 +107,11 @@ def find(group: str, name: str, config_dir: Path | None) -> Path:
     return (config_dir if config_dir and name in users else BUILT_IN) / group / f"{name}.yaml"
 
 
-def _suggest(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1) or [
-        k for k in known if k.endswith(f".{word}")
-    ]
+def _suggest(word: str, candidates: list[str]) -> str:
+    """Return " Did you mean ...?" with the candidate that is closest to the word, or ""."""
+    close = difflib.get_close_matches(word, candidates, 1)
+    if not close:
+        close = [candidate for candidate in candidates if candidate.endswith(f".{word}")]
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -122,7 +133,12 @@ def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
 def all_keys() -> list[str]:
     schema = OmegaConf.to_container(OmegaConf.structured(Config))
     assert isinstance(schema, dict)
-    nested = (f"{g!s}.{k}" for g, keys in schema.items() if isinstance(keys, dict) for k in keys)
+    nested = (
+        f"{group!s}.{key}"
+        for group, keys in schema.items()
+        if isinstance(keys, dict)
+        for key in keys
+    )
     overrides = (_SOURCE_OVERRIDE + name for name in list_model_keys())
     return [*GROUPS, "verify", "dry_run", "history", *nested, *overrides]
 
@@ -137,15 +153,15 @@ class Composer:
     def __init__(self, config_dir: Path | None) -> None:
         load_plugins(config_dir)  # their settings are keys too
         ConfigStore.instance().store("schema", Config)
-        self._config_dir, self._known = config_dir, all_keys()
+        self._config_dir, self._valid_keys = config_dir, all_keys()
         self._compose_cached = cache(self._compose_with_hydra)
 
     def __call__(self, overrides: list[str]) -> Resolved:
         """Return the config that these ``KEY=VALUE`` arguments give."""
         paths, for_hydra = {}, []
         for key, value in map(_split, overrides):
-            if key not in self._known and not key.startswith(("hydra.", "hydra/")):
-                hint = _suggest(key, self._known)
+            if key not in self._valid_keys and not key.startswith(("hydra.", "hydra/")):
+                hint = _suggest(key, self._valid_keys)
                 raise CkptflowError(f"There is no key {key}.{hint} See --help.")
             if key in _KEYS_NOT_FOR_HYDRA:
                 paths[key] = None if value == "null" else _unquoted(value)
@@ -166,40 +182,52 @@ class Composer:
         return config
 
     def _compose_with_hydra(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:
-        with _search_path(self._config_dir) as search:
-            chosen = {
+        """Compose the config with Hydra, then fill in the preset's name and spell out dtypes."""
+        with _search_path(self._config_dir) as search_path:
+            file_by_group = {
                 key: find(key, value, self._config_dir) for key, value in overrides if key in GROUPS
             }
             try:
                 with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-                    composed = hydra.compose("config", search + [f"{k}={v}" for k, v in overrides])
+                    composed = hydra.compose(
+                        "config", search_path + [f"{k}={v}" for k, v in overrides]
+                    )
                     config: Any = OmegaConf.to_container(composed, resolve=True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-                user_files = [path for path in chosen.values() if BUILT_IN not in path.parents]
+                user_files = [
+                    path for path in file_by_group.values() if BUILT_IN not in path.parents
+                ]
                 raise CkptflowError(_explain(error, user_files)) from None
-        if "model" in chosen and chosen["model"].stem != "auto":
-            config["model"]["name"] = config["model"]["name"] or chosen["model"].stem
-        for holder in (config["model"], config["target"]):
-            holder["dtype"] = SHORT_DTYPES.get(holder["dtype"], holder["dtype"])
+        if "model" in file_by_group and file_by_group["model"].stem != "auto":
+            config["model"]["name"] = config["model"]["name"] or file_by_group["model"].stem
+        for section in (config["model"], config["target"]):
+            section["dtype"] = SHORT_DTYPES.get(section["dtype"], section["dtype"])
         return dict(config)
 
 
 def _explain(error: BaseException, user_files: list[Path]) -> str:
-    chain = [error, *filter(None, [error.__cause__])]
+    """Condense a Hydra error and its cause into one line, naming the user's config files."""
+    chain = [error, error.__cause__] if error.__cause__ else [error]
     lines = [line.strip() for each in chain for line in str(each).splitlines()]
-    useful = [x for x in lines if x and not x.startswith(("object_type", "reference_type", "See "))]
+    useful = [
+        line_text
+        for line_text in lines
+        if line_text and not line_text.startswith(("object_type", "reference_type", "See "))
+    ]
     where = f" (with {', '.join(map(str, user_files))})" if user_files else ""
     return f"The config is not valid{where}: " + "; ".join(list(dict.fromkeys(useful))[:4])
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:
     """Return each combination of sweeps such as ``target=a,b`` or ``target.tp=range(1,3)``."""
-    axes = []
+    choices_by_key = []
     for key, value in map(_split, overrides):
         values = [value]
         if key in _KEYS_NOT_FOR_HYDRA:
-            whole = _unquoted(value) != value or user_place(value).exists()
-            if not whole and not key.startswith(("output.", "target.pipeline")):
+            # A path is not split at its commas if it is quoted or exists.
+            is_one_path = _unquoted(value) != value or user_place(value).exists()
+            if not is_one_path and not key.startswith(("output.", "target.pipeline")):
+                # A comma inside ${...} belongs to the interpolation.
                 values = re.split(r",(?![^{]*})", value) if "${" in value else value.split(",")
         else:
             try:
@@ -209,5 +237,5 @@ def sweep(overrides: list[str]) -> list[list[str]]:
                 )
             except HydraException as error:
                 raise CkptflowError(_explain(error, [])) from None
-        axes.append([f"{key}={each}" for each in values])
-    return [list(combination) for combination in itertools.product(*axes)]
+        choices_by_key.append([f"{key}={each}" for each in values])
+    return [list(combination) for combination in itertools.product(*choices_by_key)]

@@ -20,6 +20,7 @@ _NAME_PLACEHOLDER = "{name}"
 
 
 def _is_glob(job: Resolved) -> bool:
+    """Return whether source.path has wildcards, and is not a Hub name or an existing local path."""
     path = job["source"]["path"] or ""
     if not glob.has_magic(path) or path.startswith(hub.SCHEME):
         return False
@@ -49,9 +50,10 @@ def _find_matches(pattern: Place, fixed_parts: int) -> list[Place]:
 
 
 def expand(jobs: list[Resolved]) -> Iterator[Result]:
-    """Yield a result for each job or glob match, listing the files only when its turn comes.
+    """Yield a pending Result for each job, or for each match of a glob in its source path.
 
-    A result is already final if its source must be waited for, or cannot be listed.
+    A glob is listed only once the jobs before it have been consumed. A Result is already final if
+    its source must be waited for, or cannot be listed.
     """
     for job in map(copy.deepcopy, jobs):
         if not _is_glob(job):
@@ -63,7 +65,9 @@ def expand(jobs: list[Resolved]) -> Iterator[Result]:
             yield Result(job)
             continue
         pattern = user_place(job["source"]["path"])
-        fixed_parts = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
+        fixed_parts = next(
+            index for index, part in enumerate(pattern.parts) if glob.has_magic(part)
+        )
         try:
             matches = _find_matches(pattern, fixed_parts)
         except CkptflowError as error:
@@ -75,6 +79,10 @@ def expand(jobs: list[Resolved]) -> Iterator[Result]:
 
 
 def _job_for_match(job: Resolved, match: Place, fixed_parts: int) -> Result:
+    """Return the pending Result for one match of a glob, with its source and output paths set.
+
+    ``fixed_parts`` is the number of leading path parts in the glob that have no wildcard.
+    """
     result = Result(copy.deepcopy(job), "/".join(match.parts[fixed_parts:]))
     try:
         require_utf8(match)

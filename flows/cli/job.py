@@ -35,7 +35,7 @@ def preset_folder(name: str) -> Place:
 
 
 def as_a_name(text: str) -> str:
-    """Return a folder's name for use in output.path, where {iteration} would be filled in."""
+    """Return text that is safe in output.path, where a literal {iteration} would be filled in."""
     return text.replace(ITERATION, "(iteration)")
 
 
@@ -45,6 +45,7 @@ def default_output(config: dict[str, Any], locator: Locator | None = None) -> st
 
 
 def _source_path(config: dict[str, Any]) -> str:
+    """Return source.path, or else the model preset's local folder, or else its Hub name."""
     name, path = config["model"]["name"], config["source"]["path"]
     if path:
         return str(path)
@@ -65,11 +66,11 @@ def _source_path(config: dict[str, Any]) -> str:
 
 
 def runner_of(settings: dict[str, Any]) -> RunnerConfig:
+    """Check the ``runner.*`` keys, and return them as a RunnerConfig."""
     runner = RunnerConfig(**settings)
     one_of("runner.kind", runner.kind, ("threads", "dask"))
-    if (runner.workers is not None and runner.workers < 1) or min(
-        runner.retries, runner.retry_delay
-    ) < 0:
+    too_few_workers = runner.workers is not None and runner.workers < 1
+    if too_few_workers or min(runner.retries, runner.retry_delay) < 0:
         raise CkptflowError(
             "runner.workers must be 1 or more, and runner.retries and .retry_delay 0 or more."
         )

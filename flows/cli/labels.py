@@ -47,13 +47,16 @@ def model(config: dict[str, Any], locator: Locator | None = None) -> str:
 
 
 def _name_from_path(path: Place, locator: Locator) -> str:
+    """Return a name for the model at a path, with the run's name if it is a training step."""
     if path.is_file():
         return path.parent.name if path.stem in _GENERIC_FILE_STEMS else path.stem
     if path.parent.name == "snapshots":  # a Hub cache: models--org--name/snapshots/commit
-        return path.parents[1].name.rpartition("--")[2]
+        repository_folder = path.parents[1].name
+        return repository_folder.rpartition("--")[2]
     # Names such as checkpoint-500 and actor recur in every run, so include the run's name.
     step = find_enclosing_step(path)
     if step and _is_read_from_shards(path, locator):
+        # Join the names from the run's folder, which is above the step's, down to the path.
         return "_".join(path.parts[len(step.parts) - 2 :]).strip("/_")
     run = run_folder(path)
     return path.name if run == path else f"{run.name}_{path.name}"
@@ -101,6 +104,7 @@ def _absolute_path(text: str) -> Place:
 
 
 def _last_folders(path: Place, at_least: int = 0) -> str:
+    """Return the last few parts of a path, or the last ``at_least`` if that is more."""
     parts = [part for part in Place(short_path(path)).parts if part not in ("/", "s3:")]
     return "/".join(parts[-max(at_least, _FOLDERS_PER_NAME) :]) or path.name
 
@@ -121,5 +125,6 @@ def training_run(config: dict[str, Any]) -> str:
     if not text or text.startswith(hub.SCHEME):
         return source(config)
     path = _absolute_path(text)
+    # That function looks only at a file's parents, so a made-up file name tests the path itself.
     step = find_step_of_weights(path / "weights") or find_step_of_weights(path)
     return _last_folders(step.parent if step else path)

@@ -93,10 +93,12 @@ class Result:
             terminal.fail(self.error, self.log)
 
     def table_row(self, whole_path: bool = False) -> list[str]:
+        """Return the job's source, target, result, time and output, as cells of the final table."""
         text = self.waiting or self.status
         if self.status == "failed" and self.error:
             text = "FAILED: " + terminal.format_error(self.error).partition("\n")[0]
         elif self.status == "converted" or self.verdict == "unverified":
+            # A new output shows only its verdict. An up-to-date one adds it only if unverified.
             text = f"{text}, {self.verdict}".removeprefix("converted, ")
         output = self.output or ""
         if output and not whole_path:
@@ -131,7 +133,10 @@ def summarise_statuses(results: list[Result]) -> str:
 
 
 def print_final_report(results: list[Result], several: bool = True) -> int:
-    """Print the closing table or the JSON document, and return the exit status."""
+    """Print the closing table or the JSON document, and return the exit status.
+
+    With ``several`` false there is one job: no table is printed, and the document is that job's.
+    """
     documents = [result.to_json() for result in results] if terminal.mode.json else []
     failures = [each["error"] for each in documents if each["error"]]
     if several:

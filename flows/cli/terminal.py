@@ -29,6 +29,7 @@ _COLOURS = {"Verdict": "1", "Warning": "33", "Cause": "33", "Error:": "1;31"}
 
 
 def _format_label(label: str, width: int, stream: TextIO) -> str:
+    """Pad a label to a width, and colour it if the stream is a terminal."""
     colour = _COLOURS.get(label) if stream.isatty() else None
     return f"\x1b[{colour}m{label:{width}}\x1b[0m" if colour else f"{label:{width}}"
 

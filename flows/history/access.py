@@ -43,7 +43,7 @@ def require_access(url: str) -> None:
     from prefect.exceptions import PrefectHTTPStatusError
 
     with get_client(sync_client=True) as client:
-        if client.api_healthcheck():
+        if client.api_healthcheck():  # it returns the error, or None if the server is healthy
             raise CkptflowError(
                 f"The Prefect server at {url} does not answer. Start it, or unset PREFECT_API_URL."
             )
@@ -59,7 +59,8 @@ def require_access(url: str) -> None:
 def report_server_access(auth: bool, consequence: str) -> None:
     """Say where the password of our persistent server is, or warn that it has none.
 
-    This asks the server itself, since another command may have started it.
+    ``auth`` is whether the user asked for a password, and ``consequence`` ends the warning. This
+    asks the server itself, since another command may have started it.
     """
     import httpx
     from prefect.settings import get_current_settings

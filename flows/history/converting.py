@@ -14,7 +14,7 @@ from flows.history import recording
 
 
 def _check_headers(request: Request) -> None:
-    """Raise the errors that headers can show, so that they need not wait for a server to start."""
+    """Raise any error that the source's headers reveal, before a Prefect server is started."""
     try:
         if hub.is_remote(request.source, request.locator):
             return
@@ -32,9 +32,9 @@ def _check_headers(request: Request) -> None:
 
 def convert_each(results: list[Result]) -> None:
     """Run each job. A user's mistake is shown at once, and recorded in the history afterwards."""
-    recorded = [r for r in results if r.config["history"] and not r.config["dry_run"]]
+    to_record = [each for each in results if each.config["history"] and not each.config["dry_run"]]
     for result in results:
-        if result not in recorded:
+        if result not in to_record:
             result.restart()
             without_history(result)
             result.ended().show()
@@ -44,8 +44,8 @@ def convert_each(results: list[Result]) -> None:
         except (CkptflowError, OSError) as error:
             result.error = error
             result.ended().show()
-    if recorded:
-        _with_history(recorded)
+    if to_record:
+        _with_history(to_record)
 
 
 def _with_history(results: list[Result]) -> None:

@@ -62,7 +62,7 @@ def _run_name(result: Result) -> str:
 
 
 def _set_name_and_tags(result: Result) -> None:
-    """Name and tag the flow run only, since a task with tags asks the server before it starts."""
+    """Name and tag the flow run. Tasks get no tags: each would ask the server before it starts."""
     tags = {
         "model": labels.model(result.config, result.locator),
         "target": labels.target(result.config),
@@ -102,6 +102,10 @@ def convert(config: dict[str, Any]) -> State[Any]:
 
 
 def _execute(result: Result, started: Counter[str]) -> None:
+    """Run a job inside the flow, and store its outcome or plan in ``result``.
+
+    ``started`` counts the task runs that it starts, by task name.
+    """
     job = job_of(result.config, result.locator)
     logs.write(f"Converting {job.request.source.path} to {job.request.output}")
     if job.dry_run:
@@ -129,6 +133,7 @@ def _explain_stop(error: BaseException, watcher: RunWatcher) -> BaseException:
 
 
 def _final_state(result: Result) -> State[Any]:
+    """Return the Prefect state with which a job's flow run ends, and log any error."""
     if result.outcome:
         name = str(result.verdict).capitalize()
         verdict = words.verdict(result.outcome.manifest)
@@ -242,7 +247,7 @@ def run_batch(batch: batches.Batch, done: list[Result]) -> None:
             if state.is_cancelled() and not any(result.error for result in done):
                 raise StoppedError("The batch was cancelled in Prefect.")
             if state.is_failed() and not any(result.error for result in done):
-                state.result()
+                state.result()  # raises the flow's own error
     finally:
         _current_batch.reset(token)
     if not done:  # the server was lost before the flow began

@@ -38,7 +38,9 @@ def recorded_runs(
 ) -> Iterator[Path]:
     """Record runs on a Prefect server while the block runs, and yield the path of the log file.
 
-    The server is the one at PREFECT_API_URL, or else that of a running UI, or else a new one.
+    The server is the one at PREFECT_API_URL, or else that of a running UI, or else a new one, which
+    serves the UI too if ``persistent`` is given. ``configs`` and ``name`` decide the log's path.
+    After a signal, tasks have ``stop_timeout`` seconds to stop.
     """
     log = _choose_log_path(name or labels.model(configs[0]), configs)
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
@@ -49,7 +51,7 @@ def recorded_runs(
         if not url and not persistent:  # before Prefect is imported, since each takes seconds
             server = stack.enter_context(servers.Server(None, servers.new_secret()))
         if configured_url := _import_prefect():
-            stack.close()
+            stack.close()  # a configured server is used, so stop the one just started, if any
             url, server = configured_url, None
         elif persistent and not url:
             secret = servers.saved_secret(create=True) if persistent.auth else None
@@ -71,6 +73,7 @@ def recorded_runs(
         except BaseException as error:
             if isinstance(error, Exception):
                 raise
+            # What is left is an interruption, such as Ctrl-C.
             terminal.print_note(terminal.format_error(KeyboardInterrupt()))
             runs.close_abandoned()
             raise KeyboardInterrupt from None

@@ -35,7 +35,10 @@ def _marker_folder() -> Path:
 
 @contextmanager
 def track_run(started: Counter[str]) -> Iterator[None]:
-    """Hold a lock on a file named after this flow run. An unlocked file means a dead process."""
+    """Lock a marker file named after this flow run, so that an unlocked one shows a dead run.
+
+    ``started`` counts the run's task runs, for ``wait_until_recorded``.
+    """
     _started_tasks[str(flow_run.id)] = started
     path = _marker_folder() / str(flow_run.id)
     temporary_path = path.with_suffix(".new")
@@ -84,6 +87,7 @@ def wait_until_recorded() -> None:
                 ended = sum(map(_has_ended, _read_task_runs(client, run_id)))
                 if ended >= started.total():
                     break
+                # The timeout starts again whenever the server makes progress.
                 if ended > most_ended:
                     most_ended, deadline = ended, time.monotonic() + _RECORDING_TIMEOUT_SECONDS
                 if time.monotonic() > deadline:
@@ -93,16 +97,18 @@ def wait_until_recorded() -> None:
 
 def close_abandoned() -> None:
     """Mark as Crashed the runs whose process died, which their unlocked marker files show."""
+    # Markers are named by UUID. The pattern leaves out the ".new" files that track_run is locking.
     for path in _marker_folder().glob("*-????????????"):
         with suppress(BlockingIOError, FileNotFoundError), path.open("r+") as marker:
             if not lock_if_possible(marker.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):
                 return  # without locks, a dead run cannot be told from a live one
-            closed_before = marker.read()
+            was_closed_before = marker.read()
             age = time.time() - path.stat().st_mtime
             if not _close_run(path.name, Crashed(message=_KILLED_MESSAGE)):
+                # This server does not know the run, so keep the marker for the server that does.
                 if age > _FORGET_AFTER_SECONDS:
                     path.unlink()
-            elif not closed_before:  # the server may not have stored all of its task runs yet
+            elif not was_closed_before:  # the server may not have stored all of its task runs yet
                 marker.write("closed")
             elif age > _RECORDING_TIMEOUT_SECONDS:
                 path.unlink()

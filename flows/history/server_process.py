@@ -18,6 +18,11 @@ _SECONDS_TO_SHUT_DOWN = 1
 
 
 def main() -> None:
+    """Serve Prefect's API until standard input closes.
+
+    The arguments are a listening socket's file descriptor, the path of the lock file for database
+    migrations, and "1" for a persistent server or "0" for a temporary one.
+    """
     descriptor, lock_path, persistent = sys.argv[1:]
     migrating = threading.Lock()
     servers: list[Any] = []

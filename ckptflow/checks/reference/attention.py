@@ -38,6 +38,7 @@ def forward(block: Attention, layer: LayerWeights, x: Array) -> Array:
 
 
 def _rotates_adjacent_pairs(layer: LayerWeights) -> bool:
+    """Return whether this layout's q and k are ordered for RoPE on adjacent pairs, not halves."""
     layout, model_type = layer.model.layout, layer.model.arch.model_type
     return layout == "meta" or (layout == "gguf" and not model_type.startswith("qwen"))
 
@@ -45,6 +46,7 @@ def _rotates_adjacent_pairs(layer: LayerWeights) -> bool:
 def _project(block: Attention, layer: LayerWeights, x: Array) -> list[Array]:
     """Return the queries, keys and values, and then the gates if there are any."""
     size = block.head_dim
+    # Fused and interleaved by KV group: each group has its queries, any gates, a key and a value.
     if layer.defines("qkv_by_group"):
         queries = [block.q_size // block.num_kv_heads] * (2 if block.attention_gate else 1)
         fused = layer.column_parallel(x, "qkv_by_group")
@@ -56,6 +58,7 @@ def _project(block: Attention, layer: LayerWeights, x: Array) -> list[Array]:
     q, k, v = (layer.column_parallel(x, role) for role in "qkv")
     if not block.attention_gate:
         return [q, k, v]
+    # Each head's rows of the q projection are its query and then its gate.
     q, gates = split_grouped_features(q, block.num_heads, [size, size])
     return [q, k, v, gates]
 
@@ -74,6 +77,7 @@ def attend(
     visible = (distance >= 0) & (distance < (window or length))
     scores = np.where(visible, np.einsum("bqhd,bkhd->bhqk", q, k) * scale, -np.inf)
     if sinks is not None:
+        # A sink is one more score in each head's softmax. It has no value, so it is dropped below.
         sink_scores = np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
         scores = np.concatenate([scores, sink_scores], axis=-1)
     result: Array = np.einsum("bhqk,bkhd->bqhd", softmax(scores)[..., :length], v)

@@ -102,46 +102,57 @@ class ForwardPass:
         self._keys = {**_KEYS[model.layout], **self._family_keys}
 
     def embed(self, mtp_layer: int | None = None) -> Array:
-        """Embed the tokens or, for an MTP layer, those that it sees ahead."""
-        tokens, ranks = self._tokens, self._outer("embedding").ranks
+        """Return the tokens' embeddings. For an MTP layer, embed the later tokens that it sees."""
+        tokens, ranks = self._tokens, self._weights_outside_layers("embedding").ranks
         if mtp_layer is not None:
             tokens = np.roll(tokens, self._arch.num_layers - mtp_layer - 1)
-            # Its pipeline stage may have a copy of the embedding.
+            # The MTP layer's pipeline stage may have a copy of the embedding.
             ranks = self._ranks(self.model.layer_ranks(mtp_layer), "", self._keys)
         x = np.stack([self._look_up(ranks, int(token)) for token in tokens])[None]
         if self._arch.settings["scaled_embeddings"]:
             x = x * np.float32(self._arch.hidden_size**0.5)
         if self._arch.learned_positions:
-            table = self._outer("positions").ranks[0].tensor("positions")
-            rows = [narrow(table, 0, n, n + 1) for n in map(int, self._positions)]
+            table = self._weights_outside_layers("positions").ranks[0].tensor("positions")
+            rows = [narrow(table, 0, index, index + 1) for index in map(int, self._positions)]
             x = x + np.concatenate([self.model.read(row) for row in rows])
         return x
 
     def _look_up(self, ranks: list[RankWeights], token: int) -> Array:
+        """Return a token's embedding, whether the TP ranks split the vocabulary or the width."""
         shards = [rank.tensor("embedding") for rank in ranks]
         row = token
-        if (
-            shards[0].shape[1] == self._arch.hidden_size
-        ):  # the ranks split the rows, not the columns
-            rank, row = divmod(token, shards[0].shape[0])
+        shard_rows, shard_width = shards[0].shape
+        if shard_width == self._arch.hidden_size:  # the ranks split the vocabulary
+            rank, row = divmod(token, shard_rows)
             shards = [shards[rank]]
-        return concatenate_features(self.model.read(narrow(s, 0, row, row + 1))[0] for s in shards)
+        return concatenate_features(
+            self.model.read(narrow(shard, 0, row, row + 1))[0] for shard in shards
+        )
 
     def text_operations(self) -> Iterator[Operation]:
         """Yield the operations from the embeddings to the head's input."""
         for number, blocks in enumerate(self._arch.components[TEXT].layers):
             yield from self._layer_operations(number, blocks, "layer_prefix")
-        yield Operation("the last norm", partial(self._outer("final_norm").norm, role="final_norm"))
+        yield Operation(
+            "the last norm",
+            partial(self._weights_outside_layers("final_norm").norm, role="final_norm"),
+        )
 
     def logits(self, x: Array) -> Array:
+        """Return the logits without the vocabulary's padding, or the scores of a score head."""
         if self._arch.num_labels:
-            return self._outer("score").ranks[0].linear(x, "score")
-        role = "head" if self._outer("head").ranks else "embedding"  # a tied head may be left out
-        shards = (self.model.multiply(x, rank.tensor(role)) for rank in self._outer(role).ranks)
+            return self._weights_outside_layers("score").ranks[0].linear(x, "score")
+        role = (
+            "head" if self._weights_outside_layers("head").ranks else "embedding"
+        )  # a tied head may be left out
+        shards = (
+            self.model.multiply(x, rank.tensor(role))
+            for rank in self._weights_outside_layers(role).ranks
+        )
         return concatenate_features(shards)[..., : self._arch.vocab_size]
 
     def mtp_operations(self) -> Iterator[Operation]:
-        """Yield the operations from the head's input to its input for the tokens further on."""
+        """Yield the operations of the MTP layers, which start from the LM head's input."""
         layers = self._arch.components[MTP].layers if self._arch.mtp_layers else ()
         for number, (_projection, *blocks) in enumerate(layers, self._arch.num_layers):
             weights = self._layer(number, "mtp_prefix", self._keys)
@@ -155,13 +166,17 @@ class ForwardPass:
         return weights.column_parallel(np.concatenate(both, axis=-1), "mtp_proj")
 
     def _layer_operations(
-        self, number: int, blocks: Sequence[Block], prefix: str
+        self, number: int, blocks: Sequence[Block], prefix_role: str
     ) -> list[Operation]:
+        """Return an operation for each block of a layer, or one for all if they run in parallel.
+
+        ``prefix_role`` names the entry of the key table that has the prefix of the layer's keys.
+        """
         operations = []
         for block in blocks:
             reference = BY_BLOCK[type(block)]
             keys = {**reference.keys.get(self.model.layout, {}), **self._family_keys}
-            function = partial(reference.forward, block, self._layer(number, prefix, keys))
+            function = partial(reference.forward, block, self._layer(number, prefix_role, keys))
             operations.append(Operation(f"layer {number}'s {block.TITLE}", function, True))
         if not self._arch.parallel_residual:
             return operations
@@ -177,8 +192,8 @@ class ForwardPass:
         ranks = self._ranks(self.model.layer_ranks(number), prefix, keys)
         return LayerWeights(self.model, ranks, number, self._positions)
 
-    def _outer(self, role: str) -> LayerWeights:
-        """Return the ranks that have a tensor outside the layers."""
+    def _weights_outside_layers(self, role: str) -> LayerWeights:
+        """Return the weights of the TP ranks that have this tensor, such as the embedding."""
         ranks = self._ranks(self.model.ranks_with(str(self._keys[role])), "", self._keys)
         return LayerWeights(self.model, ranks, 0, self._positions)
 

@@ -12,13 +12,15 @@ from ckptflow.tensors.dtypes import Array
 
 def forward(block: Experts, layer: LayerWeights, x: Array) -> Array:
     x = layer.norm(x, "mlp_norm")
-    weights = _route(block, layer.ranks[0], x)
+    routing_weights = _route(block, layer.ranks[0], x)
     total = np.zeros_like(x)
     for expert in range(block.num_experts):
-        tokens = weights[..., expert] != 0
-        if tokens.any():
-            result = mlp.run_gated_mlp(block, layer.for_expert(expert), x[tokens], "expert_")
-            total[tokens] += result * weights[tokens][:, expert, None]
+        is_routed_here = routing_weights[..., expert] != 0
+        if is_routed_here.any():
+            result = mlp.run_gated_mlp(
+                block, layer.for_expert(expert), x[is_routed_here], "expert_"
+            )
+            total[is_routed_here] += result * routing_weights[is_routed_here][:, expert, None]
     if block.shared_ffn_size:
         gate = sigmoid(layer.ranks[0].linear(x, "shared_router")) if block.shared_gate else 1
         total += gate * mlp.run_gated_mlp(block, layer, x, "shared_")
@@ -33,6 +35,7 @@ def _route(block: Experts, rank: RankWeights, x: Array) -> Array:
         scores = weights + rank.read("expert_bias", keep_float32=True)
     else:
         weights = scores = softmax(logits)
+    # Group-limited routing: only the experts in the best groups can be chosen.
     by_group = scores.reshape(*x.shape[:-1], block.expert_groups, -1)
     group_scores = np.sort(by_group, axis=-1)[..., -block.group_top_k :].sum(-1)
     in_chosen_groups = _top_k_mask(group_scores, block.chosen_groups)[..., None]
@@ -44,8 +47,10 @@ def _route(block: Experts, rank: RankWeights, x: Array) -> Array:
 
 
 def _top_k_mask(scores: Array, k: int) -> Array:
-    ranks = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
-    return ranks < k
+    """Return a mask that is True at the k highest scores of the last axis."""
+    # Sorting twice gives each score its place in the order, with 0 for the highest.
+    places = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
+    return places < k
 
 
 REFERENCES = [

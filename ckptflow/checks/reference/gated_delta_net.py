@@ -35,7 +35,7 @@ def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
     value_heads = block.delta_value_heads // len(layer.ranks)
     results = []
     for rank in layer.ranks:  # each runs its own heads
-        filters = np.concatenate([rank.model.read(t) for t in _parts(rank, "conv", _FILTERS)])
+        filters = np.concatenate([rank.model.read(part) for part in _parts(rank, "conv", _FILTERS)])
         inputs = _project(block, rank, x, len(filters), value_heads)
         heads = _run_delta_rule(block, rank, inputs, filters[:, 0])
         heads = rms_normalize(heads, block.norm_eps) * _read_norm_weight(rank)
@@ -45,12 +45,15 @@ def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
 
 def _parts(rank: RankWeights, role: str, parts: tuple[str, ...]) -> list[Tensor]:
     """Return a fused tensor, or the parts that torch_dist stores apart and loads in this order."""
-    return [rank.tensor(role)] if rank.has(role) else [rank.tensor(f"{role}_{p}") for p in parts]
+    return (
+        [rank.tensor(role)] if rank.has(role) else [rank.tensor(f"{role}_{part}") for part in parts]
+    )
 
 
 def _project(
     block: GatedDeltaNet, rank: RankWeights, x: Array, qkv_size: int, value_heads: int
 ) -> _Projections:
+    """Apply one rank's input projections: fused in Megatron and Qwen3-Next, apart in Qwen3.5."""
     if rank.model.layout == "megatron":
         weights = _parts(rank, "in_proj", _PROJECTIONS)
         fused = concatenate_features(rank.model.multiply(x, weight) for weight in weights)
@@ -58,6 +61,7 @@ def _project(
         return _Projections(*split_grouped_features(fused, 1, sizes))
     if "in_proj_qkvz" not in rank.keys:
         return _Projections(*(rank.linear(x, f"in_proj_{name}") for name in _Projections._fields))
+    # Qwen3-Next fuses q, k, v and z into one matrix and b and a into another, by key head.
     groups = block.delta_key_heads
     per_group = value_heads // groups
     sizes = [block.delta_key_dim] * 2 + [per_group * block.delta_value_dim] * 2
@@ -67,16 +71,25 @@ def _project(
 
 
 def _read_norm_weight(rank: RankWeights) -> Array:
-    """Megatron stores this weight minus 1, which rounds it. Comparisons round both sides alike."""
-    stored_minus = int(rank.model.layout == "megatron")
-    rounded_minus = int(rank.model.rounds_like == "megatron")
-    weight = shift(rank.tensor("delta_norm", keep_float32=True), stored_minus - rounded_minus)
-    return rank.model.read(weight) + np.float32(rounded_minus)
+    """Return the output norm's weight, rounded as the layout ``rounds_like`` would round it.
+
+    Megatron stores this weight minus 1, which rounds it. A comparison rounds both sides alike.
+    """
+    subtracted_in_file = int(rank.model.layout == "megatron")
+    subtracted_to_round = int(rank.model.rounds_like == "megatron")
+    weight = shift(
+        rank.tensor("delta_norm", keep_float32=True), subtracted_in_file - subtracted_to_round
+    )
+    return rank.model.read(weight) + np.float32(subtracted_to_round)
 
 
 def _run_delta_rule(
     block: GatedDeltaNet, rank: RankWeights, inputs: _Projections, filters: Array
 ) -> Array:
+    """Run the gated delta rule token by token, and return batch x tokens x heads x features.
+
+    ``filters`` has the weights of the short convolution over q, k and v.
+    """
     batch, length, heads = inputs.b.shape
     qkv = silu(_convolve(inputs.qkv, filters))
     qk, v = np.split(qkv, [-heads * block.delta_value_dim], axis=-1)

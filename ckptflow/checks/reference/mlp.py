@@ -43,8 +43,10 @@ def _project_gate_and_up(rank: RankWeights, x: Array, prefix: str) -> list[Array
 
 
 def run_gated_mlp(block: MlpBase, layer: LayerWeights, x: Array, prefix: str = "") -> Array:
-    """Run one gated MLP, whose roles begin with ``prefix``."""
-    hidden = [_activate_gated(block, *_project_gate_and_up(r, x, prefix)) for r in layer.ranks]
+    """Run one gated MLP. ``prefix`` picks its weights: "" (dense), "expert_" or "shared_"."""
+    hidden = [
+        _activate_gated(block, *_project_gate_and_up(rank, x, prefix)) for rank in layer.ranks
+    ]
     return layer.row_parallel(hidden, f"{prefix}down")
 
 

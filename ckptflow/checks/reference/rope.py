@@ -24,7 +24,7 @@ def compute_cos_sin(rope: Rope, size: int, positions: Array) -> tuple[Array, Arr
 
 
 def _unscaled_fraction(rope: Rope, frequencies: Array) -> Array:
-    """Return 1 for each frequency that scaling leaves, 0 for each that it divides, or a blend."""
+    """Return how much of each RoPE frequency stays unscaled, from 0 (fully scaled) to 1."""
     if rope.rope_type == "llama3":
         periods = rope.rope_original_context * frequencies / (2 * np.pi)
         low, high = rope.rope_low_freq_factor, rope.rope_high_freq_factor
@@ -33,6 +33,7 @@ def _unscaled_fraction(rope: Rope, frequencies: Array) -> Array:
     if rope.rope_type != "yarn":
         return np.zeros_like(frequencies)
     count = len(frequencies)
+    # YaRN ramps between the frequencies that turn beta_fast and beta_slow times in the context.
     first, last = (
         count * np.log(rope.rope_original_context / (2 * np.pi * beta)) / np.log(rope.rope_theta)
         for beta in (rope.yarn_beta_fast, rope.yarn_beta_slow)
@@ -45,7 +46,10 @@ def _unscaled_fraction(rope: Rope, frequencies: Array) -> Array:
 
 
 def rotate(x: Array, cos: Array, sin: Array, adjacent_pairs: bool) -> Array:
-    """Apply RoPE. The result is in two halves either way, which a dot product does not mind."""
+    """Apply RoPE to adjacent pairs of features, or to pairs from the two halves.
+
+    The result is ordered in halves either way. That is harmless, since q and k get the same order.
+    """
     rotated, rest = np.split(x, [2 * cos.shape[-1]], axis=-1)
     if adjacent_pairs:
         a, b = rotated[..., 0::2], rotated[..., 1::2]

@@ -74,6 +74,10 @@ class RankWeights:
     expert: int | None = None
 
     def _find_name(self, role: str) -> str:
+        """Return the key, without the layer's prefix, of a role such as "q" or "mlp_norm".
+
+        If the layout has several keys for the role, return the first that this rank has.
+        """
         if role not in self.keys:
             raise CkptflowError(
                 f"verify=logits has no key for {role} in the {self.model.layout} layout. "
@@ -88,6 +92,7 @@ class RankWeights:
         return self.prefix + name.format(expert=self.expert)
 
     def _get(self, name: str, keep_float32: bool) -> Tensor:
+        """Return the tensor with this key: cast, cut to this expert, and as outputs x inputs."""
         key = self._full_key(name)
         if key not in self.tensors:
             raise CkptflowError(f"verify=logits needs {key}, which is not there.")
@@ -135,6 +140,7 @@ class LayerWeights:
         return role in self.ranks[0].keys
 
     def for_expert(self, expert: int) -> "LayerWeights":
+        """Return one expert's weights, on the ranks that have that expert."""
         local = self.model.local_expert(expert)
         ranks = [
             replace(self.ranks[0], tensors=tensors, expert=local)

@@ -13,6 +13,7 @@ from ckptflow.model.settings import Settings
 
 
 def _read_groups(config: Config) -> Settings:
+    """Return the settings of group-limited routing. One group of one means no limit."""
     method = config.get("topk_method")
     if method not in (None, "greedy", "group_limited_greedy", "noaux_tc"):
         raise UnsupportedError(f"topk_method={method!s:.40} is not supported")

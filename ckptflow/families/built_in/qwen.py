@@ -18,9 +18,16 @@ from ckptflow.model.settings import Count, Settings
 
 
 def _read_dense_layers(config: Config) -> Settings:
+    """Return which layers are dense, and their MLP's size.
+
+    Every ``decoder_sparse_step``-th layer has experts, unless ``mlp_only_layers`` lists it.
+    """
     dense = set(config_value(config, "mlp_only_layers", list[int], []))
     step = config_value(config, "decoder_sparse_step", Count, 1)
-    letters = (DENSE if n in dense or (n + 1) % step else EXPERTS for n in layer_numbers(config))
+    letters = (
+        DENSE if layer in dense or (layer + 1) % step else EXPERTS
+        for layer in layer_numbers(config)
+    )
     return {
         "mlp_pattern": "".join(letters),
         "dense_ffn_size": read_size(config, "intermediate_size"),
@@ -28,7 +35,7 @@ def _read_dense_layers(config: Config) -> Settings:
 
 
 def _write_dense_layers(settings: Settings) -> dict[str, Any]:
-    dense = [n for n in range(settings["num_layers"]) if not has_experts(settings, n)]
+    dense = [layer for layer in range(settings["num_layers"]) if not has_experts(settings, layer)]
     config: dict[str, Any] = {"mlp_only_layers": dense, "decoder_sparse_step": 1}
     if dense:
         config["intermediate_size"] = settings["dense_ffn_size"]

@@ -23,7 +23,8 @@ from ckptflow.model.settings import Settings
 
 def _choose_blocks(settings: Settings, layer: int) -> tuple[type[Block], ...]:
     is_linear = attention_type(settings, layer) == LINEAR
-    return GatedDeltaNet if is_linear else Attention, choose_mlp(settings, layer)
+    attention = GatedDeltaNet if is_linear else Attention
+    return attention, choose_mlp(settings, layer)
 
 
 def _read_layer_types(config: Config) -> Settings:
@@ -32,12 +33,18 @@ def _read_layer_types(config: Config) -> Settings:
 
 
 def _write_layer_types(settings: Settings) -> dict[str, Any]:
-    """SGLang reads only the interval, so that is written wherever the layers have one."""
+    """Return ``layer_types``, and ``full_attention_interval`` if the layers follow one.
+
+    SGLang reads only the interval.
+    """
     config: dict[str, Any] = {"layer_types": list_layer_types(settings)}
     layers = settings["num_layers"]
-    full = [n + 1 for n in range(layers) if attention_type(settings, n) == FULL]
-    if full and full == list(range(full[0], layers + 1, full[0])):
-        config["full_attention_interval"] = full[0]
+    # Counted from 1, so that the first layer with full attention gives the interval.
+    full_layers = [layer + 1 for layer in range(layers) if attention_type(settings, layer) == FULL]
+    if full_layers:
+        interval = full_layers[0]
+        if full_layers == list(range(interval, layers + 1, interval)):
+            config["full_attention_interval"] = interval
     return config
 
 
