@@ -1,4 +1,4 @@
-"""How an adapter of stacked experts orders the columns of lora_B: as peft does, or as Unsloth did.
+"""How an adapter of fused experts orders the columns of lora_B: as peft does, or as Unsloth did.
 
 With E experts of rank r, peft gives expert e the columns e, e + E, e + 2E and so on. Until
 September 2026 Unsloth gave it the columns e r to (e + 1) r. The shapes are the same.
@@ -13,7 +13,11 @@ _BY_EXPERT, _AS_PEFT, _MIXED = "grouped_by_expert", "rank_major", "mixed"
 
 
 def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int, rank: int) -> bool:
-    """Return whether each expert of the stacked parameter has adjacent columns of lora_B."""
+    """Return whether each expert has adjacent columns of lora_B, and not peft's interleaved ones.
+
+    ``parameter`` names a weight of fused experts, ``experts`` is their number, and ``rank`` is the
+    LoRA rank of each. Raise an error if the config leaves the order in doubt.
+    """
     record = settings.unsloth_fused_expert_lora or ExpertPacking()
     parameter_records = [
         entry for name, entry in record.parameters.items() if f".{parameter}".endswith(f".{name}")
@@ -30,10 +34,12 @@ def is_packed_by_expert(settings: AdapterSettings, parameter: str, experts: int,
                 f"base has {experts}. Check source.base."
             )
     layouts = {entry.lora_B_layout for entry in parameter_records} - {""}
-    layouts = layouts or {record.lora_B_layout, settings.lora_B_layout} - {""}
+    if not layouts:  # the parameter has no record of its own, so use the whole adapter's
+        layouts = {record.lora_B_layout, settings.lora_B_layout} - {""}
     if layouts in ({_BY_EXPERT}, {_AS_PEFT}):
         return layouts == {_BY_EXPERT}
     from_unsloth = settings.unsloth_fused_expert_lora or settings.auto_mapping.get("unsloth_fixed")
+    # A "mixed" layout is harmless only at rank 1, where the two orders are the same.
     if layouts - {_MIXED} or (layouts and rank > 1):
         setting = format_setting("lora_B_layout", " and ".join(sorted(layouts)))
         raise CkptflowError(

@@ -17,7 +17,7 @@ _LORA_TENSOR = re.compile(
     r"|token_adapter\.trainable_tokens_delta)(\.(?!weight$|bias$)[^.]+)?(\.weight|(?P<bias>\.bias))?"
 )
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.[^.]+)?(?=\.)")
-_FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
+_PEFT_WRAPPER_LEVEL = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
 _OUTER_LEVELS = re.compile(r"^((model|transformer|gpt_neox|language_model|thinker)\.)+")
 # CLIP's and SigLIP's encoders had this level inside until early in transformers 5.
 _INNER_LEVEL = re.compile(r"\.(vision_model|text_model)(?=\.(encoder|embeddings|head|\w+norm)\.)")
@@ -25,8 +25,8 @@ _INNER_LEVEL = re.compile(r"\.(vision_model|text_model)(?=\.(encoder|embeddings|
 
 class Adapter(NamedTuple):
     updates: dict[str, Tensors]  # each module's LoRA tensors, under names such as lora_A
-    whole: Tensors  # saved whole, under the names that they have in a model without peft
-    includes_base: bool
+    whole: Tensors  # full tensors, under the names that they have in a model without peft
+    includes_base: bool  # the file also has the base weight of every module with a LoRA
     lacking: list[str]  # modules that peft wrapped, but whose trained tensors are missing
 
 
@@ -35,7 +35,7 @@ def is_adapter(tensors: Tensors) -> bool:
 
 
 def parse_adapter(tensors: Tensors, where: str) -> Adapter:
-    """Sort an adapter's tensors into LoRA updates and tensors that were saved whole."""
+    """Sort an adapter's tensors into LoRA updates and full tensors, such as modules_to_save."""
     updates: dict[str, Tensors] = defaultdict(dict)
     originals: Tensors = {}
     frozen: Tensors = {}
@@ -43,18 +43,19 @@ def parse_adapter(tensors: Tensors, where: str) -> Adapter:
     for stored_key, tensor in tensors.items():
         key = stored_key.removeprefix(_WRAPPER)
         if match := _LORA_TENSOR.fullmatch(key):
-            group, name = updates[match["module"]], match["part"] + (match["bias"] or "")
+            destination, name = updates[match["module"]], match["part"] + (match["bias"] or "")
         elif _TRAINED_COPY.search(key):
-            group, name = trained, _TRAINED_COPY.sub("", key)
+            destination, name = trained, _TRAINED_COPY.sub("", key)
         elif ".original_module." in key:  # saved beside its trained copy, if the vocabulary grew
-            group, name = originals, _FROZEN.sub("", key)
+            destination, name = originals, _PEFT_WRAPPER_LEVEL.sub("", key)
         else:
-            group, name = frozen, _FROZEN.sub("", key)
-        if group.setdefault(name, tensor) is not tensor:
+            destination, name = frozen, _PEFT_WRAPPER_LEVEL.sub("", key)
+        if destination.setdefault(name, tensor) is not tensor:
             raise CkptflowError(f"{where} holds several adapters ({stored_key}). Save one alone.")
     modules_with_weights = {name.rpartition(".")[0] for name in frozen if not name.endswith("bias")}
+    # The pattern needs a dot after the level that it removes, so one is added and cut off again.
     includes_base = all(
-        _FROZEN.sub("", f"{module}.")[:-1] in modules_with_weights for module in updates
+        _PEFT_WRAPPER_LEVEL.sub("", f"{module}.")[:-1] in modules_with_weights for module in updates
     )
     wrapped = {module for key in tensors for module in _list_wrappers(key.removeprefix(_WRAPPER))}
     without_update = wrapped - updates.keys()
@@ -64,16 +65,20 @@ def parse_adapter(tensors: Tensors, where: str) -> Adapter:
 
 
 def _list_wrappers(key: str) -> list[str]:
-    """Return the LoRA layers around a tensor. Stacked experts have one for each parameter."""
+    """Return the names of peft's LoRA layers around a tensor: one per ".base_layer" in its key.
+
+    Fused experts are wrapped once for each adapted parameter.
+    """
     if ".token_adapter." in key:
         return []
     return [key[: match.start()] for match in re.finditer(r"\.base_layer(?=\.)", key)]
 
 
 def normalise_key(key: str) -> str:
-    """Return a name that is the same for a tensor in memory and in files.
+    """Return the key without the levels that differ between a loaded model and its files.
 
-    transformers adds or renames some levels of a model as it loads it.
+    transformers adds or renames some levels as it loads a model. For example,
+    "model.language_model.norm.weight" and "model.norm.weight" both give "norm.weight".
     """
     key = _INNER_LEVEL.sub("", _OUTER_LEVELS.sub("", key)).replace(".block_sparse_moe.", ".mlp.")
     return HEAD if key == "embed_out.weight" else key
@@ -99,7 +104,7 @@ class BaseKeys:
         return None
 
     def refuse_repeated_modules(self, adapter: Adapter) -> None:
-        """Refuse one module under two of its names, which would be merged twice."""
+        """Refuse an adapter with one module under two names, which would be merged twice."""
         module_by_key: dict[str, str] = {}
         for module in adapter.updates:
             key = self.find(f"{module}.weight") or normalise_key(module)

@@ -27,7 +27,7 @@ TRAINABLE_TOKENS = "token_adapter.trainable_tokens_delta"
 _LINEAR, _EMBEDDING = {"lora_A", "lora_B"}, {"lora_embedding_A", "lora_embedding_B"}
 _BIAS, _MAGNITUDES = "lora_B.bias", "lora_magnitude_vector"
 _CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
-# The projections in each stacked parameter, with their possible names in per-expert files.
+# The projections in each parameter of fused experts, with their names in per-expert files.
 STACKED_PROJECTIONS = {
     "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
     "down_proj": (("down_proj", "w2"),),
@@ -35,7 +35,7 @@ STACKED_PROJECTIONS = {
 
 
 class Merger:
-    """Replaces entries of ``tensors`` with their merged recipes."""
+    """Replaces weights in ``tensors`` with recipes (lazy tensors) for weight plus LoRA update."""
 
     def __init__(
         self,
@@ -57,7 +57,11 @@ class Merger:
         return weight.dtype if self._dtype == "keep" or weight.dtype == "float32" else self._dtype
 
     def apply(self, module: str, parts: Tensors, all_modules: set[str]) -> None:
-        """Merge one module's LoRA tensors into the base."""
+        """Merge one module's LoRA tensors into the base.
+
+        ``parts`` has those tensors under names such as lora_A. ``all_modules`` names every module
+        that the adapter updates.
+        """
         names = parts.keys()
         if names == {TRAINABLE_TOKENS}:
             return self._replace_rows(module, parts[TRAINABLE_TOKENS])
@@ -79,9 +83,10 @@ class Merger:
         return self._merge(module, parts)
 
     def _check_bias(self, module: str, parts: Tensors) -> None:
+        """Raise an error unless the module has a lora_B.bias exactly when lora_bias is set."""
         lora_bias = self._settings.lora_bias
         if lora_bias is None and not self._settings.has_every_field:
-            return
+            return  # a shortened config, such as verl's, does not say
         if "lora_A" in parts and bool(lora_bias) != (_BIAS in parts):
             raise CkptflowError(
                 f"The adapter has {'no' if lora_bias else 'a'} {module}.{_BIAS}, but "
@@ -100,7 +105,7 @@ class Merger:
         return key
 
     def _build_sum(self, name: str, matrix: Merged) -> Tensor:
-        """Return the recipe of a weight plus its update, after checking that their shapes fit."""
+        """Return the lazy tensor ``base + scale * left @ right``, after checking the shapes."""
         assert matrix.left is not None
         rows, inner = matrix.left.shape
         rank, columns = matrix.right.shape
@@ -118,19 +123,23 @@ class Merger:
         )
 
     def _merge(self, module: str, parts: Tensors) -> None:
+        """Add the LoRA update to the weight of one linear layer or embedding, and to its bias."""
         key = self._require_key(f"{module}.weight")
         weight = self.tensors[key]
         is_embedding = "lora_embedding_A" in parts
         stem = "lora_embedding_" if is_embedding else "lora_"
         left, right = parts[stem + "B"], parts[stem + "A"]
-        as_parameter = self._is_target_parameter(f"{module}.weight")
+        is_target_parameter = self._is_target_parameter(f"{module}.weight")
         scale = self._scales.compute_scale(
-            f"{module}.weight" if as_parameter else module, right.shape[0]
+            f"{module}.weight" if is_target_parameter else module, right.shape[0]
         )
         is_transposed = is_embedding or self._is_inputs_by_outputs(module, weight, left, right)
         if is_transposed:
             left, right = transpose(right), transpose(left)
-        update_dtype = self.choose_dtype(weight) if is_embedding or as_parameter else "float32"
+        # The update is rounded to this dtype before it is added to the weight.
+        update_dtype = (
+            self.choose_dtype(weight) if is_embedding or is_target_parameter else "float32"
+        )
         matrix = Merged(
             weight, left, right, scale, update_dtype, parts.get(_MAGNITUDES), is_transposed
         )
@@ -139,16 +148,18 @@ class Merger:
             self._merge_bias(module, parts, scale)
 
     def _merge_bias(self, module: str, parts: Tensors, scale: float) -> None:
+        """Add ``scale * lora_B.bias`` to the module's bias."""
         key = self._require_key(f"{module}.bias")
         bias = self.tensors[key]
         if bias.shape != parts[_BIAS].shape or _MAGNITUDES in parts:
             raise _build_mismatch_error(key, bias, f"its {_BIAS}")
+        # Merged takes matrices, so each bias becomes one row, and axes=(1,) drops that axis again.
         matrix = Merged(stack([bias]), None, stack([parts[_BIAS]]), scale)
         merged = Computed("float32", bias.shape, matrix, axes=(1,))
         self.tensors[key] = cast(merged, self.choose_dtype(bias), key)
 
     def _is_inputs_by_outputs(
-        self, module: str, weight: Tensor, left: Tensor, right: Tensor
+        self, module: str, weight: Tensor, lora_b: Tensor, lora_a: Tensor
     ) -> bool:
         """Return whether the weight is stored inputs by outputs, as in transformers' Conv1D.
 
@@ -157,13 +168,14 @@ class Merger:
         if find_family(self._model_type):
             return self._model_type == "gpt2" and ".c_" in module
         is_conv1d = module.rpartition(".")[2] in _CONV1D_NAMES
-        if len(set(weight.shape)) > 1:
+        is_square = len(set(weight.shape)) <= 1
+        if not is_square:
             may_be_transposed = is_conv1d or self._settings.fan_in_fan_out
-            return may_be_transposed and weight.shape == (right.shape[1], left.shape[0])
-        # The shape of a square matrix says nothing, but that of the fused one beside it does.
-        fused = self.keys.find(f"{module.rpartition('.')[0]}.c_attn.weight")
-        if is_conv1d and fused:
-            shape = self.tensors[fused].shape
+            return may_be_transposed and weight.shape == (lora_a.shape[1], lora_b.shape[0])
+        # A square matrix does not show its orientation, but the fused QKV weight beside it does.
+        qkv_key = self.keys.find(f"{module.rpartition('.')[0]}.c_attn.weight")
+        if is_conv1d and qkv_key:
+            shape = self.tensors[qkv_key].shape
             if len(set(shape)) == 2:
                 return shape[0] < shape[1]
         if self._settings.fan_in_fan_out and not is_conv1d:
@@ -175,63 +187,77 @@ class Merger:
         return self._settings.fan_in_fan_out
 
     def _is_target_parameter(self, parameter: str) -> bool:
-        return any(f".{parameter}".endswith(f".{t}") for t in self._settings.target_parameters)
+        return any(
+            f".{parameter}".endswith(f".{target}") for target in self._settings.target_parameters
+        )
 
     def _merge_experts(self, module: str, parts: Tensors, all_modules: set[str]) -> None:
+        """Merge a LoRA on fused experts into the base, whose experts may be fused or separate.
+
+        lora_A and lora_B each have the factors of all experts, side by side along the rank axis.
+        ``all_modules`` names every module that the adapter updates.
+        """
         experts = module.removesuffix(".base_layer")
-        # The keys name no parameter. Where both are adapted, the first is wrapped in the second.
+        # The adapter's keys do not name the parameter. If both are adapted, peft nests two
+        # wrappers: the inner one (.base_layer) is for gate_up_proj, and the outer for down_proj.
         if f"{experts}.base_layer" in all_modules:
-            adapted = ["down_proj" if module == experts else "gate_up_proj"]
+            parameters = ["down_proj" if module == experts else "gate_up_proj"]
         else:
-            adapted = [
+            parameters = [
                 name
                 for name in STACKED_PROJECTIONS
                 if self._is_target_parameter(f"{experts}.{name}")
             ]
-        if len(adapted) != 1:
+        if len(parameters) != 1:
             raise CkptflowError(
                 f"target_parameters does not say what the adapter of {module} is for."
             )
-        name = f"{experts}.{adapted[0]}"
-        left, right = parts["lora_B"], parts["lora_A"]
-        stacked_key = self.keys.find(name)
-        keys_by_expert = self._list_expert_keys(experts, adapted[0])
-        if stacked_key and len(self.tensors[stacked_key].shape) == 3:
-            whole = self.tensors[stacked_key]
-            limits.enforce(f"The number of experts in {name}", whole.shape[0], limits.REPEATS)
-            weights = [select(whole, number) for number in range(whole.shape[0])]
+        name = f"{experts}.{parameters[0]}"
+        lora_b, lora_a = parts["lora_B"], parts["lora_A"]
+        fused_key = self.keys.find(name)
+        keys_by_expert = self._list_expert_keys(experts, parameters[0])
+        if fused_key and len(self.tensors[fused_key].shape) == 3:
+            fused = self.tensors[fused_key]
+            limits.enforce(f"The number of experts in {name}", fused.shape[0], limits.REPEATS)
+            weights = [select(fused, expert) for expert in range(fused.shape[0])]
         else:
             weights = [
                 concat([self.tensors[key] for key in expert_keys]) for expert_keys in keys_by_expert
             ]
-        if not weights or left.shape[1] != right.shape[0] or right.shape[0] % len(weights):
+        if not weights or lora_b.shape[1] != lora_a.shape[0] or lora_a.shape[0] % len(weights):
             raise _build_mismatch_error(
-                f"the adapter of {name}", right, f"the base's {len(weights)} experts"
+                f"the adapter of {name}", lora_a, f"the base's {len(weights)} experts"
             )
-        rank = right.shape[0] // len(weights)
+        rank = lora_a.shape[0] // len(weights)
         scale = self._scales.compute_scale(name, rank)
-        is_transposed = self._are_experts_transposed(name, weights[0], left, bool(stacked_key))
+        is_transposed = self._are_experts_transposed(name, weights[0], lora_b, bool(fused_key))
         by_expert = is_packed_by_expert(self._settings, name, len(weights), rank)
         merged = []
-        for number, weight in enumerate(weights):
-            rows = narrow(right, 0, number * rank, (number + 1) * rank)
+        for expert, weight in enumerate(weights):
+            expert_a = narrow(lora_a, 0, expert * rank, (expert + 1) * rank)
             if by_expert:
-                columns = narrow(transpose(left), 0, number * rank, (number + 1) * rank)
+                expert_b_transposed = narrow(
+                    transpose(lora_b), 0, expert * rank, (expert + 1) * rank
+                )
             else:
-                columns = every(transpose(left), len(weights), number)
-            factors = (transpose(rows), columns) if is_transposed else (transpose(columns), rows)
+                expert_b_transposed = every(transpose(lora_b), len(weights), expert)
+            if is_transposed:
+                factors = (transpose(expert_a), expert_b_transposed)
+            else:
+                factors = (transpose(expert_b_transposed), expert_a)
             merged.append(
                 self._build_sum(name, Merged(weight, *factors, scale, self.choose_dtype(weight)))
             )
-        if stacked_key:
-            self.tensors[stacked_key] = stack(merged)
+        if fused_key:
+            self.tensors[fused_key] = stack(merged)
+        # If the base has a tensor per expert, split each merged matrix back into its projections.
         for expert_keys, weight in zip(keys_by_expert, merged, strict=False):
             height = weight.shape[0] // len(expert_keys)
             for position, key in enumerate(expert_keys):
                 self.tensors[key] = narrow(weight, 0, position * height, (position + 1) * height)
 
     def _list_expert_keys(self, experts: str, parameter: str) -> list[list[str]]:
-        """Return each expert's keys for the parameter, or an empty list if the base stacks them."""
+        """Return each expert's keys for the parameter, or [] if the base's experts are fused."""
         found: list[list[str]] = []
         while True:
             prefix = f"{experts}.{len(found)}"
@@ -247,38 +273,51 @@ class Merger:
             found.append(keys)
 
     def _are_experts_transposed(
-        self, name: str, expert: Tensor, left: Tensor, stacked: bool
+        self, name: str, expert_weight: Tensor, lora_b: Tensor, base_is_fused: bool
     ) -> bool:
-        """Return whether peft took the stack as inputs by outputs. Before 0.19.1 it always did."""
+        """Return whether peft took each fused expert's matrix as inputs by outputs.
+
+        Before 0.19.1 it always did.
+        """
         version = tuple(map(int, re.findall(r"\d{1,6}", self._settings.peft_version)[:3]))
         if version < (0, 19, 1):
             return True
-        if find_family(self._model_type) or not stacked:
+        if find_family(self._model_type) or not base_is_fused:
             return self._model_type == "gpt_oss"
-        if expert.shape[0] == expert.shape[1]:
+        if expert_weight.shape[0] == expert_weight.shape[1]:
             raise CkptflowError(
                 f"The experts in {name} are square, so only the code of {self._model_type} says "
                 "which way the adapter's product goes. Merge it with peft."
             )
-        return expert.shape[0] != left.shape[0]
+        return expert_weight.shape[0] != lora_b.shape[0]
 
     def _replace_rows(self, module: str, rows: Tensor) -> None:
-        """Write trainable tokens into their weight. Despite its name, the delta is whole rows."""
+        """Replace the weight's rows at trainable_token_indices with the trained ``rows``.
+
+        peft calls that tensor a delta, but it has the rows' full values.
+        """
         key = self._require_key(f"{module}.weight")
         indices = self._settings.trainable_token_indices
         if isinstance(indices, dict):
-            indices = next((v for name, v in indices.items() if module.endswith(name)), [])
+            indices = next(
+                (token_ids for name, token_ids in indices.items() if module.endswith(name)), []
+            )
         weight = self.tensors[key]
         fits = indices and rows.shape == (len(indices), *weight.shape[1:]) and rows.dtype in FLOATS
         if not fits or max(indices) >= weight.shape[0] or len(set(indices)) < len(indices):
             raise _build_mismatch_error(
                 f"{module}.{TRAINABLE_TOKENS}", rows, "trainable_token_indices and the base"
             )
-        weight, rows = (cast(each, self.choose_dtype(weight), key) for each in (weight, rows))
+        weight, rows = (cast(tensor, self.choose_dtype(weight), key) for tensor in (weight, rows))
         pieces, next_row = [], 0
-        for index, position in sorted((index, position) for position, index in enumerate(indices)):
-            pieces += [narrow(weight, 0, next_row, index), narrow(rows, 0, position, position + 1)]
-            next_row = index + 1
+        for token_id, position in sorted(
+            (token_id, position) for position, token_id in enumerate(indices)
+        ):
+            pieces += [
+                narrow(weight, 0, next_row, token_id),
+                narrow(rows, 0, position, position + 1),
+            ]
+            next_row = token_id + 1
         pieces.append(narrow(weight, 0, next_row, weight.shape[0]))
         self.tensors[key] = concat([piece for piece in pieces if piece.size])
 

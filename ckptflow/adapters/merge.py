@@ -36,14 +36,17 @@ def adapt(
     scales: Scales,
     dtype: str,
 ) -> Adapted:
-    """Merge the adapter into the base, and return the new tensors and config."""
+    """Merge the adapter into the base, and return the new tensors and config.
+
+    ``dtype`` is that of the merged weights, or "keep".
+    """
     tensors = dict(base)
     notes: list[str] = []
     config = _add_score_head(tensors, config, adapter, settings, notes)
     tie = ties.Tie(tensors, config, settings, scales.where)
     before = dict(tensors)
     merger = Merger(tensors, config, settings, scales, dtype)
-    if adapter.whole is not base:
+    if adapter.whole is not base:  # they are one dict if the adapter's file includes its base
         _replace_saved_tensors(merger, adapter.whole, get_text_config(config).get("vocab_size"))
     tie.share_replaced_tensor(before)
     merger.keys.refuse_repeated_modules(adapter)
@@ -68,29 +71,31 @@ def _update_config(config: Config, **fields: Any) -> Config:
     text_config = get_text_config(config)
     if text_config is config:
         return config | fields
+    # The outer config of a multimodal model gets a vocab_size only if it had one.
     outer = {key: value for key, value in fields.items() if key != "vocab_size" or key in config}
     return config | outer | {"text_config": text_config | fields}
 
 
-def _replace_saved_tensors(merger: Merger, whole: Tensors, vocab_size: object) -> None:
-    """Replace the base's tensors with those that the adapter saved whole.
+def _replace_saved_tensors(merger: Merger, full_tensors: Tensors, vocab_size: object) -> None:
+    """Replace the base's tensors with those that the adapter saved in full.
 
     Only a tensor with a row per token may change its size. ``vocab_size`` is the base's, or the
     run's if its config is beside the adapter.
     """
-    for name, saved in whole.items():
+    for name, saved in full_tensors.items():
         key = merger.keys.find(name)
         if key is None:
             raise CkptflowError(
                 f"The adapter has {name}, which matches no tensor of the base. Check source.base."
             )
         old = merger.tensors[key]
-        has_row_per_token = (
-            old.shape and saved.shape and vocab_size in (old.shape[0], saved.shape[0])
+        is_vocabulary_resize = (
+            len(old.shape) > 0
+            and len(saved.shape) > 0
+            and vocab_size in (old.shape[0], saved.shape[0])
+            and saved.shape[1:] == old.shape[1:]
         )
-        if saved.shape != old.shape and not (
-            has_row_per_token and saved.shape[1:] == old.shape[1:]
-        ):
+        if saved.shape != old.shape and not is_vocabulary_resize:
             raise CkptflowError(
                 f"The adapter's {name} is {list(saved.shape)}, and the base's {list(old.shape)}. "
                 "Check source.base."
@@ -101,11 +106,14 @@ def _replace_saved_tensors(merger: Merger, whole: Tensors, vocab_size: object) -
 def _update_mtp_copies(tensors: Tensors, changed: list[str]) -> None:
     """Update the copies of the embedding and the head that some files store in MTP layers."""
     keys = BaseKeys(tensors)
-    layers = [key.removesuffix("eh_proj.weight") for key in tensors if ".eh_proj." in key]
+    # Only an MTP (multi-token prediction) layer has an eh_proj.
+    mtp_prefixes = [key.removesuffix("eh_proj.weight") for key in tensors if ".eh_proj." in key]
     for copy_name, names in _MTP_COPIES.items():
         original = keys.find(*names)
         if original and original in changed:
-            stored = [layer + copy_name for layer in layers if layer + copy_name in tensors]
+            stored = [
+                prefix + copy_name for prefix in mtp_prefixes if prefix + copy_name in tensors
+            ]
             tensors.update(dict.fromkeys(stored, tensors[original]))
 
 
@@ -131,9 +139,10 @@ def _has_score_head(keys: Iterable[str]) -> bool:
 def _add_score_head(
     tensors: Tensors, config: Config, adapter: Adapter, settings: AdapterSettings, notes: list[str]
 ) -> Config:
-    """Return the config, after replacing the LM head with the adapter's score head, if any.
+    """Replace the LM head with the adapter's score head, if any, and return the config to match.
 
-    Reward and value models are trained in this way from a language model.
+    Reward and value models are trained in this way from a language model. ``tensors`` and ``notes``
+    are changed in place.
     """
     keys = BaseKeys(tensors)
     architectures = config.get("architectures")
@@ -144,9 +153,8 @@ def _add_score_head(
         else "model with no class"
     )
     # peft trains a head only under its two usual names, and BART's, for one, has another.
-    has_other_head = base_class.endswith(
-        tuple(_CLASSIFIER_SUFFIXES.values())
-    ) and not _has_score_head(tensors)
+    is_classifier = base_class.endswith(tuple(_CLASSIFIER_SUFFIXES.values()))
+    has_other_head = is_classifier and not _has_score_head(tensors)
     has_head = has_other_head or _has_score_head([*adapter.whole, *adapter.updates])
     if settings.task_type in _CLASSIFIER_SUFFIXES and not has_head and adapter.whole != tensors:
         raise CkptflowError(
@@ -155,11 +163,11 @@ def _add_score_head(
             "set task_type to CAUSAL_LM."
         )
     if settings.task_type not in _CLASSIFIER_SUFFIXES or all(map(keys.find, score_keys)):
-        return config
+        return config  # not a classifier, or the base has the head's tensors already
     suffixes = (suffix for suffix in _LM_SUFFIXES if base_class.endswith(suffix))
-    stem = next((base_class.removesuffix(suffix) for suffix in suffixes), None)
+    class_stem = next((base_class.removesuffix(suffix) for suffix in suffixes), None)
     score = adapter.whole.get("score.weight")
-    if not (stem and score and score.shape):
+    if not (class_stem and score and score.shape):
         raise CkptflowError(
             f"The adapter adds {score_keys[0]} to a {base_class}. Only a score head on a plain "
             "language model is covered. Merge it with peft."
@@ -168,9 +176,11 @@ def _add_score_head(
     if (head := keys.find(HEAD)) is not None:
         del tensors[head]
         notes.append(f"The adapter's score head takes the place of the base's {head}.")
-    unlabelled = {k: v for k, v in config.items() if k not in ("id2label", "label2id")}
-    return unlabelled | {
-        "architectures": [stem + _CLASSIFIER_SUFFIXES[settings.task_type]],
+    without_labels = {
+        field: value for field, value in config.items() if field not in ("id2label", "label2id")
+    }
+    return without_labels | {
+        "architectures": [class_stem + _CLASSIFIER_SUFFIXES[settings.task_type]],
         "num_labels": score.shape[0],
         "token_classification_bias": "score.bias" in tensors,
     }

@@ -22,28 +22,33 @@ def get_text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_component(key: str, config: dict[str, Any]) -> str:
-    """Return DECODER, MTP, or the name of another top-level module, such as a vision encoder.
+    """Return a tensor's part of the model: DECODER, MTP, or another top-level module's name.
 
-    MTP also stands for the other tensors that files have and transformers does not load.
+    A vision encoder is such a module. MTP (multi-token prediction) is any layer past
+    num_hidden_layers, and also stands for the other tensors that files have and transformers does
+    not load.
     """
     name = normalise_key(key)
     text_config = get_text_config(config)
-    layer = _DECODER_LAYER.match(name)
-    if not layer:
+    layer_match = _DECODER_LAYER.match(name)
+    if not layer_match:
+        # A name with one dot, such as norm.weight or lm_head.weight, belongs to the decoder.
         return name.partition(".")[0] if name.count(".") > 1 else DECODER
-    layers = text_config.get("num_hidden_layers")
+    loaded_layers = text_config.get("num_hidden_layers")
     kv_shared_layers = text_config.get("num_kv_shared_layers")
-    if not isinstance(layers, int):
+    if not isinstance(loaded_layers, int):
         return DECODER
     if isinstance(kv_shared_layers, int) and _KEYS_OR_VALUES.search(name):
-        layers -= kv_shared_layers  # these layers use an earlier one's keys and values
-    return MTP if int(layer[1]) >= layers else DECODER
+        loaded_layers -= kv_shared_layers  # the last layers reuse an earlier layer's K and V
+    layer_number = int(layer_match[1])
+    return MTP if layer_number >= loaded_layers else DECODER
 
 
 def find_group(key: str, config: dict[str, Any]) -> str:
-    """Return the tensor's component, or EXPERTS or ROUTERS.
+    """Return a tensor's part of the model as ``find_component`` does, or EXPERTS or ROUTERS.
 
-    Those two are Linear modules in only some transformers releases.
+    The decoder's routed experts and routers are set apart because they are Linear modules in only
+    some transformers releases.
     """
     component = find_component(key, config)
     if component == DECODER and _ONE_EXPERT.search(key):

@@ -18,8 +18,8 @@ class Patterns:
         self._compiled: dict[tuple[str, str], Any] = {}
 
     def match(self, pattern: str, name: str, template: str = "{}") -> Any:
-        """Return what ``re.match`` would, with the pattern put into the template."""
-        import regex  # unlike re, it can be stopped
+        """Return ``re.match(template.format(pattern), name)``. Refuse a slow or bad pattern."""
+        import regex  # unlike re, it has a timeout
 
         started = time.thread_time()
         try:
@@ -43,5 +43,8 @@ class Patterns:
 
 
 def _count_repeats(pattern: str) -> float:
-    """Return an upper bound on the repeats that compiling expands, which no timeout covers."""
+    """Return the product of the pattern's {n} counts, an upper bound on its expanded repeats.
+
+    Compiling expands those repeats, and the timeout covers only matching.
+    """
     return math.prod(max(float(count), 1) for count in re.findall(r"{(\d+)", pattern))

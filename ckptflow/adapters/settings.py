@@ -32,7 +32,7 @@ _VARIANT_CONFIGS = ("arrow_config", "kasa_config", "use_bdlora")
 
 
 class ExpertPacking(Struct):
-    """Unsloth's record of how it packed stacked experts: all of them, or one parameter."""
+    """Unsloth's record of how it packed the LoRA of fused experts: for all parameters, or one."""
 
     lora_A_layout: str = "grouped_by_expert"
     lora_B_layout: str = ""
@@ -64,7 +64,7 @@ class AdapterSettings(Struct):
     auto_mapping: dict[str, Any] = {}
     lora_B_layout: str = ""
     unsloth_fused_expert_lora: ExpertPacking | None = None
-    # True of peft's own file. In a shorter record, the tensors stand in for absent fields.
+    # True of peft's own file. With a shortened config, absent fields are inferred from the tensors.
     has_every_field: bool = False
 
 
@@ -106,7 +106,7 @@ def find_adapter_config(root: Place, weights: Place) -> Place:
 
 
 def _is_on(key: str, value: object) -> bool:
-    """Return whether a setting is enabled. An empty config enables a LoRA variant's defaults."""
+    """Return whether a setting is enabled. For a LoRA variant, {} means on, with its defaults."""
     return is_enabled(value) or (value == {} and key in _VARIANT_CONFIGS)
 
 
@@ -114,8 +114,10 @@ def read_settings(path: Place) -> AdapterSettings:
     """Read an adapter's config, refusing LoRA variants that cannot be merged as a plain sum."""
     saved = read_json(path)
     config = {key: value for key, value in saved.items() if value is not None}
-    known = {*AdapterSettings.__struct_fields__, *_IGNORED_KEYS}
-    refused = [key for key, value in config.items() if key not in known and _is_on(key, value)]
+    recognised_keys = {*AdapterSettings.__struct_fields__, *_IGNORED_KEYS}
+    refused = [
+        key for key, value in config.items() if key not in recognised_keys and _is_on(key, value)
+    ]
     if config.get("peft_type", "LORA") != "LORA":
         refused = ["peft_type"]
     elif config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE:
@@ -126,6 +128,7 @@ def read_settings(path: Place) -> AdapterSettings:
             f"{path} has {listed}, with which the model is not its base plus the adapter's "
             "product. Merge it with peft."
         )
+    # Either key marks peft's own file, as opposed to a shortened one such as verl's.
     config["has_every_field"] = "target_modules" in saved or "inference_mode" in saved
     try:
         return msgspec.convert(config, AdapterSettings)

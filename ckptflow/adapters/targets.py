@@ -29,9 +29,11 @@ def list_suffixes(name: str) -> list[str]:
 
 
 def find_tied_key(settings: AdapterSettings, where: object) -> str | None:
-    """Return the config key whose embedding peft ties to the head, under ensure_weight_tying.
+    """Return the setting that names the embedding or the LM head, if ensure_weight_tying is on.
 
-    peft saves no record of what it tied, and it recognises the pair only by Llama's names.
+    That is "modules_to_save" or "target_modules", and peft then ties what it trains for the two. It
+    saves no record of what it tied, and it recognises the pair only by Llama's names. ``where`` is
+    the config's path, for messages.
     """
     if not settings.ensure_weight_tying:
         return None
@@ -77,41 +79,52 @@ class Targets:
                 return "target_modules"
         elif self.are_configured and not self._matches(self._targets, module):
             return "target_modules"
-        if self._is_filtered(module) and self._find_layer(module) not in self._layers:
-            if self._is_hidden_by_pattern(module):
+        if (
+            self._is_subject_to_layer_filter(module)
+            and self._find_layer(module) not in self._layers
+        ):
+            if self._fails_layers_pattern(module):
                 return "layers_pattern"
             return "layers_to_transform"
         return None
 
     def has_parameter(self, parameter: str) -> bool:
+        """Return whether target_parameters selects the parameter."""
         return self._matches(self._parameters, parameter)
 
     def _matches(self, selection: str | frozenset[str], name: str) -> bool:
+        """Return whether a regex matches the name, or a set has one of the name's suffixes."""
         if isinstance(selection, str):
             return self._patterns.matches_whole(selection, name)
         return not selection.isdisjoint(list_suffixes(name))
 
-    def _is_filtered(self, module: str) -> bool:
+    def _is_subject_to_layer_filter(self, module: str) -> bool:
         """Return whether layers_to_transform applies to the module."""
         if not self._layers:
             return False
         if isinstance(self._targets, str):
             return self._filters_patterns
+        # A module that is listed by its full name is exempt, unless peft shortened the list.
         return module not in self._targets or len(self._targets) >= _SHORTENED_FROM
 
-    def _is_hidden_by_pattern(self, module: str) -> bool:
+    def _fails_layers_pattern(self, module: str) -> bool:
         return bool(self._settings.layers_pattern) and self._find_layer(module) is None
 
     def _find_layer(self, module: str) -> int | None:
+        """Return the layer number in a module's name, going by layers_pattern if that is set."""
         configured = self._settings.layers_pattern
         if configured:
             patterns = [configured] if isinstance(configured, str) else configured
-            matches = (self._patterns.match(each, module, _LAYER_TEMPLATE) for each in patterns)
-            match = next(filter(None, matches), None)
+            match = None
+            for pattern in patterns:
+                match = self._patterns.match(pattern, module, _LAYER_TEMPLATE)
+                if match:
+                    break
         else:
             match = _LAYER.match(module)
         return int(match["layer"]) if match and match["layer"] else None
 
 
 def _as_pattern_or_names(configured: str | list[str]) -> str | frozenset[str]:
+    """Return a non-empty string as it is, for peft reads it as a regex, or else a set of names."""
     return configured if configured and isinstance(configured, str) else frozenset(configured)

@@ -13,9 +13,9 @@ def _read_revision(folder: Place) -> int:
 
 
 def needs_whole_sidecar(folder: Place) -> bool:
-    """Return whether only ckptflow.json has some settings that today's outputs store themselves.
+    """Return whether the output is from 0.1.0, and so needs every setting in its ckptflow.json.
 
-    One is the context length in Mistral's layout, as 0.1.0 wrote it.
+    0.1.0 left some settings out of the layout's own config, such as Mistral's context length.
     """
     return _read_revision(folder) == 1
 
@@ -26,6 +26,6 @@ def is_padded_with_zeros(folder: Place) -> bool:
 
 
 def keep_launch_flags(updated: Manifest, stored: Manifest) -> Manifest:
-    """Return the manifest with the flags that its release printed, unless the folder was moved."""
+    """Return ``updated`` with the stored manifest's launch flags, unless the folder was moved."""
     was_moved = stored.launch_flags[:1] != updated.launch_flags[:1]  # the first one is --load
     return updated if was_moved else replace(updated, launch_flags=stored.launch_flags)

@@ -23,19 +23,23 @@ _NEWER_SETTINGS = ("out_bias", "mlp_bias", "dense_ffn_size", "num_labels", "yarn
 
 
 def was_unsupported_in_0_1(config: Config) -> bool:
-    """Return whether a model that has a family today had none in release 0.1.0."""
+    """Return whether ckptflow supports this config's architecture today, and 0.1.0 did not."""
     try:
         if decoder.identify_family(config, {}).model_type not in FIRST_FAMILIES:
             return True
         settings = Decoder.normalize_settings(decoder_config.read(config).settings)
-    except (CkptflowError, TypeError):  # loading it says what is wrong
+    except (CkptflowError, TypeError):  # loading the source reports the error
         return False
     has_window = config.get("use_sliding_window") and config.get("sliding_window", True)
     return bool(has_window) or any(map(settings.get, _NEWER_SETTINGS))
 
 
 def may_keep_keys(located: SourceFiles, source: Source) -> bool:
-    """Return whether every release has re-sharded a source like this with its own keys."""
+    """Return whether an hf to hf conversion of this source may keep its tensor names unchanged.
+
+    ckptflow 0.1.0 kept them for the architectures that it did not support, and later releases must
+    give the same keys.
+    """
     if source.keep_source_keys or source.treat_as or source.dequantize or "vision" in source.skip:
         return False
     if located.layout not in (hf.HuggingFace.name, hf.HuggingFaceBin.name):
@@ -44,22 +48,23 @@ def may_keep_keys(located: SourceFiles, source: Source) -> bool:
 
 
 def would_be_renamed(checkpoint: Checkpoint) -> bool:
-    """Return whether writing it as its family would rename or drop any of its tensors."""
+    """Return whether writing a checkpoint as a supported model would rename or drop any tensor."""
     description = checkpoint.description
     arch = description.arch
     entries = LAYOUTS[description.layout].entries(arch, description.options)
     written_keys = {entry.key for entry in entries if entry.name not in arch.ties()}
     has_duplicates = bool(rename(checkpoint).replicas)
-    return has_duplicates or checkpoint.renamed or checkpoint.stored[""].keys() != written_keys
+    stored_keys = checkpoint.stored[""].keys()  # "" is the only rank of an unsharded checkpoint
+    return has_duplicates or checkpoint.renamed or stored_keys != written_keys
 
 
 def output_has_source_keys(request: Request) -> bool:
-    """Return whether the output is there already, and was written with its source's keys.
+    """Return whether the output exists, and kept its source's keys as an unsupported architecture.
 
-    The same command must then find it up to date, even if its family has been added since.
+    The same command must then find it up to date, even if ckptflow supports the model by now.
     """
     output, source = user_place(request.output), request.source
-    output.storage.forget()
+    output.storage.forget()  # drop cached listings
     needs_family = source.settings or source.override or source.skip or source.assumed_model_type
     if needs_family or not (output / MANIFEST).is_file():
         return False

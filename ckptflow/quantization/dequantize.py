@@ -70,15 +70,19 @@ def method_of(settings: Config, where: str) -> str:
 
 
 def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tensors, int]:
-    """Return the tensors with the quantised weights decoded, and the number of those weights."""
+    """Return the tensors with the quantised weights decoded, and the number of those weights.
+
+    ``dtype`` is that of the decoded weights, and ``where`` names the checkpoint in messages.
+    """
     settings = settings_in(config, where)
     method = method_of(settings, where)
     schemes = _read_schemes(method, settings, where)
-    remaining = dict(saved)
+    remaining = dict(saved)  # decoding a weight removes it, and its scales, from here
     decoded: Tensors = {}
     module_lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
 
     def find_schemes(name: str) -> set[Scheme]:
+        """Return the schemes of the config_groups that may have quantised this weight."""
         groups = module_lists.find_groups(name) if module_lists else schemes
         return {schemes[group] for group in groups if group in schemes}
 
@@ -86,8 +90,10 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
         for key, codes in saved.items():
             name = key.removesuffix("_blocks").removesuffix("_packed")
             if method == "mxfp4" and key.endswith("_blocks"):
-                experts = _decode_mxfp4(key, codes, _pop_required(remaining, key, f"{name}_scales"))
-                decoded[name] = stack([transpose(cast(each, dtype, name)) for each in experts])
+                scales = _pop_required(remaining, key, f"{name}_scales")
+                experts = _decode_mxfp4(key, codes, scales)
+                # Unquantised, the fused experts are stored inputs by outputs.
+                decoded[name] = stack([transpose(cast(expert, dtype, name)) for expert in experts])
             elif method == "compressed-tensors" and key.endswith("weight_packed"):
                 decoded[name] = cast(
                     _decode_int4(name, remaining, find_schemes(name), reader), dtype, name
@@ -109,7 +115,8 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
 
 def _refuse_undecoded(remaining: Tensors, decoded: Tensors, where: str) -> None:
     """Refuse scales, zero points and the like that no decoded weight used."""
-    # An unsupported architecture may have such names of its own, but not beside a decoded weight.
+    # An unsupported architecture may have its own tensors named *_scale and so on, but not in the
+    # module of a decoded weight.
     modules = {name.rpartition(".")[0] for name in decoded}
     for key in filter(_QUANTISATION_TENSOR.fullmatch, remaining):
         is_beside_decoded = key.rpartition(".")[0] in modules
@@ -121,7 +128,10 @@ def _refuse_undecoded(remaining: Tensors, decoded: Tensors, where: str) -> None:
 
 
 def _read_schemes(method: str, settings: Config, where: str) -> dict[str, Scheme]:
-    """Return the scheme of each group that quantises weights."""
+    """Return the scheme of each entry of config_groups that quantises weights, by its name.
+
+    The fp8 method has no config_groups, so its one scheme is under "fp8".
+    """
     if method == "fp8":
         block_size = config_value(
             settings, "weight_block_size", tuple[Size, Size] | None, where=where
@@ -136,6 +146,8 @@ def _read_schemes(method: str, settings: Config, where: str) -> dict[str, Scheme
 
 
 def _parse_scheme(weights: Config, where: str) -> Scheme:
+    """Return the scheme that the ``weights`` entry of a compressed-tensors group describes."""
+    # Such as "float8" or "int4". The lengths are capped because the message quotes it.
     kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.9}"
     strategy = weights.get("strategy")
     if kind not in ("float8", "int4") or strategy not in ("tensor", "channel", "group", "block"):
@@ -153,12 +165,12 @@ def _parse_scheme(weights: Config, where: str) -> Scheme:
     return Scheme(form, block, symmetric=weights.get("symmetric") is not False)
 
 
-def _pop_required(remaining: Tensors, owner: str, *keys: str) -> Tensor:
-    """Remove and return the first of ``keys`` that is present. The weight ``owner`` needs one."""
+def _pop_required(remaining: Tensors, weight_name: str, *keys: str) -> Tensor:
+    """Remove and return the first of ``keys`` that is present, or refuse the quantised weight."""
     for key in keys:
         if key in remaining:
             return remaining.pop(key)
-    raise CkptflowError(f"{owner} is quantised, but its {keys[0]} is missing.")
+    raise CkptflowError(f"{weight_name} is quantised, but its {keys[0]} is missing.")
 
 
 def _count_blocks(shape: Shape, block: Shape) -> Shape:
@@ -173,10 +185,11 @@ def _select_scheme(
 
     Dividing the shapes instead would give a wrong block size where the last block is partial.
     """
+    # Blocks are clipped to the weight's shape, so that equivalent schemes count as one.
     fitting = {
-        each._replace(block=(min(each.block[0], shape[0]), min(each.block[1], shape[1])))
-        for each in schemes
-        if each.form == form and _count_blocks(shape, each.block) == scales.shape
+        scheme._replace(block=(min(scheme.block[0], shape[0]), min(scheme.block[1], shape[1])))
+        for scheme in schemes
+        if scheme.form == form and _count_blocks(shape, scheme.block) == scales.shape
     }
     if len(fitting) != 1 or scales.dtype not in _SCALE_DTYPES or not math.prod(shape):
         raise CkptflowError(
@@ -199,7 +212,10 @@ def _as_matrix(name: str, tensor: Tensor) -> Tensor:
 def _decode_fp8(
     name: str, remaining: Tensors, schemes: set[Scheme], method: str, dtype: str
 ) -> Tensor:
-    """Decode an FP8 matrix or stack of experts. Despite its name, ``scale_inv`` multiplies."""
+    """Decode an FP8 matrix or fused experts, and remove the scales from ``remaining``.
+
+    Despite its name, ``scale_inv`` multiplies.
+    """
 
     def decode_matrix(codes: Tensor, scales: Tensor) -> Tensor:
         codes, scales = _as_matrix(name, codes), _as_matrix(name, scales)
@@ -231,6 +247,10 @@ def _round_to_scale_dtype(scales: Tensor, decoded: Tensor, name: str) -> Tensor:
 
 
 def _decode_int4(name: str, remaining: Tensors, schemes: set[Scheme], reader: Reader) -> Tensor:
+    """Decode a compressed-tensors INT4 weight, which packs 8 values into each int32.
+
+    Its scales, shape and zero points are removed from ``remaining``.
+    """
     codes = remaining[f"{name}_packed"]
     scales = _pop_required(remaining, name, f"{name}_scale")
     codes, scales = _as_matrix(name, codes), _as_matrix(name, scales)
@@ -242,7 +262,7 @@ def _decode_int4(name: str, remaining: Tensors, schemes: set[Scheme], reader: Re
     ):
         raise CkptflowError(f"{name}_packed is not int32 with a {name}_shape of two numbers.")
     shape = tuple(map(int, values(reader.read(stored_shape), stored_shape.dtype)))
-    if shape == (0, 0):  # a dry run has only the headers
+    if shape == (0, 0):  # a dry run has only the headers, so the values read as zeros
         shape = codes.shape[0], 8 * codes.shape[1]
     if _count_blocks(shape, (1, 8)) != codes.shape:
         raise CkptflowError(
@@ -252,6 +272,7 @@ def _decode_int4(name: str, remaining: Tensors, schemes: set[Scheme], reader: Re
     zero_points = None
     if not scheme.symmetric:
         zero_points = _pop_required(remaining, name, f"{name}_zero_point")
+        # Zero points are packed 8 to an int32 too, but along the rows.
         expected = _count_blocks(shape, (8, scheme.block[1]))
         if (zero_points.dtype, zero_points.shape, scheme.block[0]) != ("int32", expected, 1):
             raise CkptflowError(f"{name}_zero_point is not {list(expected)} of packed int32.")
@@ -270,7 +291,7 @@ def _decode_mxfp4(key: str, codes: Tensor, scales: Tensor) -> list[Tensor]:
     experts, rows, blocks = scales.shape
     codes = reshape(codes, (experts, rows, 16 * blocks))
     matrices = (
-        Decoded("mxfp4", select(codes, n), select(scales, n), (1, 32))
-        for n in _list_experts(key, codes)
+        Decoded("mxfp4", select(codes, expert), select(scales, expert), (1, 32))
+        for expert in _list_experts(key, codes)
     )
     return [Computed("float32", (rows, 32 * blocks), matrix) for matrix in matrices]

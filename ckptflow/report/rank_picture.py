@@ -31,16 +31,19 @@ _ROW_HEIGHT = 48
 _MARGIN = 12
 
 
-def _describe_indices(kind: str, names: set[str]) -> list[str]:
-    """Return the layer or expert numbers in tensor names, as ["layers 0-3, 8"], or [] if none."""
-    matches = (re.search(rf"{kind}\.(\d{{1,6}})\.", name) for name in names)
+def _describe_indices(label: str, names: set[str]) -> list[str]:
+    """Return the numbers after ``label`` in tensor names, as ["layers 0-3, 8"], or [] if none.
+
+    ``label`` is "layers" or "experts".
+    """
+    matches = (re.search(rf"{label}\.(\d{{1,6}})\.", name) for name in names)
     numbers = sorted({int(match[1]) for match in matches if match})
     ranges = []
     # Within a run of consecutive numbers, a number minus its position is constant.
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         ranges.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
-    return [f"{kind} {', '.join(ranges)}"] if ranges else []
+    return [f"{label} {', '.join(ranges)}"] if ranges else []
 
 
 def _colour_group(name: str) -> str:
@@ -61,30 +64,34 @@ def _svg_box(x: float, y: float, width: float, group: str) -> str:
 
 
 def rank_picture(plan: Plan) -> str:
-    """Return the SVG for the weight files that a plan writes."""
+    """Return an SVG with a bar for each weight file of a plan, coloured by kind of tensor."""
     description = plan.output
     entries = LAYOUTS[description.layout].entries(description.arch, description.options)
     files = plan.weights[:_MAX_FILES]
+    # A rank is named by its file's path within the iteration, or "" if the layout has no ranks.
     ranks = {"", *(_ITERATION.sub("", file.name) for file in files)}
     logical_names = {
         (entry.rank, entry.key): entry.name for entry in entries if entry.rank in ranks
     }
 
     def logical_name(file: FileSpec, key: tuple[str, ...]) -> str:
+        """Return ckptflow's layout-independent name for the tensor at ``key`` in a file."""
         joined = "/".join(key)
         rank = _ITERATION.sub("", file.name)
         return logical_names.get((rank, joined)) or logical_names["", joined]
 
-    scale = (_WIDTH - 2 * _MARGIN) / max(plan.sizes[file.name] for file in files)
-    more = f"; the first {len(files)} of {len(plan.weights)} files" if files != plan.weights else ""
+    pixels_per_byte = (_WIDTH - 2 * _MARGIN) / max(plan.sizes[file.name] for file in files)
+    truncation_note = (
+        f"; the first {len(files)} of {len(plan.weights)} files" if files != plan.weights else ""
+    )
     layout = layout_text(description.layout, description.options)
-    shapes = [
+    elements = [
         _svg_text(_MARGIN, 24, description.arch.summary()),
-        _svg_text(_MARGIN, 44, layout + more),
+        _svg_text(_MARGIN, 44, layout + truncation_note),
     ]
-    for number, group in enumerate(_COLOURS):
+    for number, group in enumerate(_COLOURS):  # the legend
         x = 92 + number * 104 if number else _MARGIN  # the first label is the longest
-        shapes += [_svg_box(x, 72, 14, group), _svg_text(x + 20, 72, group)]
+        elements += [_svg_box(x, 72, 14, group), _svg_text(x + 20, 72, group)]
     for row, file in enumerate(files):
         y, left = 108 + row * _ROW_HEIGHT, float(_MARGIN)
         sizes, names = dict.fromkeys(_COLOURS, 0), set()
@@ -93,15 +100,15 @@ def rank_picture(plan: Plan) -> str:
             names.add(name)
             sizes[_colour_group(name)] += item.nbytes
         for group, size in sizes.items():
-            shapes.append(_svg_box(left, y + 20, size * scale, group))
-            left += size * scale
+            elements.append(_svg_box(left, y + 20, size * pixels_per_byte, group))
+            left += size * pixels_per_byte
         indices = _describe_indices("layers", names) + _describe_indices("experts", names)
         label = "; ".join([show_size(plan.sizes[file.name]), *indices])
         name = _ITERATION.sub("", file.name).removesuffix("/model_optim_rng.pt")
-        shapes.append(_svg_text(_MARGIN, y, f"{name}: {label}"))
+        elements.append(_svg_text(_MARGIN, y, f"{name}: {label}"))
     height = 96 + len(files) * _ROW_HEIGHT
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
         'font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="white"/>'
-        f"{''.join(shapes)}</svg>"
+        f"{''.join(elements)}</svg>"
     )

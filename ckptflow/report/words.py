@@ -35,15 +35,16 @@ def verdict(manifest: Manifest) -> str:
     caveats = assuming + "".join(f"; {text}" for text in _verdict_caveats(manifest))
     if result.level == "none":
         return f"not verified (checksums only){caveats}"
-    cast = "" if dtype == "keep" else f" cast to {dtype}"
+    cast_text = "" if dtype == "keep" else f" cast to {dtype}"
     if result.kept_float32:
-        cast += f" ({result.kept_float32:,} stay float32)"
-    identical, shifted = result.tensors, ""
+        cast_text += f" ({result.kept_float32:,} stay float32)"
+    identical, offsets_text = result.tensors, ""
     if result.offsets:
+        # Tensors that the layout stores with a constant added are not bit-identical.
         identical -= result.offsets.tensors
-        shifted = f", and {offsets.describe(result.offsets)}"
+        offsets_text = f", and {offsets.describe(result.offsets)}"
     tensors, reference = count(identical, "tensor"), _describe_reference(manifest.computed)
-    return f"verified: {tensors} bit-identical to {reference}{cast}{shifted}{caveats}"
+    return f"verified: {tensors} bit-identical to {reference}{cast_text}{offsets_text}{caveats}"
 
 
 def _verdict_caveats(manifest: Manifest) -> list[str]:
@@ -79,8 +80,8 @@ def verification(manifest: Manifest) -> Lines:
             f"{result.logits.same_top_token:.0%} of positions"
         )
         lines.append(("Logits", figures))
-    if before := result.source_fingerprint:
-        after = result.output_fingerprint
+    before, after = result.source_fingerprint, result.output_fingerprint
+    if before:
         lines.append(("Fingerprint", before if before == after else f"{before} -> {after}"))
     return lines
 
@@ -89,6 +90,7 @@ def remarks(
     notes: list[str], warnings: list[str], left_out: list[str], random_weights: bool
 ) -> Lines:
     """Return the lines for the tensors that were left out, the notes and the warnings."""
+    # The text encoder's tensors are collapsed into one entry.
     names = (re.sub(r"^text\..*", "text.* (the text encoder)", name) for name in left_out)
     lines = name_list("Left out", list(dict.fromkeys(names)))
     lines += [("Note", note) for note in notes]
@@ -170,7 +172,11 @@ def _describe_disk_use(needed: int, free: int | None) -> str:
 
 
 def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Lines:
-    """Return the lines that describe a plan. ``free`` is the free space, or None in a bucket."""
+    """Return the lines that describe a plan.
+
+    ``free`` is the free disk space in bytes, or None in a bucket. ``flags`` are the command-line
+    flags with which a trainer loads the output.
+    """
     description = plan.output
     layout = layout_text(description.layout, description.options)
     tensors, slabs = count(len(description.arch.shapes()), "tensor"), count(len(plan.slabs), "slab")

@@ -32,7 +32,10 @@ def config_beside_tokenizer(surroundings: Surroundings) -> Config:
 def gather_attachments(
     arch: Any, own_config: Config, base: Base, surroundings: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
-    """Return the files and the Hugging Face config to copy to the output, and warnings on them."""
+    """Return the files and the Hugging Face config to copy to the output, and warnings on them.
+
+    ``own_config`` has the source's own config keys. If it is empty, the base model's are used.
+    """
     files = {
         name: extra_files.hash_extra_file(name, Place(path))
         for name, path in surroundings.extra_files.items()
@@ -41,9 +44,13 @@ def gather_attachments(
         if surroundings.explicit_tokenizer and Place(file.path).is_relative_to(
             surroundings.explicit_tokenizer
         ):
-            files[name] = replace(file, named=True)
+            files[name] = replace(file, named=True)  # the user named its folder
+    # Add the files that transformers needs to load a bare tokenizer.model.
     for name, file in tokenizer.declarations(getattr(arch, "vocab_size", 0)).items():
-        files[name] = replace(file, sha256=_find_sha256(files, file)) if name == MODEL else file
+        if name == MODEL:  # a copy of a versioned tokenizer.model.v*, which is hashed already
+            files[name] = replace(file, sha256=_find_sha256(files, file))
+        else:
+            files[name] = file
     config, warnings = dict(own_config), extra_files.placeholders_among(files)
     if isinstance(arch, Decoder):
         if base.category == arch.category and not own_config:

@@ -32,11 +32,16 @@ NO_BASE = Base()
 
 
 def base_from_config(path: Place, name: str, treat_as: str = "") -> Base:
-    """Read a base's config.json. Its weights are not needed, so they may be absent or quantised."""
+    """Read a base model's config.json. Its weights are not needed, and may be absent or quantised.
+
+    ``name`` is for messages. ``treat_as`` is the supported model_type to read the config as, if
+    any.
+    """
     whole_config = without_quantisation(read_json(path))
     config, original_class = translate_config(whole_config, treat_as, Sidecar())
     try:
-        parsed = hf.choose_reader(config, {})(config, {}, {})
+        read_model = hf.choose_reader(config, {})
+        parsed = read_model(config, {}, {})  # from the config alone, with no tensors
     except UnsupportedError as reason:
         return Base(
             name=name,
@@ -58,7 +63,7 @@ def base_from_config(path: Place, name: str, treat_as: str = "") -> Base:
 
 
 def base_from_checkpoint(description: Description, name: str) -> Base:
-    """Take from a checkpoint with no config.json the settings that were not guessed."""
+    """Build a base from a checkpoint with no config.json, leaving out the guessed settings."""
     settings = {
         setting: value
         for setting, value in description.arch.settings.items()

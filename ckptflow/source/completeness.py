@@ -18,17 +18,21 @@ from ckptflow.storage import Place
 
 
 def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
-    """Raise if a tensor is missing or misshapen, and else record what could not be checked."""
+    """Raise an error if a tensor that the config implies is missing or has the wrong shape.
+
+    Otherwise return the checkpoint with a record of its extra tensors and of what was not checked.
+    """
     description = checkpoint.description
     try:
-        as_family = _read_by_shapes(checkpoint)
+        as_supported = _read_by_shapes(checkpoint)
     except UnsupportedError:
         return checkpoint.described_with(completeness_unchecked="unsupported architecture")
-    extra = extra_keys(as_family)
+    extra = extra_keys(as_supported)
     unused = set(extra)
-    needed = {key: tensor for key, tensor in as_family.stored[""].items() if key not in unused}
-    rename(replace(as_family, stored={"": needed}))
-    if as_family.vision_encoder:
+    needed = {key: tensor for key, tensor in as_supported.stored[""].items() if key not in unused}
+    # Called only for its errors. "" is the only rank of an unsharded checkpoint.
+    rename(replace(as_supported, stored={"": needed}))
+    if as_supported.vision_encoder:
         checkpoint = checkpoint.described_with(completeness_unchecked="it has a vision encoder")
     if not extra:
         return checkpoint
@@ -41,12 +45,12 @@ def check_completeness(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _read_by_shapes(checkpoint: Checkpoint) -> Checkpoint:
-    """Read the tensors as their family's, with only the settings that decide keys and shapes."""
+    """Re-read a checkpoint as a supported model, with only the settings for keys and shapes."""
     path = checkpoint.description.path
     config = shape_settings(checkpoint.description.attachments.hf_config, checkpoint.stored[""])
     reader = hf.choose_reader(config, {})
     stored = checkpoint.stored[""]
-    # An output of ours stores a shared tensor once, and records its other names.
+    # An output of ckptflow stores tied weights once, and records their other names.
     ties = checkpoint.description.arch.ties()
     shared = {alias: stored[name] for alias, name in ties.items() if name in stored}
     parsed = reader(config, strip_wrappers(shared | stored, Place(path)), {})

@@ -25,8 +25,10 @@ Config = dict[str, Any]
 def needs_base_weights(located: SourceFiles) -> bool:
     """Return whether the files are an adapter that does not include its base's weights."""
     layout, root = LAYOUTS[located.layout], Place(located.root)
-    if not isinstance(layout, hf.HuggingFace) or isinstance(layout, LoraAdapter):
-        return isinstance(layout, LoraAdapter)
+    if isinstance(layout, LoraAdapter):
+        return True
+    if not isinstance(layout, hf.HuggingFace):
+        return False
     saved = layout.saved_tensors(list(map(Place, located.weights)), root, [])
     return adapter_keys.is_adapter(saved) and not _parse_adapter(saved, located).includes_base
 
@@ -47,22 +49,25 @@ class WeightRewriter:
         self.notes: list[str] = []
 
     def __call__(self, saved: Tensors, config: Config) -> tuple[Tensors, Config]:
+        """Return the tensors and config, dequantised or, if they are an adapter, merged."""
         located = self._located
         root, is_adapter_folder = Place(located.root), located.layout == LoraAdapter.name
         if not is_adapter_folder and not adapter_keys.is_adapter(saved):
             return self._dequantize(saved, config, root)
-        path = adapter_settings.find_adapter_config(root, Place(next(iter(located.weights))))
-        settings = adapter_settings.read_settings(path)
-        self.files |= stamps([path])
+        adapter_config_path = adapter_settings.find_adapter_config(
+            root, Place(next(iter(located.weights)))
+        )
+        settings = adapter_settings.read_settings(adapter_config_path)
+        self.files |= stamps([adapter_config_path])
         adapter = _parse_adapter(saved, located)
         if adapter.includes_base and not is_adapter_folder:
-            base, name = adapter.whole, "the weights beside it"
+            base, base_name = adapter.whole, "the weights beside it"
         else:
-            base, base_config, name = self._read_base()
+            base, base_config, base_name = self._read_base()
             config = dequantize.without_quantisation(config) or base_config
-        scales = adapter_settings.Scales(settings, path)
+        scales = adapter_settings.Scales(settings, adapter_config_path)
         adapted = adapt(base, config, adapter, settings, scales, self._source.target_dtype)
-        self.done = replace(self.done, merged=adapted.changed, base=name)
+        self.done = replace(self.done, merged=adapted.changed, base=base_name)
         self.notes += adapted.notes
         return adapted.tensors, adapted.config
 
@@ -85,6 +90,7 @@ class WeightRewriter:
         return tensors, config, self._source.base_hub or base.path
 
     def _dequantize(self, saved: Tensors, config: Config, root: Place) -> tuple[Tensors, Config]:
+        """Return the tensors and config, decoded if the config says that they are quantised."""
         where = root / hf.CONFIG
         if not (settings := dequantize.settings_in(config, str(where))):
             return saved, config
@@ -94,6 +100,7 @@ class WeightRewriter:
                 f"{where} describes quantised weights ({method}). Set source.dequantize=true to "
                 "decode them."
             )
+        # Quantised weights have no float dtype to keep.
         dtype = self._source.target_dtype.replace("keep", "bfloat16")
         tensors, count = dequantize.decode(saved, config, dtype, str(root))
         self.done = replace(self.done, decoded=count, quantisation=method, decoded_to=dtype)

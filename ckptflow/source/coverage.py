@@ -9,10 +9,15 @@ from ckptflow.source.settings import Source
 
 
 def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Source) -> Checkpoint:
-    """Return the checkpoint with a role for each file, and with what its verdict must name."""
+    """Return the checkpoint with a record of which source files were read, copied or left unread.
+
+    The verification report names the unread files and entries that hold tensors.
+    """
     description = checkpoint.description
     stored = (tensor for tensors in checkpoint.stored.values() for tensor in tensors.values())
-    is_bare_state_dict = description.unsupported_reason and not description.attachments.hf_config
+    is_bare_state_dict = (
+        bool(description.unsupported_reason) and not description.attachments.hf_config
+    )
     model = WhatWasRead(
         sizes=[tensor.size for tensor in (*stored, *checkpoint.vision_encoder.values())],
         is_adapter=bool(description.computed.base),

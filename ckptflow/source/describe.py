@@ -55,8 +55,8 @@ def describe_source(located: SourceFiles, source: Source) -> Checkpoint:
 def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
     """Read an output of ckptflow in order to verify it, from its layout's own config.
 
-    Unless ``whole_sidecar``, ckptflow.json gives only the settings that the layout cannot store, so
-    it cannot hide a config that was written wrongly.
+    The sidecar, ckptflow.json, gives only the settings that the layout cannot store, so it cannot
+    hide a config that was written wrongly. With ``whole_sidecar``, it gives all of its settings.
     """
     layout, sidecar = LAYOUTS[located.layout], read_own_sidecar(located)
     require_plugin(sidecar, located.path)
@@ -67,7 +67,8 @@ def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkp
     }
 
     def translate_class(saved: Tensors, config: Config) -> tuple[Tensors, Config]:
-        return saved, treat_as.translate_config(config, "", sidecar)[0]
+        translated, _original_class = treat_as.translate_config(config, "", sidecar)
+        return saved, translated
 
     has_source_keys = sidecar.category == Unsupported.category
     parsed = _read_files(located, trusted, NO_BASE, has_source_keys, translate_class)
@@ -93,6 +94,7 @@ class _HfPreparation:
         self.original_class: Config = {}
 
     def __call__(self, saved: Tensors, config: Config) -> tuple[Tensors, Config]:
+        """Return tensors and config after dequantising, merging, repairs and source.treat_as."""
         source = self._source
         self.original_config = dict(config or (self._base.whole_config if source.base else {}))
         saved, config = self.rewriter(saved, config)
@@ -107,12 +109,13 @@ class _HfPreparation:
 
 
 def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Checkpoint:
+    """Read the source's headers and configs, taking what they lack from the base model."""
     sidecar, path = read_own_sidecar(located), located.path
     if source.treat_as != RAW:
         require_plugin(sidecar, path)
     preparation = _HfPreparation(located, source, base, sidecar)
-    known = base.settings | source.settings | sidecar.architecture | source.override
-    parsed = _read_files(located, known, base, source.keep_source_keys, preparation)
+    outside_values = base.settings | source.settings | sidecar.architecture | source.override
+    parsed = _read_files(located, outside_values, base, source.keep_source_keys, preparation)
     rewriter = preparation.rewriter
     parsed.notes += rewriter.notes
     refuse_special_tensors(parsed.stored, path)
@@ -121,7 +124,7 @@ def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Che
     _require_same_category(parsed, base, source, path)
 
     outside = _collect_outside_settings(parsed, source, base, sidecar)
-    if rewriter.done.base:  # an adapter may untie the head
+    if rewriter.done.base:  # an adapter was merged, and it may have untied the head
         outside = outside.without("tied_embeddings")
     vision_encoder, skipped = skip.remove_components(parsed, source.skip, path)
     tokenizer = Tokenizer(located.surroundings.extra_files)
@@ -151,9 +154,10 @@ def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Che
 def _collect_outside_settings(
     parsed: ParsedFiles, source: Source, base: Base, sidecar: Sidecar
 ) -> OutsideSettings:
-    is_recorded = sidecar.category == parsed.architecture_class.category
+    """Collect the settings from ckptflow.json, the user and the base model."""
+    sidecar_applies = sidecar.category == parsed.architecture_class.category
     outside = OutsideSettings(
-        recorded=sidecar.architecture if is_recorded else {},
+        recorded=sidecar.architecture if sidecar_applies else {},
         given=source.settings,
         base=base.settings,
         base_name=base.name,
@@ -177,23 +181,24 @@ def _add_attachments(
     arch, surroundings = description.arch, located.surroundings
     is_hf = LAYOUTS[located.layout].group == "hf"
     own_config = parsed.hf_config if is_hf else sidecar.hf_config or parsed.hf_config
-    found, warnings = attachments.gather_attachments(
+    gathered, warnings = attachments.gather_attachments(
         arch, own_config, base, surroundings, tokenizer
     )
     has_own_config = bool(hf.read_config(Place(located.root)) if is_hf else own_config)
     if base.name and not has_own_config:
-        found, id_warnings = prefer_trained_ids(found, arch, surroundings, tokenizer)
+        gathered, id_warnings = prefer_trained_ids(gathered, arch, surroundings, tokenizer)
         warnings += id_warnings
+    # own_config has only the keys that are not architecture settings, and whole_config has all.
     whole_config = parsed.whole_config if is_hf else sidecar.whole_config
     if not own_config and not whole_config and base.category == arch.category:
         whole_config = base.text_config
-    has_tokenizer = extra_files.has_vocabulary(found.extra_files)
+    has_tokenizer = extra_files.has_vocabulary(gathered.extra_files)
     if isinstance(arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
     return replace(
         description,
         attachments=replace(
-            found,
+            gathered,
             whole_config_text=json.dumps(whole_config),
             extras=parsed.extras,
             random_weights=sidecar.random_weights,
@@ -228,18 +233,28 @@ def _read_base(located: SourceFiles, source: Source) -> Base:
 
 
 def _read_files(
-    located: SourceFiles, known: Settings, base: Base, keep_source_keys: bool, rewrite: hf.Rewrite
+    located: SourceFiles,
+    outside_values: Settings,
+    base: Base,
+    keep_source_keys: bool,
+    rewrite: hf.Rewrite,
 ) -> ParsedFiles:
+    """Parse the source's config and tensor headers with its layout's reader.
+
+    ``outside_values`` are settings from the user, the base or ckptflow.json. ``keep_source_keys``
+    reads the model as an unsupported architecture. ``rewrite`` is applied to Hugging Face tensors
+    and config before they are parsed.
+    """
     layout, root = LAYOUTS[located.layout], Place(located.root)
     files = list(map(Place, located.weights))
     if not isinstance(layout, hf.HuggingFace):
-        return layout.read(files, root, known)
+        return layout.read(files, root, outside_values)
     config = hf.read_config(root)
-    # A decoder with no config is measured from its tensors. Any other model needs the base's.
+    # With no config, a decoder's sizes come from its tensors. Other models need the base's config.
     if not config and (keep_source_keys or base.category != Decoder.category):
         config = base.whole_config
     unsupported_reason = _WRITTEN_AS_UNSUPPORTED if keep_source_keys else ""
-    return layout.read_as(config, files, root, known, unsupported_reason, rewrite)
+    return layout.read_as(config, files, root, outside_values, unsupported_reason, rewrite)
 
 
 def _require_same_category(parsed: ParsedFiles, base: Base, source: Source, path: str) -> None:
@@ -251,10 +266,11 @@ def _require_same_category(parsed: ParsedFiles, base: Base, source: Source, path
     message = f"{base.name} cannot give the settings of {path}: {reason}."
     if base.unsupported_reason:
         message += f" {Unsupported.ADVICE}"
-    # A run that does not record its RoPE, say, took it from that config, and cannot do without it.
-    known = parsed.settings | source.settings
+    # After an OtherBaseError the caller may retry with no base. That is wrong for a run that does
+    # not record its RoPE, say, since it took those settings from the base's config.
+    own_settings = parsed.settings | source.settings
     is_self_contained = (
-        "rope_type" in known and known.keys() >= parsed.assumptions_by_setting.keys()
+        "rope_type" in own_settings and own_settings.keys() >= parsed.assumptions_by_setting.keys()
     )
     raise OtherBaseError(message) if is_self_contained else CkptflowError(message)
 
@@ -288,6 +304,7 @@ def _resolve_with_vocabulary(
 def _resolve_description(
     located: SourceFiles, parsed: ParsedFiles, outside: OutsideSettings
 ) -> Description:
+    """Merge the files' settings with those from outside, and build the source's description."""
     resolved = resolve_settings(parsed, outside, located.path)
     step = runs.find_step_of_weights(Place(next(iter(located.weights))))
     warnings = resolved.warnings

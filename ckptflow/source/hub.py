@@ -54,9 +54,11 @@ def is_remote(source: Source, locator: Locator) -> bool:
 
 
 def parse(address: str) -> tuple[str, str | None]:
+    """Split hf://org/name[@revision] into the repository's id and the revision, or None."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise CkptflowError("A Hub source is written hf://org/name or hf://org/name@revision.")
-    return match[1], match[2]
+    repo, revision = match.groups()
+    return repo, revision
 
 
 def fetch(source: Source, locator: Locator | None = None) -> Source:
@@ -72,20 +74,24 @@ def fetch(source: Source, locator: Locator | None = None) -> Source:
         source = replace(source, path=str(folder), hub=pinned, unfetched=unfetched)
     source = locator.with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
+        # With no layout, only the base's config and tokenizer are downloaded.
         layout = "hf" if needs_base_weights(locator.find_weights(source)) else None
         folder, pinned, _ = _fetch_repository(source.base, layout, source.stream)
         source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):
-        source = replace(source, tokenizer=str(_fetch_repository(source.tokenizer, None, False)[0]))
+        folder, _, _ = _fetch_repository(source.tokenizer, layout=None, stream=False)
+        source = replace(source, tokenizer=str(folder))
     return source
 
 
 def _fetch_repository(
     address: str, layout: str | None, stream: bool, ignore: Sequence[str] = ()
 ) -> tuple[Place, str, list[str]]:
-    """Return the local folder, the pinned address, and the files that were not downloaded.
+    """Download a Hub repository's weights in ``layout``, with its tokenizer and config files.
 
-    With no ``layout``, only the tokenizer and config files are downloaded.
+    Return the local folder, the address pinned to a commit, and the files that were not downloaded.
+    With no ``layout``, no weights are downloaded. With a layout and ``stream``, nothing is, and the
+    folder is the remote one.
     """
     import huggingface_hub as hub
 
@@ -100,7 +106,7 @@ def _fetch_repository(
         pinned = f"{SCHEME}{repo}@{info.sha}"
         if stream and layout:
             first = _match_preferred_weights(wanted, layout)[:1]
-            return Place(pinned, _prefix_of(first)), pinned, []
+            return Place(pinned, _find_weights_subfolder(first)), pinned, []
 
         def download(name: str) -> Place:
             return Place(hub.hf_hub_download(repo, name, revision=info.sha))
@@ -111,28 +117,27 @@ def _fetch_repository(
                 f"{address} holds no weights in a layout that source={layout} downloads. For a "
                 "trainer's shards, set source.stream=true."
             )
-        prefix = _prefix_of(weights)
-        small = _list_extra_files(wanted, prefix, download)
-        if layout:  # a part of the model in a subfolder
-            weights += [name for name in small if extra_files.is_weight_file(name)]
-        names = [name for name in small if not extra_files.is_weight_file(name)] + weights
+        prefix = _find_weights_subfolder(weights)
+        extra_names = _list_extra_files(wanted, prefix, download)
+        if layout:  # an extra file may hold weights: a part of the model in a subfolder
+            weights += [name for name in extra_names if extra_files.is_weight_file(name)]
+        names = [name for name in extra_names if not extra_files.is_weight_file(name)] + weights
         if not names:
             raise CkptflowError(f"{address} holds no tokenizer or config. Check its name.")
-        absent = [
+        uncached_urls = [
             hub.hf_hub_url(repo, name, revision=info.sha)
             for name in weights
             if not isinstance(hub.try_to_load_from_cache(repo, name, revision=info.sha), str)
         ]
-        needed = sum(hub.get_hf_file_metadata(url).size or 0 for url in absent)
-        _require_room(Path(hub.constants.HF_HUB_CACHE), needed)
+        needed_bytes = sum(hub.get_hf_file_metadata(url).size or 0 for url in uncached_urls)
+        _require_disk_space(Path(hub.constants.HF_HUB_CACHE), needed_bytes)
         paths = [download(name) for name in names]
-        if absent or not layout:  # the cache learns which commit the branch is at, for use offline
+        if uncached_urls or not layout:
+            # Downloading by branch name makes the cache record its commit, for use offline.
             hub.hf_hub_download(repo, names[0], revision=revision)
-        return (
-            paths[0].parents[names[0].count("/")] / prefix,
-            pinned,
-            _list_unfetched(listed, names),
-        )
+        depth = names[0].count("/")
+        snapshot = paths[0].parents[depth]
+        return snapshot / prefix, pinned, _list_unfetched(listed, names)
 
 
 def _find_in_cache(repo: str, revision: str | None, layout: str | None, address: str) -> Place:
@@ -142,6 +147,7 @@ def _find_in_cache(repo: str, revision: str | None, layout: str | None, address:
 
     home = Place(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
     branch = home / "refs" / (revision or "main")
+    # refs/<branch> holds a commit hash. A revision with no such file is taken as a hash itself.
     snapshot = home / "snapshots" / (read_text(branch).strip() if branch.is_file() else branch.name)
     present = [name for name in snapshot.listing() if (snapshot / name).is_file()]
     lacking = [] if present else ["every file"]
@@ -165,13 +171,16 @@ def _list_weight_files(
     weights = _match_preferred_weights(listed, layout)
     if weights and weights[0].endswith(".index.json"):
         weights += sorted(set(weight_map(download(weights[0])).values()))
-    if weights == [TRACKER]:
-        tracked = read_text(download(TRACKER)).strip()
-        weights += [n for n in listed if n.startswith((f"{tracked}/", f"iter_{tracked:0>7}/"))]
+    if weights == [TRACKER]:  # Megatron's file with the latest iteration, or "release"
+        iteration = read_text(download(TRACKER)).strip()
+        weights += [
+            name for name in listed if name.startswith((f"{iteration}/", f"iter_{iteration:0>7}/"))
+        ]
     return weights
 
 
-def _prefix_of(weights: list[str]) -> str:
+def _find_weights_subfolder(weights: list[str]) -> str:
+    """Return "original/" if the weights are in that subfolder, as Meta's are, or else ""."""
     return "original/" if weights and weights[0].startswith("original/") else ""
 
 
@@ -186,9 +195,9 @@ def _list_extra_files(
     if extra_files.MODULES in inside:
         modules = extra_files.module_folders(download(prefix + extra_files.MODULES))
     names = extra_files.select_files_to_copy(inside, config, modules)
-    names += [
-        n for n in inside if "/" not in n and any(fnmatch.fnmatchcase(n, c) for c in _CONFIGS)
-    ]
+    for name in inside:
+        if "/" not in name and any(fnmatch.fnmatchcase(name, pattern) for pattern in _CONFIGS):
+            names.append(name)
     return [prefix + name for name in dict.fromkeys(names)]
 
 
@@ -205,8 +214,9 @@ def _match_preferred_weights(names: list[str], layout: str) -> list[str]:
     return []
 
 
-def _require_room(cache: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+def _require_disk_space(cache: Path, needed: int) -> None:
+    nearest_existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    free = shutil.disk_usage(nearest_existing).free
     if needed > free:
         raise CkptflowError(
             f"The download needs {show_size(needed)}, and {cache} has {show_size(free)} free. "

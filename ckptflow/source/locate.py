@@ -29,7 +29,8 @@ from ckptflow.stores import runs
 from ckptflow.stores.zero.folders import is_zero_model_file
 
 Globs = Sequence[str]
-_SHARDS_OVER_WEIGHTS = 16  # with fp32 masters and Adam's state, they are 7 times the 16-bit model
+# With fp32 master weights and Adam's state, shards are 7 times the size of the 16-bit model.
+_MAX_SHARDS_TO_MODEL_RATIO = 16
 _STAND_FOR_THEIR_FOLDER = ("config.json", distributed.INDEX)
 
 
@@ -74,10 +75,10 @@ class Locator:
         return self._files[key]
 
     def with_default_base(self, source: Source) -> Source:
-        """Return the source with, if it is an adapter with no base, the base that it names."""
+        """Return the source, with the base that an adapter's config names if none was given."""
         if source.base or (source.path.startswith("hf://") and not source.hub):
             return source
-        with suppress(CkptflowError, OSError):  # loading it says what is wrong
+        with suppress(CkptflowError, OSError):  # loading the source reports the error
             located = self.find_weights(source)
             if located.layout == LoraAdapter.name:
                 return replace(source, base=named_base(Place(located.root)))
@@ -93,15 +94,23 @@ def locate(source: Source) -> SourceFiles:
 
 
 def _add_other_files(located: SourceFiles, source: Source) -> SourceFiles:
+    """Return ``located`` with the source's configs, tokenizer and base, and those files' stamps.
+
+    A stamp records a file's state, so that a later change to the file is noticed.
+    """
     layout, weights = LAYOUTS[located.layout], list(map(Place, located.weights))
     root, path = Place(located.root), Place(located.path)
-    outer = scope = root  # see ``find_surroundings``
-    if path in root.parents:  # of a run, only the step that is read counts
-        scope = _find_step_between(root, path)
-        outer = list_weight_folders(scope)[0]
+    # Unused files in the first folder are reported as not copied. In the second, every file is
+    # checked for tensors that were not read.
+    not_copied_folder = listed_folder = root
+    if path in root.parents:  # if path is a training run, only the step that is read counts
+        listed_folder = _find_step_between(root, path)
+        not_copied_folder = list_weight_folders(listed_folder)[0]
     elif root in path.parents and runs.iteration_of(path) is not None:
-        scope = path
-    surroundings = find_surroundings(layout, weights, root, outer, scope, source)
+        listed_folder = path
+    surroundings = find_surroundings(
+        layout, weights, root, not_copied_folder, listed_folder, source
+    )
     others = list(map(Place, [*surroundings.configs, *surroundings.extra_files.values()]))
     unread = map(Place, surroundings.listing.unread.values())
     others += (file for file in unread if file.is_local and file.is_file())
@@ -135,8 +144,10 @@ def locate_weights(source: Source) -> SourceFiles:
         path.name.endswith(".index.json") or path.name in _STAND_FOR_THEIR_FOLDER
     ):
         path = path.parent
-    named = [each for each in LAYOUTS.values() if source.layout in ("auto", each.group)]
-    layouts = named or [LAYOUTS[source.layout]]
+    layouts_in_group = [
+        layout for layout in LAYOUTS.values() if source.layout in ("auto", layout.group)
+    ]
+    layouts = layouts_in_group or [LAYOUTS[source.layout]]
     if path.is_dir():
         place, found = _search_folder(path, layouts, source.ignore)
     else:
@@ -147,21 +158,27 @@ def locate_weights(source: Source) -> SourceFiles:
 
 
 def _require_weights(file: Place) -> None:
+    """Raise an error if the file is a placeholder, such as a Git LFS pointer, or another format."""
     # A rank with nothing to save leaves its file empty.
-    if file.suffix != ".distcp" or not file.is_file() or file.size():
+    is_empty_shard = file.suffix == ".distcp" and file.is_file() and not file.size()
+    if not is_empty_shard:
         reject_other_formats(file, reject_placeholder(file))
 
 
 def _search_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
     """Find weights in a folder, in a trainer's subfolder, or in the last step of a run."""
     places = list_weight_folders(folder)
-    # Where a trainer saved whole weights beside its shards, those are taken.
+    # Where a trainer saved consolidated weights beside its shards, prefer the consolidated ones.
     unsharded = [layout for layout in layouts if not isinstance(layout, Sharded)]
-    with_whole_weights = (each for each in places if any(one.find(each) for one in unsharded))
-    place = next(with_whole_weights, places[0]) if len(places) > 1 else places[0]
+    place = places[0]
+    if len(places) > 1:
+        for candidate in places:
+            if any(layout.find(candidate) for layout in unsharded):
+                place = candidate
+                break
     if found := _identify_folder(place, layouts, ignore):
         return place, found
-    if not _list_loose_files(places[0], ignore) and (step := runs.last_step(places[0])):
+    if not _list_top_level_weight_files(places[0], ignore) and (step := runs.last_step(places[0])):
         place, found = _search_folder(step, layouts, ignore)
         return place, found._replace(
             notes=[f"Took the run's latest step, {step.name}.", *found.notes]
@@ -169,7 +186,7 @@ def _search_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple
     raise _no_checkpoint_error(places[0], layouts)
 
 
-def _list_loose_files(folder: Place, ignore: Globs) -> list[Place]:
+def _list_top_level_weight_files(folder: Place, ignore: Globs) -> list[Place]:
     """Return the files directly in a folder that may be weights, going by their names."""
     return [
         path
@@ -197,29 +214,29 @@ def _find_unless_ignored(layout: Layout, folder: Place, ignore: Globs) -> list[P
 
 def _identify_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | None:
     """Return the weights of the first layout that the folder has, or else its only weight file."""
-    loose = _list_loose_files(folder, ignore)
+    top_level = _list_top_level_weight_files(folder, ignore)
     for layout in layouts:
         if files := _find_unless_ignored(layout, folder, ignore):
-            others = [p for p in loose if p not in files]
+            unused = [path for path in top_level if path not in files]
             shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
-            if shards_not_asked_for and others == loose and _is_a_whole_model(loose, files):
-                note = f"Took {loose[0].name}, and not the shards beside it."
-                return _identify_file(loose[0], layouts)._replace(notes=[note])
-            taken = join_first_few((str(p.relative_to(folder)) for p in files), 2)
-            not_taken = join_first_few((p.name for p in others), 2)
+            if shards_not_asked_for and unused == top_level and _is_a_whole_model(top_level, files):
+                note = f"Took {top_level[0].name}, and not the shards beside it."
+                return _identify_file(top_level[0], layouts)._replace(notes=[note])
+            taken = join_first_few((str(path.relative_to(folder)) for path in files), 2)
+            not_taken = join_first_few((path.name for path in unused), 2)
             note = f"Took the {layout.name} weights ({taken}), and not {not_taken}."
-            return _Found(layout, files, [note] if others else [])
-    return _identify_file(loose[0], layouts) if len(loose) == 1 else None
+            return _Found(layout, files, [note] if unused else [])
+    return _identify_file(top_level[0], layouts) if len(top_level) == 1 else None
 
 
-def _is_a_whole_model(loose: list[Place], shards: list[Place]) -> bool:
+def _is_a_whole_model(other_files: list[Place], shards: list[Place]) -> bool:
     """Return whether the only file beside some shards is what they were merged into."""
-    if len(loose) != 1 or loose[0].name.startswith("adapter_"):
+    if len(other_files) != 1 or other_files[0].name.startswith("adapter_"):
         return False
-    if loose[0].size() * _SHARDS_OVER_WEIGHTS < sum(shard.size() for shard in shards):
-        return False  # a projector or a head
+    if other_files[0].size() * _MAX_SHARDS_TO_MODEL_RATIO < sum(shard.size() for shard in shards):
+        return False  # too small for the model, so a projector or a head
     with suppress(CkptflowError):
-        return any(key.endswith("weight") for key in read_state_dict(loose[0], []))
+        return any(key.endswith("weight") for key in read_state_dict(other_files[0], []))
     return False
 
 

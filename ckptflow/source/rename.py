@@ -32,17 +32,23 @@ class _Pieces(NamedTuple):
 
 
 def rename(checkpoint: Checkpoint) -> Model:
-    """Join ranks, unfuse, trim padding, and check that nothing is missing or left over."""
+    """Turn a checkpoint's stored tensors into whole tensors under layout-independent names.
+
+    This joins the ranks' shards, splits fused tensors, trims padding, and checks that nothing is
+    missing or left over.
+    """
     description = checkpoint.description
     shapes, ties = description.arch.shapes(), description.arch.ties()
     boxes, offsets, replicas, buffers = _cut_into_pieces(checkpoint)
     tensors, padding = {}, {}
     for name in list(boxes):
+        # Subtract the constant, if any, that the layout adds to the values that it stores.
         whole = shift(_assemble(boxes.pop(name)), -offsets.get(name, 0))
         tensors[name] = narrow(whole, 0, 0, rows(shapes[name]))
         if whole.shape != shapes[name]:
             padding[name] = narrow(whole, 0, shapes[name][0], whole.shape[0])
     for name, original in ties.items():
+        # If both tied weights are stored, add a check that their values are equal.
         if tensors.get(name, tensors[original]) != tensors[original]:
             conflict = (
                 f"{description.path} is said to tie {name} to {original}, but they differ. If the "
@@ -59,20 +65,21 @@ def rename(checkpoint: Checkpoint) -> Model:
 
 
 def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
-    """Cut each stored tensor into its pieces (boxes) of logical tensors.
+    """Cut each stored tensor into pieces of logical tensors, which are unsharded and unfused.
 
-    Raise an error that lists every tensor that is missing, misshapen or left over.
+    A box says where a piece lies in its logical tensor. Raise an error that lists every tensor that
+    is missing, misshapen or left over.
     """
     description = checkpoint.description
     layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
-    optional = {} if layout.stores_ties(options) else arch.ties()
+    omittable_tied = {} if layout.stores_ties(options) else arch.ties()
     unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
     boxes: BoxesByTensor = {}
     offsets = {}
     replicas, problems = [], []
     for entry in layout.entries(arch, options):
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
-        if stored is None and entry.name in optional:
+        if stored is None and entry.name in omittable_tied:
             continue
         if problem := _find_problem(entry, stored, is_supported=not isinstance(arch, Unsupported)):
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
@@ -82,15 +89,19 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
             if entry.rule.offset:
                 offsets[box.name] = entry.rule.offset
             first = boxes.setdefault(box.name, {}).setdefault(box, piece)
-            if first is not piece:
-                replicas.append(_replica(entry, box, first, piece, options.kv_copies))
+            if first is not piece:  # the same piece is stored again, as on another rank
+                replicas.append(_build_replica_check(entry, box, first, piece, options.kv_copies))
     left_over = [(rank, key) for rank, tensors in unclaimed.items() for key in tensors]
-    unknown = (
+    unexpected = (
         in_rank(rank, key) for rank, key in left_over if not _COMPUTED_BUFFERS.fullmatch(key)
     )
-    problems += [f"{place} is not a tensor of this model" for place in unknown]
-    mixed = (name for name, pieces in boxes.items() if len({p.dtype for p in pieces.values()}) > 1)
-    problems += [f"{name} has several dtypes across ranks" for name in mixed]
+    problems += [f"{place} is not a tensor of this model" for place in unexpected]
+    with_mixed_dtypes = (
+        name
+        for name, pieces in boxes.items()
+        if len({piece.dtype for piece in pieces.values()}) > 1
+    )
+    problems += [f"{name} has several dtypes across ranks" for name in with_mixed_dtypes]
     if not problems:  # the settings may call for tensors that this layout has no key for
         absent = arch.shapes().keys() - boxes.keys() - arch.ties().keys()
         problems = [f"{name} has no place in the {layout.name} layout" for name in sorted(absent)]
@@ -103,7 +114,7 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
 
 
 def extra_keys(checkpoint: Checkpoint) -> list[str]:
-    """Return the keys of a checkpoint without ranks that its architecture has no use for."""
+    """Return the keys of an unsharded checkpoint that its architecture has no use for."""
     description = checkpoint.description
     entries = LAYOUTS[description.layout].entries(description.arch, description.options)
     unused = checkpoint.stored[""].keys() - {entry.key for entry in entries}
@@ -117,8 +128,14 @@ def _advice(layout: Layout) -> str:
     return remedy
 
 
-def _replica(entry: Entry, box: Box, first: Tensor, copy: Tensor, kv_copies: int) -> Replica:
-    """Return the check that a repeated piece equals the first. A repeated KV head must be exact."""
+def _build_replica_check(
+    entry: Entry, box: Box, first: Tensor, copy: Tensor, kv_copies: int
+) -> Replica:
+    """Return the check that a replicated piece equals its first copy.
+
+    Replicas may drift a little, but a repeated KV head must be exact. ``kv_copies`` is the number
+    of times that the checkpoint stores each KV head.
+    """
     replica = Replica(box.name, entry.rank, entry.key, first, copy)
     if kv_copies == 1 or entry.rule.split is None:
         return replica

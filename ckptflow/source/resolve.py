@@ -66,7 +66,10 @@ class _MergedSettings:
         self.origins: dict[str, str] = {}
 
     def add(self, settings: Settings, origin: str) -> dict[str, str]:
-        """Add the settings that have no value yet. Describe, by name, each that has another."""
+        """Add the settings that have no value yet, and record ``origin`` as where they came from.
+
+        Return a message, by setting name, for each one that conflicts with an earlier value.
+        """
         settings = check_types(self.architecture, settings, self.path)
         settings = self.architecture.normalize_settings(settings)
         rope_type = self.settings.get("rope_type")
@@ -106,7 +109,7 @@ def resolve_settings(parsed: ParsedFiles, outside: OutsideSettings, path: str) -
         arch = build_architecture(architecture, parsed.settings, path)
         return ResolvedSettings(arch, {}, [], [], {}, [])
     merged = _MergedSettings(architecture, path)
-    warnings = _add_known_settings(merged, parsed, outside)
+    warnings = _add_stated_settings(merged, parsed, outside)
     assumptions = architecture.assumptions_about(merged.settings)
     assumptions |= merged.only_unset(parsed.assumptions_by_setting)
     guesses = merged.only_unset(parsed.defaults)
@@ -118,6 +121,7 @@ def resolve_settings(parsed: ParsedFiles, outside: OutsideSettings, path: str) -
         if name not in (*_GUESSED_WITHOUT_WARNING, *_CHANGEABLE):
             assumptions[name] = f"{name}={value}"
     merged.add(guesses, "assumed")
+    # Placeholders let the architecture be built although these settings are still unknown.
     placeholders = architecture.placeholders_for(merged.settings) | parsed.placeholders
     missing = list(merged.only_unset(placeholders))
     settings = placeholders | merged.settings
@@ -131,13 +135,13 @@ def resolve_settings(parsed: ParsedFiles, outside: OutsideSettings, path: str) -
     return ResolvedSettings(arch, origins, assumed, missing, assumptions, warnings)
 
 
-def _add_known_settings(
+def _add_stated_settings(
     merged: _MergedSettings, parsed: ParsedFiles, outside: OutsideSettings
 ) -> list[str]:
     """Add every setting that is not a guess, the most trusted first. Return the warnings."""
     _add_overrides(merged, outside.override)
     merged.add(parsed.settings, parsed.config)
-    merged.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` names the tensor
+    merged.add(parsed.measured, "the tensors")  # where they disagree, ``rename`` reports it later
     _add_recorded(merged, outside.recorded)
     warnings = _add_given(merged, outside)
     # A run's sequence length stands in for the context length only if the base has none.
@@ -163,6 +167,7 @@ def _require_overrides_applied(arch: Architecture, override: Settings, path: str
     for name, value in override.items():
         if arch.settings.get(name) == value:
             continue
+        # normalize_settings drops the settings that the others make meaningless.
         with_override = arch.normalize_settings(arch.settings | {name: value})
         if name not in arch.settings or name not in with_override:
             raise CkptflowError(
@@ -172,6 +177,7 @@ def _require_overrides_applied(arch: Architecture, override: Settings, path: str
 
 
 def _add_recorded(merged: _MergedSettings, recorded: Settings) -> None:
+    """Add the settings in ckptflow.json, and raise an error if they conflict with the files."""
     disagreements = merged.add(recorded, SIDECAR)
     if conflicts := [text for name, text in disagreements.items() if name not in _CHANGEABLE]:
         raise CkptflowError(
@@ -189,7 +195,7 @@ def _add_given(merged: _MergedSettings, outside: OutsideSettings) -> list[str]:
             "Choose another preset, or model=auto."
         )
     disagreements = merged.add(_drop_absent_text_encoder(merged, outside.given), GIVEN)
-    if outside.is_sample:
+    if outside.is_sample:  # a random-weight sample may have fewer layers than its preset
         for name in _DEPEND_ON_DEPTH:
             disagreements.pop(name, None)
     disagreements.pop("mtp_layers", None)  # trainers often drop them
@@ -244,7 +250,7 @@ def check_types(architecture: type[Architecture], settings: Settings, path: str)
             continue
         value = settings[name]
         if type(value) is float and value.is_integer() and abs(value) < 1 << 53:
-            value = int(value)  # some JSON writers give every number a point
+            value = int(value)  # some JSON writers write 4096 as 4096.0
         try:
             checked[name] = msgspec.convert(value, expected_type)
         except msgspec.ValidationError as error:
@@ -274,12 +280,12 @@ def build_architecture(
     """
     settings = architecture.normalize_settings(check_types(architecture, settings, path))
     settings = check_types(architecture, architecture.derive_settings(settings) | settings, path)
-    if absent := [
-        name for name in architecture.required_settings(settings) if name not in settings
-    ]:
+    absent = [name for name in architecture.required_settings(settings) if name not in settings]
+    if absent:
         absent += missing_settings or []
         raise CkptflowError(missing_settings_message(path, absent, assumptions_by_setting or {}))
     try:
         return architecture.from_settings(settings)
     except (ValueError, msgspec.ValidationError) as error:
+        # msgspec writes a field as `$.name`.
         raise _impossible_settings_error(path, str(error).replace("`$.", "`")) from None

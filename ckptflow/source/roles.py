@@ -62,7 +62,8 @@ class Roles(NamedTuple):
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
     """Return whether a glob matches the path, a folder that it is in, or the file's own name."""
     parts = name.rstrip("/").split("/")
-    names = [*itertools.accumulate(parts, "{}/{}".format), parts[-1]]
+    paths_from_top = itertools.accumulate(parts, "{}/{}".format)  # a, a/b, a/b/c
+    names = [*paths_from_top, parts[-1]]
     return any(fnmatch.filter(names, pattern.rstrip("/")) for pattern in patterns)
 
 
@@ -73,17 +74,20 @@ def list_folder(
     ignore: Collection[str],
     unfetched: dict[str, Place],
 ) -> Listing:
-    """List a folder's files, with a role for each whose name or use decides it.
+    """List a folder's files, with a role (read, copied, ignored...) where no header is needed.
 
-    ``unfetched`` are the files of this folder that are on the Hub but not in the cache.
+    Files that may hold tensors go into ``unread``, for ``assign_roles`` to open. ``read`` and
+    ``copied`` are the files that the conversion uses. ``unfetched`` are the files of this folder
+    that are on the Hub but not in the cache.
     """
     used_folders = {parent for path in (*read, *copied) for parent in path.parents}
     modules = extra_files.module_folders(folder / extra_files.MODULES)
     listing = Listing({}, {})
     files = dict(_walk(folder, folder, used_folders)) | unfetched
     for name, path in files.items():
-        has_zero_masters = "optim_states" in name and path in read
-        if is_training_state(name) and not has_zero_masters:
+        # DeepSpeed ZeRO keeps the fp32 master weights in its optimizer files.
+        has_master_weights = "optim_states" in name and path in read
+        if is_training_state(name) and not has_master_weights:
             listing.roles[name] = IRRELEVANT
         elif path in copied:
             listing.roles[name] = COPIED
@@ -104,7 +108,11 @@ def list_folder(
 
 
 def _walk(folder: Place, top: Place, used_folders: set[Place]) -> Iterator[tuple[str, Place]]:
-    """Yield each file. A folder that is not looked into is yielded whole, ending in a slash."""
+    """Yield each file under ``folder``, as its name relative to ``top`` and its path.
+
+    A folder that is not looked into is yielded as one entry, whose name ends in a slash.
+    ``used_folders`` hold files that are read or copied, and are always looked into.
+    """
     for path in sorted(folder.iterdir()):
         name = printable(path.relative_to(top).as_posix())
         if _is_hidden(path.name):
@@ -156,14 +164,18 @@ def assign_roles(listing: Listing, model: WhatWasRead) -> Roles:
     paths = list(map(Place, listing.unread.values()))
     workers = REQUESTS_AT_ONCE if any(path.is_remote for path in paths) else 1
     found = map_on_threads(_read_contents, paths, workers)
-    contents = {name: each for name, each in zip(listing.unread, found, strict=True) if each}
+    contents = {
+        name: file_contents
+        for name, file_contents in zip(listing.unread, found, strict=True)
+        if file_contents
+    }
     shard_sets: dict[str, dict[str, Contents]] = defaultdict(dict)
-    for name, each in contents.items():
-        shard_sets[_SHARD_NUMBER.sub("N", name)][name] = each
+    for name, file_contents in contents.items():
+        shard_sets[_SHARD_NUMBER.sub("N", name)][name] = file_contents
     roles = dict.fromkeys(listing.unread, IRRELEVANT) | listing.roles
     for files in shard_sets.values():
         role = _choose_role(files, model)
-        # Remote code may load any file that lies beside it.
+        # An unsupported model's remote code may load any file beside it, so such files stay copied.
         may_stay_copied = role != UNKNOWN or not model.is_supported
         for name in files:
             if not (may_stay_copied and roles[name] == COPIED):
@@ -185,26 +197,31 @@ def _read_contents(path: Place) -> Contents | None:
 
 
 def _choose_role(files: dict[str, Contents], model: WhatWasRead) -> str:
-    """Return the role of one file, or of the numbered shards of one set of weights."""
+    """Return OTHER_WEIGHTS if unread files are another model or a copy of this one, else UNKNOWN.
+
+    ``files`` is one file, or the numbered shards of one set of weights. UNKNOWN means that they may
+    be a part of the model that was read.
+    """
     first = next(iter(files))
     folder, _, file_name = first.rpartition("/")
     if any(part in _OTHER_MODEL_FOLDERS for part in folder.split("/")) or _is_log_folder(first):
         return OTHER_WEIGHTS
-    if any(each.other_format for each in files.values()):
+    if any(contents.other_format for contents in files.values()):
         return OTHER_WEIGHTS
     if file_name.startswith("consolidated."):  # Meta's and Mistral's copy of the model
         return OTHER_WEIGHTS
-    if any(each.sizes is None for each in files.values()):
+    if any(contents.sizes is None for contents in files.values()):
         return OTHER_WEIGHTS if _WHOLE_MODEL_FILE.fullmatch(file_name) else UNKNOWN
-    sizes = [size for each in files.values() for size in (each.sizes or {}).values()]
+    sizes = [size for contents in files.values() for size in (contents.sizes or {}).values()]
     if _is_lora(files[first]):
         # Trainers leave an adapter beside the weights that they merged it into. But verl's
         # merger leaves the untrained base, with the adapter in a subfolder.
         is_leftover = not folder and model.has_config
         return OTHER_WEIGHTS if is_leftover or model.is_adapter else UNKNOWN
-    # One copy of a model may store a tied head that another does not.
-    without_head = sum(model.sizes) - max(model.sizes, default=0)
-    has_enough_elements = sum(sizes) >= _WHOLE_MODEL_FRACTION * without_head
+    # Files about as large as the model are taken for a copy of it. One copy may store a tied head
+    # that another does not, so the largest tensor is not counted.
+    elements_without_head = sum(model.sizes) - max(model.sizes, default=0)
+    has_enough_elements = sum(sizes) >= _WHOLE_MODEL_FRACTION * elements_without_head
     has_enough_tensors = len(sizes) > min(len(model.sizes) // 2, 8)
     return OTHER_WEIGHTS if has_enough_elements and has_enough_tensors else UNKNOWN
 

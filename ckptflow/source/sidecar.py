@@ -58,6 +58,7 @@ def require_plugin(sidecar: Sidecar, path: str) -> None:
 
 
 def sidecar_bytes(description: Description) -> bytes:
+    """Return the content of an output's ckptflow.json."""
     arch, attachments = description.arch, description.attachments
     sidecar = Sidecar(
         layout=description.layout,
@@ -82,7 +83,7 @@ def _config_to_keep(description: Description) -> dict[str, Any]:
     It is patched as a Hugging Face output's would be, so that the output's bytes are the same
     whether or not the source was converted to that layout first.
     """
-    if LAYOUTS[description.layout].group == "hf":  # which has the file itself
+    if LAYOUTS[description.layout].group == "hf":  # such an output has its own config.json
         return {}
     config = description.attachments.whole_config
     source_is_hf = description.original_config_text != "{}"

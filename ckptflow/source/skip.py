@@ -10,7 +10,7 @@ from ckptflow.layouts.checkpoint import in_rank
 from ckptflow.layouts.hf.decoder_config import MTP_KEYS
 from ckptflow.tensors.recipes import Tensor
 
-_WORDS = {"vision": "the vision encoder", "mtp": "MTP"}
+_DISPLAY_NAMES = {"vision": "the vision encoder", "mtp": "MTP"}
 
 
 class RemovedComponents(NamedTuple):
@@ -19,18 +19,24 @@ class RemovedComponents(NamedTuple):
 
 
 def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> RemovedComponents:
-    """Remove the vision encoder, and whatever is skipped, from what was parsed."""
+    """Remove the vision encoder, and the components named in ``skip``, from ``parsed`` in place.
+
+    The vision encoder is always taken out of the language model's tensors, and is returned unless
+    it is skipped.
+    """
     if "vision" in skip and parsed.architecture_class is Unsupported:
         raise CkptflowError(
             f"source.skip cannot tell the vision encoder of {path}, whose architecture is "
             f"unsupported ({parsed.unsupported_reason})."
         )
-    removed = {
-        name: {in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in keys}
-        for name, keys in parsed.components.items()
-        if keys and (name in skip or name == "vision")
-    }
+    removed: dict[str, dict[str, Tensor]] = {}
+    for component, keys in parsed.components.items():
+        if keys and (component in skip or component == "vision"):
+            removed[component] = {
+                in_rank(rank, key): parsed.stored[rank].pop(key) for rank, key in keys
+            }
     if "mtp" in removed and parsed.architecture_class is Unsupported:
+        # An unsupported architecture's settings are just its tensors' shapes and its tied weights.
         shapes = parsed.settings["tensors"].items()
         parsed.settings["tensors"] = {
             key: shape for key, shape in shapes if key not in removed["mtp"]
@@ -41,7 +47,7 @@ def remove_components(parsed: ParsedFiles, skip: tuple[str, ...], path: str) -> 
     elif "mtp" in removed:
         parsed.settings["mtp_layers"] = 0
     skipped = [
-        f"{_WORDS[name]} ({count(len(tensors), 'tensor')})"
+        f"{_DISPLAY_NAMES[name]} ({count(len(tensors), 'tensor')})"
         for name, tensors in removed.items()
         if name in skip
     ]

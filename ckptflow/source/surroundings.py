@@ -38,8 +38,9 @@ def find_surroundings(
 ) -> Surroundings:
     """Find a source's base model and tokenizer, and decide which of its files are copied.
 
-    ``outer`` is the folder whose other contents are reported as not copied: the root, or one above
-    it. ``scope`` is the folder in which every file gets a role.
+    ``root`` is the checkpoint's folder. ``outer`` is the folder whose other contents are reported
+    as not copied: the root, or one above it. ``scope`` is the folder in which every file is
+    classified, so that unread tensors are noticed.
     """
     companions = layout.companions(weights, root)
     source_files = _find_source_files(layout, weights, root, source)
@@ -52,12 +53,14 @@ def find_surroundings(
     tokenizer = _find_tokenizer(layout, root, companions, source, base)
     tokenizer_files = _keep_tokenizer_files(source_files)
     if tokenizer:
-        borrowed = extra_files.tokenizer_in(tokenizer)
+        external_files = extra_files.tokenizer_in(tokenizer)
         if source.tokenizer:
-            tokenizer_files = borrowed
+            tokenizer_files = external_files
         else:
-            tokenizer_files = _drop_overriding_files(borrowed, tokenizer_files) | tokenizer_files
-    # Files of two tokenizers must not mix.
+            tokenizer_files = (
+                _drop_overriding_files(external_files, tokenizer_files) | tokenizer_files
+            )
+    # Files of two tokenizers must not mix, so drop them all and add back the chosen ones.
     copied = {
         name: path
         for name, path in (from_base | source_files).items()
@@ -66,7 +69,8 @@ def find_surroundings(
     copied |= tokenizer_files
 
     configs = [path for path in companions.configs if path.is_file()]
-    for folder in dict.fromkeys(filter(None, (root, weights[0].parent, base, tokenizer))):
+    config_folders = [folder for folder in (root, weights[0].parent, base, tokenizer) if folder]
+    for folder in dict.fromkeys(config_folders):
         configs += (path for path in sorted(folder.glob("*.json")) if path.is_file())
     read = {*weights, *layout.markers(weights), *companions.configs}
     if base:
@@ -115,13 +119,18 @@ def _keep_tokenizer_files(files: dict[str, Place]) -> dict[str, Place]:
 def _group_unfetched_by_folder(names: list[str], root: Place) -> Iterator[str]:
     """Yield the files that were not downloaded, or their folder if none of its files were."""
     for name in names:
-        top, slash, _ = name.partition("/")
-        whole_folder_unfetched = slash and not (root / top).is_dir() and top != root.name
-        yield top + slash if whole_folder_unfetched else name
+        top_folder, slash, _ = name.partition("/")
+        whole_folder_unfetched = (
+            bool(slash) and not (root / top_folder).is_dir() and top_folder != root.name
+        )
+        yield top_folder + slash if whole_folder_unfetched else name
 
 
-def _drop_overriding_files(borrowed: dict[str, Place], own: dict[str, Place]) -> dict[str, Place]:
-    """Drop the borrowed files that transformers would prefer to the source's own settings."""
+def _drop_overriding_files(external: dict[str, Place], own: dict[str, Place]) -> dict[str, Place]:
+    """Return another folder's tokenizer files, without any that would override the source's own.
+
+    transformers prefers those files to the chat template or end token that the source sets.
+    """
     config: dict[str, Any] = {}
     if "tokenizer_config.json" in own:
         config = optional_json(own["tokenizer_config.json"]) or {}
@@ -130,7 +139,7 @@ def _drop_overriding_files(borrowed: dict[str, Place], own: dict[str, Place]) ->
         overriding += ("chat_template.", "additional_chat_templates/")
     if config.get("eos_token"):
         overriding.append("special_tokens_map.json")
-    return {name: path for name, path in borrowed.items() if not name.startswith(tuple(overriding))}
+    return {name: path for name, path in external.items() if not name.startswith(tuple(overriding))}
 
 
 def _read_model_config(folder: Place) -> dict[str, Any] | None:
@@ -155,9 +164,12 @@ def _find_extra_files(folder: Place) -> dict[str, Place]:
 
 
 def _drop_weight_files(files: dict[str, Place]) -> dict[str, Place]:
-    """Drop a base's weight files, and the list of modules that would refer to them."""
+    """Return a base's files without weight files, or the subfolders that hold any.
+
+    sentence-transformers' modules.json is then dropped too, since it would refer to them.
+    """
     with_weights = {name.partition("/")[0] for name in files if extra_files.is_weight_file(name)}
-    unwanted = with_weights | {extra_files.MODULES} if with_weights else set()
+    unwanted = (with_weights | {extra_files.MODULES}) if with_weights else set()
     return {name: path for name, path in files.items() if name.partition("/")[0] not in unwanted}
 
 
@@ -182,7 +194,8 @@ def _find_tokenizer(
         places.append(root.parent / "tokenizer.model")
     if base:
         places.append(base)
-    return next(filter(_has_vocabulary, [*places, *companions.bases]), None)
+    places += companions.bases
+    return next((place for place in places if _has_vocabulary(place)), None)
 
 
 def _has_vocabulary(path: Place) -> bool:
@@ -191,6 +204,13 @@ def _has_vocabulary(path: Place) -> bool:
 
 
 def _belongs_to_model(folder: Place, weights: list[Place]) -> bool:
-    """Return whether a folder's files belong to the model, as a lone file's neighbours may not."""
+    """Return whether all of a folder's files belong to the model with these weights.
+
+    They need not if the weights are one file in a folder with no config.
+    """
     configs = (folder / name for name in (CONFIG, SIDECAR, "params.json", ADAPTER_CONFIG))
-    return len(weights) > 1 or weights[0].parent != folder or any(c.is_file() for c in configs)
+    return (
+        len(weights) > 1
+        or weights[0].parent != folder
+        or any(config.is_file() for config in configs)
+    )

@@ -38,7 +38,10 @@ def is_training_state(name: str) -> bool:
 
 
 def read_contents(path: Place) -> Contents | None:
-    """List the tensors in a file from its header. Return None if it holds no tensors."""
+    """List the tensors in a file from its header. Return None if it holds no tensors.
+
+    ``Contents(None)`` means that the file may hold tensors, but they cannot be listed.
+    """
     if not path.is_file():
         return None
     try:
@@ -49,7 +52,7 @@ def read_contents(path: Place) -> Contents | None:
     if header.startswith(_OTHER_SIGNATURES) or path.name.endswith(_OTHER_SUFFIXES):
         return Contents(None, other_format=True)
     is_torch_pickle = _TORCH_PICKLE_MAGIC in header[:32]
-    is_pickle = header.startswith(b"\x80") and not is_torch_pickle
+    is_pickle = header.startswith(b"\x80") and not is_torch_pickle  # pickle's PROTO opcode
     is_placeholder = path.suffix in WEIGHT_SUFFIXES and (
         not header or header.startswith(_LFS_POINTER)
     )
@@ -58,7 +61,7 @@ def read_contents(path: Place) -> Contents | None:
     if is_pickle and b"_rebuild_" in header:  # tensors that pickle.dump wrote
         return Contents(None)
     is_torch = is_torch_pickle or (header.startswith(b"PK") and _is_torch_zip(path, header))
-    is_mindspore = path.suffix == ".ckpt" and header.startswith(b"\x0a")
+    is_mindspore = path.suffix == ".ckpt" and header.startswith(b"\x0a")  # a protobuf field tag
     if not (is_torch or is_mindspore or header[4:9] == SAFETENSORS_MARK):
         return None
     try:

@@ -23,7 +23,10 @@ PAD = "pad_token_id"
 def prefer_trained_ids(
     attachments: Attachments, arch: Architecture, surroundings: Surroundings, tokenizer: Tokenizer
 ) -> tuple[Attachments, list[str]]:
-    """Return the attachments with the tokenizer's ids, and a warning for each that changed."""
+    """Replace the base's special token ids in the configs with those of the trained tokenizer.
+
+    Return the updated attachments (config and extra files), and a warning for each changed id.
+    """
     config, files = attachments.hf_config, dict(attachments.extra_files)
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     # A reward model scores the last token that is not padding, so its config must have that id.
@@ -38,29 +41,34 @@ def prefer_trained_ids(
     changed = {
         key: id_ for key, id_ in trained.items() if not _includes_all(text_config.get(key), id_)
     }
-    text_config |= changed
+    text_config |= changed  # in place, so this updates ``config``
     config |= {key: id_ for key, id_ in changed.items() if key in config}
     warnings = [
         f"Took {key}={id_} from the tokenizer, not the base." for key, id_ in changed.items()
     ]
     if GENERATION in files and trained:
-        before = _read_config(files[GENERATION])
-        after = before | {key: id_ for key, id_ in changed.items() if key in before and key != EOS}
-        if EOS in trained and not _includes_all(before.get(EOS), trained[EOS]):
-            after[EOS] = as_list(before.get(EOS)) + as_list(trained[EOS])
+        old_generation = _read_config(files[GENERATION])
+        new_generation = old_generation | {
+            key: id_ for key, id_ in changed.items() if key in old_generation and key != EOS
+        }
+        if EOS in trained and not _includes_all(old_generation.get(EOS), trained[EOS]):
+            new_generation[EOS] = as_list(old_generation.get(EOS)) + as_list(trained[EOS])
             warnings.append(f"Added the end token {trained[EOS]} to {GENERATION}, which lacked it.")
-        if after != before:
-            files[GENERATION] = ExtraFile(text=json_bytes(after).decode())
+        if new_generation != old_generation:
+            files[GENERATION] = ExtraFile(text=json_bytes(new_generation).decode())
     return replace(attachments, extra_files=files, hf_config_text=json.dumps(config)), warnings
 
 
 def _find_trained_ids(
     surroundings: Surroundings, tokenizer: Tokenizer, is_reward_model: bool
 ) -> Config:
-    """Return the ids in which the tokenizer differs from the base's."""
+    """Return the special token ids in which the tokenizer differs from the base's.
+
+    A reward model's padding id is always included.
+    """
     paths = {path for name, path in surroundings.extra_files.items() if has_tokenizer([name])}
     if paths <= set(surroundings.base_tokenizer.values()) and not is_reward_model:
-        return {}
+        return {}  # the tokenizer is the base's own
     base_ids = Tokenizer(surroundings.base_tokenizer).tokens.ids
     return {
         key: id_

@@ -15,10 +15,11 @@ Config = dict[str, Any]
 
 
 def translate_config(config: Config, model_type: str, sidecar: Sidecar) -> tuple[Config, Config]:
-    """Return the config with a supported class, and the keys that named its own class.
+    """Return the config relabelled as a supported model type, and its original class keys.
 
-    ``model_type`` is the user's choice, if there is one. An output of ckptflow needs none, since
-    its ckptflow.json records the choice. If nothing has to change, the second value is empty.
+    The class keys are model_type, architectures and auto_map. ``model_type`` is the user's
+    source.treat_as, if any. An output of ckptflow needs none, since its ckptflow.json records the
+    choice. If nothing has to change, the second value is empty.
     """
     own_class = class_names.get_class_keys(config)
     if not model_type and own_class and own_class == sidecar.original_class:
@@ -51,7 +52,11 @@ def require_model_type(description: Description, model_type: str) -> None:
 
 
 def record_assumptions(description: Description, original_class: Config) -> Description:
-    """Keep the model's own class for the way back, and record what is assumed about it."""
+    """Record that source.treat_as assumes the model to compute what the supported type does.
+
+    ``original_class`` has the config's own model_type, architectures and auto_map. They are kept so
+    that a conversion back to Hugging Face can restore them.
+    """
     arch = description.arch
     if not original_class or not isinstance(arch, Decoder):
         return description

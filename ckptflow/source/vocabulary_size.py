@@ -21,7 +21,7 @@ def resolve_vocabulary(
         if given > padded.rows:  # it is refused later, with the other impossible sizes
             return Vocabulary(given, vocabulary.GIVEN, [], [])
     tokens, has_uncounted_tokens = Tokens(None, {}), False
-    if not _is_our_own_padding(padded, outside, located):
+    if not _is_untouched_ckptflow_padding(padded, outside, located):
         tokens = tokenizer.tokens
         has_tokenizer = extra_files.has_vocabulary(located.surroundings.extra_files)
         has_uncounted_tokens = has_tokenizer and tokens.size is None
@@ -53,14 +53,17 @@ def _sizes_in_configs(
 
 
 def _fits(size: object, padded: PaddedVocabulary) -> bool:
-    """Return whether a value is a whole number of rows that the embedding has."""
+    """Return whether ``size`` is a whole number from 1 to the embedding's number of rows."""
     return isinstance(size, int | float) and 0 < size <= padded.rows and size == int(size)
 
 
-def _is_our_own_padding(
+def _is_untouched_ckptflow_padding(
     padded: PaddedVocabulary, outside: OutsideSettings, located: SourceFiles
 ) -> bool:
-    """Return whether ckptflow padded it, those rows are untrained, and no tokenizer is new."""
+    """Return whether ckptflow padded the embedding, and the padding rows are still untrained.
+
+    A tokenizer from outside the source's folder may have new tokens, so then return False.
+    """
     size = outside.recorded.get("vocab_size")
     if located.surroundings.tokenizer or type(size) is not int or not _fits(size, padded):
         return False

@@ -45,6 +45,7 @@ _NOT_OF_THE_MODEL = (
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """Return whether a glob matches the name, with no "*" matching across a slash."""
     return any(
         fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
         for pattern in patterns
@@ -81,21 +82,23 @@ def select_files_to_copy(
 ) -> list[str]:
     """Return those files in a model's own folder that the model may need.
 
-    A model's remote code is copied as bytes, and never imported.
+    ``modules`` are the subfolders that sentence-transformers' modules.json lists. A model's remote
+    code is copied as bytes, and never imported.
     """
     has_remote_code = bool(config.get("auto_map")) or any(
-        _matches(n, ["modeling_*.py"]) for n in names
+        _matches(file_name, ["modeling_*.py"]) for file_name in names
     )
     folders_with_weights = {name.partition("/")[0] for name in names if is_weight_file(name)}
     earlier_outputs = {name.partition("/")[0] for name in names if name.endswith(f"/{MANIFEST}")}
 
     def should_copy(name: str) -> bool:
-        top, nested, _ = name.partition("/")
-        if is_usual(name) or (nested and top in modules):
+        top, slash, _ = name.partition("/")
+        is_nested = bool(slash)
+        if is_usual(name) or (is_nested and top in modules):
             return True
         if _matches(top, _NOT_OF_THE_MODEL) or top in earlier_outputs:
             return False
-        if nested:
+        if is_nested:
             return has_remote_code or top not in folders_with_weights
         if name.endswith(".py"):
             return True
@@ -151,7 +154,7 @@ def tokenizer_in(path: Place) -> dict[str, Place]:
         return _find_matching_files(
             path, [*_TOKENIZER, "*.py" if has_remote_code else "tokenization_*.py"]
         )
-    # Trainers take a SentencePiece model under any name, and transformers under one.
+    # Trainers take a SentencePiece model under any name, but transformers needs tokenizer.model.
     return {"tokenizer.model" if path.suffix == ".model" else path.name: path}
 
 
@@ -168,6 +171,7 @@ def not_copied(folder: Place, used: Iterable[Place]) -> list[str]:
             elif not (path in used or path.name.startswith((".", "__py")) or is_config(name)):
                 yield f"{name}/" if path.is_dir() else name
 
+    # Escape unprintable names. The slice removes the quotes that ascii() adds.
     return [ascii(name)[1:-1] if not name.isprintable() else name for name in list_unused(folder)]
 
 
@@ -196,4 +200,5 @@ def size(file: ExtraFile) -> int:
     """Return the file's size in the output, which is an estimate for a tiktoken vocabulary."""
     if not file.path:
         return len(file.text)
+    # A tiktoken file is converted to a tokenizer.json, which is taken as five times as large.
     return Place(file.path).size() * (5 if file.from_tiktoken else 1)

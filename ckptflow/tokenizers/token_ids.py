@@ -23,10 +23,11 @@ def token_ids(
     is_external_tokenizer: bool,
     vocab_size: int,
 ) -> TokenIds:
-    """Return the ids to add, taken from the source's config, ``others`` or the tokenizer.
+    """Choose the bos, eos and pad ids to add to config.json, and check generation_config.json.
 
-    The first of those with an end token decides. An external tokenizer is one from outside the
-    source's folder, which may not fit the config.
+    The first of these with an end token decides: the source's config, the fallback configs in
+    ``others``, the tokenizer. ``generation`` is generation_config.json, if there is one. An
+    external tokenizer is one from outside the source's folder, which may not fit the config.
     """
     if source_config.get(EOS) is not None and not is_external_tokenizer:
         return TokenIds({}, None, [])
@@ -35,12 +36,11 @@ def token_ids(
         (_select_token_ids(config) for config in others if config.get(EOS) is not None), {}
     )
     tokenizer_ids = dict(tokens.ids)
-    # transformers needs the padding id to have a row, and freezes that row in training.
+    # transformers needs the padding id to have a row, and freezes that row in training. So
+    # keep the id only if it is inside the vocabulary and is not also the bos or eos token.
     pad = tokenizer_ids.pop("pad_token_id", vocab_size)
-    if pad < vocab_size and pad not in (
-        tokenizer_ids.get("bos_token_id"),
-        *as_list(tokenizer_ids.get(EOS)),
-    ):
+    bos_and_eos = (tokenizer_ids.get("bos_token_id"), *as_list(tokenizer_ids.get(EOS)))
+    if pad < vocab_size and pad not in bos_and_eos:
         tokenizer_ids["pad_token_id"] = pad
     if source_config.get(EOS) is not None:
         stop_ids = as_list((generation or {}).get(EOS)) or as_list(source_config[EOS])

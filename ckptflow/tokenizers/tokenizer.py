@@ -75,29 +75,30 @@ class Tokenizer:
     def tokens(self) -> Tokens:
         try:
             return self._read_tokens()
-        except CkptflowError as error:  # it is still copied, and its remote code may read it
+        except CkptflowError as error:  # the files are still copied, and remote code may read them
             self.warnings.append(f"The tokenizer's size and special tokens are unknown: {error}")
             return Tokens(None, {})
 
     def _read_tokens(self) -> Tokens:
-        vocabulary, main_file = self._read_vocabulary()
+        """Return the size and special ids, from the vocabulary file and the tokenizer's configs."""
+        vocabulary, from_main_file = self._read_vocabulary()
         added = self._parse_file("added_tokens.json", dict[str, int]) or {}
         configs = [self._parse_file(name, _Config) for name in ("special_tokens_map.json", CONFIG)]
-        special: dict[str, str] = {}
+        special_texts: dict[str, str] = {}
         for config in filter(None, configs):
             added |= {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
             for name in ("bos_token", "eos_token", "pad_token"):
                 if token := getattr(config, name):
-                    special[f"{name}_id"] = token if isinstance(token, str) else token.content
+                    special_texts[f"{name}_id"] = token if isinstance(token, str) else token.content
         vocabulary |= added
-        ids = main_file.ids | {
-            key: vocabulary[text] for key, text in special.items() if text in vocabulary
+        ids = from_main_file.ids | {
+            key: vocabulary[text] for key, text in special_texts.items() if text in vocabulary
         }
-        if main_file.size is None:
+        if from_main_file.size is None:
             return Tokens(None, ids, max(added.values(), default=-1) + 1)
         # transformers gives the next ids to special tokens that the vocabulary lacks.
-        appended = len(set(special.values()) - vocabulary.keys()) if vocabulary else 0
-        return Tokens(max(main_file.size, max(added.values(), default=0) + 1) + appended, ids)
+        appended = len(set(special_texts.values()) - vocabulary.keys()) if vocabulary else 0
+        return Tokens(max(from_main_file.size, max(added.values(), default=0) + 1) + appended, ids)
 
     def _read_vocabulary(self) -> tuple[dict[str, int], Tokens]:
         """Return the ids by token text, and the size and special ids from the main file alone."""
@@ -152,7 +153,10 @@ class Tokenizer:
         return len(tiktoken.read_ranks(self._model_file))
 
     def declarations(self, vocab_size: int) -> dict[str, ExtraFile]:
-        """Return the further files that transformers needs to load a bare tokenizer.model."""
+        """Return the files to add so that transformers can load a bare tokenizer.model.
+
+        ``vocab_size`` is the model's. Add a warning if no such files can be made.
+        """
         if JSON in self._files:
             return {}
         if not self._model_file:
@@ -171,9 +175,11 @@ class Tokenizer:
         return files | generated if generated else {}
 
     def _build_tiktoken_files(self, path: Place, vocab_size: int) -> dict[str, ExtraFile]:
+        """Return tokenizer.json and its config for a tiktoken vocabulary like Llama 3's."""
         count = self._tiktoken_size + tiktoken.SPECIAL_COUNT
         if self._tiktoken_size != tiktoken.LLAMA3_RANKS and count != vocab_size:
             return self._warn_unloadable(path, "is a tiktoken vocabulary, but not Llama 3's")
+        # This overwrites the cached property, which can count only a vocabulary of Llama 3's size.
         self.tokens = Tokens(count, tiktoken.token_ids(self._tiktoken_size))
         return {
             CONFIG: _build_json_file(tiktoken.CONFIG),
@@ -181,6 +187,7 @@ class Tokenizer:
         }
 
     def _build_sentencepiece_files(self, path: Place) -> dict[str, ExtraFile]:
+        """Return a tokenizer_config.json that loads a SentencePiece model as a LlamaTokenizer."""
         try:
             proto = sentencepiece.read(path)
         except CkptflowError:
