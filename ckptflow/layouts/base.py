@@ -109,38 +109,41 @@ class Layout:
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        # A setting that is listed by its values is allowed with those alone.
-        listed = {setting.partition("=")[0] for setting in self.supported_settings}
-        return self.supported_settings | (self.sidecar_settings - listed)
+        """Return the settings that a model may have in this layout: ``name`` or ``name=value``."""
+        # A bare name from sidecar_settings must not widen a ``name=value`` to every value.
+        supported_names = {setting.partition("=")[0] for setting in self.supported_settings}
+        return self.supported_settings | (self.sidecar_settings - supported_names)
 
     def table(self, arch: Any, options: Options) -> Table:
+        """Return, for each stored key's template, the rule that says which weights it has."""
         raise NotImplementedError
 
     def rules(self, arch: Any, options: Options) -> Rules:
         return list(self.table(arch, options).items())
 
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
+        """Return the rank file, key, shape and contents of every tensor that is stored."""
         return expand(self.rules(arch, options), arch, options, place_in_one_file)
 
     def rotary_order(self, arch: Any) -> RotaryOrder:
         return self.rotary
 
     def stores_ties(self, options: Options) -> bool:
-        """Whether a tied tensor is written a second time, under its own name."""
+        """Return whether a tied weight is written a second time, under its own name."""
         return True
 
     def omitted(self, description: Description) -> Collection[str]:
-        """The logical tensors that are not written, since the loader ties them to another."""
+        """Return the names of the tied weights that are not written, as the loader ties them."""
         return () if self.stores_ties(description.options) else description.arch.ties()
 
     # Reading
 
     def find(self, folder: Place) -> list[Place]:
-        """This layout's weight files in a folder; none if it is not in this layout."""
+        """Return this layout's weight files in a folder, or [] if it is in another layout."""
         raise NotImplementedError
 
     def owns(self, file: Place) -> bool:
-        """Whether a file that the user named is in this layout, by its name and its neighbours."""
+        """Return whether a file that the user named is in this layout, judging by file names."""
         return self.find(file.parent) == [file]
 
     def recognizes(self, keys: Collection[str]) -> bool:
@@ -156,10 +159,15 @@ class Layout:
         return []
 
     def companions(self, files: list[Place], root: Place) -> Companions:
+        """Return where else to look for the checkpoint's configs, tokenizer and base model."""
         return Companions()
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
-        """``known`` is what the user and ckptflow.json say; the caller merges it in."""
+        """Parse the weight files' headers and the config in ``root``.
+
+        ``known`` has the settings from outside the weight files: the user's, the base model's and
+        ckptflow.json's. The caller merges them into the result.
+        """
         raise NotImplementedError
 
     # Writing
@@ -181,28 +189,38 @@ class Layout:
         return frozenset()
 
     def tp_problem(self, arch: Any, options: Options) -> str | None:
+        """Return why ``options.tp`` cannot split this model, or None if it can."""
         return find_undivided(arch.tp_dimensions(), options.tp)
 
     def ep_problem(self, arch: Any, options: Options) -> str | None:
+        """Return why ``options.ep`` cannot split this model's experts, or None if it can."""
         experts = getattr(arch, "num_experts", 0)
-        fits = options.ep == 1 or (experts and experts % options.ep == 0)
-        return None if fits else f"does not divide the {experts} experts"
+        if options.ep == 1 or (experts and experts % options.ep == 0):
+            return None
+        return f"does not divide the {experts} experts"
 
     def complete_options(self, arch: Any, options: Options) -> Options:
         """Return a target's options with the derived ones filled in."""
         return options
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
+        """Plan the output's files, given each stored tensor's entry, dtype and shape."""
         raise NotImplementedError
 
 
 def find_undivided(counts: Mapping[str, int], tp: int) -> str | None:
     """Describe the first size that TP does not divide."""
-    return next((f"does not divide the {n} {what}" for what, n in counts.items() if n % tp), None)
+    for what, count in counts.items():
+        if count % tp:
+            return f"does not divide the {count} {what}"
+    return None
 
 
 def one_file(name: str, container: str, items: Items, **more: Any) -> WeightFile:
-    return FileSpec(name, container, [i for _, i in items], **more), [e for e, _ in items]
+    """Plan one weight file in the format ``container``. ``more`` has other FileSpec fields."""
+    file_items = [item for _, item in items]
+    entries = [entry for entry, _ in items]
+    return FileSpec(name, container, file_items, **more), entries
 
 
 def by_file(items: Items) -> dict[str, Items]:
@@ -215,17 +233,21 @@ def by_file(items: Items) -> dict[str, Items]:
 
 
 def existing(folder: Place, *names: str) -> list[Place]:
-    """Return the first of these files that is there, even as a broken link, in a list."""
-    paths = (folder / name for name in names)
-    return next(([path] for path in paths if path.exists()), [])
+    """Return ``[path]`` for the first name that exists, even as a broken link, or else []."""
+    for name in names:
+        path = folder / name
+        if path.exists():
+            return [path]
+    return []
 
 
 def numbered(folder: Place, name: str) -> list[Place]:
     """Return the files ``name.format(0)``, ``name.format(1)``..., which must have no gap."""
     before, after = re.split(r"{.*}", name)
     pattern = re.compile(re.escape(before) + r"(\d{1,4})" + re.escape(after))
-    present = [int(m[1]) for path in folder.iterdir() if (m := pattern.fullmatch(path.name))]
-    paths = [folder / name.format(rank) for rank in range(max(present, default=-1) + 1)]
+    matches = (pattern.fullmatch(path.name) for path in folder.iterdir())
+    last_rank = max((int(match[1]) for match in matches if match), default=-1)
+    paths = [folder / name.format(rank) for rank in range(last_rank + 1)]
     require_files(folder, paths)
     return paths
 
@@ -252,4 +274,4 @@ def main_dtype(items: Items) -> str:
     sizes: dict[str, int] = {}
     for _, item in items:
         sizes[item.dtype] = sizes.get(item.dtype, 0) + item.nbytes
-    return max(sizes, key=sizes.__getitem__)
+    return max(sizes, key=lambda dtype: sizes[dtype])

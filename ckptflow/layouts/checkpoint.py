@@ -50,7 +50,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     stage_layers: tuple[int, ...] = ()  # of each virtual stage, in the order the model runs
     kv_copies: int = 1  # neighbouring ranks that hold the same KV head
     mtp_stage: int | None = None  # if it is not the last
-    only_savers: bool = False  # it lacks the rank files that Megatron loads and does not save
+    # The checkpoint has only the rank files that Megatron saves, and not all those that it loads.
+    only_savers: bool = False
 
     @property
     def expert_tp(self) -> int:
@@ -148,7 +149,7 @@ class Description(Struct, frozen=True, kw_only=True):
 
     @property
     def assumptions(self) -> list[str]:
-        """What must also be true for equal tensors to mean an equal model."""
+        """List what must also be true for equal tensors to mean an equal model."""
         return list(self.assumptions_by_setting.values()) + [
             f"that {setting.text} in {setting.config} changes nothing"
             for setting in self.unknown_settings
@@ -193,6 +194,7 @@ class Checkpoint(Struct, frozen=True):
 
 
 def in_rank(rank: str, text: str) -> str:
+    """Prefix a message with its rank file's name, unless the layout has no ranks."""
     return f"{rank}: {text}" if rank else text
 
 
@@ -215,22 +217,23 @@ _HINTS = {
 def missing_settings_message(
     path: str, settings: list[str], assumptions_by_setting: dict[str, str]
 ) -> str:
+    """Return the error text that names the missing ``settings`` and says how to give them."""
     # The shapes give these two once the number of heads is known.
-    following = [
+    derivable = [
         name
         for name in settings
         if name in ("num_kv_heads", "head_dim") and "num_heads" in settings
     ]
-    keys = [
+    options_to_set = [
         f"model.{setting}=... ({_HINTS[setting]})" if setting in _HINTS else f"model.{setting}=..."
         for setting in settings
-        if setting not in following
+        if setting not in derivable
     ]
     message = (
         f"{path} does not record {', '.join(settings)}. Set source.base to the model that it was "
-        f"trained from, choose a preset with model=NAME, or set {', '.join(keys)}."
+        f"trained from, choose a preset with model=NAME, or set {', '.join(options_to_set)}."
     )
-    if "num_kv_heads" in following:
+    if "num_kv_heads" in derivable:
         message += " The KV heads then follow from the shapes."
     if assumptions_by_setting:
         others = ", ".join(

@@ -81,6 +81,7 @@ class CodeGeeXLayout(Layout):
         return "language_model.topQueryEmbedding.top_query_embeddings.weight" in keys
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
+        """Read the rank files, keeping the plain values saved beside the model to write back."""
         trees = [children(read_tree(path)) or {} for path in files]
         ranks = [
             dict(flatten({"module": tree.get("module", tree)}, path, "/"))
@@ -88,9 +89,10 @@ class CodeGeeXLayout(Layout):
         ]
         query = ranks[0].get(_MODEL + "transformer/topQueryLayer.attention.query.weight")
         if query and len(query.shape) == 2 and query.size:
-            require_ranks(files, query.shape[1] // query.shape[0])
+            shard_rows, hidden_size = query.shape  # a shard has hidden_size / TP rows
+            require_ranks(files, hidden_size // shard_rows)
         others = {k: v for k, v in trees[0].items() if k not in ("module", "language_model")}
-        plain = {key: value for key, value in others.items() if _is_plain({key: value})}
+        plain = {key: value for key, value in others.items() if _is_plain_data({key: value})}
         dropped = [key for key in others if key not in plain and isinstance(key, str)]
         return ParsedFiles(
             architecture_class=CodeGeeX,
@@ -105,23 +107,28 @@ class CodeGeeXLayout(Layout):
         return frozenset({"num_heads"} if options.tp == 1 else ())
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
-        plain = (
-            unpickle(description.attachments.extras)[0] if description.attachments.extras else {}
-        )
-        if "mp_world_size" in plain:  # DeepSpeed's record of the split
-            plain["mp_world_size"] = options.tp
-        extras = pickling.pairs(plain)
+        """Plan a file for each TP rank, each with the values saved beside the source's model."""
+        saved_values: dict[Any, Any] = {}
+        if description.attachments.extras:
+            saved_values, _end_offset = unpickle(description.attachments.extras)
+        if "mp_world_size" in saved_values:  # DeepSpeed's record of the split
+            saved_values["mp_world_size"] = options.tp
+        extras = pickling.pairs(saved_values)
         return Package(
-            [one_file(name, "torch", held, extras=extras) for name, held in by_file(items).items()]
+            [
+                one_file(name, "torch", rank_items, extras=extras)
+                for name, rank_items in by_file(items).items()
+            ]
         )
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain_data(value: Any) -> bool:
+    """Return whether a value has only dicts, lists, tuples and scalars, and is small to copy."""
     try:
         check_nesting(value, "a value")
     except CkptflowError:
         return False
-    pending, text = [value], 0
+    pending, text_length = [value], 0
     while pending:
         value = pending.pop()
         if type(value) is dict:
@@ -130,5 +137,5 @@ def _is_plain(value: Any) -> bool:
             pending += value
         elif type(value) not in (str, int, float, bool, type(None)):
             return False
-        text += len(value) if isinstance(value, str) else 0
-    return text < 1 << 24  # a pickle can repeat one long string many times in a few bytes
+        text_length += len(value) if isinstance(value, str) else 0
+    return text_length < 1 << 24  # a pickle can repeat one long string many times in a few bytes

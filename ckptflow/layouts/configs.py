@@ -17,7 +17,10 @@ _FORWARD_WORDS = {
 def unknown_settings(
     config: Mapping[Any, Any], known: Collection[str], where: str, prefix: str = ""
 ) -> list[UnknownSetting]:
-    """Return each key that is switched on and is not among the known ones."""
+    """Return the config's keys that are not in ``known`` and not None, false, 0 or empty.
+
+    ``where`` names the config in messages, and ``prefix`` is the path to a nested config.
+    """
     return [
         UnknownSetting(
             format_setting(prefix + key, value), where, _may_change_outputs(prefix + key)

@@ -18,13 +18,19 @@ from ckptflow.tensors.recipes import (
 
 
 def _group_by_expert(entry: Entry) -> list[tuple[Box, ...]]:
-    """Return the boxes of each expert in a stacked entry, or all boxes as one group."""
+    """Return the row ranges (boxes) of a tensor of fused experts, one tuple for each expert.
+
+    Any other tensor gives a single tuple.
+    """
     size = len(entry.boxes) // entry.shape[0] if entry.rule.stacked else len(entry.boxes)
     return [entry.boxes[start : start + size] for start in range(0, len(entry.boxes), size)]
 
 
 def split_into_boxes(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    """Yield each box with its values, which still have the rule's offset in them."""
+    """Unfuse a stored tensor: yield each logical row range (box) in it, with its values.
+
+    ``rule.offset``, a constant that the layout adds to each value, is not yet subtracted.
+    """
     rule = entry.rule
     for _ in range(rule.unit_axes):
         stored = select(stored, 0)
@@ -43,7 +49,10 @@ def split_into_boxes(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor
 
 
 def build_rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
-    """Yield the stored tensor of a rule that rearranges values: whole, or an expert at a time."""
+    """Build a stored tensor that needs a transpose, offset, cast or row-by-row interleaving.
+
+    Yield it whole or, for fused experts, one expert at a time. ``tensors`` has the logical ones.
+    """
     rule = entry.rule
     for boxes in _group_by_expert(entry):
         pieces = [narrow(tensors[box.name], 0, box.start, box.stop) for box in boxes]

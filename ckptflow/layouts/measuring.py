@@ -15,28 +15,34 @@ _COUNTS = {"layer": "num_layers", "expert": "num_experts"}  # by a key template'
 def measure(
     rules: Table, architecture: type[Architecture], tensors: Mapping[str, Tensor], tp: int = 1
 ) -> Settings:
-    """Return the sizes that one rank's tensors show, by axis name. The first rule to show one wins.
+    """Infer settings, such as hidden_size and num_layers, from one rank's keys and shapes.
 
-    Only the first layer and the first expert are looked at.
+    Shapes are read from the first layer and the first expert only. Where several tensors give one
+    setting, the first in ``rules`` wins.
     """
     settings: Settings = {}
     types = architecture.setting_types()
     for template, rule in rules.items():
         tensor = tensors.get(template.format(layer=0, expert=0))
-        if tensor is None or not tensor.size or (spec := _find_spec(rule, architecture)) is None:
+        if tensor is None or not tensor.size:
             continue
-        shown: Settings = {}
+        spec = _find_spec(rule, architecture)
+        if spec is None:
+            continue
+        inferred: Settings = {}
         shape = _logical_shape(tensor, rule, tp)
         if len(rule.names) == 1 and not rule.stacked and len(shape) == len(spec.axes):
             axes = zip(spec.axes, shape, strict=True)
-            shown = {axis: length for axis, length in axes if isinstance(axis, str)}
-        if types.get(spec.when) is bool:
-            shown[spec.when] = True
+            inferred = {axis: length for axis, length in axes if isinstance(axis, str)}
+        if types.get(spec.when) is bool:  # the tensor exists only with this flag, like qkv_bias
+            inferred[spec.when] = True
         for placeholder, name in _COUNTS.items():
-            is_known = name in shown or architecture.setting_name(rule.component, name) in settings
-            if f"{{{placeholder}}}" in template and not is_known:
-                shown[name] = _count(template, placeholder, tensors)
-        for name, value in shown.items():
+            is_counted = (
+                name in inferred or architecture.setting_name(rule.component, name) in settings
+            )
+            if f"{{{placeholder}}}" in template and not is_counted:
+                inferred[name] = _count(template, placeholder, tensors)
+        for name, value in inferred.items():
             settings.setdefault(architecture.setting_name(rule.component, name), value)
     return settings
 
@@ -50,7 +56,10 @@ def _find_spec(rule: Rule, architecture: type[Architecture]) -> TensorSpec | Non
 
 
 def _logical_shape(tensor: Tensor, rule: Rule, tp: int) -> list[int]:
-    shape = [n * tp if axis == rule.split else n for axis, n in enumerate(tensor.shape)]
+    """Return a shard's shape with the TP split, leading axes of 1 and any transpose undone."""
+    shape = [
+        length * tp if axis == rule.split else length for axis, length in enumerate(tensor.shape)
+    ]
     shape = shape[rule.unit_axes :]
     return shape[::-1] if rule.transposed else shape
 

@@ -1,7 +1,7 @@
 """Meta's releases: params.json and consolidated.NN.pth, with rotary rows in adjacent pairs."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
@@ -79,11 +79,27 @@ _REFUSED = {
 }
 
 
-_FIXED = {"activation": "silu", "causal": True, "model_type": "transformer", "use_qk_norm": False}
-_KNOWN = {*KEYS.values(), *_SCALING_KEYS.values(), *_REFUSED, *_FIXED}
-_KNOWN |= {"_sliding_window", "sliding_window", "max_position_embeddings", "tied_embeddings", "moe"}
-_KNOWN |= {"use_scaled_rope", "max_batch_size", "max_seq_len"}
-_KNOWN |= {"ffn_dim_multiplier", "head_dim", "hidden_dim", "multiple_of"}  # the shapes show these
+_REQUIRED_VALUES = {
+    "activation": "silu",
+    "causal": True,
+    "model_type": "transformer",
+    "use_qk_norm": False,
+}
+_RECOGNISED_KEYS = {*KEYS.values(), *_SCALING_KEYS.values(), *_REFUSED, *_REQUIRED_VALUES}
+_RECOGNISED_KEYS |= {
+    "_sliding_window",
+    "sliding_window",
+    "max_position_embeddings",
+    "tied_embeddings",
+    "moe",
+}
+_RECOGNISED_KEYS |= {"use_scaled_rope", "max_batch_size", "max_seq_len"}
+_RECOGNISED_KEYS |= {
+    "ffn_dim_multiplier",
+    "head_dim",
+    "hidden_dim",
+    "multiple_of",
+}  # the shapes show these
 
 
 def read_params(root: Place) -> dict[str, Any]:
@@ -94,7 +110,7 @@ def read_params(root: Place) -> dict[str, Any]:
             raise CkptflowError(
                 f"{root / PARAMS} describes {what} ({key}), which is not supported."
             )
-    for key, value in _FIXED.items():
+    for key, value in _REQUIRED_VALUES.items():
         if params.get(key) not in (None, value):
             raise CkptflowError(
                 f"{root / PARAMS} has {format_setting(key, params[key])}, which no supported "
@@ -131,11 +147,14 @@ def params_implied(params: dict[str, Any]) -> Settings:
 
 
 def unknown_params(params: dict[str, Any]) -> list[UnknownSetting]:
-    return unknown_settings(params, _KNOWN, PARAMS)
+    return unknown_settings(params, _RECOGNISED_KEYS, PARAMS)
 
 
 def describe_unusual_head_dim(arch: Decoder) -> Iterator[str]:
-    """Describe a head size other than hidden_size / num_heads, which their loaders assume."""
+    """Describe a head_dim other than hidden_size / num_heads.
+
+    Meta's and MindFormers' loaders assume that size.
+    """
     head_dim = arch.settings["head_dim"]
     if head_dim * arch.settings["num_heads"] != arch.hidden_size:
         yield f"head_dim={head_dim}, which is not hidden_size / num_heads"
@@ -167,6 +186,11 @@ class Meta(Layout):
         return numbered(folder, self.file_name)
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
+        """Read the shards and params.json.
+
+        ``known`` has the settings from outside the weight files: the user's, the base model's and
+        ckptflow.json's.
+        """
         notes: list[str] = []
         ranks = [strip_wrappers(read_state_dict(path, notes), path) for path in files]
         params = read_params(root)
@@ -203,12 +227,15 @@ class Meta(Layout):
 
     def tp_problem(self, arch: Decoder, options: Options) -> str | None:
         counts = arch.tp_dimensions() | {"tokens": arch.vocab_size}
-        if options.tp % arch.settings["num_kv_heads"]:
+        if options.tp % arch.settings["num_kv_heads"]:  # at a multiple, ranks get copies of a head
             counts["KV heads"] = arch.settings["num_kv_heads"]
         return find_undivided(counts, options.tp)
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
-        """Choose the embedding's split: by columns up to Llama 2, and by rows since."""
+        """Fill in how often each KV head is copied, and how TP splits the embedding.
+
+        Meta splits it by columns up to Llama 2, and by rows since.
+        """
         is_before_llama3 = arch.rope.rope_theta in (1e4, 1e6) and arch.rope.rope_type == "default"
         usual = "width" if is_before_llama3 and arch.vocab_size < _LLAMA3_VOCABULARY else "vocab"
         return replace(
@@ -262,8 +289,9 @@ def _detect_split(tensors: dict[str, Tensor], files: list[Place]) -> Options:
         require_ranks(files, hidden_size // q_rows)
     if len(files) == 1:
         return Options()
-    whole_rows = shapes.get(EMBEDDING, (0, 0))[1] == hidden_size
-    return Options(tp=len(files), embedding_split="vocab" if whole_rows else "width")
+    _, embedding_width = shapes.get(EMBEDDING, (0, 0))
+    split: Literal["vocab", "width"] = "vocab" if embedding_width == hidden_size else "width"
+    return Options(tp=len(files), embedding_split=split)
 
 
 def _guess_context_length(settings: Settings) -> int:
@@ -278,10 +306,16 @@ def _guess_context_length(settings: Settings) -> int:
 
 
 def ffn_params(arch: Decoder) -> dict[str, Any]:
-    """Return the values from which Meta's formula gives the MLP's size back."""
+    """Return the keys of params.json from which Meta's code computes this model's MLP size.
+
+    It takes 8/3 of the hidden size, multiplies by ``ffn_dim_multiplier``, truncates, and rounds up
+    to ``multiple_of``.
+    """
     base, ffn_size = 8 * arch.hidden_size // 3, arch.settings["ffn_size"]
-    if -(-base // 256) * 256 == ffn_size:
+    rounded_up = (base + 255) // 256 * 256
+    if rounded_up == ffn_size:
         return {"multiple_of": 256}
     if ffn_size >= base:
         return {"multiple_of": ffn_size}
+    # The 0.5 keeps a float error from being truncated to ffn_size - 1.
     return {"multiple_of": ffn_size, "ffn_dim_multiplier": (ffn_size + 0.5) / base}

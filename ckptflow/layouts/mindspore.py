@@ -51,8 +51,14 @@ KEYS = {
 }
 # Not pad_token_id: many models pad with their end-of-turn token, which must not be masked.
 _TOKEN_IDS = {key: key for key in ("bos_token_id", "eos_token_id")}
-_KNOWN = {*KEYS.values(), *_TOKEN_IDS, "extend_method", "scaling_factor", "tie_word_embeddings"}
-_KNOWN |= {
+_RECOGNISED_KEYS = {
+    *KEYS.values(),
+    *_TOKEN_IDS,
+    "extend_method",
+    "scaling_factor",
+    "tie_word_embeddings",
+}
+_RECOGNISED_KEYS |= {
     "batch_size", "compute_dtype", "embedding_init_type", "ffn_dim_multiplier", "fused_rms_norm",
     "layernorm_compute_type", "multiple_of", "pad_token_id", "param_init_type", "residual_dtype",
     "rotary_dtype", "seq_length", "softmax_compute_type", "type", "use_flash_attention", "use_past",
@@ -82,6 +88,11 @@ class MindSpore(Layout):
         return EMBEDDING in keys
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
+        """Read the .ckpt file, without its training state, and MindFormers' config.
+
+        ``known`` has the settings from outside the weight files: the user's, the base model's and
+        ckptflow.json's.
+        """
         notes: list[str] = []
         tensors = strip_wrappers(read_state_dict(files[0], notes), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
@@ -109,7 +120,7 @@ class MindSpore(Layout):
             config=CONFIG,
             implied={"rope_type": "default", "sliding_window": None} if config else {},
             defaults={"tied_embeddings": False, "context_length": 2048},
-            unknown_settings=unknown_settings(config, _KNOWN, CONFIG),
+            unknown_settings=unknown_settings(config, _RECOGNISED_KEYS, CONFIG),
             hf_config=pick_settings(config, _TOKEN_IDS),
             notes=notes,
         )
@@ -120,7 +131,7 @@ class MindSpore(Layout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        # Left out, these would be float16 and LLaMA 1's token ids.
+        # State the token ids and dtype: MindFormers defaults to LLaMA 1's ids and to float16.
         config = as_config(arch.settings, KEYS) | pick_settings(
             description.attachments.hf_config, _TOKEN_IDS
         )

@@ -46,6 +46,7 @@ class Mistral(Layout):
 
     def find(self, folder: Place) -> list[Place]:
         older = existing(folder, "consolidated.00.pth")
+        # Meta uses this file name too, but its params.json has no hidden_dim.
         if older and "hidden_dim" in meta.read_params(folder):
             return older
         if single := existing(folder, FILE):
@@ -57,7 +58,7 @@ class Mistral(Layout):
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         tensors = strip_wrappers(shards.read(files, root / INDEX, notes), files[0])
-        # A missing rope_theta stays unknown: Mistral's code takes 1e6, and its first model 1e4.
+        # rope_theta gets no default: Mistral's code assumes 1e6, but its first model used 1e4.
         params = meta.read_params(root)
         moe = get_typed(params, "moe", dict, root / meta.PARAMS)
         measured = measure(TABLE, Decoder, tensors)

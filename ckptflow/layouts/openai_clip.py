@@ -53,22 +53,25 @@ VISION_ENCODER_SETTINGS = frozenset(
     | {"norm_eps", "activation=quick_gelu", "activation=gelu"}
 )
 # Keys of an encoder's config that change outputs, with the values that the family covers.
-_FIXED = {
+_SUPPORTED_VALUES = {
     "pool_type": ("tok", "argmax"),
     "no_causal_mask": (False,),
     "norm_kwargs": (None,),
     "act_kwargs": (None,),
     "global_average_pool": (False,),
 }
-_KNOWN = {
-    *_FIXED, "context_length", "custom_text", "embed_dim", "head_width", "heads",
+_RECOGNISED_KEYS = {
+    *_SUPPORTED_VALUES, "context_length", "custom_text", "embed_dim", "head_width", "heads",
     "hf_tokenizer_name", "image_size", "layers", "mlp_ratio", "patch_dropout", "patch_size",
     "preprocess_cfg", "quick_gelu", "text_cfg", "vision_cfg", "vocab_size", "width",
 }  # fmt: skip
 
 
 def openai_defaults(settings: Settings) -> Settings:
-    """What OpenAI's models have. Wider ones are open_clip's, whose heads are not 64 wide."""
+    """Return the activation, epsilon and head counts of OpenAI's CLIP of this width.
+
+    Other widths get no head count: wider models are open_clip's, whose heads are not 64 wide.
+    """
     defaults: Settings = {"activation": "quick_gelu", "norm_eps": 1e-5}
     if settings.get("hidden_size") in (768, 1024):
         defaults["num_heads"] = settings["hidden_size"] // _HEAD_SIZE
@@ -112,7 +115,7 @@ class OpenAIClip(Layout):
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
         saved = strip_wrappers(read_state_dict(files[0], notes), files[0])
-        prefix = "visual." if "class_embedding" in saved else ""
+        prefix = "visual." if "class_embedding" in saved else ""  # a vision encoder saved alone
         tensors = {
             prefix + key.removeprefix("text."): tensor
             for key, tensor in saved.items()
@@ -157,59 +160,62 @@ class OpenAIClip(Layout):
                 "layers": arch.num_layers,
                 "width": arch.hidden_size,
                 "head_width": arch.hidden_size // arch.num_heads,
-                "mlp_ratio": _ratio(arch.ffn_size, arch.hidden_size),
+                "mlp_ratio": _mlp_ratio(arch.ffn_size, arch.hidden_size),
             },
         }
-        heads = [(arch.hidden_size, arch.num_heads)]
+        widths_and_heads = [(arch.hidden_size, arch.num_heads)]
         if arch.text_num_layers:
-            heads.append((arch.text_hidden_size, arch.text_num_heads))
+            widths_and_heads.append((arch.text_hidden_size, arch.text_num_heads))
             config["text_cfg"] = {
                 "context_length": arch.context_length,
                 "vocab_size": arch.vocab_size,
                 "layers": arch.text_num_layers,
                 "width": arch.text_hidden_size,
                 "heads": arch.text_num_heads,
-                "mlp_ratio": _ratio(arch.text_ffn_size, arch.text_hidden_size),
+                "mlp_ratio": _mlp_ratio(arch.text_ffn_size, arch.text_hidden_size),
             }
         warnings = (
             [] if arch.post_norm and arch.text_num_layers else warn_of_missing_parts(TABLE, arch)
         )
-        if not config["quick_gelu"] or any(width != n * _HEAD_SIZE for width, n in heads):
+        if not config["quick_gelu"] or any(
+            width != num_heads * _HEAD_SIZE for width, num_heads in widths_and_heads
+        ):
             warnings.append(
                 f"OpenAI's loader assumes QuickGELU and heads of {_HEAD_SIZE}, which this model "
                 f"does not have. Load it with open_clip and {CONFIG}."
             )
-        # To transformers, 2 also stands for the highest id.
-        if (end := description.attachments.hf_config.get("eos_token_id", 2)) not in (
-            2,
-            arch.vocab_size - 1,
-        ):
+        # With eos_token_id=2, transformers pools at the highest id, as this layout's loaders do.
+        eos_id = description.attachments.hf_config.get("eos_token_id", 2)
+        if eos_id not in (2, arch.vocab_size - 1):
             warnings.append(
-                f"This model pools its text at eos_token_id={end}, and this layout's loaders at "
-                "the highest id in the text. Text features differ unless you pool them yourself."
+                f"This model pools its text at eos_token_id={eos_id}, and this layout's loaders "
+                "at the highest id in the text. Text features differ unless you pool them yourself."
             )
         small_files = {CONFIG: json_bytes({"model_cfg": config})}
         return Package([one_file(FILE, "torch", items)], small_files, warnings)
 
 
-def _ratio(ffn_size: int, width: int) -> float:
-    """open_clip truncates ``width * mlp_ratio``."""
-    return (
-        ffn_size / width if int(ffn_size / width * width) == ffn_size else (ffn_size + 0.5) / width
-    )
+def _mlp_ratio(ffn_size: int, width: int) -> float:
+    """Return a ratio for which open_clip's ``int(width * mlp_ratio)`` is exactly ``ffn_size``."""
+    ratio = ffn_size / width
+    if int(ratio * width) == ffn_size:
+        return ratio
+    return (ffn_size + 0.5) / width
 
 
 def _config_settings(
     config: dict[str, Any], measured: Settings, path: Place
 ) -> tuple[Settings, list[UnknownSetting]]:
+    """Return the settings in open_clip's config, and its unrecognised keys.
+
+    ``measured`` has the settings that were inferred from the tensors' shapes.
+    """
     model = get_typed(config, "model_cfg", dict, path) or config
-    vision, text = (
-        get_typed(model, "vision_cfg", dict, path),
-        get_typed(model, "text_cfg", dict, path),
-    )
+    vision = get_typed(model, "vision_cfg", dict, path)
+    text = get_typed(model, "text_cfg", dict, path)
     for encoder in (vision, text):
-        for key, allowed_settings in _FIXED.items():
-            if key in encoder and encoder[key] not in allowed_settings:
+        for key, supported in _SUPPORTED_VALUES.items():
+            if key in encoder and encoder[key] not in supported:
                 raise CkptflowError(
                     f"{path}: {format_setting(key, encoder[key])} is not supported."
                 )
@@ -228,4 +234,4 @@ def _config_settings(
         settings["image_size"] = sides[0]
     if measured.get("text_num_layers"):
         settings["text_num_heads"] = text.get("heads", 8)
-    return settings, unknown_settings(model | vision | text, _KNOWN, CONFIG)
+    return settings, unknown_settings(model | vision | text, _RECOGNISED_KEYS, CONFIG)

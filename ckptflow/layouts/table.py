@@ -60,11 +60,17 @@ Placer = Callable[[str, dict[str, int], int], Iterable[tuple[str, str]]]
 
 
 def place_in_one_file(template: str, numbers: dict[str, int], _: int) -> list[tuple[str, str]]:
+    """Return the (rank file, key) of a tensor in a layout with no ranks, so no file name."""
     return [("", template.format_map(numbers))]
 
 
 def place_by_tensor_rank(file_name: str) -> Placer:
-    return lambda template, numbers, rank: [(file_name.format(rank), template.format_map(numbers))]
+    """Return a function that puts each TP shard in the file ``file_name.format(rank)``."""
+
+    def place(template: str, numbers: dict[str, int], rank: int) -> list[tuple[str, str]]:
+        return [(file_name.format(rank), template.format_map(numbers))]
+
+    return place
 
 
 def _find_tensors(rule: Rule, block: Block) -> list[str]:
@@ -88,19 +94,23 @@ def list_unplaced_tensors(rules: Rules, arch: Architecture) -> dict[str, list[st
 
 
 def expand(rules: Rules, arch: Architecture, options: Options, place: Placer) -> Iterator[Entry]:
-    """Yield a model's entries layer by layer, and within a layer in the order of the rules."""
+    """Yield an entry for every stored tensor, by applying the rules to each layer and rank.
+
+    Entries come layer by layer, and within a layer in the order of the rules. ``place`` gives each
+    rank file and key that stores a TP shard.
+    """
     uses = [
         (numbers, binding)
         for binding in _bind(rules, arch, options)
         for numbers in _list_numbers(binding, arch)
     ]
-    uses.sort(key=lambda use: tuple(use[0].values()))
+    uses.sort(key=lambda use: tuple(use[0].values()))  # by layer number, then expert number
     for numbers, (template, rule, placed, shards) in uses:
         experts: Iterable[int | None] = [numbers.get("expert")]
-        leading: Shape = ()
-        if rule.stacked:
-            leading = (placed.block.settings["num_experts"],)
-            experts = range(leading[0])
+        expert_axis: Shape = ()
+        if rule.stacked:  # one tensor has all the experts, on its first axis
+            expert_axis = (placed.block.settings["num_experts"],)
+            experts = range(expert_axis[0])
         logical_names = [
             {name: placed.prefix + name.format(expert=expert) for name in rule.names}
             for expert in experts
@@ -111,14 +121,17 @@ def expand(rules: Rules, arch: Architecture, options: Options, place: Placer) ->
                 for names in logical_names
                 for box in shard.boxes
             )
-            for rank, key in place(template, numbers, tensor_rank):
-                yield Entry(interned(rank), interned(key), leading + shard.shape, boxes, rule)
+            for rank_file, key in place(template, numbers, tensor_rank):
+                yield Entry(
+                    interned(rank_file), interned(key), expert_axis + shard.shape, boxes, rule
+                )
 
 
 def _bind(rules: Rules, arch: Architecture, options: Options) -> Iterator[_Binding]:
+    """Pair each rule with every block of the model that has its tensors, split for TP."""
     blocks = {name: component.placed_blocks() for name, component in arch.components.items()}
     for template, rule in rules:
-        shards: dict[Block, list[_Shard]] = {}  # most layers have equal blocks
+        shards: dict[Block, list[_Shard]] = {}  # a cache, since most layers have equal blocks
         for placed in blocks.get(rule.component, []):
             if names := _find_tensors(rule, placed.block):
                 if placed.block not in shards:
@@ -127,9 +140,9 @@ def _bind(rules: Rules, arch: Architecture, options: Options) -> Iterator[_Bindi
 
 
 def _list_numbers(binding: _Binding, arch: Architecture) -> list[dict[str, int]]:
-    """Return the layer and expert numbers of each key that a binding stands for."""
+    """Return the values of ``{layer}`` and ``{expert}`` for each key of a rule in one block."""
     rule, placed = binding.rule, binding.placed
-    if rule.repeated_in:
+    if rule.repeated_in:  # each layer of that component, such as MTP, stores a copy
         component = arch.components[rule.repeated_in]
         return [{"layer": component.first_layer + n} for n in range(len(component.layers))]
     numbers = {} if placed.layer is None else {"layer": placed.layer}
@@ -140,6 +153,7 @@ def _list_numbers(binding: _Binding, arch: Architecture) -> list[dict[str, int]]
 
 
 def _split(rule: Rule, names: list[str], block: Block, options: Options) -> list[_Shard]:
+    """Fuse the block's tensors ``names``, and return each TP rank's shard of the result."""
     ranks = options.expert_tp if rule.is_for_experts else options.tp
     whole = _fuse(rule, names, block, options.padded_vocab, ranks)
     if rule.split is None or ranks == 1:
@@ -162,12 +176,16 @@ def _split(rule: Rule, names: list[str], block: Block, options: Options) -> list
 def _fuse(
     rule: Rule, names: list[str], block: Block, padded_vocab: int | None, ranks: int
 ) -> _Shard:
-    """Return the tensors as one, before any split: padded, and interleaved by groups of rows."""
+    """Join the block's tensors ``names`` by rows, before any TP split, padding the vocabulary.
+
+    If the rule interleaves, each tensor is cut into equal groups of rows, and the groups alternate:
+    for Megatron's QKV, q0 k0 v0 q1 k1 v1. ``ranks`` is the TP size.
+    """
     shapes = {name: block.shapes[name] for name in names}
     for name, shape in shapes.items():
         if padded_vocab and block.TENSORS[name].axes[:1] == ("vocab_size",):
             shapes[name] = resized(shape, 0, padded_vocab)
-    groups = 1  # ROW_BY_ROW would take a box for each row, so a recipe does that instead
+    groups = 1  # ROW_BY_ROW would need a box for each row, so entries.py interleaves those
     if rule.interleave and rule.interleave != ROW_BY_ROW:
         groups = ranks if rule.interleave == RANKS else getattr(block, rule.interleave)
     boxes = [
@@ -175,16 +193,18 @@ def _fuse(
         for group in range(groups)
         for name, shape in shapes.items()
     ]
-    first, *others = shapes.values()
-    return _Shard(resized(first, 0, sum(map(rows, shapes.values()))) if others else first, boxes)
+    fused_shape, *others = shapes.values()
+    if others:
+        fused_shape = resized(fused_shape, 0, sum(map(rows, shapes.values())))
+    return _Shard(fused_shape, boxes)
 
 
 def _take_rows(boxes: list[Box], start: int, stop: int) -> list[Box]:
-    """Return rows ``start`` to ``stop`` of the stacked boxes."""
+    """Return the row ranges that make up rows ``start:stop`` of the boxes' concatenation."""
     kept = []
     for box in boxes:
         height = box.stop - box.start
         if start < height and stop > 0:
             kept.append(Box(box.name, box.start + max(start, 0), box.start + min(stop, height)))
-        start, stop = start - height, stop - height
+        start, stop = start - height, stop - height  # now relative to the next box
     return kept

@@ -27,7 +27,11 @@ def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
 
 
 def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) -> None:
-    """Refuse the shape (0,), which ZeRO-3 and FSDP save for a parameter that was not gathered."""
+    """Refuse the shape (0,), which ZeRO-3 and FSDP save for a parameter that was not gathered.
+
+    Any empty tensor counts in a DeepSpeed file, or where all are empty. Elsewhere only an empty
+    ``weight`` does.
+    """
     for tensors in stored.values():
         empty = [key for key, tensor in tensors.items() if tensor.shape == (0,)]
         if not from_deepspeed and len(empty) < len(tensors):

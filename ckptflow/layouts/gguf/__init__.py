@@ -72,7 +72,8 @@ class Gguf(Layout):
         files = folder.glob(f"*{gguf.SUFFIX}")
         if not files:
             return []
-        # Prefer the weights that it was made from. Much smaller ones are a head or a projector.
+        # Other weights in the folder are probably what the GGUF was made from, so prefer them.
+        # If they are much smaller, they are only a head or a projector.
         others = [path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES]
         if others and _total_size(others) * 8 >= _total_size(files):
             return []
@@ -85,22 +86,26 @@ class Gguf(Layout):
         return file.suffix == gguf.SUFFIX
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
-        keys, stored = gguf.read(path := files[0])
+        path = files[0]
+        keys, stored = gguf.read(path)
         tensors: dict[str, Tensor] = dict(stored)
         architecture = metadata.read_architecture(keys, path)
-        own_keys, unknown = model_keys.select_keys(keys, architecture, path)
-        unknown += pooling.check_stored_pooling(own_keys.get(model_keys.POOLING), path, root)
+        architecture_keys, unknown = model_keys.select_keys(keys, architecture, path)
+        unknown += pooling.check_stored_pooling(
+            architecture_keys.get(model_keys.POOLING), path, root
+        )
         metadata.require_loadable(architecture, tensors, path)
         metadata.require_recorded_tensors(keys, tensors, path)
         _require_whole_first_layer(tensors, path)
-        settings = metadata.read(keys, own_keys, tensors.pop(metadata.DIVISORS, None), known, path)
+        rope_freqs = tensors.pop(metadata.DIVISORS, None)  # it encodes settings, and is no weight
+        settings = metadata.read(keys, architecture_keys, rope_freqs, known, path)
         settings["tied_embeddings"] = metadata.HEAD not in tensors
-        measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
+        off_unless_measured = dict.fromkeys(("qkv_bias", "qk_norm", "out_bias", "mlp_bias"), False)
         return ParsedFiles(
             architecture_class=Decoder,
             replicas=_restore_dtypes(tensors, keys, path),
             stored={"": tensors},
-            measured=measured | measure(TABLE, Decoder, tensors),
+            measured=off_unless_measured | measure(TABLE, Decoder, tensors),
             settings=settings,
             config=path.name,
             unknown_settings=unknown,
@@ -113,30 +118,40 @@ class Gguf(Layout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        if others := {item.dtype for _, item in items} - gguf.DTYPE_CODES.keys():
-            raise CkptflowError(f"target=gguf does not support {others.pop()}. Set target.dtype.")
+        if unsupported := {item.dtype for _, item in items} - gguf.DTYPE_CODES.keys():
+            raise CkptflowError(
+                f"target=gguf does not support {unsupported.pop()}. Set target.dtype."
+            )
         keys = metadata.build_keys(arch) | {"general.file_type": _FILE_TYPES[main_dtype(items)]}
+        # Norms, biases and routers are stored as float32. Record their dtypes, to cast them back.
         for dtype in ("float16", "bfloat16"):
-            if names := [
+            names = [
                 entry.key for entry, item in items if entry.rule.widened and item.dtype == dtype
-            ]:
+            ]
+            if names:
                 keys[_WIDENED + dtype] = names
-        attached, warnings = _describe_attachments(description, options)
+        tokenizer_keys, warnings = _describe_attachments(description, options)
         stored = [
             (entry, replace(item, dtype="float32") if entry.rule.widened else item)
             for entry, item in items
         ]
-        extras, vectors = gguf.encoded(keys | attached), metadata.build_rope_freqs(arch)
+        extras, vectors = gguf.encoded(keys | tokenizer_keys), metadata.build_rope_freqs(arch)
         weights = one_file(FILE, "gguf", stored, extras=extras, vectors=vectors)
         return Package([weights], warnings=warnings, launch_flags=[_QUANTISE])
 
 
 def _require_whole_first_layer(tensors: Collection[str], path: Place) -> None:
-    """Refuse a tensor that the first layer lacks, since biases and norms are detected there."""
+    """Refuse a file in which a later layer has a tensor that layer 0 lacks.
+
+    Optional biases and norms are detected from layer 0 alone.
+    """
     for name in tensors:
         template = re.sub(r"^blk\.\d+\.", "blk.{layer}.", name)
-        if template in TABLE and (first := template.format(layer=0)) not in tensors:
-            raise CkptflowError(f"{path} has {name:.80} but lacks {first}.")
+        if template not in TABLE:
+            continue
+        in_first_layer = template.format(layer=0)
+        if in_first_layer not in tensors:
+            raise CkptflowError(f"{path} has {name:.80} but lacks {in_first_layer}.")
 
 
 def _describe_attachments(description: Description, options: Options) -> tokenizer.Described:
@@ -144,9 +159,9 @@ def _describe_attachments(description: Description, options: Options) -> tokeniz
     arch, attachments = description.arch, description.attachments
     assert isinstance(arch, Decoder)
     keys, warnings = tokenizer.describe(attachments, arch.vocab_size, options)
-    code, more_warnings = pooling.describe_pooling(attachments.extra_files)
-    if code:
-        keys[f"{metadata.ARCHITECTURES[arch.model_type]}.{model_keys.POOLING}"] = code
+    pooling_type, more_warnings = pooling.describe_pooling(attachments.extra_files)
+    if pooling_type:
+        keys[f"{metadata.ARCHITECTURES[arch.model_type]}.{model_keys.POOLING}"] = pooling_type
     return tokenizer.Described(keys, warnings + more_warnings)
 
 
@@ -172,18 +187,22 @@ def list_outdated_keys(folder: Place, output: Description) -> list[str]:
 def _restore_dtypes(
     tensors: dict[str, Tensor], keys: dict[str, object], path: Place
 ) -> list[Replica]:
-    """Cast, in place, each tensor that ckptflow widened to float32 back to its original dtype.
+    """Cast, in place, each tensor that ckptflow stored as float32 back to its original dtype.
 
-    Return replicas which check that this loses no bit.
+    Return pairs of each stored tensor and its round trip, which are compared later to check that
+    the cast loses no bit.
     """
     replicas = []
     for dtype in ("float16", "bfloat16"):
         for key in get_typed(keys, _WIDENED + dtype, list, path):
-            if (wide := tensors.get(key)) is None or wide.dtype != "float32":
+            stored = tensors.get(key)
+            if stored is None or stored.dtype != "float32":
                 continue
-            tensors[key] = cast(wide, dtype, key)
-            lost = f"{path} says that {key} was {dtype}, but it holds other values."
-            replicas.append(Replica(key, "", key, wide, cast(tensors[key], "float32", key), lost))
+            tensors[key] = cast(stored, dtype, key)
+            message_if_lossy = f"{path} says that {key} was {dtype}, but it holds other values."
+            replicas.append(
+                Replica(key, "", key, stored, cast(tensors[key], "float32", key), message_if_lossy)
+            )
     return replicas
 
 

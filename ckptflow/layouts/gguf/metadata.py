@@ -45,10 +45,10 @@ _SCALINGS = {
     "linear": _FACTOR,
     "yarn": _FACTOR | {"rope_original_context": "rope.scaling.original_context_length"},
 }
-_OLDER_FACTOR, _GAIN = "rope.scale_linear", "rope.scaling.attn_factor"
+_OLDER_FACTOR, _ATTN_FACTOR = "rope.scale_linear", "rope.scaling.attn_factor"
 _FLOATS = ("norm_eps", "rope_theta", "rope_factor")
 _LLAMA3 = ("rope_factor", *LLAMA3_BANDS)
-_PUBLISHED = ((8.0, 1.0, 4.0, 8192), (32.0, 1.0, 4.0, 8192))  # Llama 3.1's, and 3.2's
+_META_SCALINGS = ((8.0, 1.0, 4.0, 8192), (32.0, 1.0, 4.0, 8192))  # Llama 3.1's, and 3.2's
 SUPPORTED_SETTINGS = frozenset({
     *_KEYS, *_EXPERTS, *_LLAMA3, *(f"model_type={name}" for name in ARCHITECTURES),
     *(f"rope_type={name}" for name in (*_SCALINGS, "llama3")),
@@ -57,6 +57,7 @@ SUPPORTED_SETTINGS = frozenset({
 
 
 def unsupported_values(arch: Decoder) -> Iterator[str]:
+    """Describe each setting whose value GGUF cannot store, or llama.cpp would not apply."""
     settings = arch.settings
     window, head_dim = settings["sliding_window"], settings["head_dim"]
     if window and window < arch.context_length:  # llama.cpp ignores it
@@ -75,16 +76,21 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
 
 
 def _find_yarn_problem(settings: Settings) -> str | None:
-    """Describe a YaRN whose ramp would end before it begins, where llama.cpp and transformers
-    differ.
+    """Describe a YaRN whose ramp would end before it begins, or return None.
+
+    llama.cpp and transformers compute different frequencies for such a ramp.
     """
     theta, context = settings.get("rope_theta"), settings.get("rope_original_context")
     if settings.get("rope_type") != "yarn" or theta is None or not context:
         return None
     if 1 < theta < math.inf:
-        size = settings["head_dim"]
-        first, last = (size / 2 * math.log(context / (n * math.tau), theta) for n in (32, 1))
-        if max(math.floor(first), 0) <= min(math.ceil(last), size - 1):
+        head_dim = settings["head_dim"]
+        # The ramp's ends are the dimensions that rotate 32 times and once in the original context.
+        first, last = (
+            head_dim / 2 * math.log(context / (rotations * math.tau), theta)
+            for rotations in (32, 1)
+        )
+        if max(math.floor(first), 0) <= min(math.ceil(last), head_dim - 1):
             return None
     return f"YaRN with a RoPE base of {theta:g} and an original context of {context}"
 
@@ -100,7 +106,8 @@ def build_keys(arch: Decoder) -> dict[str, Value]:
         keys |= {_TYPE: arch.rope.rope_type} | as_config(
             arch.settings, _SCALINGS[arch.rope.rope_type]
         )
-    for key in keys.keys() & {(_KEYS | _FACTOR)[setting] for setting in _FLOATS}:
+    float_keys = {(_KEYS | _FACTOR)[setting] for setting in _FLOATS}
+    for key in keys.keys() & float_keys:  # llama.cpp refuses an integer in these
         keys[key] = float(keys[key])
     optional = ("tied_embeddings", "rope_type")  # these say which optional tensors were written
     recorded = ("model_type", "sliding_window", *_FLOATS, *LLAMA3_BANDS, *optional)
@@ -116,21 +123,18 @@ def build_rope_freqs(arch: Decoder) -> dict[str, bytes]:
     if arch.rope.rope_type != "llama3":
         return {}
     scaling = (arch.settings[setting] for setting in _LLAMA3)
-    return {
-        DIVISORS: _llama3_divisors(arch.settings["head_dim"], arch.rope.rope_theta, *scaling)
-        .astype("<f4")
-        .tobytes()
-    }
+    divisors = _llama3_divisors(arch.settings["head_dim"], arch.rope.rope_theta, *scaling)
+    return {DIVISORS: divisors.astype("<f4").tobytes()}
 
 
-def _llama3_divisors(size: int, theta: float, *scaling: float) -> Array:
+def _llama3_divisors(head_dim: int, theta: float, *scaling: float) -> Array:
     """Return what Llama 3's scaling divides each RoPE frequency by.
 
     ``scaling`` is the factor, the low and the high frequency factor, and the original context.
     """
     factor, low, high, context = scaling
     with np.errstate(all="ignore"):
-        rotations = context * theta ** -(np.arange(0, size, 2) / size) / (2 * math.pi)
+        rotations = context * theta ** -(np.arange(0, head_dim, 2) / head_dim) / (2 * math.pi)
         unscaled = np.clip((rotations - low) / (high - low), 0, 1)
         divisors: Array = 1 / ((1 - unscaled) / factor + unscaled)
     return divisors
@@ -150,14 +154,17 @@ def read_architecture(all_keys: Keys, path: Place) -> str:
 
 
 def require_loadable(name: str, tensors: Collection[str], path: Place) -> None:
-    """Refuse tensors that another architecture has, and that llama.cpp rejects in this one."""
+    """Refuse tensors that llama.cpp loads only in a llama. ``name`` is the GGUF architecture."""
     for tensor in (DIVISORS, "blk.0.attn_output.bias"):
         if name != "llama" and tensor in tensors:
             raise CkptflowError(f"{path} has {tensor}, which llama.cpp does not load in a {name}.")
 
 
 def require_recorded_tensors(all_keys: Keys, tensors: Collection[str], path: Place) -> None:
-    """Refuse a file of ours that has lost a tensor which llama.cpp silently does without."""
+    """Refuse a file that ckptflow wrote and that has since lost its head or its rope_freqs.
+
+    llama.cpp would run without them, with no warning.
+    """
     record = _read_recorded_settings(all_keys)
     written = {
         HEAD: record.get("tied_embeddings") is False,
@@ -174,7 +181,12 @@ def require_recorded_tensors(all_keys: Keys, tensors: Collection[str], path: Pla
 def read(
     all_keys: Keys, keys: Keys, divisors: Tensor | None, known: Settings, path: Place
 ) -> Settings:
-    """Return the model's settings. ``keys`` are the checked ones under its prefix."""
+    """Return the model's settings from a GGUF file's metadata.
+
+    ``keys`` are the type-checked keys under the architecture's prefix, without that prefix.
+    ``divisors`` is the rope_freqs tensor, if any. ``known`` has the settings from outside the
+    weight files: the user's, the base model's and ckptflow.json's.
+    """
     name = all_keys["general.architecture"]
     settings = (
         pick_settings(keys, _KEYS | _EXPERTS)
@@ -187,7 +199,7 @@ def read(
     hidden_size, heads = (
         get_typed(keys, _KEYS[setting], int, path) for setting in ("hidden_size", "num_heads")
     )
-    head_dim = settings.get("head_dim") or (heads and hidden_size // heads)
+    head_dim = settings.get("head_dim") or (hidden_size // heads if heads else 0)
     if problem := _find_yarn_problem(settings | {"head_dim": head_dim}):
         raise CkptflowError(f"{path} has {problem}, on which llama.cpp and transformers differ.")
     for key in _ALSO_HEAD_DIM:
@@ -208,12 +220,14 @@ def _read_recorded_settings(keys: Keys) -> Settings:
     They are used only where they agree with the keys that llama.cpp reads.
     """
     with suppress(ValueError, TypeError, RecursionError):
-        return record if isinstance(record := json.loads(keys.get(_RECORD, "")), dict) else {}
+        record = json.loads(keys.get(_RECORD, ""))
+        if isinstance(record, dict):
+            return record
     return {}
 
 
 def _read_rope_scaling(keys: Keys, path: Place) -> Settings:
-    """Read RoPE scaling with llama.cpp's defaults. For it, a factor or a context of 0 is unset."""
+    """Return the RoPE scaling as llama.cpp reads it: a factor or context of 0 means unset."""
     rope_type = keys.get(_TYPE, "linear")
     if rope_type not in ("none", *_SCALINGS):
         raise CkptflowError(
@@ -224,11 +238,11 @@ def _read_rope_scaling(keys: Keys, path: Place) -> Settings:
     if rope_type == "none" or factor in (None, 0, 1):
         settings = {"rope_type": "default"}
     elif rope_type == "yarn":
-        original = keys.get(_SCALINGS[rope_type]["rope_original_context"]) or keys.get(
-            "context_length"
-        )
-        settings |= {"rope_original_context": original} if original else {}
-    return settings | _yarn_mscale(keys.get(_GAIN, 1.0), settings, path)
+        context_key = _SCALINGS[rope_type]["rope_original_context"]
+        original_context = keys.get(context_key) or keys.get("context_length")
+        if original_context:
+            settings["rope_original_context"] = original_context
+    return settings | _yarn_mscale(keys.get(_ATTN_FACTOR, 1.0), settings, path)
 
 
 def _yarn_mscale(multiplier: float, scaling: Settings, path: Place) -> Settings:
@@ -236,17 +250,23 @@ def _yarn_mscale(multiplier: float, scaling: Settings, path: Place) -> Settings:
     if multiplier == 1:
         return {}
     if scaling["rope_type"] == "yarn" and scaling["rope_factor"] > 1:
-        step = 0.1 * math.log(scaling["rope_factor"])
-        if 1 <= (gain := multiplier * (1 + step)) < math.inf:
-            return {"yarn_mscale": (gain - 1) / step}
+        # YaRN scales q and k by 1 + mscale * slope. llama.cpp takes an mscale of 1, and multiplies.
+        slope = 0.1 * math.log(scaling["rope_factor"])
+        total_scale = multiplier * (1 + slope)
+        if 1 <= total_scale < math.inf:
+            return {"yarn_mscale": (total_scale - 1) / slope}
     raise CkptflowError(
-        f"{path} has {_GAIN}={multiplier:g}, which scales its attention. That is supported only "
-        "with YaRN, and where the whole scale is at least 1."
+        f"{path} has {_ATTN_FACTOR}={multiplier:g}, which scales its attention. That is "
+        "supported only with YaRN, and where the whole scale is at least 1."
     )
 
 
 def _before_rounding(number: object, recorded: object) -> object:
-    """Undo the rounding to float32: return the recorded number if it fits, or else the shortest."""
+    """Return the value that ``number`` had before GGUF rounded it to float32.
+
+    That is ``recorded``, ckptflow's exact copy, if it rounds to ``number``. Otherwise it is the
+    shortest decimal that does.
+    """
     if not isinstance(number, float):
         return number
     with np.errstate(all="ignore"):
@@ -262,23 +282,25 @@ def _identify_llama3_scaling(
 
     The candidates are the settings in ``hints``, and then Meta's published ones.
     """
-    size, theta = 2 * stored.size, settings.get("rope_theta")
+    head_dim, theta = 2 * stored.size, settings.get("rope_theta")
     if (
         settings["rope_type"] == "default"
         and len(stored.shape) == 1
         and isinstance(theta, float | int)
     ):
         with Reader() as reader:
-            found = values(reader.read(stored), stored.dtype).astype(np.float64)
-        usual = dict(zip(_LLAMA3, _PUBLISHED[0], strict=True))
+            stored_divisors = values(reader.read(stored), stored.dtype).astype(np.float64)
+        llama31_scaling = dict(zip(_LLAMA3, _META_SCALINGS[0], strict=True))
         hinted = (
-            [hint.get(setting, usual[setting]) for setting in _LLAMA3] for hint in hints if hint
+            [hint.get(setting, llama31_scaling[setting]) for setting in _LLAMA3]
+            for hint in hints
+            if hint
         )
-        for scaling in (*hinted, *_PUBLISHED):
+        for scaling in (*hinted, *_META_SCALINGS):
             with suppress(TypeError, ValueError, OverflowError):  # a hint may be anything
-                fits = size == settings.get("head_dim", size)
+                fits = head_dim == settings.get("head_dim", head_dim)
                 if fits and np.allclose(
-                    found, _llama3_divisors(size, theta, *scaling), rtol=1e-5, atol=0
+                    stored_divisors, _llama3_divisors(head_dim, theta, *scaling), rtol=1e-5, atol=0
                 ):
                     return {"rope_type": "llama3"} | dict(zip(_LLAMA3, scaling, strict=True))
     raise CkptflowError(
@@ -288,7 +310,11 @@ def _identify_llama3_scaling(
 
 
 def _model_type(name: str, settings: Settings, record: Settings) -> str:
-    """Return transformers' model_type for a GGUF architecture. Its llama covers three."""
+    """Return transformers' model_type for the GGUF architecture ``name``.
+
+    GGUF's llama also covers Mixtral and Mistral. Only ``record``, the settings that ckptflow wrote
+    into the file, tells Mistral apart.
+    """
     if name != "llama":
         return next(model_type for model_type in ARCHITECTURES if ARCHITECTURES[model_type] == name)
     if settings.get("num_experts"):
@@ -297,6 +323,9 @@ def _model_type(name: str, settings: Settings, record: Settings) -> str:
 
 
 def _recorded_window(record: Settings, settings: Settings) -> int | None:
-    """Return the recorded sliding window if it spans the whole context: llama.cpp has none."""
+    """Return the sliding window that ckptflow recorded, if it spans the whole context.
+
+    llama.cpp applies no window, so a shorter one would not describe this file.
+    """
     window, context = record.get("sliding_window"), settings.get("context_length")
     return window if type(window) is int and type(context) is int and window >= context else None

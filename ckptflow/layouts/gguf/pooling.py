@@ -33,6 +33,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
+        """Return the class name without its package, such as ``Pooling``."""
         return self.type.rpartition(".")[2]
 
 
@@ -42,7 +43,10 @@ class Pooling(NamedTuple):
 
 
 def describe_pooling(extra_files: dict[str, ExtraFile]) -> Pooling:
-    """Return what GGUF can store of a model's sentence-transformers files, and warn of the rest."""
+    """Return the ``pooling_type`` for a sentence-transformers model, and any warnings.
+
+    The warnings name the modules and settings that GGUF cannot store.
+    """
     files = TokenizerFiles(extra_files)
     modules = _list_modules(files)
     warnings = []
@@ -69,6 +73,7 @@ def describe_pooling(extra_files: dict[str, ExtraFile]) -> Pooling:
 
 
 def _list_modules(files: TokenizerFiles) -> list[_Module]:
+    """Return sentence-transformers' modules: those of modules.json, or else a lone Pooling."""
     if MODULES in files:
         return files.parse(MODULES, list[_Module]) or []
     return [_Module("Pooling", _USUAL_FOLDER)] if f"{_USUAL_FOLDER}/config.json" in files else []

@@ -30,8 +30,10 @@ def token_ids(keys: dict[str, Any]) -> dict[str, int]:
 
 def describe(attachments: Attachments, vocab_size: int, options: Options) -> Described:
     """Return the GGUF keys for the model's tokenizer and chat templates, with warnings."""
-    files, pre = TokenizerFiles(attachments.extra_files), options.tokenizer_pre
-    vocab = None if pre == NO_TOKENIZER else vocabulary.read_vocabulary(files, pre)
+    files, pre_tokenizer = TokenizerFiles(attachments.extra_files), options.tokenizer_pre
+    vocab = (
+        None if pre_tokenizer == NO_TOKENIZER else vocabulary.read_vocabulary(files, pre_tokenizer)
+    )
     if vocab is None:
         warning = "The file has no tokenizer, so llama.cpp can run it only on token ids."
         return Described({_PREFIX + "model": "none"}, [warning])
@@ -44,9 +46,11 @@ def describe(attachments: Attachments, vocab_size: int, options: Options) -> Des
     if vocab.scores:
         keys["scores"] = [vocab.scores.get(id_, -1e9) for id_ in range(vocab_size)]
     configs = (config, special_tokens_map)
-    special, more_warnings = _find_special_ids(vocab, files, configs, attachments.hf_config, tokens)
-    keys |= special
-    for end in ("bos", "eos"):
+    special_ids, more_warnings = _find_special_ids(
+        vocab, files, configs, attachments.hf_config, tokens
+    )
+    keys |= special_ids
+    for end in ("bos", "eos"):  # a token with no id cannot be added to each text
         if keys[f"add_{end}_token"] and f"{end}_token_id" not in keys:
             keys[f"add_{end}_token"] = False
             if getattr(config, f"add_{end}_token"):
@@ -93,7 +97,9 @@ def _list_tokens_and_types(vocab: Vocabulary, vocab_size: int) -> tuple[list[str
     tokens = [vocab.tokens.get(id_) or f"[PAD{id_}]" for id_ in ids]
     if len(set(tokens)) != len(tokens):
         raise CkptflowError("The tokenizer has one text under two ids, which llama.cpp refuses.")
-    types = [vocab.types.get(n, vocabulary.NORMAL) if vocab.tokens.get(n) else UNUSED for n in ids]
+    types = [
+        vocab.types.get(id_, vocabulary.NORMAL) if vocab.tokens.get(id_) else UNUSED for id_ in ids
+    ]
     return tokens, types
 
 
@@ -130,6 +136,7 @@ def _find_special_ids(
     stop_ids = list_ids(generation, "eos_token_id") or list_ids(hf_config, "eos_token_id")
     stop_ids = list(dict.fromkeys(list_ids(ids, "eos_token_id") + stop_ids))
     ids |= {f"{name}_token_id": id_ for name, id_ in vocab.always_added.items()}
+    # The first stop token is EOS, unless there is one already. GGUF has keys for two more.
     if stop_ids:
         ids.setdefault("eos_token_id", stop_ids[0])
     stop_ids = [id_ for id_ in stop_ids if id_ != ids["eos_token_id"]]
@@ -155,9 +162,8 @@ def _build_template_keys(files: TokenizerFiles, config: Config) -> dict[str, Val
         if name == "chat_template.jinja":
             templates["default"] = files.text(name)
         elif name.startswith(_TEMPLATES_FOLDER):
-            templates[name.removeprefix(_TEMPLATES_FOLDER).removesuffix(".jinja")] = files.text(
-                name
-            )
+            template_name = name.removeprefix(_TEMPLATES_FOLDER).removesuffix(".jinja")
+            templates[template_name] = files.text(name)
     keys: dict[str, Value] = {_TEMPLATE: templates.pop("default")} if "default" in templates else {}
     keys |= {f"{_TEMPLATE}.{name}": template for name, template in templates.items()}
     if templates:

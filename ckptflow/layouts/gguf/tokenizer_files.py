@@ -64,6 +64,7 @@ class TokenizerFiles:
         return Place(self._files[name].path)
 
     def text(self, name: str) -> str:
+        """Return a file's text: converted from tiktoken, read from its path, or made in memory."""
         file = self._files[name]
         if file.from_tiktoken:
             return tiktoken.as_json(self.get_path(name)).decode()

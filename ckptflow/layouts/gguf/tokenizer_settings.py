@@ -18,7 +18,7 @@ def apply_settings(vocab: Vocabulary, config: Config, special_tokens_map: Config
     warnings = _apply_spaces(vocab, config) + _find_unmarked_tokens(
         vocab, (config, special_tokens_map)
     )
-    if vocab.knows_always_added:
+    if vocab.knows_always_added:  # tokenizer.json says whether each text gets BOS and EOS
         for end in ("bos", "eos"):
             warnings += _apply_added_token(vocab, config, end)
     else:
@@ -36,13 +36,17 @@ def _has_class(config: Config, prefixes: tuple[str, ...]) -> bool:
 
 
 def _apply_added_token(vocab: Vocabulary, config: Config, end: str) -> list[str]:
-    """Reconcile add_bos_token or add_eos_token with tokenizer.json, and return the warnings."""
+    """Reconcile add_bos_token or add_eos_token with tokenizer.json, and return the warnings.
+
+    ``end`` is "bos" or "eos". In the warnings, "the file" is the GGUF output.
+    """
     key = f"add_{end}_token"
     added = end in vocab.always_added
     configured: bool | None = getattr(config, key)
     if configured is None:
         is_llama_class = (config.tokenizer_class or "").startswith(_LLAMA_CLASSES)
-        if not is_llama_class or added == (end == "bos"):
+        llama_default = end == "bos"  # Llama's classes add BOS and not EOS
+        if not is_llama_class or added == llama_default:
             return []
         return [
             f"{CONFIG} has no {key}, which transformers 4 takes as {_format_bool(not added)} for a "
@@ -67,7 +71,7 @@ def _apply_added_token(vocab: Vocabulary, config: Config, end: str) -> list[str]
 
 def _apply_spaces(vocab: Vocabulary, config: Config) -> list[str]:
     """Apply add_prefix_space where transformers would, and return the warnings."""
-    if vocab.keys["model"] != "llama":
+    if vocab.keys["model"] != "llama":  # GGUF's name for a SentencePiece tokenizer
         if config.add_prefix_space:
             return [f"llama.cpp puts no space before a text, despite add_prefix_space in {CONFIG}."]
         return []

@@ -82,10 +82,11 @@ def read_vocabulary(files: TokenizerFiles, pre: str | None) -> Vocabulary | None
         return _convert_tokenizer_json(parsed, pre)
     if MODEL in files and sentencepiece.is_sentencepiece(files.get_path(MODEL)):
         return _convert_sentencepiece(sentencepiece.read(files.get_path(MODEL)))
-    for name in filter(_OTHER_VOCABULARIES.fullmatch, files):
-        raise _build_unsupported_error(
-            f"it has {name} and no {JSON}", "Set source.tokenizer to a folder with one. "
-        )
+    for name in files:
+        if _OTHER_VOCABULARIES.fullmatch(name):
+            raise _build_unsupported_error(
+                f"it has {name} and no {JSON}", "Set source.tokenizer to a folder with one. "
+            )
     return None
 
 
@@ -115,6 +116,10 @@ def _flatten_steps(step: object, depth: int = 0) -> list[Step]:
 
 
 def _convert_tokenizer_json(parsed: _TokenizerJson, pre: str | None) -> Vocabulary:
+    """Convert a BPE tokenizer.json, byte-level or SentencePiece-like, to GGUF's vocabulary.
+
+    ``pre`` is the user's choice of llama.cpp's pre-tokenizer, if any.
+    """
     model = parsed.model
     if model.type != "BPE" or not isinstance(model.vocab, dict):
         raise _build_unsupported_error(f"it is {model.type:.40}, and not BPE")
@@ -166,7 +171,7 @@ def _find_pre_tokenizer(parsed: _TokenizerJson) -> str:
 def _require_no_normaliser(
     parsed: _TokenizerJson, vocabulary: Vocabulary, is_pre_given: bool
 ) -> None:
-    """Refuse any normaliser but NFC, which only gets a warning."""
+    """Refuse any normaliser but NFC. Warn of NFC, and of a pre-tokenizer that the user chose."""
     for step in _flatten_steps(parsed.normalizer):
         if step.get("type") != "NFC":
             raise _build_unsupported_error(
@@ -220,15 +225,17 @@ def _read_post_processor(parsed: _TokenizerJson, vocabulary: Vocabulary) -> None
         if step.get("type") == "ByteLevel":
             continue
         pieces = step.get("single") if step.get("type") == "TemplateProcessing" else None
+        if not isinstance(pieces, list):
+            pieces = [None]  # any other post-processor is refused by the last case below
         end = "bos"
-        for piece in pieces if isinstance(pieces, list) else [None]:
+        for piece in pieces:
             match piece:
-                case {"Sequence": _}:
+                case {"Sequence": _}:  # the text itself, so later tokens are at its end
                     end = "eos"
-                case {"SpecialToken": {"id": str(t)}} if (
-                    t in ids and end not in vocabulary.always_added
+                case {"SpecialToken": {"id": str(token)}} if (
+                    token in ids and end not in vocabulary.always_added
                 ):
-                    vocabulary.always_added[end] = ids[t]
+                    vocabulary.always_added[end] = ids[token]
                 case _:
                     raise _build_unsupported_error(
                         "it puts more around each text than llama.cpp can"

@@ -73,6 +73,7 @@ class HuggingFace(HfFiles):
         return list(clip.TABLE.items())
 
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
+        """Return the tensors to store, unchanged if the architecture is unsupported."""
         if not isinstance(arch, Unsupported):
             return super().entries(arch, options)
         return [
@@ -86,7 +87,8 @@ class HuggingFace(HfFiles):
     def omitted(self, description: Description) -> Collection[str]:
         if not isinstance(description.arch, Unsupported) or self.container == "torch":
             return description.arch.ties()
-        # Tensors can share a storage that transformers would not share again, and so leave random.
+        # Omit only the weights that tie_word_embeddings ties again on loading. transformers would
+        # leave any other omitted weight random, even if it shared a storage in the source.
         if description.attachments.hf_config.get("tie_word_embeddings") is not True:
             return ()
         return [alias for alias in description.arch.shared if _TIED_BY_THE_FLAG.fullmatch(alias)]
@@ -103,22 +105,28 @@ class HuggingFace(HfFiles):
         unsupported_reason: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
-        """With an ``unsupported_reason``, any model is read as an unsupported architecture."""
+        """Read the weight files as the model that ``config`` describes.
+
+        An unsupported architecture is read as plain tensors under their own keys, and a non-empty
+        ``unsupported_reason`` forces that. ``rewrite`` may first replace the tensors and config.
+        ``known`` has the settings from outside the weight files: the user's, the base model's and
+        ckptflow.json's.
+        """
         notes: list[str] = []
         saved, config = rewrite(self.saved_tensors(files, root, notes), config)
         try:
             if unsupported_reason:
                 raise UnsupportedError(unsupported_reason)
             # This comes before any prefix is stripped: an unknown model may have a ``module``.
-            read = choose_reader(config, known)
-            found = read(config, strip_wrappers(saved, root), known)
+            reader = choose_reader(config, known)
+            parsed = reader(config, strip_wrappers(saved, root), known)
         except UnsupportedError as reason:
-            found = _read_unsupported(
+            parsed = _read_unsupported(
                 config, strip_wrappers(saved, root, is_supported=False), known
             )
-            found.unsupported_reason = str(reason)
-        found.notes += notes
-        return found
+            parsed.unsupported_reason = str(reason)
+        parsed.notes += notes
+        return parsed
 
     def unsupported_values(self, arch: Decoder | Clip) -> Iterable[str]:
         return decoder_config.unsupported_values(arch) if isinstance(arch, Decoder) else ()
@@ -131,6 +139,7 @@ class HuggingFace(HfFiles):
         return Options(max_shard_size=2 * 10**9)  # one core at a time can write or hash a file
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
+        """Plan the shards, their index and config.json."""
         arch, config, warnings = description.arch, output_config(description), []
         if isinstance(arch, Clip) and not arch.post_norm:
             warnings = warn_of_missing_parts(clip.TABLE, arch)
@@ -139,22 +148,23 @@ class HuggingFace(HfFiles):
         dtype = main_dtype(items)
         if config and "float" in dtype:
             _set_dtype(config, dtype)
-        groups = shards.divide(items, options)
-        names = shards.file_names(self.stem, self.suffix, len(groups))
+        shard_items = shards.divide(items, options)
+        names = shards.file_names(self.stem, self.suffix, len(shard_items))
         # A .bin file can hold two names for one storage, which a strict load then finds.
         shared = arch.shared if isinstance(arch, Unsupported) else {}
         aliases = shared if self.container == "torch" else {}
         weights = []
-        for name, group in zip(names, groups, strict=True):
-            keys = {entry.key for entry, _ in group}
-            here = {alias: key for alias, key in aliases.items() if key in keys}
-            weights.append(one_file(name, self.container, group, aliases=here))
-        if isinstance(arch, Decoder) and (empty := decoder_names.empty_shared_experts(arch)):
-            file, entries = weights[-1]  # they have no bytes, and so need no entries
-            more = [Item((key,), dtype, shape) for key, shape in empty.items()]
-            weights[-1] = replace(file, items=[*file.items, *more]), entries
+        for name, items_in_shard in zip(names, shard_items, strict=True):
+            keys = {entry.key for entry, _ in items_in_shard}
+            aliases_in_shard = {alias: key for alias, key in aliases.items() if key in keys}
+            weights.append(one_file(name, self.container, items_in_shard, aliases=aliases_in_shard))
+        empty = decoder_names.empty_shared_experts(arch) if isinstance(arch, Decoder) else {}
+        if empty:  # these go in the last shard; they have no bytes, and so need no entries
+            file, entries = weights[-1]
+            empty_items = [Item((key,), dtype, shape) for key, shape in empty.items()]
+            weights[-1] = replace(file, items=[*file.items, *empty_items]), entries
         small_files = {CONFIG: json_bytes(config)} if config else {}
-        if len(groups) > 1:
+        if len(shard_items) > 1:
             small_files[self.index_name] = shards.index_bytes([file for file, _ in weights])
         notes = []
         if shared and not aliases and (omitted := self.omitted(description)):
@@ -171,7 +181,7 @@ class HuggingFaceBin(HuggingFace):
 
 
 def output_config(description: Description) -> dict[str, Any]:
-    """Return the config.json of an output, but for its dtype and any original class."""
+    """Return an output's config.json, before its dtype is set and source.treat_as is undone."""
     arch, attachments = description.arch, description.attachments
     if isinstance(arch, Decoder):
         written = decoder_config.build_config(arch, attachments.hf_config)
@@ -218,22 +228,35 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
 def _read_unsupported(
     config: dict[str, Any], tensors: dict[str, Tensor], known: Settings
 ) -> ParsedFiles:
+    """Describe an unsupported architecture by its keys, shapes and tied weights alone.
+
+    ``known["shared"]`` has the tied weights that an earlier conversion recorded in ckptflow.json,
+    since it stored each only once.
+    """
     first_names: dict[Tensor, str] = {}
-    shared = {}
-    # transformers keeps the embedding and ties the rest to it, so heads must not come first.
-    for name in sorted(tensors, key=lambda n: (bool(_HEADS.fullmatch(n)), "shared" not in n)):
+    original_by_alias = {}
+
+    def original_first(name: str) -> tuple[bool, bool]:
+        # transformers keeps the embedding (T5's is "shared") and ties the heads to it.
+        return bool(_HEADS.fullmatch(name)), "shared" not in name
+
+    for name in sorted(tensors, key=original_first):
         tensor = tensors[name]
-        if tensor.size and (first := first_names.setdefault(tensor, name)) != name:
-            shared[name] = first
+        if not tensor.size:
+            continue
+        first_name = first_names.setdefault(tensor, name)
+        if first_name != name:
+            original_by_alias[name] = first_name
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     for alias, name in get_typed(known, "shared", dict, SIDECAR).items():
         if isinstance(name, str) and name in tensors and alias != name:
             shapes.setdefault(alias, shapes[name])
-            shared[alias] = name
-    settings = {"model_type": str(config.get("model_type", "state dict")), "shared": shared}
-    settings["tensors"] = dict(
-        sorted(shapes.items(), key=lambda item: shards.natural_order(item[0]))
-    )
+            original_by_alias[alias] = name
+    settings = {
+        "model_type": str(config.get("model_type", "state dict")),
+        "shared": original_by_alias,
+    }
+    settings["tensors"] = {name: shapes[name] for name in sorted(shapes, key=shards.natural_order)}
     mtp = decoder_names.mtp_keys(tensors, config.get("num_hidden_layers"))
     return ParsedFiles(
         architecture_class=Unsupported,

@@ -23,14 +23,19 @@ def _without_class_keys(config: Config) -> Config:
 def get_class_name(config: Config) -> str:
     """Return the name of the config's class or, if it has none, its model_type."""
     names = get_typed(config, "architectures", list, decoder_config.CONFIG)
-    return f"{names[0] if names else config.get('model_type', 'the model')!s:.80}"
+    name = names[0] if names else config.get("model_type", "the model")
+    return f"{name!s:.80}"
 
 
 def with_family_class(config: Config, family: Family) -> Config:
-    """Return the config with the family's class of the same head, and with no remote code."""
+    """Return the config with the family's class in place of its own, and no remote code.
+
+    The new class has the same kind of head: language model, sequence or token classifier.
+    """
     own_name, name = get_class_name(config), family.hf_class
     for head in ("Sequence", "Token"):
-        if own_name.endswith(suffix := f"For{head}Classification"):
+        suffix = f"For{head}Classification"
+        if own_name.endswith(suffix):
             name = decoder_config.class_stem(family) + suffix
     return _without_class_keys(config) | {"model_type": family.model_type, "architectures": [name]}
 
@@ -43,14 +48,16 @@ def with_original_class(config: Config, original_class: Config, family: Family) 
 
 
 def without_added_keys(config: Config, source: Config) -> Config:
-    """Drop the keys that the source's config lacks, if the settings are the same without them.
+    """Drop the keys that the ``source`` config lacks, unless that changes a setting.
 
-    They have the family's defaults, and the model's own class may have others.
+    ckptflow wrote those keys with the family's defaults, and the model's own class may have other
+    defaults.
     """
     kept = {key: value for key, value in config.items() if key in source or key in TOKEN_IDS}
     return kept if source and _read_settings(kept) == _read_settings(config) else config
 
 
 def _read_settings(config: Config) -> Settings:
+    """Return every setting that a config means, including default and derived ones."""
     settings = Decoder.normalize_settings(decoder_config.read(config).settings)
     return Decoder.neutral_settings() | Decoder.derive_settings(settings) | settings

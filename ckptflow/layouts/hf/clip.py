@@ -63,24 +63,31 @@ _TEXT_KEYS |= {"vocab_size": "vocab_size", "context_length": "max_position_embed
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 SUPPORTED_SETTINGS = frozenset({*_VISION_KEYS, *_TEXT_KEYS, "embed_size"}) - {"activation"}
 SUPPORTED_SETTINGS |= {"activation=quick_gelu", "activation=gelu"}
-_KNOWN = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.IGNORED_CONFIG_KEYS}
-_KNOWN |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection_dim"}
-_KNOWN |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
+_RECOGNISED_KEYS = {*_VISION_KEYS.values(), *_TEXT_KEYS.values(), *generic_keys.IGNORED_CONFIG_KEYS}
+_RECOGNISED_KEYS |= {"attention_dropout", "dropout", "logit_scale_init_value", "projection_dim"}
+_RECOGNISED_KEYS |= {"text_config", "text_config_dict", "vision_config", "vision_config_dict"}
 
 
 def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) -> ParsedFiles:
+    """Read a CLIPModel or a CLIP vision encoder from its config and tensors.
+
+    ``known`` has the settings from outside the weight files: the user's, the base model's and
+    ckptflow.json's.
+    """
     if "embeddings.class_embedding" in tensors:  # as a freshly built CLIPVisionModel saves
         tensors = {f"vision_model.{key}": tensor for key, tensor in tensors.items()}
     if any(key.startswith("classifier.") for key in tensors):
         raise UnsupportedError("a CLIP with a classifier is not known")
 
-    def encoder(name: str, heads: int) -> dict[str, Any]:
-        own = get_typed(config, f"{name}_config", dict, CONFIG)
-        own = own | get_typed(config, f"{name}_config_dict", dict, CONFIG)
-        whole = config["model_type"] == "clip"
-        return _DEFAULTS | {"num_attention_heads": heads} | (own if whole else config)
+    def encoder_config(name: str, default_heads: int) -> dict[str, Any]:
+        """Return the "vision" or "text" config, over transformers' defaults."""
+        nested = get_typed(config, f"{name}_config", dict, CONFIG)
+        nested = nested | get_typed(config, f"{name}_config_dict", dict, CONFIG)
+        has_both_encoders = config["model_type"] == "clip"
+        defaults = _DEFAULTS | {"num_attention_heads": default_heads}
+        return defaults | (nested if has_both_encoders else config)
 
-    vision, text = encoder("vision", 12), encoder("text", 8)
+    vision, text = encoder_config("vision", 12), encoder_config("text", 8)
     if vision["hidden_act"] not in ("quick_gelu", "gelu"):
         raise UnsupportedError(f"hidden_act={vision['hidden_act']!r} is not supported")
     measured = measure(TABLE, Clip, tensors)
@@ -91,9 +98,9 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) ->
         settings |= {"text_num_layers": measured.get("text_num_layers", 12), "post_norm": True}
         settings |= pick_settings(text, _TEXT_KEYS)
         token_ids = {key: text[key] for key in TOKEN_IDS if key in text}
-    elif "post_norm" not in known:  # only our own record may say that there is none
+    elif "post_norm" not in known:  # only ckptflow's own record may say there is no post_layernorm
         settings["post_norm"] = True
-    unknown = unknown_settings(config | vision | text, _KNOWN, CONFIG)
+    unknown = unknown_settings(config | vision | text, _RECOGNISED_KEYS, CONFIG)
     return ParsedFiles(
         architecture_class=Clip,
         stored={"": tensors},
@@ -107,6 +114,7 @@ def read(config: dict[str, Any], tensors: dict[str, Tensor], known: Settings) ->
 
 
 def build_config(arch: Clip, other_keys: dict[str, Any]) -> dict[str, Any]:
+    """Return a CLIP's config.json. ``other_keys``, from the source, may give the token ids."""
     projection = {"projection_dim": arch.embed_size} if arch.embed_size else {}
     vision = (
         as_config(arch.settings, _VISION_KEYS) | projection | {"model_type": "clip_vision_model"}

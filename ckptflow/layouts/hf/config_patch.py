@@ -22,7 +22,10 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers takes eith
 
 
 def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
-    """Return the keys that we write for ``arch``, with all that the source's config has besides."""
+    """Return the ``source`` config, updated with the keys ``written`` for ``arch``.
+
+    Where the class or the RoPE is unchanged, the source's spelling of it is kept.
+    """
     if not source:
         return written
     settings = arch.neutral_settings() | Decoder.normalize_settings(
@@ -46,16 +49,20 @@ def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
 
 
 def _rope_with_source_keys(source: Config, written: Config) -> Config:
-    """``rope_scaling`` hides ``rope_parameters``, so it gets that one's unknown keys too."""
+    """Return the ``written`` RoPE dicts, updated with those of the ``source`` config.
+
+    transformers ignores ``rope_parameters`` where there is a ``rope_scaling``, so a newly written
+    ``rope_scaling`` also gets the keys of the source's ``rope_parameters``.
+    """
     kept = {}
     for key in ("rope_parameters", "rope_scaling"):
         if source.get(key):
             kept[key] = (written.get(key) or {}) | source[key]
     if written.get("rope_scaling") and not source.get("rope_scaling"):
-        hidden = source.get("rope_parameters") or {}
-        if "full_attention" in hidden:
-            hidden = rope.flatten_rope_parameters(source)["rope_parameters"]
-        others = {key: value for key, value in hidden.items() if key not in _OUTSIDE_SCALING}
+        parameters = source.get("rope_parameters") or {}
+        if "full_attention" in parameters:  # Gemma 3 has a set for each type of layer
+            parameters = rope.flatten_rope_parameters(source)["rope_parameters"]
+        others = {key: value for key, value in parameters.items() if key not in _OUTSIDE_SCALING}
         kept["rope_scaling"] = written["rope_scaling"] | others
     return kept
 
@@ -63,15 +70,17 @@ def _rope_with_source_keys(source: Config, written: Config) -> Config:
 def patch_clip(source: Config, written: Config) -> Config:
     """Return the source's config, with the keys that we write in place of its own."""
     return (
-        _merged(source, written) if source.get("model_type") == written["model_type"] else written
+        _merge_nested(source, written)
+        if source.get("model_type") == written["model_type"]
+        else written
     )
 
 
-def _merged(source: Config, written: Config) -> Config:
+def _merge_nested(source: Config, written: Config) -> Config:
     merged = source | written
     for key, value in written.items():
         if isinstance(value, dict) and isinstance(source.get(key), dict):
-            merged[key] = _merged(source[key], value)
+            merged[key] = _merge_nested(source[key], value)
     return merged
 
 
@@ -82,12 +91,12 @@ def list_changes(before: Config, after: Config, prefix: str = "") -> Iterator[st
         if key not in after:
             yield f"{name} removed"
         elif key not in before:
-            yield f"{name}={_shown(new)} added"
+            yield f"{name}={_as_json(new)} added"
         elif isinstance(old, dict) and isinstance(new, dict):
             yield from list_changes(old, new, f"{name}.")
-        elif old != new and _shown(old) != _shown(new):  # NaN is not equal to itself
-            yield f"{name}: {_shown(old)} -> {_shown(new)}"
+        elif old != new and _as_json(old) != _as_json(new):  # NaN is not equal to itself
+            yield f"{name}: {_as_json(old)} -> {_as_json(new)}"
 
 
-def _shown(value: object) -> str:
+def _as_json(value: object) -> str:
     return json.dumps(value, sort_keys=True)

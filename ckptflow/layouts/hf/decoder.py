@@ -23,6 +23,11 @@ def identify_family(config: Config, known: Settings) -> Family:
 
 
 def read(family: Family, config: Config, saved: Tensors, known: Settings) -> ParsedFiles:
+    """Read a decoder from its config, which may be empty, and its ``saved`` tensors.
+
+    ``known`` has the settings from outside the weight files: the user's, the base model's and
+    ckptflow.json's.
+    """
     config = decoder_config.text_config(config)
     embedding = decoder_names.find_key("embed", family)
     head = decoder_names.find_key("head", family)
@@ -45,7 +50,7 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
         parsed.config, parsed.whole_config = CONFIG, config
         parsed.implied = {"sliding_window": None, "context_length": family.default_context_length}
         if known.get("tied_embeddings") is False and head in tensors:
-            parsed.settings.pop("tied_embeddings", None)  # the user says that the head is its own
+            parsed.settings.pop("tied_embeddings", None)  # the user says that the head is not tied
     else:
         parsed.measured = _measure_without_config(family, tensors, known)
         parsed.defaults["tied_embeddings"] = head not in tensors
@@ -58,9 +63,10 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
 
 
 def _measure_without_config(family: Family, tensors: Tensors, known: Settings) -> Settings:
+    """Infer a decoder's settings from its tensors' shapes, where it has no config.json."""
     settings = measure(decoder_names.family_table(family), Decoder, tensors)
     layers_may_differ = known.get("dense_ffn_size") or not family.is_llama_like
-    if layers_may_differ:  # and only the first was measured
+    if layers_may_differ:  # only layer 0 was measured, so keep just the head's settings
         settings = {name: settings[name] for name in _HEAD_SETTINGS if name in settings}
     else:
         settings = {"qkv_bias": False, "qk_norm": False} | settings
@@ -68,6 +74,7 @@ def _measure_without_config(family: Family, tensors: Tensors, known: Settings) -
 
 
 def _measure_mtp(keys: list[str]) -> Settings:
+    """Count the MTP layers in their keys, and see whether they have a copy of the embedding."""
     layers = sum(key.endswith((".eh_proj.weight", "mtp.fc.weight")) for key in keys)
     settings: Settings = {"mtp_layers": layers}
     if any(key.endswith(".eh_proj.weight") for key in keys):

@@ -28,7 +28,7 @@ from ckptflow.model.settings import Settings
 CONFIG = "config.json"
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
 # Keys that change outputs, with the only value that is supported, unless a family reads them.
-_FIXED = {
+_REQUIRED_VALUES = {
     "attention_bias": False,
     "mlp_bias": False,
     "partial_rotary_factor": 1,
@@ -92,6 +92,7 @@ def get_family(config: Config) -> Family:
 
 
 def read(config: Config) -> ParsedConfig:
+    """Split a config.json into settings, unrecognised keys, and other keys to carry over."""
     family = get_family(config)
     config = _turn_null_switches_off(config, family)
     keys = family.all_config_keys
@@ -104,7 +105,8 @@ def read(config: Config) -> ParsedConfig:
     settings = _read_settings(config, family) | rope_settings | _read_head(config, family)
     _require_aliases_agree(config, family, settings)
 
-    other_keys = {k: v for k, v in config.items() if k not in {*_REWRITTEN, *keys.values()}}
+    regenerated = {*_REWRITTEN, *keys.values()}  # build_config writes these afresh
+    other_keys = {key: value for key, value in config.items() if key not in regenerated}
     if mrope := {key: scaling[key] for key in rope.MROPE_KEYS if key in scaling}:
         other_keys["rope_parameters"] = mrope
     unknown += _list_unknown_keys(config, family, read_keys)
@@ -133,16 +135,20 @@ def _read_rope(scaling: Config, family: Family) -> tuple[Settings, list[UnknownS
 
 
 def _turn_null_switches_off(config: Config, family: Family) -> Config:
-    """transformers takes a null switch as false, or rejects it. It never gives it the default."""
+    """Return the config with its null booleans as false. Refuse one whose default is true.
+
+    transformers takes such a null as false, or rejects it. It never gives it the default.
+    """
     defaults = {**family.config_defaults, **family.fixed_config}
-    nulls = [key for key in defaults if type(defaults[key]) is bool and config.get(key, 0) is None]
+    booleans = [key for key in defaults if type(defaults[key]) is bool]
+    nulls = [key for key in booleans if key in config and config[key] is None]
     if on_by_default := [key for key in nulls if defaults[key]]:
         raise UnsupportedError(f"{on_by_default[0]} is null; set it to true or false")
     return config | dict.fromkeys(nulls, False)
 
 
 def _require_aliases_agree(config: Config, family: Family, settings: Settings) -> None:
-    """transformers lets an alias win over the key that it stands for."""
+    """Refuse an alias that contradicts the key it stands for: transformers would let it win."""
     for alias, name in family.config_aliases.items():
         if config.get(alias) is None:
             continue
@@ -162,7 +168,11 @@ def _get_list(config: Config, key: str) -> list[Any]:
 
 
 def _require_supported(config: Config, family: Family, read_keys: set[str]) -> None:
-    fixed = {key: value for key, value in _FIXED.items() if key not in read_keys}
+    """Refuse config values that change outputs and that the family does not implement.
+
+    ``read_keys`` are exempt, since the family reads them into settings.
+    """
+    fixed = {key: value for key, value in _REQUIRED_VALUES.items() if key not in read_keys}
     for key, value in (fixed | dict(family.fixed_config)).items():
         if config.get(key) not in (None, value) and key not in family.ignored_config_keys:
             raise UnsupportedError(f"{format_setting(key, config[key])} is not supported")
@@ -186,11 +196,17 @@ def list_remote_classes(config: Config) -> list[str]:
 
 
 def _list_unknown_keys(config: Config, family: Family, read_keys: set[str]) -> list[UnknownSetting]:
-    known = {*_REWRITTEN, *read_keys, *_FIXED, *family.fixed_config, *family.ignored_config_keys}
-    known |= family.config_aliases.keys() | _IGNORED | generic_keys.IGNORED_CONFIG_KEYS
-    if "use_sliding_window" in config:  # which is off, or was read
-        known.add("sliding_window")
-    unknown = unknown_settings(config, known, CONFIG)
+    recognised = {
+        *_REWRITTEN,
+        *read_keys,
+        *_REQUIRED_VALUES,
+        *family.fixed_config,
+        *family.ignored_config_keys,
+    }
+    recognised |= family.config_aliases.keys() | _IGNORED | generic_keys.IGNORED_CONFIG_KEYS
+    if "use_sliding_window" in config:  # the window is then off, or the family has read it
+        recognised.add("sliding_window")
+    unknown = unknown_settings(config, recognised, CONFIG)
     if remote_classes := list_remote_classes(config):
         unknown.append(UnknownSetting(format_setting("auto_map", remote_classes[0]), CONFIG, True))
     return unknown
@@ -210,6 +226,7 @@ def _list_classes(family: Family) -> dict[str, str]:
 
 
 def _read_head(config: Config, family: Family) -> Settings:
+    """Return a classifier's settings from ``architectures``, or {} for a language model."""
     # The first LLaMA conversions had LLaMAForCausalLM, and the first Ministral had Mistral's class.
     heads = {name.lower(): head for head, name in _list_classes(family).items()}
     heads.setdefault(FAMILIES[config["model_type"]].hf_class.lower(), "")
@@ -228,11 +245,12 @@ def _read_head(config: Config, family: Family) -> Settings:
 
 
 def count_labels(config: Config) -> int:
+    """Return a classifier's number of labels. transformers' default is 2."""
     return read_size(config, "num_labels") or len(get_typed(config, "id2label", dict, CONFIG)) or 2
 
 
 def build_config(arch: Decoder, other_keys: Config) -> Config:
-    """Return the config.json of a decoder, given the keys that came with it and are no settings."""
+    """Return a decoder's config.json. ``other_keys`` are the source's keys to carry over."""
     family = arch.family
     config = dict(other_keys) | as_config(arch.settings, family.all_config_keys)
     config |= {key: value for key, value in family.fixed_config.items() if key not in other_keys}
@@ -249,9 +267,9 @@ def build_config(arch: Decoder, other_keys: Config) -> Config:
 
 
 def _write_rope(arch: Decoder, other_keys: Config) -> Config:
-    """RoPE goes under the older keys if it can, which every version of transformers reads alike."""
+    """Return the RoPE keys, preferring ``rope_scaling``, which every transformers reads alike."""
     scaling = rope.write_scaling(arch.rope)
-    if mrope := get_typed(other_keys, "rope_parameters", dict, CONFIG):
+    if mrope := get_typed(other_keys, "rope_parameters", dict, CONFIG):  # multimodal RoPE's keys
         return {"rope_parameters": mrope | scaling | {"rope_theta": arch.rope.rope_theta}}
     scales_by_default = "rope_parameters" in arch.family.config_defaults
     is_implied = arch.rope.rope_type == "default" and not scales_by_default
@@ -259,6 +277,7 @@ def _write_rope(arch: Decoder, other_keys: Config) -> Config:
 
 
 def _write_head(arch: Decoder, other_keys: Config) -> Config:
+    """Return the config's class name and, for a classifier, its labels."""
     family = arch.family
     if not arch.num_labels:
         return {"architectures": [family.hf_class]}
@@ -274,7 +293,11 @@ def _write_head(arch: Decoder, other_keys: Config) -> Config:
 
 
 def _write_mapping(config: Config, mapping: ConfigMapping, arch: Decoder) -> Config:
-    """Add a mapping's keys. Keys that came with the model stay, if they give the same settings."""
+    """Return the config with the keys that ``mapping`` writes for a group of settings.
+
+    The config's own values stay if they read back as the same settings. A Llama-like model gets no
+    further keys for settings that are neutral (change nothing).
+    """
     settings, neutral = arch.settings, arch.neutral_settings()
     with_neutral = settings | {name: neutral[name] for name in mapping.settings if name in neutral}
 

@@ -21,7 +21,7 @@ _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: str) -> Rules:
-    """Return the blocks' own rules, but for the tensors that a family stores in another way."""
+    """Return the blocks' default key rules, except for the tensors named in ``overrides``."""
     overridden = {name for rule in overrides.values() for name in rule.names}
     return [
         (key, rule)
@@ -32,9 +32,10 @@ def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: s
 
 
 def _layer_rules(family: Family, prefix: str, component: str) -> Rules:
+    """Return the key rules of one layer, under ``prefix``, with Llama's keys first."""
     overrides = in_component(component, family.tensor_names)
     rules = _block_rules(family.blocks, overrides, component)
-    rules.sort(key=lambda item: not _LLAMA_STYLE_KEY.match(item[0]))
+    rules.sort(key=lambda key_and_rule: not _LLAMA_STYLE_KEY.match(key_and_rule[0]))
     return [(prefix + key, rule) for key, rule in (*rules, *overrides.items())]
 
 
@@ -72,7 +73,7 @@ def find_key(name: str, family: Family) -> str:
 
 def is_headless(keys: Collection[str], family: Family) -> bool:
     """Return whether the model was saved from its base class, such as ``LlamaModel``."""
-    bare_embedding = find_key("embed", family).partition(".")[2]
+    bare_embedding = find_key("embed", family).partition(".")[2]  # without the leading "model."
     has_head = find_key("head", family) in keys or "score.weight" in keys
     return bare_embedding in keys and not has_head
 
@@ -83,20 +84,20 @@ def vision_encoder_keys(tensors: Tensors) -> list[str]:
 
 def mtp_keys(tensors: Tensors, num_layers: object) -> list[str]:
     """Return the keys under ``mtp.``, and those of MTP layers that follow the last layer."""
-    numbers = {key: int(m[1]) for key in tensors if (m := _LAYER_NUMBER.match(key))}
+    layer_by_key = {key: int(match[1]) for key in tensors if (match := _LAYER_NUMBER.match(key))}
     mtp_layers = {
         number
-        for key, number in numbers.items()
+        for key, number in layer_by_key.items()
         if key.endswith(".eh_proj.weight") and type(num_layers) is int and number >= num_layers
     }
-    return [key for key in tensors if key.startswith("mtp.") or numbers.get(key) in mtp_layers]
+    return [key for key in tensors if key.startswith("mtp.") or layer_by_key.get(key) in mtp_layers]
 
 
 def empty_shared_experts(arch: Decoder) -> dict[str, tuple[int, int]]:
     """Return the keys and shapes that transformers expects even with ``n_shared_experts=0``."""
     family, hidden = arch.family, arch.hidden_size
-    counts_them = any("n_shared_experts" in mapping.keys for mapping in family.config_mappings)
-    if arch.settings["shared_ffn_size"] or not counts_them:
+    has_count_key = any("n_shared_experts" in mapping.keys for mapping in family.config_mappings)
+    if arch.settings["shared_ffn_size"] or not has_count_key:
         return {}
     shapes = {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}
     placed_blocks = arch.components[TEXT].placed_blocks()
@@ -110,15 +111,23 @@ def empty_shared_experts(arch: Decoder) -> dict[str, tuple[int, int]]:
 def normalize_keys(tensors: Tensors, family: Family) -> Tensors:
     """Return the tensors under the family's usual keys."""
     rules = family_table(family)
-    tensors = {key: t for key, t in tensors.items() if t.size or _SHARED_EXPERTS not in key}
+    # With n_shared_experts=0, transformers still saves empty shared experts. Drop them.
+    tensors = {
+        key: tensor for key, tensor in tensors.items() if tensor.size or _SHARED_EXPERTS not in key
+    }
     if family.multimodal_type:
-        inner = {key: _TEXT_MODEL.sub("model.", key) for key in tensors}
-        tensors = _rename(tensors, {k: v.removeprefix("language_model.") for k, v in inner.items()})
+        text_keys = {key: _TEXT_MODEL.sub("model.", key) for key in tensors}
+        tensors = _rename(
+            tensors, {old: new.removeprefix("language_model.") for old, new in text_keys.items()}
+        )
     # transformers also loads a model that was saved without its outer class.
     root = family.layer_prefix.partition(".")[0] + "."
-    inside = tuple({key.split(".")[1] + "." for key in rules if key.startswith(root)})
-    tensors = _rename(tensors, {key: root + key for key in tensors if key.startswith(inside)})
-    tensors = _rename(tensors, {"lm_head.weight": find_key("head", family)})  # NeoX's, in memory
+    base_model_modules = tuple({key.split(".")[1] + "." for key in rules if key.startswith(root)})
+    tensors = _rename(
+        tensors, {key: root + key for key in tensors if key.startswith(base_model_modules)}
+    )
+    # GPT-NeoX's head is lm_head in memory, and has another key in its files.
+    tensors = _rename(tensors, {"lm_head.weight": find_key("head", family)})
     if any(rule.is_for_experts and not rule.stacked for rule in rules.values()):
         return _unstack_experts(tensors, family)
     return tensors
@@ -131,23 +140,30 @@ def _rename(tensors: Tensors, new_keys: dict[str, str]) -> Tensors:
 
 
 def _unstack_experts(tensors: Tensors, family: Family) -> Tensors:
-    """Split experts that were saved as transformers holds them in memory, in one tensor."""
-    keys = {rule.names[0]: key for key, rule in _layer_rules(family, "", TEXT)}
+    """Split fused experts, as transformers has them in memory, into a tensor for each expert.
+
+    ``gate_up_proj`` is also split into its gate and up halves.
+    """
+    key_by_name = {rule.names[0]: key for key, rule in _layer_rules(family, "", TEXT)}
     result = dict(tensors)
-    for key, stack in tensors.items():
+    for key, fused in tensors.items():
         match = _STACKED_EXPERTS.fullmatch(key)
-        if not match or len(stack.shape) != 3:
+        if not match or len(fused.shape) != 3:
             continue
-        limits.enforce(f"The number of experts in {key}", stack.shape[0], limits.REPEATS)
+        limits.enforce(f"The number of experts in {key}", fused.shape[0], limits.REPEATS)
         limits.enforce("The number of tensors", len(result), limits.TENSORS)
         del result[key]
-        layer, matrices = match[1], match[2].split("_")
-        height = stack.shape[1] // len(matrices)
-        for expert in range(stack.shape[0]):
+        layer_prefix, projection = match.groups()
+        matrices = projection.split("_")  # gate and up, or down
+        height = fused.shape[1] // len(matrices)
+        for expert in range(fused.shape[0]):
             for number, matrix in enumerate(matrices):
-                stop = stack.shape[1] if matrix == matrices[-1] else height
-                own_key = layer + keys["experts.{expert}." + matrix].format(expert=expert)
-                result[own_key] = narrow(select(stack, expert), 0, number * height, stop)
-        if (router := f"{layer}mlp.gate.weight") in result:
-            result[layer + keys["router"]] = result.pop(router)
+                stop = fused.shape[1] if matrix == matrices[-1] else height
+                expert_key = layer_prefix + key_by_name["experts.{expert}." + matrix].format(
+                    expert=expert
+                )
+                result[expert_key] = narrow(select(fused, expert), 0, number * height, stop)
+        router = f"{layer_prefix}mlp.gate.weight"  # its name in memory; the family's key may differ
+        if router in result:
+            result[layer_prefix + key_by_name["router"]] = result.pop(router)
     return result

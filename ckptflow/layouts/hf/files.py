@@ -22,7 +22,8 @@ class HfFiles(Layout):
         if single := existing(folder, self.stem + self.suffix):
             return single
         has_shards = any(folder.glob(f"{self.stem}-*-of-*{self.suffix}"))
-        if existing(folder, TRACKER) and not has_shards:  # Pai copies in every .json of the base
+        # A Megatron folder: Pai-Megatron-Patch copies in the base model's .json files, index too.
+        if existing(folder, TRACKER) and not has_shards:
             return []
         if existing(folder, self.index_name):
             return shards.listed_files(folder / self.index_name)

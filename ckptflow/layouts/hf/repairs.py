@@ -22,7 +22,10 @@ def repair(tensors: Tensors, config: Config, notes: list[str]) -> tuple[Tensors,
 
 
 def _without_fsdp_class(config: Config, notes: list[str]) -> Config:
-    """FSDP2 subclasses the model, and transformers 4.56 saved the name of that subclass."""
+    """Return the config without "FSDP" before its class name, and note the change.
+
+    FSDP2 subclasses the model, and transformers 4.56 saved the name of that subclass.
+    """
     names = config.get("architectures")
     if not isinstance(names, list) or len(names) != 1 or not str(names[0]).startswith(_FSDP):
         return config
@@ -32,7 +35,10 @@ def _without_fsdp_class(config: Config, notes: list[str]) -> Config:
 
 
 def _without_wrapper_prefix(tensors: Tensors, family: Family, notes: list[str]) -> Tensors:
-    """A training module that holds the model as an attribute puts its name before every key."""
+    """Remove a prefix that every key has, and note the change.
+
+    A training module that has the model as an attribute puts that attribute's name before each key.
+    """
     embedding = decoder_names.find_key("embed", family)
     prefixes = [key.removesuffix(embedding) for key in tensors if key.endswith(f".{embedding}")]
     if len(prefixes) != 1 or not all(key.startswith(prefixes[0]) for key in tensors):
@@ -44,7 +50,10 @@ def _without_wrapper_prefix(tensors: Tensors, family: Family, notes: list[str]) 
 def _with_scorer_class(
     tensors: Tensors, config: Config, family: Family, notes: list[str]
 ) -> Config:
-    """verl saves a critic with the config of the language model that it was made from."""
+    """Return the config with a classifier's class, if there is a score head and no LM head.
+
+    verl saves a critic with the config of the language model that it was made from.
+    """
     score = tensors.get("score.weight")
     head = decoder_names.find_key("head", family)
     # Only transformers' token classifiers have a bias.

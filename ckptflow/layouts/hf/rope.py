@@ -40,13 +40,17 @@ KNOWN_KEYS = {
 
 
 def flatten_rope_parameters(config: Config) -> Config:
-    """Put Gemma 3's two sets of ``rope_parameters`` under its keys of transformers 4."""
+    """Return Gemma 3's config with one set of ``rope_parameters``: that of full attention.
+
+    The base of the sliding-window layers moves to ``rope_local_base_freq``, as in transformers 4.
+    """
     by_layer = get_typed(config, "rope_parameters", dict, _CONFIG)
     if not by_layer:
         return config
     if not {"full_attention", "sliding_attention"} <= by_layer.keys():
         raise UnsupportedError("rope_parameters needs both full_attention and sliding_attention")
-    local = read_scaling(get_typed(by_layer, "sliding_attention", dict, _CONFIG), _CONFIG)[0]
+    sliding = get_typed(by_layer, "sliding_attention", dict, _CONFIG)
+    local, _unknown = read_scaling(sliding, _CONFIG)
     if local["rope_type"] != "default":
         raise UnsupportedError("RoPE scaling in the layers with a window is not supported")
     full = get_typed(by_layer, "full_attention", dict, _CONFIG)
@@ -56,7 +60,10 @@ def flatten_rope_parameters(config: Config) -> Config:
 
 
 def get_scaling(config: Config, default: Config) -> Config:
-    """transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``."""
+    """Return the RoPE dict that transformers would use, or ``default`` if the config has none.
+
+    transformers 5 has ``rope_parameters``; 4 has ``rope_theta`` and ``rope_scaling``.
+    """
     newer = get_typed(config, "rope_parameters", dict, _CONFIG)
     rope = get_typed(config, "rope_scaling", dict, _CONFIG) or newer or default
     theta = rope.get("rope_theta") or config.get("rope_theta")
@@ -87,35 +94,40 @@ def read_scaling(rope: Config, where: str) -> tuple[Settings, list[UnknownSettin
 
 
 def _read_yarn(rope: Config, where: str) -> Settings:
+    """Return YaRN's settings, with any ``attention_factor`` restated as an mscale."""
     given = {key: value for key, value in rope.items() if value}
     settings = {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0} | pick_settings(given, _YARN_KEYS)
     factor = config_value(rope, "factor", Positive, where=where)
-    mscale, all_dim = given.get("mscale"), given.get("mscale_all_dim")
-    gain = config_value(rope, "attention_factor", Positive | None, where=where)
-    if gain is not None and (gain != 1 or factor > 1):
-        if gain < 1 or factor <= 1 or all_dim:
-            raise UnsupportedError(f"YaRN's attention_factor={gain:g} is not supported here")
-        mscale = (gain - 1) / (0.1 * math.log(factor))
-    elif not (mscale and all_dim):
-        if all_dim or mscale not in (None, 1):  # transformers and DeepSeek's own code then differ
+    mscale, mscale_all_dim = given.get("mscale"), given.get("mscale_all_dim")
+    attention_factor = config_value(rope, "attention_factor", Positive | None, where=where)
+    if attention_factor is not None and (attention_factor != 1 or factor > 1):
+        if attention_factor < 1 or factor <= 1 or mscale_all_dim:
+            raise UnsupportedError(
+                f"YaRN's attention_factor={attention_factor:g} is not supported here"
+            )
+        # The inverse of attention_factor = 1 + 0.1 * mscale * ln(factor).
+        mscale = (attention_factor - 1) / (0.1 * math.log(factor))
+    elif not (mscale and mscale_all_dim):
+        # With only one of the two, transformers and DeepSeek's own code differ.
+        if mscale_all_dim or mscale not in (None, 1):
             raise UnsupportedError("YaRN needs both mscale and mscale_all_dim, or neither")
         mscale = 1.0
     return settings | {
         "yarn_mscale": mscale,
-        "yarn_mscale_all_dim": all_dim or 0.0,
+        "yarn_mscale_all_dim": mscale_all_dim or 0.0,
         "yarn_truncate": bool(rope.get("truncate", True)),
     }
 
 
 def write_scaling(rope: Rope) -> Config:
+    """Return the ``rope_scaling`` dict of config.json."""
     scaling = {"rope_type": rope.rope_type} | as_config(
         rope.settings, _SCALING_KEYS[rope.rope_type]
     )
     if rope.rope_type != "yarn":
         return scaling
-    scaling |= {"type": "yarn"} | as_config(
-        rope.settings, _YARN_KEYS
-    )  # DeepSeek's own code reads "type"
+    scaling["type"] = "yarn"  # DeepSeek's own code reads "type"
+    scaling |= as_config(rope.settings, _YARN_KEYS)
     if rope.yarn_mscale_all_dim:
         scaling |= {"mscale": rope.yarn_mscale, "mscale_all_dim": rope.yarn_mscale_all_dim}
     elif rope.yarn_mscale != 1:

@@ -25,7 +25,11 @@ _PLAIN_ROPE = {"partial_rotary_factor": 1.0, "rotary_pct": 1.0}
 
 
 def shape_settings(config: Config, keys: Collection[str]) -> Config:
-    """Return a config that ckptflow can read, and that calls for the same tensors as this one."""
+    """Return a config that calls for the same tensors, without its forward-only options.
+
+    ckptflow can read the result even if it does not support those options, and so can check that no
+    tensor is missing. ``keys`` are the checkpoint's tensor names.
+    """
     if config.get("model_type") in clip.TYPES:
         return _without_activations(config)
     family = find_family(config.get("model_type"))
@@ -36,7 +40,7 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
     plain |= _PLAIN_ROUTING | _PLAIN_ROPE
     for block in family.blocks:
         plain |= {key: plain.get(other) for key, other in block.hf.redundant_keys.items()}
-    if "head_dim" in family.config_aliases:  # there it only sizes RoPE
+    if "head_dim" in family.config_aliases:  # in such a family it only sizes RoPE
         plain["head_dim"] = None
     if "linear_attention" not in str(plain.get("layer_types")):
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
@@ -52,6 +56,7 @@ def _all_full_attention(layer_types: object) -> object:
 
 
 def _without_activations(config: Config) -> Config:
+    """Drop, at any depth, each activation key whose activation has no parameters."""
     return {
         key: _without_activations(value) if isinstance(value, dict) else value
         for key, value in config.items()

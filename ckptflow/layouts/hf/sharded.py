@@ -18,7 +18,7 @@ from ckptflow.stores.base import COPY_AGAIN, Store
 from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
-_KNOWN_EMBEDDING = re.compile(
+_DECODER_EMBEDDING = re.compile(
     r"(model\.(language_model\.)?embed_tokens|transformer\.wte|gpt_neox\.embed_in)\.weight"
 )
 _HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
@@ -56,7 +56,7 @@ class Sharded(HuggingFace):
         return [self.store.root(files[0].parent) / CONFIG, *self.store.markers(files)]
 
     def companions(self, files: list[Place], root: Place) -> Companions:
-        """Look in the run's folder too, where people often put the config and tokenizer."""
+        """Return where else the tokenizer and config may be, such as the run's folder."""
         is_step_without_config = runs.step_of(root) is not None and not (root / CONFIG).exists()
         return Companions(
             tokenizers=(root / "huggingface",),
@@ -75,11 +75,17 @@ class Sharded(HuggingFace):
         keep_source_keys: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
+        """Join the trainer's shards, and read them as a Hugging Face model with this config.
+
+        ``keep_source_keys``, if not empty, is the reason to read plain tensors under their own
+        keys. ``known`` has the settings from outside the weight files: the user's, the base model's
+        and ckptflow.json's.
+        """
         notes: list[str] = []
         tensors = self.saved_tensors(files, root, notes)
         tensors, known = self.prepare_tensors(tensors, config, files, known, notes)
         names = strip_wrappers(tensors, root, is_supported=False)
-        is_a_decoder = any(map(_KNOWN_EMBEDDING.fullmatch, names))
+        is_a_decoder = any(map(_DECODER_EMBEDDING.fullmatch, names))
         if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
             raise CkptflowError(
                 f"{root} has no {CONFIG}, so nothing says what its weights compute. Set "
@@ -100,7 +106,7 @@ class Sharded(HuggingFace):
         known: Settings,
         notes: list[str],
     ) -> tuple[Tensors, Settings]:
-        """Apply the checks and renamings that need the model's config, which a store lacks."""
+        """Return the joined tensors and settings, after checks and renames that need a config."""
         return tensors, known
 
 

@@ -54,7 +54,7 @@ def numbered_files(folder: Place, stem: str, suffix: str) -> list[Place]:
 def read(files: list[Place], index: Place, notes: list[str]) -> dict[str, Stored]:
     """Return the tensors of one file or of all shards, checked against the index if it exists."""
     if len(files) == 1 and not (index.is_file() and _lists_only(index, files[0])):
-        if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):
+        if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):  # "of" 2 or more
             raise CkptflowError(
                 f"{files[0]} is one shard of several. Set source.path to its folder."
             )
@@ -108,14 +108,21 @@ def divide(items: Items, options: Options) -> list[Items]:
         return [items[start:stop] for start, stop in itertools.pairwise(boundaries)]
     if count > len(items):
         raise CkptflowError(f"target.shards={count} is more than the model's {len(items)} tensors.")
-    # The smallest limit that gives few enough shards; then halve the largest until it is exact.
+
+    def shard_bytes(bounds: tuple[int, int]) -> int:
+        start, stop = bounds
+        return offsets[stop] - offsets[start]
+
+    # Binary search for the smallest size limit that gives at most ``count`` shards.
     limit = bisect.bisect_left(
-        range(offsets[-1] + 1), True, key=lambda n: len(find_boundaries(n)) <= count + 1
+        range(offsets[-1] + 1), True, key=lambda size: len(find_boundaries(size)) <= count + 1
     )
     boundaries = find_boundaries(limit)
-    while len(boundaries) <= count:
-        divisible = (shard for shard in itertools.pairwise(boundaries) if shard[1] - shard[0] > 1)
-        start, stop = max(divisible, key=lambda shard: offsets[shard[1]] - offsets[shard[0]])
+    while len(boundaries) <= count:  # too few shards: halve the largest that has several tensors
+        divisible = [
+            (start, stop) for start, stop in itertools.pairwise(boundaries) if stop - start > 1
+        ]
+        start, stop = max(divisible, key=shard_bytes)
         middle = (offsets[start] + offsets[stop]) / 2
         nearest = min(range(start + 1, stop), key=lambda i: abs(offsets[i] - middle))
         bisect.insort(boundaries, nearest)

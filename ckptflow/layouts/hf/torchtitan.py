@@ -49,7 +49,11 @@ def has_torchtitan_names(tensors: Tensors) -> bool:
 def convert_to_hugging_face(
     tensors: Tensors, config: dict[str, Any], known: Settings, path: str, notes: list[str]
 ) -> tuple[Tensors, Settings]:
-    """Return the tensors in Hugging Face's form, and ``known`` with the model's type added."""
+    """Return the tensors with Hugging Face's names and RoPE order, and the updated settings.
+
+    ``known`` has the settings from outside the weight files: the user's, the base model's and
+    ckptflow.json's. The result is ``known`` with ``model_type`` added.
+    """
     model_type = "qwen3" if "layers.0.attention.q_norm.weight" in tensors else "llama"
     configured_type = config.get("model_type") or known.get("model_type", model_type)
     if configured_type != model_type:
@@ -64,7 +68,8 @@ def convert_to_hugging_face(
             "code; model.rope_type is default, or llama3 with a model.rope_factor."
         )
     heads = config.get("num_attention_heads", known.get("num_heads"))
-    q_size = (tensors[_OUTPUT_PROJECTION].shape or (0,))[-1]
+    output_shape = tensors[_OUTPUT_PROJECTION].shape
+    q_size = output_shape[-1] if output_shape else 0
     if type(heads) is not int or not 0 < heads <= q_size or q_size % (2 * heads):
         raise CkptflowError(
             f"{path} has {q_size} query rows, which {heads!r:.40} heads cannot share. "
@@ -86,8 +91,9 @@ def _rename_tensors(tensors: Tensors, heads: int, head_dim: int, path: str) -> T
     renamed: Tensors = {}
     for key, tensor in tensors.items():
         if match := _LAYER_WEIGHT.fullmatch(key):
+            layer, module = match.groups()
             names = [
-                f"model.layers.{match[1]}.{module}.weight" for module in _LAYER_MODULES[match[2]]
+                f"model.layers.{layer}.{hf_module}.weight" for hf_module in _LAYER_MODULES[module]
             ]
         else:
             names = [_TOP_LEVEL_NAMES[key]]
@@ -95,8 +101,8 @@ def _rename_tensors(tensors: Tensors, heads: int, head_dim: int, path: str) -> T
         if key.endswith("wqkv.weight"):
             parts = _split_qkv(tensor, heads, head_dim)
         elif key.endswith("w13.weight"):
-            is_stack = len(tensor.shape) == 3 and tensor.shape[0] == 2
-            parts = [select(tensor, 0), select(tensor, 1)] if is_stack else []
+            has_gate_and_up = len(tensor.shape) == 3 and tensor.shape[0] == 2
+            parts = [select(tensor, 0), select(tensor, 1)] if has_gate_and_up else []
         if not parts or not renamed.keys().isdisjoint(names):
             raise CkptflowError(
                 f"{path}: {key}, of shape {list(tensor.shape)}, does not fit torchtitan's model "
@@ -119,7 +125,12 @@ def _split_qkv(fused: Tensor, heads: int, head_dim: int) -> list[Tensor]:
     q_rows = heads // kv_heads * head_dim
     bounds = [(0, q_rows), (q_rows, q_rows + head_dim), (q_rows + head_dim, group_rows)]
     return [
-        concat([narrow(fused, 0, at + start, at + stop) for at in range(0, rows, group_rows)])
+        concat(
+            [
+                narrow(fused, 0, group_start + start, group_start + stop)
+                for group_start in range(0, rows, group_rows)
+            ]
+        )
         for start, stop in bounds
     ]
 

@@ -13,8 +13,9 @@ from ckptflow.model.mappings import Args
 
 
 def padded_vocab(size: int, tp: int) -> int:
+    """Round a vocabulary size up to a multiple of 128 x TP, as Megatron does."""
     multiple = VOCAB_MULTIPLE * tp
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple
 
 
 def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: str) -> Args:
@@ -24,7 +25,7 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
     else:
         args = as_config(arch.settings, SIZE_ARGS)
     if args.get("num_experts") and ckpt_format == "torch":
-        args["moe_grouped_gemm"] = False  # it has other names, and would load no expert
+        args["moe_grouped_gemm"] = False  # grouped GEMM has other keys, and would load no expert
     if args.get("num_experts") and args["add_bias_linear"]:
         args["expert_tensor_parallel_size"] = 1  # at whatever TP a torch_dist is loaded
         args["bias_dropout_fusion"] = False  # grouped GEMM refuses it for experts with biases
@@ -59,5 +60,6 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
 
 
 def common_state(args: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Return what Megatron saves beside the weights: args, checkpoint version and iteration."""
     namespace = pickling.instance("argparse.Namespace", args)
     return {"args": namespace, "checkpoint_version": 3.0, "iteration": options.iteration or 0}

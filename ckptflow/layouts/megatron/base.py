@@ -29,13 +29,15 @@ class MegatronLayout(Layout):
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        kept = self.sidecar_settings - {"activation"}  # CLIP's, of which only some values will do
-        return model_args.supported_settings() | VISION_ENCODER_SETTINGS | kept
+        # VISION_ENCODER_SETTINGS lists the only activations that CLIP may have.
+        in_sidecar = self.sidecar_settings - {"activation"}
+        return model_args.supported_settings() | VISION_ENCODER_SETTINGS | in_sidecar
 
     def rules(self, arch: Decoder | Clip, options: Options) -> Rules:
         return tables.rank_file_rules(arch, options.norms, options.mtp_name)
 
     def stores_ties(self, options: Options) -> bool:
+        """Return whether a tied head is saved too: a pipeline's last stage has its own copy."""
         return options.pp > 1
 
     def root(self, path: Place) -> Place:
@@ -68,9 +70,9 @@ class MegatronLayout(Layout):
             return None
         tp, transformer_engine = options.tp, options.norms != "local"
         for block in arch.distinct_blocks():
-            groups = (arch.settings | block.settings)["num_kv_heads"]
-            if tp % groups and groups % tp:
-                return f"neither divides nor is a multiple of the {groups} KV groups"
+            kv_groups = (arch.settings | block.settings)["num_kv_heads"]
+            if tp % kv_groups and kv_groups % tp:
+                return f"neither divides nor is a multiple of the {kv_groups} KV groups"
             sizes = block.megatron.tp_dimensions(block, transformer_engine)
             if problem := find_undivided(sizes, tp):
                 return problem

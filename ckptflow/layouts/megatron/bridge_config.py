@@ -35,18 +35,22 @@ _RENAMED = {
 
 
 def is_needed(arch: Decoder) -> bool:
-    """Return whether ``args`` fall short for this model, and the plain provider can build it."""
-    has_own_layers = list_blocks_with_own_spec(arch) or arch.settings["post_norms"]
+    """Return whether to write a run_config.yaml for Megatron-Bridge.
+
+    That is so if Bridge would build the wrong RoPE or activation from ``args`` alone, and its
+    GPTModelProvider can build the model.
+    """
+    needs_custom_spec = list_blocks_with_own_spec(arch) or arch.settings["post_norms"]
     activation = arch.settings["mlp_activation"]
-    if has_own_layers or arch.num_labels or activation not in _ACTIVATIONS:
+    if needs_custom_spec or arch.num_labels or activation not in _ACTIVATIONS:
         return False
     has_usual_factor = arch.rope.rope_type == "llama3" and arch.rope.rope_factor == 8
-    rope_is_built = arch.rope.rope_type == "default" or has_usual_factor
-    return not rope_is_built or activation == "clamped_swiglu"
+    args_give_rope = arch.rope.rope_type == "default" or has_usual_factor
+    return not args_give_rope or activation == "clamped_swiglu"
 
 
 def run_config_bytes(arch: Decoder, args: Args) -> bytes:
-    """Restate the ``args`` that are written beside it as Megatron-Bridge's GPT provider."""
+    """Return a run_config.yaml that restates ``args`` as Megatron-Bridge's GPTModelProvider."""
     import yaml  # few conversions need it
 
     model: dict[str, Any] = {"_target_": _PROVIDER}
@@ -58,11 +62,11 @@ def run_config_bytes(arch: Decoder, args: Args) -> bytes:
     dtype = "bfloat16" if args["bf16"] else "float16" if args["fp16"] else "float32"
     activation = arch.settings["mlp_activation"]
     model |= {
-        "activation_func": _reference(_ACTIVATIONS[activation]),
+        "activation_func": _uncalled_target(_ACTIVATIONS[activation]),
         "gated_linear_unit": True,
         "bias_activation_fusion": activation == "swiglu",
         "share_embeddings_and_output_weights": arch.tied_embeddings,
-        "params_dtype": _reference(f"torch.{dtype}"),
+        "params_dtype": _uncalled_target(f"torch.{dtype}"),
         "transformer_layer_spec": {
             "_target_": _BLOCK_SPEC,
             "_partial_": True,
@@ -74,5 +78,6 @@ def run_config_bytes(arch: Decoder, args: Args) -> bytes:
     return yaml.safe_dump({"model": model, "checkpoint": saved}).encode()
 
 
-def _reference(name: str) -> dict[str, Any]:
+def _uncalled_target(name: str) -> dict[str, Any]:
+    """Return the YAML node by which Megatron-Bridge imports ``name`` without calling it."""
     return {"_target_": name, "_call_": False}

@@ -42,12 +42,14 @@ class MegatronClip(MegatronLayout):
         return numbered(folder, FILE)
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
-        ranks = [
-            key_variants.normalize_keys(strip_wrappers(read_state_dict(p, []), p), 0) for p in files
-        ]
+        ranks = []
+        for path in files:
+            saved = strip_wrappers(read_state_dict(path, []), path)
+            ranks.append(key_variants.normalize_keys(saved, local_experts=0))
         projection = ranks[0].get("decoder.layers.0.self_attention.linear_proj.weight")
         if projection and len(projection.shape) == 2 and projection.size:
-            require_ranks(files, projection.shape[0] // projection.shape[1])
+            hidden_size, shard_columns = projection.shape  # a shard has hidden_size / TP columns
+            require_ranks(files, hidden_size // shard_columns)
         stored = {
             FILE.format(rank): {f"model/{key}": tensor for key, tensor in tensors.items()}
             for rank, tensors in enumerate(ranks)
@@ -61,7 +63,9 @@ class MegatronClip(MegatronLayout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         assert isinstance(description.arch, Clip)
         weights = []
-        for name, held in by_file(items).items():
-            states = tables.list_extra_states((entry.key for entry, _ in held), options.norms)
-            weights.append(one_file(name, "torch", held, nones=states))
+        for name, rank_items in by_file(items).items():
+            extra_state_keys = tables.list_extra_states(
+                (entry.key for entry, _ in rank_items), options.norms
+            )
+            weights.append(one_file(name, "torch", rank_items, nones=extra_state_keys))
         return Package(weights, notes=[vision_encoder_note(description.arch, options)])

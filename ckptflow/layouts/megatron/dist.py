@@ -105,57 +105,65 @@ class MegatronDist(MegatronLayout):
         index = distributed.Index(folder)
         state = _read_common_state(folder, index)
         stacked = index.tensors(
-            lambda k: not k.startswith(reading.TRAINING_STATE) and "_extra_state" not in k
+            lambda key: not key.startswith(reading.TRAINING_STATE) and "_extra_state" not in key
         )
-        tensors = _unstack(
-            _join_gate_and_up(key_variants.as_gpt_model(strip_wrappers(stacked, folder)))
-        )
-        layers = {match[2] for match in map(_UNSTACKED.fullmatch, tensors) if match and match[2]}
+        renamed = key_variants.as_gpt_model(strip_wrappers(stacked, folder))
+        tensors = _unstack(_join_gate_and_up(renamed))
+        matches = map(_UNSTACKED.fullmatch, tensors)
+        layers = {match[2] for match in matches if match and match[2]}  # their numbers, without MTP
         options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         args = stacks.read_args(state)
-        found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
-        found.notes += reading.training_notes([*state, *index.shapes])
-        return found
+        parsed = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
+        parsed.notes += reading.training_notes([*state, *index.shapes])
+        return parsed
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
-        # Megatron would fill missing rows with zeros, and their logits of 0 enter its softmax.
+        # Store the vocabulary's padding. Megatron would fill missing rows with zeros, and their
+        # logits of 0 would enter its softmax.
         rows = arguments.padded_vocab(arch.vocab_size, tp=1)
         return replace(options, norms=options.norms or "te", padded_vocab=rows)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
+        """Plan a torch_dist checkpoint: .distcp files, their index, the args and the tracker.
+
+        torch_dist stacks a weight over layers and experts, so each of our tensors becomes one chunk
+        of a larger one. Every ``_extra_state`` entry points at the same bytes, in __0_0.distcp.
+        """
         arch = description.arch
         assert isinstance(arch, Decoder)
         args = arguments.build_args(arch, options, main_dtype(items), "torch_dist")
         extra_state = torch_file.saved([None])
         folder = folders.iteration_name(options.iteration)
-        weights, indexed, values = [], [], {}
+        weights, chunks_by_file, extra_state_addresses = [], [], {}
         dtypes: dict[str, str] = {}
         stacks_layers, te_weight = _stacks_layers(arch, args), tables.te_weight_pattern()
-        groups = shards.divide(items, Options(max_shard_size=_FILE_BYTES))
-        for number, group in enumerate(groups, 1):
+        items_by_file = shards.divide(items, Options(max_shard_size=_FILE_BYTES))
+        for number, file_items in enumerate(items_by_file, 1):
             chunks, in_file = [], []
-            for entry, item in group:
-                key, corner, counts = _locate_in_stack(entry.key, arch, stacks_layers)
+            for entry, item in file_items:
+                key, position, stack_shape = _locate_in_stack(entry.key, arch, stacks_layers)
                 if dtypes.setdefault(key, item.dtype) != item.dtype:
                     raise CkptflowError(
                         f"{key} stacks layers of different dtypes. Set target.dtype."
                     )
-                chunks.append(Chunk(key, counts + item.shape, corner + (0,) * len(item.shape)))
-                in_file.append((entry, replace(item, shape=(1,) * len(corner) + item.shape)))
-                for state in _list_extra_states(te_weight, key, corner, counts):
-                    values[state] = Address("__0_0.distcp", 0, len(extra_state))
+                chunks.append(
+                    Chunk(key, stack_shape + item.shape, position + (0,) * len(item.shape))
+                )
+                in_file.append((entry, replace(item, shape=(1,) * len(position) + item.shape)))
+                for state in _list_extra_states(te_weight, key, position, stack_shape):
+                    extra_state_addresses[state] = Address("__0_0.distcp", 0, len(extra_state))
             file, entries = one_file(f"__0_{number}.distcp", "distcp", in_file)
-            indexed.append((file, chunks))
+            chunks_by_file.append((file, chunks))
             weights.append((replace(file, name=f"{folder}/{file.name}"), entries))
-        inner = {
+        iteration_files = {
             MARKER: json_bytes(_BACKENDS),
             COMMON: torch_file.saved(arguments.common_state(args, options)),
             "__0_0.distcp": extra_state,
-            distributed.INDEX: distributed.index_bytes(indexed, values),
+            distributed.INDEX: distributed.index_bytes(chunks_by_file, extra_state_addresses),
         }
         if bridge_config.is_needed(arch):
-            inner[stacks.RUN_CONFIG] = bridge_config.run_config_bytes(arch, args)
-        small_files = {f"{folder}/{name}": data for name, data in inner.items()}
+            iteration_files[stacks.RUN_CONFIG] = bridge_config.run_config_bytes(arch, args)
+        small_files = {f"{folder}/{name}": data for name, data in iteration_files.items()}
         small_files |= folders.tracker_file(options.iteration)
         flags = launch.flags(args, options, description.attachments)
         warnings = launch.warnings(arch, options, is_torch_dist=True)
@@ -177,21 +185,22 @@ def _stacks_layers(arch: Decoder, args: dict[str, Any]) -> bool:
     if any(block.megatron.layer_mask_arg in args for block in arch.family.blocks):
         return False
     layers = arch.components[TEXT].layers
-    return all([b.shapes for b in layer] == [b.shapes for b in layers[0]] for layer in layers)
+    shapes_by_layer = [[block.shapes for block in layer] for layer in layers]
+    return all(shapes == shapes_by_layer[0] for shapes in shapes_by_layer)
 
 
 def _padding_notes(arch: Decoder) -> list[str]:
     """Return a note on the TP sizes at which a loader would add rows of zeros to the embedding."""
     rows = arguments.padded_vocab(arch.vocab_size, tp=1)
     heads = arch.settings["num_heads"]
-    sizes = [tp for tp in range(2, heads + 1) if heads % tp == 0]
-    exposed = [tp for tp in sizes if arguments.padded_vocab(arch.vocab_size, tp) > rows]
-    if not exposed:
+    valid_tps = [tp for tp in range(2, heads + 1) if heads % tp == 0]
+    padded_further = [tp for tp in valid_tps if arguments.padded_vocab(arch.vocab_size, tp) > rows]
+    if not padded_further:
         return []
     return [
         f"The embedding is stored with {rows:,} rows, and with the printed flags Megatron-LM adds "
         f"none at any TP that divides that. A loader that pads to {VOCAB_MULTIPLE} x TP "
-        f"adds rows of zeros at TP {', '.join(map(str, exposed))}, which can raise the loss."
+        f"adds rows of zeros at TP {', '.join(map(str, padded_further))}, which can raise the loss."
     ]
 
 
@@ -205,57 +214,67 @@ def _read_common_state(folder: Place, index: distributed.Index | None) -> dict[A
 
 
 def _list_extra_states(
-    te_weight: re.Pattern[str], key: str, corner: Shape, counts: Shape
+    te_weight: re.Pattern[str], key: str, position: Shape, stack_shape: Shape
 ) -> list[str]:
     """Return the keys of the Transformer Engine ``_extra_state`` entries that go with a weight.
 
-    ``corner`` is the weight's index in its stack, and ``counts`` the stack's sizes. A missing entry
-    stops a load and a spare one is never read, so this lists all that any release asks for.
+    ``position`` is the weight's layer and expert index, and ``stack_shape`` the number of each. A
+    missing entry stops a load and a spare one is never read, so this lists all that any release
+    asks for.
     """
     match = te_weight.fullmatch(key)
     states = [f"{match[1]}_extra_state"] if match else []
     module, _, name = key.rpartition("linear_")
-    if name in ("qkv.weight", "kv_up_proj.weight"):  # asked for up to 0.14, and later with sinks
+    # Megatron asks for core attention's entry up to 0.14, and later if there are attention sinks.
+    if name in ("qkv.weight", "kv_up_proj.weight"):
         states.append(f"{module}core_attention._extra_state")
-    shard = "_".join(".".join(map(str, numbers)) for numbers in (corner or [0], counts or [1]))
-    return [f"{state}/shard_{shard}" for state in states]
+    index = ".".join(map(str, position or [0]))
+    total = ".".join(map(str, stack_shape or [1]))
+    return [f"{state}/shard_{index}_{total}" for state in states]
 
 
 def _detect_norms(tensors: dict[str, Tensor]) -> Any:
-    """Return ``te`` or ``local``.
+    """Return which layer spec saved the norms: ``te`` (Transformer Engine) or ``local``.
 
     In torch_dist the local spec saves norms under Transformer Engine's fused names. It does so even
-    before a router, where Transformer Engine has no fused norm, and that gives it away.
+    before a router, where Transformer Engine has no fused norm, so such a key means ``local``.
     """
-    routed = (key.removesuffix("mlp.router.weight") for key in tensors if "router.weight" in key)
+    moe_layers = (
+        key.removesuffix("mlp.router.weight") for key in tensors if "router.weight" in key
+    )
     renamed_by_local_spec = any(
-        layer + tables.TE_NORMS["pre_mlp_layernorm"] in tensors for layer in routed
+        layer + tables.TE_NORMS["pre_mlp_layernorm"] in tensors for layer in moe_layers
     )
     return "local" if renamed_by_local_spec else tables.detect_norms(tensors)
 
 
 def _locate_in_stack(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, Shape]:
-    """Return the key of the stack that has this tensor, its place there, and the stack's sizes."""
+    """Map a rank file's key to torch_dist, which stacks weights over layers and experts.
+
+    Return the stacked tensor's key, this weight's index on its leading axes, and their sizes.
+    """
     match = _UNSTACKED.fullmatch(key)
     if not match:
         return key, (), ()
     prefix, layer, expert, name = match.groups()
-    corner, counts = [], []
+    position, stack_shape = [], []
     if layer and stacks_layers:
-        prefix, corner, counts = _ALL_LAYERS, [int(layer)], [arch.num_layers]
+        prefix, position, stack_shape = _ALL_LAYERS, [int(layer)], [arch.num_layers]
     if expert:
         prefix += "mlp.experts.experts."
-        corner, counts = [*corner, int(expert)], [*counts, arch.num_experts]
-    return prefix + name, tuple(corner), tuple(counts)
+        position, stack_shape = [*position, int(expert)], [*stack_shape, arch.num_experts]
+    return prefix + name, tuple(position), tuple(stack_shape)
 
 
 def _join_gate_and_up(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Join the ``weight_w`` and ``weight_v`` that ``singleton_local_shards`` saves apart."""
     joined = dict(tensors)
-    for key in (key.removesuffix("_w") for key in tensors if key.endswith(_GATES)):
+    fused_keys = [key.removesuffix("_w") for key in tensors if key.endswith(_GATES)]
+    for key in fused_keys:
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
-        is_pair = up and up.shape and (up.dtype, up.shape) == (gate.dtype, gate.shape)
-        if is_pair and key not in tensors:
+        if not up or not up.shape:
+            continue
+        if (up.dtype, up.shape) == (gate.dtype, gate.shape) and key not in tensors:
             joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")], 0)
     return joined
 
@@ -268,6 +287,7 @@ def _unstack(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
 
     def unstack(tensor: Tensor, number: str | None) -> list[tuple[int, Tensor]]:
+        """Return each index and slice of the first axis, unless the key gave a ``number``."""
         if number:
             return [(int(number), tensor)]
         if not tensor.shape:

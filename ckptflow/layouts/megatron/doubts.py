@@ -13,15 +13,16 @@ _LLAMA3_DEFAULT_FACTOR = 8
 
 
 def find_doubtful_settings(records: list[TrainingRecord], settings: Settings) -> dict[str, str]:
-    """Return a warning, by setting, where training may have ignored what its args record."""
+    """Return a warning for each setting that is in the args but that training may have ignored."""
     args = next((record.args for record in records if not record.is_model_config), {})
-    if not any(map(args.get, _SIGNS_OF_TRAINING)):
+    if not any(args.get(key) for key in _SIGNS_OF_TRAINING):
         return {}
-    # A model's config is what it was built from, and ms-swift builds RoPE itself.
+    # The RoPE factor was applied if Megatron is 0.19 or later, if the model was built from a saved
+    # model config, or if the trainer is ms-swift, which builds RoPE itself.
     applies_factors = (
         _SINCE_0_19 in args
         or any(record.is_model_config for record in records)
-        or any(map(args.get, _SWIFT_ARGS))
+        or any(args.get(key) for key in _SWIFT_ARGS)
     )
     return _doubt_clamp(args) | ({} if applies_factors else _doubt_rope_factor(settings))
 
@@ -46,7 +47,7 @@ def _doubt_rope_factor(settings: Settings) -> dict[str, str]:
 def _doubt_clamp(args: Args) -> dict[str, str]:
     """Warn if gpt-oss was trained with the fused activation, which clamps before the bias."""
     fused = ("quick_geglu", "activation_func_clamp_value", "add_bias_linear", "bias_gelu_fusion")
-    if not all(map(args.get, fused)) or args.get("moe_grouped_gemm"):
+    if not all(args.get(key) for key in fused) or args.get("moe_grouped_gemm"):
         return {}
     return {
         "swiglu_limit": "The run had bias_gelu_fusion without grouped GEMM, so Megatron clamped "

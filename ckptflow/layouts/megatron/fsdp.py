@@ -20,7 +20,7 @@ from ckptflow.stores.dcp import refuse_copied_files
 from ckptflow.tensors.recipes import Tensor, concat
 
 _MODEL = "model."
-_MARK = re.compile(rb"model\.(module\.)*decoder\.layers\.\d+\.self_attention\.linear_")
+_MEGATRON_KEY = re.compile(rb"model\.(module\.)*decoder\.layers\.\d+\.self_attention\.linear_")
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
 
 
@@ -39,41 +39,46 @@ class MegatronFsdp(dist.MegatronDist):
         if existing(folder, dist.MARKER) or not (folder / INDEX).is_file():
             return []
         # A search is far quicker than parsing an index that may be another trainer's.
-        is_megatrons = any(map(_MARK.search, pieces_of(folder / INDEX)))
+        is_megatrons = any(map(_MEGATRON_KEY.search, pieces_of(folder / INDEX)))
         return [folder / INDEX, *folder.glob("*.distcp")] if is_megatrons else []
 
     def markers(self, files: list[Place]) -> list[Place]:
         return []
 
     def common_state(self, files: list[Place]) -> tuple[dict[Any, Any], Place]:
-        return _state(Index(files[0].parent)), files[0].parent
+        return _read_common_state(Index(files[0].parent)), files[0].parent
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
-        index = Index(folder := files[0].parent)
-        args = stacks.read_args(_state(index))
+        folder = files[0].parent
+        index = Index(folder)
+        args = stacks.read_args(_read_common_state(index))
         saved = index.tensors(lambda key: key.startswith(_MODEL) and "_extra_state" not in key)
         refuse_copied_files(saved.values())
-        saved = strip_wrappers({key.removeprefix(_MODEL): t for key, t in saved.items()}, folder)
+        saved = strip_wrappers(
+            {key.removeprefix(_MODEL): tensor for key, tensor in saved.items()}, folder
+        )
         _require_whole_tensors(saved, args, folder)
         tensors = key_variants.normalize_keys(_with_gate_and_up_joined(saved), local_experts=0)
         layers = {match[1] for match in map(_LAYER.match, tensors) if match}
         options = Options(norms=tables.detect_norms(tensors), stage_layers=(len(layers),))
-        found = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
-        found.notes += reading.training_notes(index.shapes)
-        return found
+        parsed = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
+        parsed.notes += reading.training_notes(index.shapes)
+        return parsed
 
 
-def _state(index: Index) -> dict[Any, Any]:
+def _read_common_state(index: Index) -> dict[Any, Any]:
     return {"args": index.value("args")} if "args" in index else {}
 
 
 def _with_gate_and_up_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Join gate and up: weight_w and weight_v or, for grouped experts, weight3_w and weight3_v."""
     joined = dict(tensors)
-    for key in (key.removesuffix("_w") for key in tensors if key.endswith("_w")):
+    fused_keys = [key.removesuffix("_w") for key in tensors if key.endswith("_w")]
+    for key in fused_keys:
         gate, up = tensors[f"{key}_w"], tensors.get(f"{key}_v")
-        alike = up and up.shape and (up.dtype, up.shape) == (gate.dtype, gate.shape)
-        if alike and key not in tensors:
+        if not up or not up.shape:
+            continue
+        if (up.dtype, up.shape) == (gate.dtype, gate.shape) and key not in tensors:
             joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")])
     return joined
 
@@ -83,7 +88,7 @@ def _list_keys_fused_by_rank(keys: Iterable[str]) -> list[str]:
     rules = tables.layer_rules(registry.block_classes(), "te")
     modules = {key.split(".")[-2] for key, rule in rules if rule.interleave == RANKS}
     pattern = re.compile(rf".*\.({'|'.join(map(re.escape, modules))})\.(weight|bias)\d*")
-    return list(filter(pattern.fullmatch, keys))
+    return [key for key in keys if pattern.fullmatch(key)]
 
 
 def _require_whole_tensors(tensors: dict[str, Tensor], args: Args, folder: Place) -> None:

@@ -8,6 +8,7 @@ FILE = "model_optim_rng.pt"
 
 
 def rank_file(options: Options, tp: int, pp: int, ep: int) -> str:
+    """Return the path of the file for these TP, PP and EP ranks. ``options`` has the sizes."""
     folder = f"mp_rank_{tp:02d}"
     if options.pp > 1:
         folder += f"_{pp:03d}"
@@ -22,6 +23,7 @@ def ranks_of_a_stage(options: Options) -> list[tuple[int, int]]:
     The pairs form a full grid only if the experts have the same TP size as the other layers.
     """
     tp, etp, ep = options.tp, options.expert_tp, options.ep
+    # Megatron saves from the first GPUs only, but loads on all: the pairs repeat after the lcm.
     gpus = max(tp, etp * ep) if options.only_savers else math.lcm(tp, etp * ep)
     return sorted({(gpu % tp, gpu // etp % ep) for gpu in range(gpus)})
 

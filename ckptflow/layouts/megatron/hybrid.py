@@ -11,32 +11,45 @@ _STOCK_SPEC = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_s
 
 
 def as_gpt_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Join each pair of layers into one. Any other arrangement stays, to be refused later."""
+    """Rename a HybridModel's tensors to a GPTModel's: layers 2n and 2n + 1 become layer n.
+
+    Unless attention and MLP layers alternate, the keys stay as they are, to be refused later.
+    """
     matches = {key: match for key in tensors if (match := _LAYER.fullmatch(key))}
-    in_turn = (int(m[2]) % 2 == m[3].startswith(("mlp.", "pre_mlp_")) for m in matches.values())
-    if not all(in_turn):
-        return tensors
-    names = {key: _joined(*match.groups()) for key, match in matches.items()}
+    for match in matches.values():
+        _module, number, name = match.groups()
+        is_odd_layer = int(number) % 2 == 1
+        if is_odd_layer != name.startswith(("mlp.", "pre_mlp_")):
+            return tensors
+    names = {key: _gpt_key(*match.groups()) for key, match in matches.items()}
     names["decoder.final_norm.weight"] = "decoder.final_layernorm.weight"
     renamed = {names.get(key, key): tensor for key, tensor in tensors.items()}
     return renamed if len(renamed) == len(tensors) else tensors
 
 
-def _joined(stack: str, number: str, rest: str) -> str:
-    return f"decoder.layers.{int(number) // 2}.{rest}" if stack == "decoder" else f"{stack}.{rest}"
+def _gpt_key(module: str, number: str, name: str) -> str:
+    """Return the GPTModel's key for a HybridModel's ``{module}.layers.{number}.{name}``."""
+    if module == "decoder":
+        return f"decoder.layers.{int(number) // 2}.{name}"
+    return f"{module}.{name}"  # an MTP module has one pair of layers, which needs no number
 
 
 def _symbols_after(norm_module: str) -> str:
-    """Return a regular expression for the symbol of any block that follows this norm."""
+    """Return a regex for the hybrid pattern's character of any block that follows this norm."""
     mappings = (block.megatron for block in registry.block_classes())
     symbols = (
-        m.hybrid_symbol for m in mappings if m.input_norm and m.input_norm.module == norm_module
+        mapping.hybrid_symbol
+        for mapping in mappings
+        if mapping.input_norm and mapping.input_norm.module == norm_module
     )
     return f"[{re.escape(''.join(symbols))}]"
 
 
 def as_gpt_args(args: Args) -> Args:
-    """Restate a pattern of attention and MLP in turn. Any other stays, and is refused by name."""
+    """Restate a HybridModel's args as a GPTModel's, if attention and MLP layers alternate.
+
+    With any other layer pattern the args are returned unchanged, and the pattern is refused later.
+    """
     pattern = args.get("hybrid_layer_pattern") or args.get("hybrid_override_pattern")
     if not isinstance(pattern, str):
         return args
@@ -47,7 +60,7 @@ def as_gpt_args(args: Args) -> Args:
     symbols = main_pattern.replace("|", "")
     layers = [symbols[start : start + 2] for start in range(0, len(symbols), 2)]
     windows, spec = args.get("window_attn_skip_freq"), args.get("spec")
-    if type(windows) is int and windows > 0:  # it counts both halves of a layer
+    if type(windows) is int and windows > 0:  # this period counts attention and MLP layers
         windows = [(number + 1) % windows != 0 for number in range(len(symbols))]
     restated = {
         "num_layers": len(layers),
@@ -60,7 +73,10 @@ def as_gpt_args(args: Args) -> Args:
 
 
 def _write_layer_masks(layers: list[str], args: Args) -> Args:
-    """Return the arguments by which a GPTModel would say which layers have each block."""
+    """Return the arguments by which a GPTModel would say which layers have each block.
+
+    ``layers`` has two characters of the hybrid pattern for each layer: its attention and its MLP.
+    """
     masks: Args = {}
     for block in registry.block_classes():
         mapping = block.megatron

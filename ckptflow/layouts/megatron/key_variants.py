@@ -27,7 +27,10 @@ def as_gpt_model(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def normalize_keys(tensors: dict[str, Tensor], local_experts: int) -> dict[str, Tensor]:
-    """Return a rank's tensors without ``_extra_state``, and with grouped experts one by one."""
+    """Return a rank's tensors without ``_extra_state``, and with SequentialMLP's expert keys.
+
+    ``local_experts``, the number on this rank, is needed to split legacy grouped GEMM weights.
+    """
     result: dict[str, Tensor] = {}
     for key, tensor in as_gpt_model(tensors).items():
         if "_extra_state" in key:
@@ -35,18 +38,27 @@ def normalize_keys(tensors: dict[str, Tensor], local_experts: int) -> dict[str, 
         legacy = _LEGACY_GROUPED_GEMM.fullmatch(key)
         if legacy and isinstance(tensor, Stored) and len(tensor.shape) == 2 and local_experts:
             limits.enforce("The number of tensors", len(result) + local_experts, limits.TENSORS)
-            result |= _split_legacy_experts(tensor, legacy[1], legacy[2], local_experts)
+            mlp_prefix, fc_number = legacy.groups()
+            result |= _split_legacy_experts(tensor, mlp_prefix, fc_number, local_experts)
         else:
             result[_GROUPED_GEMM.sub(r"\1.local_experts.\4.\2.\3", key)] = tensor
     return result
 
 
-def _split_legacy_experts(tensor: Stored, mlp: str, fc: str, experts: int) -> dict[str, Tensor]:
-    """The tensor is declared as hidden x (experts * ffn) or the reverse, but used as a stack."""
+def _split_legacy_experts(
+    tensor: Stored, mlp_prefix: str, fc_number: str, experts: int
+) -> dict[str, Tensor]:
+    """Split legacy grouped GEMM's ``weight1`` or ``weight2`` into a weight for each expert.
+
+    Megatron declares it as hidden x (experts * ffn) or the reverse, but views its memory as
+    (experts, in, out). So it is reshaped, and not sliced.
+    """
     rows, columns = tensor.shape
-    shape = (rows, columns // experts) if fc == "1" else (rows // experts, columns)
-    stack = reshape(tensor, (experts, *shape))
+    shape = (rows, columns // experts) if fc_number == "1" else (rows // experts, columns)
+    by_expert = reshape(tensor, (experts, *shape))
     return {
-        f"{mlp}experts.local_experts.{n}.linear_fc{fc}.weight": transpose(select(stack, n))
-        for n in range(experts)
+        f"{mlp_prefix}experts.local_experts.{expert}.linear_fc{fc_number}.weight": transpose(
+            select(by_expert, expert)
+        )
+        for expert in range(experts)
     }

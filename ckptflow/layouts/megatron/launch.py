@@ -40,13 +40,15 @@ def _format_flag(name: str, value: Any) -> str:
 
 
 def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
+    """Yield the flags for the parallel sizes, and for args that a load does not restore."""
     for key, name in _SPLIT.items():
         is_size = key.endswith("parallel_size")
-        from_the_layout = options.pipeline and key.startswith("virtual")
-        if args.get(key) and not (is_size and args[key] == 1) and not from_the_layout:
+        # A pipeline layout string already gives the number of virtual stages.
+        is_implied = bool(options.pipeline) and key.startswith("virtual")
+        if args.get(key) and not (is_size and args[key] == 1) and not is_implied:
             yield _format_flag(name, args[key])
-    of_blocks = (key for mapping in model_args.list_all_mappings() for key in mapping.flags)
-    for key in dict.fromkeys((*_UNRESTORED, *of_blocks, *_UNRESTORED_LAST)):
+    block_args = (key for mapping in model_args.list_all_mappings() for key in mapping.flags)
+    for key in dict.fromkeys((*_UNRESTORED, *block_args, *_UNRESTORED_LAST)):
         value = args.get(key)
         if value is not None and value is not False and value != _DEFAULTS.get(key):
             yield _format_flag("--" + key.replace("_", "-"), value)
@@ -54,23 +56,24 @@ def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
 
 
 def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:
-    found = [f"--load {OUTPUT}", "--use-checkpoint-args", *_model_flags(args, options)]
-    # Megatron requires it to train experts with TP, and turns it off itself at TP 1.
+    """Return the command-line flags with which Megatron-LM loads the output."""
+    arguments = [f"--load {OUTPUT}", "--use-checkpoint-args", *_model_flags(args, options)]
+    # Megatron needs sequence parallelism to train experts with TP, and turns it off at TP 1.
     may_be_split = options.tp > 1 or args["ckpt_format"] == "torch_dist"
     if args.get("num_experts") and may_be_split and options.norms != "local":
-        found.append("--sequence-parallel")
+        arguments.append("--sequence-parallel")
     if options.iteration:  # or else Megatron resumes: it skips that many steps and their data
-        found += ["--finetune", "--no-load-optim", "--no-load-rng"]
+        arguments += ["--finetune", "--no-load-optim", "--no-load-rng"]
     if "tokenizer_config.json" in attachments.extra_files and not options.tokenizer_model:
-        found += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
-    return found
+        arguments += ["--tokenizer-type HuggingFaceTokenizer", f"--tokenizer-model {OUTPUT}"]
+    return arguments
 
 
 def notes(arch: Decoder) -> list[str]:
-    """Say which release the flags need, where 0.16 does not have them."""
+    """Return a note on the Megatron-LM release that the YaRN flags need, if 0.16 lacks them."""
     if arch.rope.rope_type != "yarn":
         return []
-    if "rope_type" not in model_args.write_args(arch):  # only latent attention has that one
+    if "rope_type" not in model_args.write_args(arch):  # only latent attention has rope_type
         return ["The --yarn-* flags need Megatron-LM 0.19 or later."]
     if arch.rope.rope_original_context == _DEFAULTS["original_max_position_embeddings"]:
         return []
@@ -81,26 +84,30 @@ def notes(arch: Decoder) -> list[str]:
 
 
 def warnings(arch: Decoder, options: Options, is_torch_dist: bool = False) -> list[str]:
-    found = _warn_of_ignored_rope_factor(arch)
+    """Return warnings about what Megatron-LM will not build correctly from the flags alone."""
+    messages = _warn_of_ignored_rope_factor(arch)
     if options.norms == "local":
-        found += _warn_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
+        messages += _warn_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
     for block in model_args.list_family_blocks(arch):
-        found += block.megatron.warnings(block, arch, options.tp, options.norms)
+        messages += block.megatron.warnings(block, arch, options.tp, options.norms)
     if arch.settings["post_norms"]:
-        found.append(
+        messages.append(
             "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
             "norms, its scaled embedding, its activation or the RoPE base of its windows."
         )
     if arch.num_labels:
-        found.append(
+        messages.append(
             f"Your trainer must put an unsplit linear layer of {arch.num_labels} outputs in "
             "output_layer's place. No flag does."
         )
-    return found
+    return messages
 
 
 def _warn_of_local_layers(arch: Decoder, may_be_split: bool) -> list[str]:
-    unsupported = list({block.TITLE: None for block in tables.list_blocks_with_own_spec(arch)})
+    """Warn of what Megatron's local layer spec cannot run. ``may_be_split``: TP may exceed 1."""
+    unsupported = list(
+        dict.fromkeys(block.TITLE for block in tables.list_blocks_with_own_spec(arch))
+    )
     if arch.norm_type == "zero_centred":
         unsupported.append("zero-centred norms")
     if unsupported:

@@ -18,21 +18,25 @@ _IN_A_LAYER = re.compile(r"decoder\.layers\.(\d{1,4})\.(.*)")
 
 
 def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
-    """``stages`` has the first rank's tensors of each pipeline stage."""
+    """Infer a decoder's settings from its keys and shapes.
+
+    ``stages`` has the first rank's tensors of each pipeline stage.
+    """
     keys_by_layer: dict[tuple[int, int], set[str]] = defaultdict(set)
     in_layers: Tensors = {}  # the first tensor with each key under a layer
     outer: Tensors = {}
     for stage, tensors in enumerate(stages):
         for key, tensor in tensors.items():
             if match := _IN_A_LAYER.fullmatch(key):
-                keys_by_layer[stage, int(match[1])].add(match[2])
-                in_layers.setdefault(match[2], tensor)
+                layer, name = match.groups()
+                keys_by_layer[stage, int(layer)].add(name)
+                in_layers.setdefault(name, tensor)
             else:
                 outer.setdefault(key, tensor)
     layers = [keys_by_layer[place] for place in sorted(keys_by_layer)]
     settings = _measure_outer(outer, options)
     for block in registry.block_classes():
-        if block.megatron.marker in in_layers:
+        if block.megatron.marker in in_layers:  # a key that shows that a layer has this block
             found = _examine_block(block, layers, in_layers, options)
             settings = block.megatron.measure(found, settings)
     return settings | {"num_layers": sum(options.stage_layers)}
@@ -41,6 +45,10 @@ def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
 def _examine_block(
     block: type[Block], layers: list[set[str]], tensors: Tensors, options: Options
 ) -> FoundBlock:
+    """Return which layers have a kind of block, and the sizes that its tensors show.
+
+    ``layers`` has each layer's keys, and ``tensors`` one tensor for each of those keys.
+    """
     rules = tables.layer_rules([block], options.norms)
     of_experts = {key: rule for key, rule in rules if rule.is_for_experts}
     others = {key: rule for key, rule in rules if not rule.is_for_experts}
@@ -54,6 +62,7 @@ def _examine_block(
 
 
 def _measure_outer(tensors: Tensors, options: Options) -> Settings:
+    """Infer settings from the tensors outside the layers: embedding, head, final norm and MTP."""
     rules = {key: rule for key, rule in tables.outer_rules() if rule.component == TEXT}
     settings = measure(rules, Decoder, tensors, options.tp) | _measure_score_head(tensors)
     settings["mtp_layers"] = sum(key.endswith(".eh_proj.weight") for key in tensors)
@@ -63,7 +72,7 @@ def _measure_outer(tensors: Tensors, options: Options) -> Settings:
 
 
 def _measure_score_head(tensors: Tensors) -> Settings:
-    """A head with far fewer rows than the embedding gives scores."""
+    """Return a classifier's settings if the head has at most a quarter of the embedding's rows."""
     embedding, head = tensors.get(tables.EMBEDDING), tensors.get(tables.HEAD)
     if not (embedding and head and embedding.shape and head.shape):
         return {}

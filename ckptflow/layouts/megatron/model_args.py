@@ -98,6 +98,7 @@ def list_args_that_are_read() -> set[str]:
 
 
 def write_args(arch: Decoder) -> Args:
+    """Return Megatron's arguments for a decoder's architecture, without the parallel sizes."""
     settings = arch.settings
     block_args: Args = {"window_size": None}
     for block in list_family_blocks(arch):
@@ -124,7 +125,7 @@ def write_args(arch: Decoder) -> Args:
 
 
 def read_args(args: Args, where: str) -> Settings:
-    """Return the settings in a run's args, or raise UnsupportedError with those that cannot be."""
+    """Return the settings in a run's args. Raise UnsupportedError to name unsupported args."""
     settings = pick_settings(args, _BASIC_ARGS)
     # num_query_groups may be a stale default, and kv_channels is not a latent head's size.
     if args.get("group_query_attention") is False:
@@ -135,7 +136,7 @@ def read_args(args: Args, where: str) -> Settings:
         settings["tied_embeddings"] = not untied
     settings |= rope_args.read_args(args, where) | _read_norms_and_biases(args)
     settings |= pick_optional_args(args, {"mtp_layers": "mtp_num_layers"}, {"mtp_layers": 0})
-    # A block that the args select has the last word over those that any run may have.
+    # Blocks that an argument switches on are read last, to override those that need no switch.
     for mapping in sorted(list_all_mappings(), key=lambda each: bool(each.switch)):
         settings |= mapping.read_args(args)
     return settings
@@ -143,7 +144,8 @@ def read_args(args: Args, where: str) -> Settings:
 
 def _read_norms_and_biases(args: Args) -> Settings:
     settings: Settings = {}
-    norm, is_centred = args.get("normalization"), any(map(args.get, _ZERO_CENTRED))
+    norm = args.get("normalization")
+    is_centred = any(args.get(key) for key in _ZERO_CENTRED)
     if norm not in (None, "RMSNorm", "LayerNorm") or (is_centred and norm == "LayerNorm"):
         refuse_args(args, "normalization", *_ZERO_CENTRED)
     if norm == "LayerNorm":

@@ -51,18 +51,9 @@ class Megatron(MegatronLayout):
     name = "megatron"
     architectures = (Decoder, Clip)
     option_names = (
-        "tp",
-        "pp",
-        "vpp",
-        "ep",
-        "etp",
-        "pipeline",
-        "mtp_name",
-        "first_stage_layers",
-        "last_stage_layers",
-        "norms",
-        "iteration",
-    )
+        "tp", "pp", "vpp", "ep", "etp", "pipeline", "mtp_name", "first_stage_layers",
+        "last_stage_layers", "norms", "iteration",
+    )  # fmt: skip
 
     def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
         return expand(self.rules(arch, options), arch, options, _build_placer(arch, options))
@@ -93,30 +84,36 @@ class Megatron(MegatronLayout):
             state = first_state if path == files[0] else children(read_tree(path)) or {}
             stored[name] = dict(_model_tensors(state, path, options, local_experts))
         is_tied = args.get("untie_embeddings_and_output_weights") is False
-        if is_tied and first_state.get("iteration"):  # so training saved it
+        if is_tied and first_state.get("iteration"):  # saved by training, and not by a converter
             _replace_unused_heads(stored, options)
         chunks = _first_rank_of_each_stage(stored, options)
-        with_mtp = [n for n, chunk in enumerate(chunks) if any(k.startswith("mtp.") for k in chunk)]
+        mtp_stages = [
+            stage
+            for stage, chunk in enumerate(chunks)
+            if any(key.startswith("mtp.") for key in chunk)
+        ]
         options = replace(
             options,
             norms=tables.detect_norms(key for chunk in chunks for key in chunk),
             stage_layers=tuple(map(_count_layers, chunks)),
-            mtp_stage=with_mtp[0] if with_mtp else None,
+            mtp_stage=mtp_stages[0] if mtp_stages else None,
         )
         if "class_token" in chunks[0]:
-            found = reading.parse_clip(stored, chunks[0], args, options)
+            parsed = reading.parse_clip(stored, chunks[0], args, options)
         else:
-            found = reading.parse_decoder(stored, chunks, args, options, folder, root)
-        found.notes += reading.training_notes(first_state)
-        return found
+            parsed = reading.parse_decoder(stored, chunks, args, options, folder, root)
+        parsed.notes += reading.training_notes(first_state)
+        return parsed
 
     def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
         if problem := super().tp_problem(arch, options):
             return problem
         settings = arch.settings
         splits_experts = settings.get("num_experts") and not settings["mlp_bias"]
-        if splits_experts and not options.etp and (rows := settings["ffn_size"]) % options.tp:
-            return f"does not divide the {rows} MLP rows of each expert (see target.etp)"
+        if splits_experts and not options.etp:
+            rows = settings["ffn_size"]
+            if rows % options.tp:
+                return f"does not divide the {rows} MLP rows of each expert (see target.etp)"
         return None
 
     def complete_options(self, arch: Decoder | Clip, options: Options) -> Options:
@@ -144,20 +141,18 @@ class Megatron(MegatronLayout):
         folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
         for name in grid.rank_files(options):
             tensors_of_rank = files.get(name, [])
-            filled = {item.key[0] for _, item in tensors_of_rank}
+            chunks_with_tensors = {item.key[0] for _, item in tensors_of_rank}
             chunks = (chunk_name(options, number) for number in range(options.vpp))
-            extras = pickling.pairs(common | {chunk: {} for chunk in chunks if chunk not in filled})
-            states = tables.list_extra_states(
+            empty_chunks: dict[str, Any] = {
+                chunk: {} for chunk in chunks if chunk not in chunks_with_tensors
+            }
+            extras = pickling.pairs(common | empty_chunks)
+            state_keys = tables.list_extra_states(
                 (entry.key for entry, _ in tensors_of_rank), options.norms
             )
+            path = f"{folder}/{name}"
             weights.append(
-                one_file(
-                    f"{folder}/{name}",
-                    "torch",
-                    tensors_of_rank,
-                    nones=states,
-                    extras=interned(extras),
-                )
+                one_file(path, "torch", tensors_of_rank, nones=state_keys, extras=interned(extras))
             )
         package = Package(weights, folders.tracker_file(options.iteration))
         if isinstance(arch, Decoder):
@@ -174,13 +169,14 @@ class Megatron(MegatronLayout):
 
 
 def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
-    """Return target.etp if it is valid, or else the largest valid size. None stands for TP's."""
+    """Return target.etp, checked, or the largest valid size. Return None if that equals TP."""
     if not isinstance(arch, Decoder) or not arch.num_experts:
         return None
     has_biases, rows = arch.settings["mlp_bias"], arch.settings["ffn_size"]
     largest = 1 if has_biases else options.tp  # Megatron cannot split experts that have biases
-    valid = [size for size in range(1, largest + 1) if not options.tp % size and not rows % size]
-    if (etp := options.etp or valid[-1]) not in valid:
+    valid = [size for size in range(1, largest + 1) if options.tp % size == rows % size == 0]
+    etp = options.etp or valid[-1]
+    if etp not in valid:
         why = "split experts that have biases" if has_biases else "divide TP and an expert's rows"
         raise CkptflowError(
             f"target.etp={etp} cannot {why}. Valid sizes: {', '.join(map(str, valid))}."
@@ -190,9 +186,9 @@ def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
 
 def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
     """Return the function that gives the rank files and the keys of one TP shard of a tensor."""
-    routes, last = stages.routes(options.stage_layers), len(options.stage_layers) - 1
+    stage_and_index, last_stage = stages.routes(options.stage_layers), len(options.stage_layers) - 1
     has_mtp = bool(getattr(arch, "mtp_layers", 0))
-    mtp_stage = last if options.mtp_stage is None else options.mtp_stage
+    mtp_stage = last_stage if options.mtp_stage is None else options.mtp_stage
     experts_per_rank = getattr(arch, "num_experts", 0) // options.ep
     # By TP shard and EP rank (None outside the experts): the TP and EP ranks that store it.
     ranks_by_shard: dict[tuple[int, int | None], list[tuple[int, int]]] = defaultdict(list)
@@ -204,17 +200,18 @@ def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
         """Return the stages that have a tensor which is outside the layers."""
         if key.startswith("embedding."):  # MTP embeds the next token itself
             return {0, mtp_stage} if has_mtp else {0}
-        # MTP moves it beside the last layer, where it stays if the reader skips MTP.
+        # With MTP the final norm is on the last layer's stage, even if source.skip dropped MTP.
         if key.startswith(tables.FINAL_NORM) and (has_mtp or options.mtp_stage is not None):
-            return {routes[-1][0]}
-        return {last}
+            stage_of_last_layer, _ = stage_and_index[-1]
+            return {stage_of_last_layer}
+        return {last_stage}
 
     def place(template: str, numbers: dict[str, int], shard: int) -> Iterator[tuple[str, str]]:
         local, expert_rank = dict(numbers), None
         if "layer" not in numbers:
             on_stages = outer_stages(template)
         elif numbers["layer"] < arch.num_layers:
-            stage, local["layer"] = routes[numbers["layer"]]
+            stage, local["layer"] = stage_and_index[numbers["layer"]]
             on_stages = {stage}
         else:
             on_stages = {mtp_stage}
@@ -252,14 +249,11 @@ def _detect_parallel_sizes(
     # Folders are named mp_rank_TP[_PP][_EP], which gives the sizes that args lack.
     numbers = [[int(n) for n in path.parent.name.split("_")[2:]] for path in files]
     from_names = [max(column) + 1 for column in itertools.zip_longest(*numbers, fillvalue=0)]
-    if (
-        len(from_names) == 2 and (ep or 1) > 1
-    ):  # a lone suffix is the expert rank only if args say so
+    # A lone suffix is the PP rank, unless the args say that EP is above 1.
+    if len(from_names) == 2 and ep > 1:
         from_names.insert(1, 1)
-    from_names += [1, 1]
-    options = Options(
-        tp=tp or from_names[0], pp=pp or from_names[1], ep=ep or from_names[2], vpp=vpp
-    )
+    named_tp, named_pp, named_ep = [*from_names, 1, 1][:3]
+    options = Options(tp=tp or named_tp, pp=pp or named_pp, ep=ep or named_ep, vpp=vpp)
     etp = get_typed(args, "expert_tensor_parallel_size", int, files[0])
     # Experts with biases are never split, which shows even where there are no args.
     has_expert_biases = any(
@@ -274,6 +268,7 @@ def _detect_parallel_sizes(
             )
         options = replace(options, etp=etp)
     limits.enforce("The number of ranks", options.tp * options.pp * options.ep, 16 * limits.REPEATS)
+    # With an expert TP of its own, Megatron may save fewer rank files than it loads.
     savers = replace(options, only_savers=True)
     if options.etp and len(files) <= len(grid.rank_files(savers)):
         options = savers
@@ -289,12 +284,14 @@ def _replace_unused_heads(stored: StoredTensors, options: Options) -> None:
 
     Megatron uses the embedding there, but also saves a head that is never trained.
     """
+    if options.pp <= 1:
+        return
     last = chunk_name(options, options.vpp - 1)
     head, embedding = f"{last}/{tables.HEAD}", f"{last}/{tables.EMBEDDING}"
-    for tensors in stored.values() if options.pp > 1 else ():
-        if head in tensors and embedding in tensors:
-            is_a_score = tensors[head].shape != tensors[embedding].shape
-            tensors[head] = tensors[head if is_a_score else embedding]
+    for tensors in stored.values():
+        has_both = head in tensors and embedding in tensors
+        if has_both and tensors[head].shape == tensors[embedding].shape:  # not a classifier's head
+            tensors[head] = tensors[embedding]
 
 
 def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[dict[str, Tensor]]:
@@ -329,4 +326,4 @@ def _model_tensors(
 def _count_layers(tensors: dict[str, Tensor]) -> int:
     """Return the number of layers that one stage has."""
     pattern = re.compile(r"decoder\.layers\.(\d{1,4})\.")
-    return 1 + max((int(m[1]) for m in map(pattern.match, tensors) if m), default=-1)
+    return 1 + max((int(match[1]) for match in map(pattern.match, tensors) if match), default=-1)

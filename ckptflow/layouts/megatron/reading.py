@@ -52,6 +52,7 @@ def training_notes(keys: Iterable[Any]) -> list[str]:
 def parse_clip(
     stored: StoredTensors, first: dict[str, Tensor], args: Args, options: Options
 ) -> ParsedFiles:
+    """Work out a CLIP vision encoder's settings from ``args`` and the ``first`` rank's tensors."""
     measured = measure(tables.clip_table(options.norms), Clip, first, options.tp)
     return ParsedFiles(
         architecture_class=Clip,
@@ -87,16 +88,17 @@ def parse_decoder(
     records = stacks.list_training_records(args, folder, root)
     merged_args: Args = {}
     for record in records:
-        merged_args = record.args | merged_args
+        merged_args = record.args | merged_args  # the earlier record wins
     # A model that is cut short may have only its dense layers left.
     has_experts = any(key.endswith("mlp.router.weight") for key in keys) or bool(
         merged_args.get("num_experts") and isinstance(merged_args.get("moe_layer_freq"), list)
     )
     settings = _merge_records(records, has_experts, str(folder))
     measured = measuring.measure_decoder(stages, options)
-    if not (rows := measured.pop("vocab_size", None)):
+    rows = measured.pop("vocab_size", None)  # with any padding, so not yet the vocabulary's size
+    if not rows:
         raise CkptflowError(f"{folder} has a {tables.EMBEDDING} that is no matrix.")
-    if not measured["mtp_layers"]:  # trainers may leave it out of what they save
+    if not measured["mtp_layers"]:  # trainers may leave MTP out of what they save
         settings.pop("mtp_layers", None)
     if "num_labels" in measured:
         settings.pop("tied_embeddings", None)
@@ -108,7 +110,8 @@ def parse_decoder(
         )
     implied = pick_settings(merged_args, {"context_length": "seq_length"})
     implied |= {"parallel_residual": False} | rope_args.implied_settings(merged_args, settings)
-    if not (assumptions_by_setting := _list_assumptions(records)):
+    assumptions_by_setting = _list_assumptions(records)
+    if not assumptions_by_setting:  # a record is complete, so any arg that it lacks is newer
         implied |= _OLDER_DEFAULTS
     if "window_size" in merged_args:
         implied["sliding_window"] = None
@@ -133,18 +136,21 @@ def parse_decoder(
 
 
 def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
-    """Return the ranks and keys of the MTP layers, with their copy of the embedding, and of the
-    vision encoder.
+    """Return the (rank file, key) pairs of the parts that source.skip can drop: MTP and vision.
+
+    On a stage other than the first, MTP includes its copy of the embedding.
     """
     components: dict[str, list[tuple[str, str]]] = {"mtp": [], "vision": []}
-    pp, chunk = (options.mtp_stage or 0) % options.pp, (options.mtp_stage or 0) // options.pp
-    with_mtp = {grid.rank_file(options, tp, pp, ep) for tp, ep in grid.ranks_of_a_stage(options)}
+    chunk, pp = divmod(options.mtp_stage or 0, options.pp)
+    mtp_ranks = {grid.rank_file(options, tp, pp, ep) for tp, ep in grid.ranks_of_a_stage(options)}
     second_embedding = f"{grid.chunk_name(options, chunk)}/embedding."
     for rank, tensors in stored.items():
         for key in tensors:
             name = key.rpartition("/")[2]
-            copied = options.mtp_stage and rank in with_mtp and key.startswith(second_embedding)
-            if name.startswith("mtp.") or copied:
+            is_mtp_embedding = (
+                bool(options.mtp_stage) and rank in mtp_ranks and key.startswith(second_embedding)
+            )
+            if name.startswith("mtp.") or is_mtp_embedding:
                 components["mtp"].append((rank, key))
             elif name.startswith(("vision_model.", "visual.")):
                 components["vision"].append((rank, key))
@@ -152,7 +158,10 @@ def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[
 
 
 def _normalize(settings: Settings) -> Settings:
-    """Normalise the settings, unless one has a wrong type. Resolving them names that one."""
+    """Return the settings normalised, or unchanged if one has a wrong type.
+
+    The wrong one is reported by name later, when the settings are resolved.
+    """
     try:
         return Decoder.normalize_settings(settings)
     except (TypeError, OverflowError, MemoryError):
@@ -162,7 +171,7 @@ def _normalize(settings: Settings) -> Settings:
 def _require_matching_family(settings: Settings, merged_args: Args, where: str) -> None:
     """Raise an error, which names the unusual args, unless some family can have these settings."""
     if not list_matching_families(_normalize(settings)):
-        # All of them, since any one may be the cause.
+        # Name every arg that differs from Llama's, since any one may be the cause.
         unusual = (
             ", ".join(trained_with.list_args_unlike_llama(merged_args)) or "this mixture of tensors"
         )
@@ -189,9 +198,10 @@ def _merge_records(records: list[TrainingRecord], has_experts: bool, where: str)
 
 
 def _list_assumptions(records: list[TrainingRecord]) -> dict[str, str]:
-    """Return an assumption unless a record has the activation and the kind of position embedding.
+    """Return what must be assumed if no record has both the activation and the position type.
 
-    No tensor shows those. It is filed under ``model_type``, since knowing that settles both.
+    No tensor shows those two. The assumption's key is ``model_type``, since that setting decides
+    both.
     """
     for record in records:
         activation = "activation" if record.is_model_config else "swiglu"
@@ -232,8 +242,10 @@ def _join_tensor_ranks(stored: StoredTensors, name: str, options: Options) -> Te
     """Return a matrix joined over all TP ranks, or None if it is absent or its shards differ."""
     by_tensor_rank: dict[str, Tensor] = {}
     for rank, tensors in stored.items():
-        for key in (key for key in tensors if key.rpartition("/")[2] == name):
-            by_tensor_rank.setdefault("".join(re.findall(r"\d+", rank)[:1]), tensors[key])
+        tp_rank = "".join(re.findall(r"\d+", rank)[:1])  # the first number; "" with no rank files
+        for key, tensor in tensors.items():
+            if key.rpartition("/")[2] == name:  # without the chunk's prefix, such as "model0/"
+                by_tensor_rank.setdefault(tp_rank, tensor)
     pieces = list(by_tensor_rank.values())
     if len(pieces) != options.tp or len({(piece.dtype, piece.shape) for piece in pieces}) != 1:
         return None

@@ -37,6 +37,7 @@ KEYS = {
 
 
 def write_args(arch: Decoder, is_latent: bool) -> Args:
+    """Return Megatron's position arguments. ``is_latent`` is for multi-latent attention."""
     rope = arch.rope
     args: Args = {
         _POSITION_TYPE: "learned_absolute" if arch.learned_positions else "rope",
@@ -52,7 +53,7 @@ def write_args(arch: Decoder, is_latent: bool) -> Args:
         args["rotary_seq_len_interpolation_factor"] = int(rope.rope_factor)
     if is_latent and rope.rope_type == "yarn":
         args |= {"rope_type": "yarn"} | as_config(rope.settings, _YARN)
-    elif is_latent:  # its defaults are YaRN and 40
+    elif is_latent:  # latent attention would default to YaRN with a factor of 40
         args |= {"rope_type": "rope", "rotary_scaling_factor": 1.0}
     elif rope.rope_type == "yarn":
         args |= as_config(rope.settings, _PREFIXED) | as_config(rope.settings, _SHARED)
@@ -72,6 +73,7 @@ def unsupported_values(rope: Rope) -> Iterator[str]:
 
 
 def read_args(args: Args, where: str) -> Settings:
+    """Return the position settings in a run's args. ``where`` names the checkpoint in errors."""
     position_type = (
         "rope" if args.get("use_rotary_position_embeddings") else args.get(_POSITION_TYPE)
     )
@@ -88,23 +90,36 @@ def read_args(args: Args, where: str) -> Settings:
         scalings = [_read_latent_scaling(args)]
     elif position_type == "yarn":
         scalings.append(_read_yarn(args, _SHARED, _PREFIXED))
-    active = [s for s in scalings if s["rope_type"] != "default" and s.get("rope_factor") != 1]
+    active = [
+        scaling
+        for scaling in scalings
+        if scaling["rope_type"] != "default" and scaling.get("rope_factor") != 1
+    ]
     if len(active) > 1:
         raise CkptflowError(f"{where} scales RoPE in two ways at once, which is not supported.")
     settings |= active[0] if active else {}
     if settings.get("rotary_fraction", 1) != 1 and (is_latent or position_type == "yarn"):
         refuse_args(args, _POSITION_TYPE, "multi_latent_attention", "rotary_percent")
-    return ({"rope_type": "default"} if scalings or "use_rope_scaling" in args else {}) | settings
+    if scalings or "use_rope_scaling" in args:  # otherwise the args leave the type unknown
+        return {"rope_type": "default"} | settings
+    return settings
 
 
 def implied_settings(args: Args, settings: Settings) -> Settings:
-    """Before it had a flag, latent attention's original context was its config's default."""
+    """Return YaRN's default original context for latent attention, or {} for other models.
+
+    Before Megatron had a flag for it, the default of MLATransformerConfig applied.
+    """
     has_default = settings.get("rope_type") == "yarn" and args.get("multi_latent_attention")
     return {"rope_original_context": _FLAG_DEFAULTS["rope_original_context"]} if has_default else {}
 
 
 def _read_yarn(args: Args, *key_sets: dict[str, str]) -> Settings:
-    """None is a flag left at its default. An absent key says nothing: a script may have set it."""
+    """Return YaRN's settings. Each of ``key_sets`` maps settings to args, and the last wins.
+
+    An arg that is None was left at its default. An absent arg gives no setting, since a script may
+    have set the value.
+    """
     recorded = {setting for keys in key_sets for setting, key in keys.items() if key in args}
     settings: Settings = {
         setting: value for setting, value in _FLAG_DEFAULTS.items() if setting in recorded
@@ -115,9 +130,10 @@ def _read_yarn(args: Args, *key_sets: dict[str, str]) -> Settings:
 
 
 def _read_latent_scaling(args: Args) -> Settings:
+    """Return the RoPE scaling of multi-latent attention, whose default is YaRN."""
     if args.get("rope_type") in (None, "yarn"):
         return _read_yarn(args, _YARN)
-    # Even without YaRN, these two scale the attention.
+    # Even without YaRN, rotary_scaling_factor and mscale_all_dim together scale the attention.
     rescaled = args.get("rotary_scaling_factor") not in (None, 1) and args.get("mscale_all_dim")
     if args["rope_type"] != "rope" or rescaled:
         refuse_args(args, "rope_type", "rotary_scaling_factor", "mscale_all_dim")
@@ -125,6 +141,7 @@ def _read_latent_scaling(args: Args) -> Settings:
 
 
 def _list_scalings(args: Args, where: str) -> list[Settings]:
+    """Return the settings of each Llama 3, linear or ms-swift RoPE scaling in the args."""
     scalings: list[Settings] = []
     if args.get("use_rope_scaling"):
         factor = args.get("rope_scaling_factor", 8.0)
@@ -133,7 +150,8 @@ def _list_scalings(args: Args, where: str) -> list[Settings]:
         scalings.append({"rope_type": "linear", "rope_factor": linear})
     if as_in_hf := get_typed(args, "rope_scaling", dict, where):  # ms-swift
         try:
-            scalings.append(read_scaling(as_in_hf, where)[0])
+            scaling, _unknown = read_scaling(as_in_hf, where)
+            scalings.append(scaling)
         except UnsupportedError as reason:
             raise CkptflowError(f"{where} was trained with rope_scaling: {reason}.") from None
     return scalings

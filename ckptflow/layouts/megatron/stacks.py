@@ -1,4 +1,4 @@
-"""Where the stacks built on Megatron keep a checkpoint's settings, tokenizer and base model."""
+"""Where the trainers built on Megatron keep a checkpoint's settings, tokenizer and base model."""
 
 import itertools
 import json
@@ -54,23 +54,27 @@ def read_args(state: dict[Any, Any]) -> Args:
 
 
 def list_training_records(args: Args, folder: Place, root: Place) -> list[TrainingRecord]:
-    """Return each record of how an iteration was trained: its args, and a trainer's config."""
-    found = []
-    if args := _with_swift_overrides(args, root):
-        found.append(TrainingRecord("args", args))
+    """Return each record of how an iteration was trained: its args, and a trainer's config.
+
+    ``folder`` is the iteration's folder, and ``root`` the one where the trainer keeps its settings.
+    """
+    records = []
+    args = _with_swift_overrides(args, root)
+    if args:
+        records.append(TrainingRecord("args", args))
     if (path := folder / RUN_CONFIG).is_file():
         model = _read_section(path, "model")
-        # Latent attention has a rotary_base of its own, beside which the model's is stale.
+        # The nested config wins: with latent attention, the outer rotary_base is stale.
         flat = model | get_typed(model, "transformer", dict, path)
         flat.pop("transformer", None)
         _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
         _require_plain_class(model, path)
-        found.append(_record_from_config(flat, path))
+        records.append(_record_from_config(flat, path))
     if (path := root / NEMO_CONFIG).is_file():
-        found.append(_record_from_nemo(_read_section(path, "config"), path))
+        records.append(_record_from_nemo(_read_section(path, "config"), path))
     if (path := root / VERL_CONFIG).is_file():
-        found.append(_record_from_config(read_json(path), path))
-    return found
+        records.append(_record_from_config(read_json(path), path))
+    return records
 
 
 def companions(args: Args, folder: Place, root: Place) -> Companions:
@@ -96,27 +100,33 @@ def companions(args: Args, folder: Place, root: Place) -> Companions:
 
 def _find_named_paths(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
     """Return the local paths that exist among the values of these keys. A Hub name is skipped."""
-    names = [name for key in keys if isinstance(name := settings.get(key), str) and name]
-    names = [name for name in names if Place(name).is_local]  # a file may not choose a bucket
+    values = [settings.get(key) for key in keys]
+    names = [value for value in values if isinstance(value, str) and value]
+    # A checkpoint's own files must not be able to make ckptflow read a bucket.
+    names = [name for name in names if Place(name).is_local]
     # A relative path is from wherever training was started, which is often above the run.
     paths = []
     for name, start in itertools.product(names, (*root.parents, Place())):
-        with suppress(CkptflowError, OSError, ValueError):  # it may be anything
-            if (path := start / name).is_file() or path.is_dir():
+        with suppress(CkptflowError, OSError, ValueError):  # the name may be no valid path
+            path = start / name
+            if path.is_file() or path.is_dir():
                 paths.append(path.parent.resolve() / path.name)
     return list(dict.fromkeys(paths))
 
 
 def _with_swift_overrides(args: Args, root: Place) -> Args:
-    """Add ms-swift's ``model_dir``, and the two arguments by which it overrides that model's
-    config.
+    """Return the args with what ms-swift keeps in args.json, and its JSON strings parsed.
+
+    ``model_dir`` is the base model. ``rope_scaling`` and ``megatron_extra_kwargs`` override that
+    model's config.
     """
     if saved := optional_json(root / SWIFT_ARGS):
         keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
         args = args | {key: saved[key] for key in keys if saved.get(key) and not args.get(key)}
     for key in ("rope_scaling", "megatron_extra_kwargs"):
         if isinstance(args.get(key), str):
-            with suppress(ValueError, RecursionError):  # and refused below as text
+            # Invalid JSON stays text, and is refused later.
+            with suppress(ValueError, RecursionError):
                 args = args | {key: json.loads(args[key])}
     if isinstance(args.get("rope_scaling"), bool):  # GPTModel's flag, as some scripts record it
         args = _as_arguments({"rope_scaling": args["rope_scaling"]}) | args | {"rope_scaling": None}

@@ -17,11 +17,11 @@ def count_stage_layers(layers: int, options: Options) -> tuple[int, ...]:
     Chunk v of pipeline rank p is stage ``v * pp + p``.
     """
     pp, vpp = options.pp, options.vpp
-    given = {0: options.first_stage_layers, pp - 1: options.last_stage_layers}
+    requested = {0: options.first_stage_layers, pp - 1: options.last_stage_layers}
     uneven = options.first_stage_layers or options.last_stage_layers
     if pp == 1 and (vpp > 1 or uneven):
         raise CkptflowError("target.vpp and uneven stages need target.pp of 2 or more.")
-    fixed = {rank: count for rank, count in given.items() if count}
+    fixed = {rank: count for rank, count in requested.items() if count}
     remaining_layers = layers - sum(fixed.values())
     other_ranks = pp - len(fixed)
     if other_ranks:
@@ -35,7 +35,7 @@ def count_stage_layers(layers: int, options: Options) -> tuple[int, ...]:
                 f"the other {other_ranks} stages cannot share evenly. Change "
                 "target.first_stage_layers or target.last_stage_layers."
             )
-        valid = ", ".join(str(n) for n in range(1, layers + 1) if layers % n == 0)
+        valid = ", ".join(str(size) for size in range(1, layers + 1) if layers % size == 0)
         raise CkptflowError(
             f"target.pp={pp} does not divide the {layers} layers. Valid sizes: {valid}. "
             "For others, set target.first_stage_layers and target.last_stage_layers, or "
@@ -43,7 +43,9 @@ def count_stage_layers(layers: int, options: Options) -> tuple[int, ...]:
         )
     counts = [fixed.get(rank) or remaining_layers // other_ranks for rank in range(pp)]
     if any(count % vpp for count in counts):
-        valid = ", ".join(str(n) for n in range(1, layers) if not any(c % n for c in counts))
+        valid = ", ".join(
+            str(size) for size in range(1, layers) if not any(count % size for count in counts)
+        )
         raise CkptflowError(
             f"target.vpp={vpp} does not divide the stages' {counts} layers. Valid sizes: {valid}."
         )
@@ -63,6 +65,7 @@ def with_stages(options: Options, layers: int, mtp_layers: int) -> Options:
     vpp, remainder = divmod(len(stages), options.pp)
     mtp_stages = [number for number, stage in enumerate(stages) if "m" in stage]
     problem = None
+    # In Megatron's layout string, E is the embedding, t a layer, m an MTP layer and L the loss.
     if "".join(stages) != "E" + "t" * layers + "m" * mtp_layers + "L":
         problem = f"must have E, {layers} times t, {mtp_layers} times m, and L, in that order"
     elif "E" not in stages[0] or "L" not in stages[-1]:
@@ -91,10 +94,9 @@ def _expand_layout(layout: str) -> str:
     """Expand the repeats in a layout string as Megatron does: groups first, then letters."""
 
     def repeat(match: re.Match[str]) -> str:
-        limits.enforce(
-            "A repeat in target.pipeline", len(match[1]) * int(match[2]), _MAX_LAYOUT_LENGTH
-        )
-        return match[1] * int(match[2])
+        text, times = match[1], int(match[2])
+        limits.enforce("A repeat in target.pipeline", len(text) * times, _MAX_LAYOUT_LENGTH)
+        return text * times
 
     layout = layout.replace(",", "")
     for pattern in (r"\(([^()]+)\)\*(\d{1,9})", r"(.)\*(\d{1,9})"):

@@ -39,6 +39,11 @@ TE_NORMS = {
 
 
 def _norm_key(norm: InputNorm, norms: str | None, renames_local_norms: bool) -> str:
+    """Return the key of a block's input norm under the layer spec ``norms``: te or local.
+
+    ``renames_local_norms`` is for torch_dist, which saves local norms under Transformer Engine's
+    names.
+    """
     if norms == "te" and norm.fused_into:
         return f"{norm.fused_into}.layer_norm_weight"
     if norms == "local" and renames_local_norms and norm.module in TE_NORMS:
@@ -47,7 +52,10 @@ def _norm_key(norm: InputNorm, norms: str | None, renames_local_norms: bool) -> 
 
 
 def _norm_position(key: str) -> tuple[bool, ...]:
-    """Order a layer's norms. Like the order of all keys, it is a part of the released bytes."""
+    """Return a sort key for a layer's norms: weights before biases, fused before unfused.
+
+    Like the order of all keys, this decides the output's bytes, which must match earlier releases.
+    """
     is_fused = ".layer_norm_" in key
     return key.endswith("bias"), ".linear_qkv." not in key, ".linear_fc1." not in key, not is_fused
 
@@ -59,7 +67,11 @@ def layer_rules(
     torch_dist: bool = False,
     renames_local_norms: bool = False,
 ) -> Rules:
-    """Return the rules for these blocks, by key under a layer."""
+    """Return the rules for these blocks' tensors, with keys relative to a layer.
+
+    ``norms`` is the layer spec, te or local. With ``torch_dist``, some fused tensors are stored as
+    their parts. ``renames_local_norms`` gives local norms Transformer Engine's names.
+    """
     norm_rules, other_rules, split_rules = Rules(), Rules(), Rules()
     for block in blocks:
         mapping = block.megatron
@@ -67,9 +79,10 @@ def layer_rules(
             key = _norm_key(mapping.input_norm, norms, renames_local_norms)
             norm_rules += for_block(block, with_biases({key: mapping.input_norm.tensor}), component)
         rules = mapping.rules(transformer_engine=norms == "te")
-        for key, suffixes in mapping.torch_dist_suffixes.items() if torch_dist else ():
-            apart = dict(zip(suffixes, rules.pop(key).names, strict=True))
-            split_rules += for_block(block, table(f"{key}.", apart), component)
+        if torch_dist:
+            for key, suffixes in mapping.torch_dist_suffixes.items():
+                name_by_suffix = dict(zip(suffixes, rules.pop(key).names, strict=True))
+                split_rules += for_block(block, table(f"{key}.", name_by_suffix), component)
         other_rules += for_block(block, rules, component)
     norm_rules.sort(key=lambda item: _norm_position(item[0]))
     return norm_rules + other_rules + split_rules
@@ -87,19 +100,26 @@ def outer_rules() -> Rules:
 def decoder_rules(
     arch: Decoder, norms: str | None, torch_dist: bool, mtp_name: str | None
 ) -> Rules:
+    """Return the rule for each of a decoder's keys: outside the layers, in them, and in MTP.
+
+    ``norms`` is the layer spec, te or local. ``mtp_name`` is the attribute name of the transformer
+    layer inside an MTP layer.
+    """
+    # In torch_dist, the ordinary layer spec saves local norms under Transformer Engine's names.
     renames = torch_dist and not list_blocks_with_own_spec(arch)
     blocks = arch.family.blocks
     rules = outer_rules()
-    rules += _under(LAYER, layer_rules(blocks, norms, TEXT, torch_dist, renames))
+    rules += _with_prefix(LAYER, layer_rules(blocks, norms, TEXT, torch_dist, renames))
     if arch.mtp_layers:
-        projection = type(arch.components[MTP].layers[0][0])
-        rules += _under(MTP_LAYER, layer_rules([projection], norms, MTP))
+        first_mtp_layer = arch.components[MTP].layers[0]
+        projection = type(first_mtp_layer[0])  # the block before its transformer layer
+        rules += _with_prefix(MTP_LAYER, layer_rules([projection], norms, MTP))
         inner_layer = f"{MTP_LAYER}{mtp_name or MTP_NAME}."
-        rules += _under(inner_layer, layer_rules(blocks, norms, MTP, torch_dist, renames))
+        rules += _with_prefix(inner_layer, layer_rules(blocks, norms, MTP, torch_dist, renames))
     return rules
 
 
-def _under(prefix: str, rules: Rules) -> Rules:
+def _with_prefix(prefix: str, rules: Rules) -> Rules:
     return [(prefix + key, rule) for key, rule in rules]
 
 
@@ -136,7 +156,7 @@ def rank_file_rules(arch: Decoder | Clip, norms: str | None, mtp_name: str | Non
 
 
 def detect_norms(keys: Iterable[str]) -> Any:
-    """Return "te" or "local": whose names the norms have."""
+    """Return "te" if the norms have Transformer Engine's fused names, or else "local"."""
     return "te" if any(key.endswith(".layer_norm_weight") for key in keys) else "local"
 
 
@@ -149,6 +169,9 @@ def te_weight_pattern() -> re.Pattern[str]:
 
 
 def list_extra_states(keys: Iterable[str], norms: str | None) -> list[KeyPath]:
-    """Return the ``_extra_state`` keys that a strict load of a rank file with these asks for."""
+    """Return the ``_extra_state`` keys that a strict load expects beside these weight keys.
+
+    Only Transformer Engine's modules (``norms="te"``) have them. A slash is a level of nesting.
+    """
     matches = map(te_weight_pattern().fullmatch, keys) if norms == "te" else ()
     return [interned(tuple(f"{match[1]}_extra_state".split("/"))) for match in matches if match]

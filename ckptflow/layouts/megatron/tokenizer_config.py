@@ -43,7 +43,11 @@ class _TokenizerJson(Struct):
 
 
 def make_self_contained(files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
-    """Return the files, with what the tokenizer takes from its model's config written in."""
+    """Return the files, with a tokenizer_config.json that loads without a config.json.
+
+    The tokenizer's class and, for the generic class, its EOS token are added from the model's
+    config.
+    """
     names = (JSON, "vocab.json", "tokenizer.model")
     vocabulary = next((files[name] for name in names if name in files and files[name].path), None)
     tokenizer_config = _read_object(files[CONFIG]) if CONFIG in files else {}
@@ -72,7 +76,10 @@ def make_self_contained(files: dict[str, ExtraFile]) -> dict[str, ExtraFile]:
 
 
 def _read_object(file: ExtraFile) -> dict[str, Any] | None:
-    """Return None if ckptflow made the file, which is then complete, or if it is not JSON."""
+    """Return a copied file's JSON object, or None if it is not JSON.
+
+    Also return None for a file that ckptflow made, since that one needs nothing added.
+    """
     return optional_json(Place(file.path)) if file.path else None
 
 

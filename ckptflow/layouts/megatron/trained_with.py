@@ -73,22 +73,23 @@ def known_arguments() -> frozenset[str]:
 
 def list_unknown_args(record: TrainingRecord) -> list[UnknownSetting]:
     """Return the arguments that are switched on and that ckptflow does not know."""
-    foreign: tuple[str, ...] = _ROLLOUT_ENGINES
+    other_programs: tuple[str, ...] = _ROLLOUT_ENGINES
     if "hf_checkpoint" in record.args:  # slime adds the arguments of SGLang's request router
-        foreign += ("router_",)
-    args = {key: value for key, value in record.args.items() if not key.startswith(foreign)}
-    return [
-        UnknownSetting(each.text, each.config, may_change_outputs=True)
-        if record.is_model_config and each.text.endswith("=True")
-        else each
-        for each in unknown_settings(args, known_arguments(), record.name)
-    ]
+        other_programs += ("router_",)
+    args = {key: value for key, value in record.args.items() if not key.startswith(other_programs)}
+    unknown = []
+    for setting in unknown_settings(args, known_arguments(), record.name):
+        # A model config has no training options, so any flag that is on may change outputs.
+        if record.is_model_config and setting.text.endswith("=True"):
+            setting = UnknownSetting(setting.text, setting.config, may_change_outputs=True)
+        unknown.append(setting)
+    return unknown
 
 
 def read_settings(record: TrainingRecord, has_experts: bool, where: str) -> Settings:
     """Return the settings in one record, or refuse a model that no family supports."""
     args = hybrid.as_gpt_args(record.args)
-    if not has_experts:  # their arguments are then stale defaults
+    if not has_experts:  # the MoE arguments are then unused defaults
         args = {k: v for k, v in args.items() if not k.startswith("moe_") and k != "num_experts"}
     if refused := _list_refused_args(args):
         raise unsupported_training_error(where, join_first_few(refused, 8))
@@ -96,7 +97,7 @@ def read_settings(record: TrainingRecord, has_experts: bool, where: str) -> Sett
         settings = model_args.read_args(args, where)
     except UnsupportedError as reason:
         raise unsupported_training_error(where, str(reason)) from None
-    if record.is_model_config and "activation" not in args:  # verl drops the function
+    if record.is_model_config and "activation" not in args:  # verl does not save activation_func
         settings.pop("mlp_activation", None)
     return settings | record.settings
 
