@@ -14,7 +14,7 @@ from ckptflow.model.mappings import (
     pick_optional_args,
     refuse_args,
 )
-from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, table
+from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, with_prefix
 from ckptflow.model.settings import Settings, SizeOrZero
 
 
@@ -26,7 +26,7 @@ class _LatentAttentionInMegatron(MegatronMapping["LatentAttention"]):
             down_split = None  # each rank has the whole of both down projections
             q_norm = "linear_q_up_proj.layer_norm_weight"
             kv_norm = "linear_kv_up_proj.layer_norm_weight"
-        return table(
+        return with_prefix(
             "self_attention.",
             {
                 "linear_q_proj.weight": Rule("latent_q", ROWS),

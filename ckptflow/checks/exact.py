@@ -68,7 +68,7 @@ class Comparison(NamedTuple):
 
     def conclude(self, digests: Digests) -> Verification:
         """Return the verdict, or raise an error that lists the tensors that differ."""
-        _require_none(list_unmet(self.expectations, digests))
+        _fail_if_any(list_unmet(self.expectations, digests))
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification(
             "exact",
@@ -141,7 +141,7 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         f"{name} is {'missing' if name in source_tensors else 'not in the source'}"
         for name in sorted(output_tensors.keys() ^ planned.arch.shapes().keys())
     ]
-    _require_none(problems)
+    _fail_if_any(problems)
     expectations, shifted_pairs, kept_float32 = [], [], 0
     for name, tensor in output_tensors.items():
         expected = planned.arch.cast(name, source_tensors[name], dtype)
@@ -160,7 +160,7 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
     )
 
 
-def _require_none(problems: list[str]) -> None:
+def _fail_if_any(problems: list[str]) -> None:
     if problems:
         raise VerificationError(
             f"Verification failed: the output is not the source.{bullets(problems)}"

@@ -15,7 +15,7 @@ from ckptflow.layouts.megatron import bridge_config, tokenizer_config
 from ckptflow.model.settings import Settings
 from ckptflow.output.manifest import REVISION, Manifest, OutputSettings, settings_of
 from ckptflow.output.outline import SourceAndOutput
-from ckptflow.source.resolve import GIVEN
+from ckptflow.source.resolve import FROM_MODEL_KEYS
 from ckptflow.source.sidecar import read_sidecar
 from ckptflow.storage import Place
 from ckptflow.tokenizers import extra_files
@@ -182,7 +182,7 @@ def _wrongly_guessed_settings(earlier: Settings, conversion: SourceAndOutput) ->
     return [
         name
         for name in guessed
-        if earlier.get(name) != current.get(name) and origins.get(name) != GIVEN
+        if earlier.get(name) != current.get(name) and origins.get(name) != FROM_MODEL_KEYS
     ]
 
 

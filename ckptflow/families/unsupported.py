@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ckptflow.blocks import COMMON_BLOCKS
 from ckptflow.model.architecture import Architecture
-from ckptflow.model.rule import table
+from ckptflow.model.rule import as_rules
 from ckptflow.model.settings import NOT_A_SETTING, Settings
 from ckptflow.tensors.recipes import Shape
 
@@ -15,7 +15,7 @@ _EXPERT_BIAS = "e_score_correction_bias"
 _FLOAT32_SUFFIXES = tuple(
     f".{key}"
     for block in COMMON_BLOCKS
-    for key, rule in table("", block.hf.tensors).items()
+    for key, rule in as_rules(block.hf.tensors).items()
     if rule.names[0] in block.TENSORS and block.TENSORS[rule.names[0]].keeps_float32 is True
 )
 

@@ -22,7 +22,15 @@ from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.measuring import measure
 from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.layouts.table import Entry, expand, place_by_tensor_rank
-from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, in_component, table, with_biases
+from ckptflow.model.rule import (
+    COLUMNS,
+    ROWS,
+    Rule,
+    Table,
+    in_component,
+    with_biases,
+    with_prefix,
+)
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import check_nesting, read_text
@@ -48,8 +56,8 @@ _OUTER = {
     **with_biases({"transformer/final_layernorm.weight": Rule("final_norm")}),
 }
 TABLE = {
-    **table(_MODEL, _OUTER),
-    **table(_MODEL + "transformer/layers.{layer}.", _BLOCK),
+    **with_prefix(_MODEL, _OUTER),
+    **with_prefix(_MODEL + "transformer/layers.{layer}.", _BLOCK),
     **in_component(TOP, _BLOCK, _MODEL + "transformer/topQueryLayer."),
 }
 

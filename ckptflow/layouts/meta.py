@@ -27,7 +27,7 @@ from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.measuring import measure
 from ckptflow.layouts.table import Entry, expand, place_by_tensor_rank
 from ckptflow.model.config import as_config, format_setting, pick_settings
-from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, table
+from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
@@ -50,7 +50,7 @@ TABLE = {
     "norm.weight": Rule("final_norm"),
     "output.weight": Rule("head", ROWS),
     EMBEDDING: Rule("embed", ROWS),
-    **table("layers.{layer}.", LAYER),
+    **with_prefix("layers.{layer}.", LAYER),
 }
 KEYS = {
     "hidden_size": "dim",

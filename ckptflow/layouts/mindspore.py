@@ -22,7 +22,7 @@ from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf.rope import LLAMA3_KEYS
 from ckptflow.layouts.measuring import measure
 from ckptflow.model.config import as_config, get_typed, pick_settings
-from ckptflow.model.rule import Table, table
+from ckptflow.model.rule import Table, as_rules, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
@@ -30,11 +30,11 @@ from ckptflow.storage.files import json_bytes, read_json
 FILE, CONFIG = "model.ckpt", "mindformers_config.json"
 EMBEDDING = "model.tok_embeddings.embedding_weight"
 TABLE = {
-    **table(
-        "", {EMBEDDING: "embed", "model.norm_out.weight": "final_norm", "lm_head.weight": "head"}
+    **as_rules(
+        {EMBEDDING: "embed", "model.norm_out.weight": "final_norm", "lm_head.weight": "head"}
     ),
-    **table("model.layers.{layer}.", meta.LAYER),
-    **table("model.layers.{layer}.attention.", {f"w{n}.bias": f"{n}_bias" for n in "qkv"}),
+    **with_prefix("model.layers.{layer}.", meta.LAYER),
+    **with_prefix("model.layers.{layer}.attention.", {f"w{n}.bias": f"{n}_bias" for n in "qkv"}),
 }
 # The config holds keyword arguments of MindFormers' LlamaConfig.
 KEYS = {

@@ -12,14 +12,14 @@ from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.measuring import measure
 from ckptflow.model.config import as_config, get_typed, pick_settings
-from ckptflow.model.rule import Table, table
+from ckptflow.model.rule import Table, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes
 
 FILE = "consolidated.safetensors"
 INDEX = FILE + ".index.json"
-TABLE = meta.TABLE | table(
+TABLE = meta.TABLE | with_prefix(
     "layers.{layer}.feed_forward.",
     {
         "gate.weight": "router",

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.model.config import as_config, config_value, format_setting, get_typed, pick_settings
-from ckptflow.model.rule import ShortTable, Table, table
+from ckptflow.model.rule import ShortTable, Table, as_rules
 from ckptflow.model.settings import Count, SettingGroup, Settings
 from ckptflow.tensors.recipes import Shape
 
@@ -76,7 +76,7 @@ class MegatronMapping(Generic[B]):
 
     def rules(self, transformer_engine: bool) -> Table:
         """Return the rules for all of the block's tensors but its input norm."""
-        return table("", self.tensors)
+        return as_rules(self.tensors)
 
     def write_args(self, block: B, model: ModelView) -> Args:
         """Return the block's arguments. ``block`` has the model's settings, not a layer's."""

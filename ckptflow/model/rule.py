@@ -46,11 +46,14 @@ ShortTable = Mapping[str, Rule | str | tuple[str, ...]]  # tensor names stand fo
 Rules = list[tuple[str, Rule]]  # unlike in a table, two blocks may use one key
 
 
-def table(prefix: str, rules: ShortTable) -> Table:
-    """Return the rules with ``prefix`` before each key, and bare tensor names made into Rules."""
-    return {
-        prefix + key: rule if isinstance(rule, Rule) else Rule(rule) for key, rule in rules.items()
-    }
+def as_rules(rules: ShortTable) -> Table:
+    """Return the table with each bare tensor name made into a plain Rule."""
+    return {key: rule if isinstance(rule, Rule) else Rule(rule) for key, rule in rules.items()}
+
+
+def with_prefix(prefix: str, rules: ShortTable) -> Table:
+    """Return the table with ``prefix`` before each key."""
+    return {prefix + key: rule for key, rule in as_rules(rules).items()}
 
 
 def with_biases(weights: ShortTable) -> Table:
@@ -58,7 +61,7 @@ def with_biases(weights: ShortTable) -> Table:
 
     A bias is split with its weight's rows. If TP splits the columns, each rank has the whole bias.
     """
-    rules = table("", weights)
+    rules = as_rules(weights)
     biases = {
         key.removesuffix("weight") + "bias": replace(
             rule,
@@ -73,9 +76,11 @@ def with_biases(weights: ShortTable) -> Table:
 
 def in_component(component: str, rules: ShortTable, prefix: str = "") -> Table:
     """Return the rules for the tensors of another component than the main one."""
-    return {key: replace(rule, component=component) for key, rule in table(prefix, rules).items()}
+    return {
+        key: replace(rule, component=component) for key, rule in with_prefix(prefix, rules).items()
+    }
 
 
-def for_block(block: type, rules: Table, component: str = TEXT) -> Rules:
+def limit_to_block(block: type, rules: Table, component: str = TEXT) -> Rules:
     """Return the rules, limited to the blocks of one class."""
     return [(key, replace(rule, block=block, component=component)) for key, rule in rules.items()]

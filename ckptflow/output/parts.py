@@ -23,8 +23,8 @@ from ckptflow.output.plan import Plan, Write, writes_of
 from ckptflow.storage import Place
 from ckptflow.storage.place import remote_storage
 from ckptflow.storage.remote import allocate_buffer, request_pool
+from ckptflow.storage.s3 import client as s3_client
 from ckptflow.storage.s3 import uploads
-from ckptflow.storage.s3.client import call
 from ckptflow.storage.s3.destination import FRAGMENTS_SUFFIX
 from ckptflow.storage.s3.uploads import Upload, part_size
 
@@ -56,7 +56,7 @@ class Fragment(Struct, frozen=True, array_like=True):
     path: str
     file: str
     part: int
-    stretches: list[tuple[int, int]]  # offsets in the file and lengths; the object has their bytes
+    ranges: list[tuple[int, int]]  # offsets in the file and lengths; the object has their bytes
 
 
 class Sent(Struct, frozen=True):
@@ -234,20 +234,28 @@ class PartWriter:
             self.sent.parts.append((file, number, etag))
 
     def _put_fragment(self, name: PartName, part: _Part) -> None:
-        """Upload the tensor bytes of an incomplete part as a temporary object, to join later."""
-        stretches: list[tuple[int, int]] = []
+        """Store this slab's bytes of a multipart upload's part as a temporary S3 object.
+
+        The slab cannot fill that part alone, or has no memory left to hold it. ``complete`` later
+        joins such objects, and uploads the part.
+        """
+        ranges: list[tuple[int, int]] = []  # offsets in the file and lengths, neighbours merged
         body = allocate_buffer(sum(length for _, length in part.weight_ranges))
+        end_of_last = None
         for offset, length in sorted(part.weight_ranges):
-            body.write(memoryview(part.body)[offset - part.start :][:length])
-            if stretches and sum(stretches[-1]) == offset:  # it continues the last range
-                last_offset, last_length = stretches[-1]
-                stretches[-1] = last_offset, last_length + length
+            start_in_part = offset - part.start
+            body.write(memoryview(part.body)[start_in_part : start_in_part + length])
+            if offset == end_of_last:
+                last_offset, last_length = ranges[-1]
+                ranges[-1] = last_offset, last_length + length
             else:
-                stretches.append((offset, length))
+                ranges.append((offset, length))
+            end_of_last = offset + length
         body.seek(0)
         path = f"{self._folder}{FRAGMENTS_SUFFIX}/{secrets.token_hex(8)}"
-        call("put_object", path, Body=body)
-        self.sent.fragments.append(Fragment(path, *name, stretches))
+        s3_client.call("put_object", path, Body=body)
+        file, part_number = name
+        self.sent.fragments.append(Fragment(path, file, part_number, ranges))
 
     def finish(self, tick: Tick) -> Sent:
         """Upload the incomplete parts as fragments, wait for all uploads, and return them."""
@@ -349,7 +357,7 @@ def _assemble_part(
     for fragment, fragment_bytes in zip(
         fragments, request_pool.map(_fetch_fragment, fragments), strict=True
     ):
-        for offset, length in fragment.stretches:
+        for offset, length in fragment.ranges:
             part.fill(offset, fragment_bytes[:length])
             fragment_bytes = fragment_bytes[length:]
     assert not part.missing, f"{part.missing} bytes of a part were never written"

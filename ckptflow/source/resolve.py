@@ -15,7 +15,7 @@ from ckptflow.model.architecture import Architecture
 from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.model.settings import Settings
 
-GIVEN, OVERRIDE = "model.*", "source.override"
+FROM_MODEL_KEYS, FROM_OVERRIDE = "model.*", "source.override"
 # These say nothing about the weights themselves, so training or a user may change them.
 _CHANGEABLE = ("context_length",)
 # A sample may have fewer layers than its preset.
@@ -68,7 +68,9 @@ class _MergedSettings:
     def add(self, settings: Settings, origin: str) -> dict[str, str]:
         """Add the settings that have no value yet, and record ``origin`` as where they came from.
 
-        Return a message, by setting name, for each one that conflicts with an earlier value.
+        ``origin`` is the name that messages use, such as ``config.json`` or the config keys
+        ``model.*``. Return a message, by setting name, for each one that conflicts with an earlier
+        value. One from ``source.override`` is no conflict: it is there to contradict the files.
         """
         settings = check_types(self.architecture, settings, self.path)
         settings = self.architecture.normalize_settings(settings)
@@ -80,9 +82,9 @@ class _MergedSettings:
         for name, value in settings.items():
             if name not in self.settings:
                 self.settings[name], self.origins[name] = value, origin
-            elif self.settings[name] != value and self.origins[name] != OVERRIDE:
-                first = f"model.{name}" if self.origins[name] == GIVEN else "the files"
-                second = f"model.{name}" if origin == GIVEN else origin
+            elif self.settings[name] != value and self.origins[name] != FROM_OVERRIDE:
+                first = f"model.{name}" if self.origins[name] == FROM_MODEL_KEYS else "the files"
+                second = f"model.{name}" if origin == FROM_MODEL_KEYS else origin
                 disagreements[name] = (
                     f"{name} is {self.settings[name]!r} in {first} and {value!r} in {second}"
                 )
@@ -159,7 +161,7 @@ def _add_overrides(merged: _MergedSettings, override: Settings) -> None:
             f"{merged.path} holds a {merged.architecture.TITLE}, which has no setting "
             f"{unknown[0]:.80}. Check source.override."
         )
-    merged.add(override, OVERRIDE)
+    merged.add(override, FROM_OVERRIDE)
 
 
 def _require_overrides_applied(arch: Architecture, override: Settings, path: str) -> None:
@@ -194,7 +196,7 @@ def _add_given(merged: _MergedSettings, outside: OutsideSettings) -> list[str]:
             f"{merged.path} holds a {architecture.TITLE}, which has no {', '.join(unknown[:4])}. "
             "Choose another preset, or model=auto."
         )
-    disagreements = merged.add(_drop_absent_text_encoder(merged, outside.given), GIVEN)
+    disagreements = merged.add(_drop_absent_text_encoder(merged, outside.given), FROM_MODEL_KEYS)
     if outside.is_sample:  # a random-weight sample may have fewer layers than its preset
         for name in _DEPEND_ON_DEPTH:
             disagreements.pop(name, None)

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, values
+from ckptflow.tensors.dtypes import ITEM_SIZE, RAW_BITS_DTYPE, Array, values
 from ckptflow.tensors.recipes import Cast
 
 # From the first to the second, no finite value becomes infinite, and none becomes zero.
@@ -68,7 +68,7 @@ def round_to_bits(numbers: Array, dtype: str) -> Array:
         singles = numbers.astype(np.float32, copy=False)
         if dtype == "bfloat16":
             return _round_to_bfloat16(singles)
-        return singles.astype(dtype).view(BITS[dtype])
+        return singles.astype(dtype).view(RAW_BITS_DTYPE[dtype])
 
 
 def _round_to_bfloat16(singles: Array) -> Array:

@@ -37,7 +37,7 @@ DTYPES = {
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 ITEM_SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
 # Weights are copied as unsigned integers, so that no copy can alter a NaN's bits.
-BITS = {name: np.dtype(f"<u{size}") for name, size in ITEM_SIZE.items()}
+RAW_BITS_DTYPE = {name: np.dtype(f"<u{size}") for name, size in ITEM_SIZE.items()}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -15,7 +15,7 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.casting import cast_into
 from ckptflow.tensors.computing import MatrixEvaluator
-from ckptflow.tensors.dtypes import BITS, ITEM_SIZE, Array, as_bytes, numpy_dtype, values
+from ckptflow.tensors.dtypes import ITEM_SIZE, RAW_BITS_DTYPE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.noise import generate_noise
 from ckptflow.tensors.prefetch import Prefetcher, Step, headers_to_confirm
 from ckptflow.tensors.recipes import (
@@ -152,7 +152,7 @@ class Reader:
 
     def stream(self, tensor: Tensor) -> Iterator[Array]:
         """Yield the tensor's blocks in order. Each one overwrites the one before."""
-        for _, (block,) in self.in_blocks([(tensor,)]):
+        for block in self._row_blocks(tensor):
             yield self.borrow(block, "stream")
 
     def pairs(self, first: Tensor, second: Tensor) -> Iterator[tuple[Array, Array]]:
@@ -161,12 +161,16 @@ class Reader:
             yield self.borrow(one, "first"), self.borrow(other, "second")
 
     def read(self, tensor: Tensor) -> Array:
-        """Return the whole tensor, in newly allocated memory."""
-        flat, done = np.empty(tensor.size, BITS[tensor.dtype]), 0
-        for _, (block,) in self.in_blocks([(tensor,)]):
-            self._fill(block, flat[done : done + block.size].reshape(block.shape), 0)
+        """Return the whole tensor in new memory, as unsigned integers that have its bits."""
+        flat, done = np.empty(tensor.size, RAW_BITS_DTYPE[tensor.dtype]), 0
+        for block in self._row_blocks(tensor):
+            self._fill(block, flat[done : done + block.size].reshape(block.shape), depth=0)
             done += block.size
         return flat.reshape(tensor.shape)
+
+    def _row_blocks(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Cut one tensor into blocks of a few rows, without reading them."""
+        return (block for _index, (block,) in self.in_blocks([(tensor,)]))
 
     def crc(self, path: str, offset: int, length: int, tick: Tick, crc: int = 0) -> int:
         """Return the CRC-32 of a byte range of a file, continuing from ``crc``."""
@@ -208,7 +212,7 @@ class Reader:
         size = math.prod(shape) * ITEM_SIZE[dtype]
         if slot not in self._buffers or len(self._buffers[slot]) < size:
             self._buffers[slot] = np.empty(size, np.uint8)
-        return self._buffers[slot][:size].view(BITS[dtype]).reshape(shape)
+        return self._buffers[slot][:size].view(RAW_BITS_DTYPE[dtype]).reshape(shape)
 
     def _fill(self, tensor: Tensor, out: Array, depth: int) -> None:
         """Evaluate a recipe into ``out``. ``depth`` names the first free intermediate buffer."""
@@ -267,12 +271,12 @@ class Reader:
                 mean = (total / matrix.shape[0]).astype(numpy_dtype(matrix.dtype))
             mean[np.isnan(mean)] = np.nan  # processors differ in the bits of a computed NaN
             self._log, self.underflows = log, underflows
-            self._mean_rows[matrix] = mean.view(BITS[matrix.dtype])
+            self._mean_rows[matrix] = mean.view(RAW_BITS_DTYPE[matrix.dtype])
         return self._mean_rows[matrix]
 
     def _read_operand(self, depth: int, tensor: Tensor) -> Array:
         """Read a tensor into new memory. ``depth`` names the first free intermediate buffer."""
-        out = np.empty(tensor.shape, BITS[tensor.dtype])
+        out = np.empty(tensor.shape, RAW_BITS_DTYPE[tensor.dtype])
         self._fill(tensor, out, depth)
         return out
 

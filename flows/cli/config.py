@@ -35,7 +35,7 @@ BUILT_IN = Path(conf.__file__).parent
 FOLDER = "CKPTFLOW_CONFIG_DIR"
 GROUPS = ("model", "source", "target", "runner")
 # Hydra's grammar trips over '=', ',', '~' and other scripts, so these never go through it.
-_KEYS_NOT_FOR_HYDRA = (
+_FREE_TEXT_KEYS = (
     "source.path",
     "source.tokenizer",
     "source.base",
@@ -45,7 +45,6 @@ _KEYS_NOT_FOR_HYDRA = (
     "output.root",
     "output.path",
 )
-_SOURCE_OVERRIDE = "source.override."
 
 
 def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
@@ -139,7 +138,7 @@ def all_keys() -> list[str]:
         if isinstance(keys, dict)
         for key in keys
     )
-    overrides = (_SOURCE_OVERRIDE + name for name in list_model_keys())
+    overrides = (f"source.override.{name}" for name in list_model_keys())
     return [*GROUPS, "verify", "dry_run", "history", *nested, *overrides]
 
 
@@ -157,25 +156,30 @@ class Composer:
         self._compose_cached = cache(self._compose_with_hydra)
 
     def __call__(self, overrides: list[str]) -> Resolved:
-        """Return the config that these ``KEY=VALUE`` arguments give."""
-        paths, for_hydra = {}, []
+        """Return the config that these ``KEY=VALUE`` arguments give.
+
+        Hydra's grammar cannot parse every path or address, so keys that take free text are set
+        here, after Hydra has composed the rest.
+        """
+        free_text, for_hydra = {}, []
         for key, value in map(_split, overrides):
             if key not in self._valid_keys and not key.startswith(("hydra.", "hydra/")):
                 hint = _suggest(key, self._valid_keys)
                 raise CkptflowError(f"There is no key {key}.{hint} See --help.")
-            if key in _KEYS_NOT_FOR_HYDRA:
-                paths[key] = None if value == "null" else _unquoted(value)
-            elif key.startswith(_SOURCE_OVERRIDE):  # Hydra needs ++ to add a key to a mapping
+            if key in _FREE_TEXT_KEYS:
+                free_text[key] = None if value == "null" else _unquoted(value)
+            elif key.startswith("source.override."):  # Hydra needs ++ to add a key to a mapping
                 for_hydra.append((f"++{key}", value))
             else:
                 for_hydra.append((key, value))
         config = copy.deepcopy(self._compose_cached(tuple(for_hydra)))
-        for key in _KEYS_NOT_FOR_HYDRA:  # in this order, so that each may refer to those before
-            if key in paths:
+        for key in _FREE_TEXT_KEYS:  # in this order, so that each may refer to those before
+            if key in free_text:
                 group, name = key.split(".")
-                text = paths[key]
+                text = free_text[key]
                 config[group][name] = interpolation.resolve(key, text, config) if text else text
         config["output"]["root"] = config["output"]["root"] or OutputConfig.root
+        # A path may also come from a YAML file, so this checks the finished config.
         # Refuse a URL with credentials now, before Prefect stores this config with the run.
         for group, name in (key.split(".") for key in interpolation.PATHS):
             require_valid_path(config[group][name] or "")
@@ -223,7 +227,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
     choices_by_key = []
     for key, value in map(_split, overrides):
         values = [value]
-        if key in _KEYS_NOT_FOR_HYDRA:
+        if key in _FREE_TEXT_KEYS:
             # A path is not split at its commas if it is quoted or exists.
             is_one_path = _unquoted(value) != value or user_place(value).exists()
             if not is_one_path and not key.startswith(("output.", "target.pipeline")):

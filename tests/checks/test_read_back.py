@@ -14,7 +14,7 @@ from tests import support
 
 @pytest.fixture(autouse=True)
 def many_turns(monkeypatch):
-    monkeypatch.setattr(read_back, "_STRIDE", 1000)
+    monkeypatch.setattr(read_back, "_SLICE_BYTES", 1000)
 
 
 def sample(tmp_path, target):

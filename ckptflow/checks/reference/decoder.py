@@ -97,6 +97,8 @@ class ForwardPass:
     def __init__(self, model: StoredModel, tokens: Array, positions: Array) -> None:
         self.model, self._arch = model, model.arch
         self._tokens, self._positions = tokens, positions
+        # These map a tensor's role, such as "embedding", to its key in the state dict. Under
+        # Hugging Face, some model types name a tensor differently from Llama.
         is_hf = model.layout == "hf"
         self._family_keys = KEYS_BY_MODEL_TYPE.get(model.arch.model_type, {}) if is_hf else {}
         self._keys = {**_KEYS[model.layout], **self._family_keys}

@@ -17,7 +17,7 @@ from ckptflow.layouts.checkpoint import Description, Options, Replica, RotaryOrd
 from ckptflow.layouts.gguf import metadata, model_keys, pooling, tokenizer
 from ckptflow.layouts.measuring import measure
 from ckptflow.model.config import get_typed
-from ckptflow.model.rule import Rule, Table, table, with_biases
+from ckptflow.model.rule import Rule, Table, as_rules, with_biases, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor, cast
@@ -35,10 +35,10 @@ _OTHERS: dict[str, Rule | str] = {
     **{f"ffn_{n}_exps.weight": Rule("experts.{expert}." + n, stacked=True) for n in _MATRICES},
 }
 _RULES = {
-    **table("", {"token_embd.weight": "embed", "output_norm.weight": "final_norm"}),
-    **table("", {metadata.HEAD: "head"}),
-    **with_biases(table("blk.{layer}.", _LINEAR)),
-    **table("blk.{layer}.", _OTHERS),
+    **as_rules({"token_embd.weight": "embed", "output_norm.weight": "final_norm"}),
+    **as_rules({metadata.HEAD: "head"}),
+    **with_biases(with_prefix("blk.{layer}.", _LINEAR)),
+    **with_prefix("blk.{layer}.", _OTHERS),
 }
 # In 16 bits, llama.cpp aborts on a norm or a bias, and a router chooses other experts.
 TABLE = {

@@ -7,7 +7,15 @@ from ckptflow.base import limits
 from ckptflow.families.decoder import MTP, OUTER_BLOCKS, Decoder
 from ckptflow.families.family import Family
 from ckptflow.model.block import Block
-from ckptflow.model.rule import TEXT, Rule, Rules, Table, for_block, in_component, table
+from ckptflow.model.rule import (
+    TEXT,
+    Rule,
+    Rules,
+    Table,
+    as_rules,
+    in_component,
+    limit_to_block,
+)
 from ckptflow.tensors.recipes import Tensor, narrow, select
 
 Tensors = dict[str, Tensor]
@@ -21,14 +29,18 @@ _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: str) -> Rules:
-    """Return the blocks' default key rules, except for the tensors named in ``overrides``."""
-    overridden = {name for rule in overrides.values() for name in rule.names}
-    return [
-        (key, rule)
-        for block in blocks
-        for key, rule in for_block(block, table("", block.hf.tensors), component)
-        if overridden.isdisjoint(rule.names)
-    ]
+    """Return the blocks' usual Hugging Face keys, each with the rule for what it stores.
+
+    A key is left out if ``overrides``, a family's own keys, store the same logical tensor.
+    ``component`` is the part of the model that the blocks are in, such as ``text`` or ``mtp``.
+    """
+    overridden_tensors = {name for rule in overrides.values() for name in rule.names}
+    rules = []
+    for block in blocks:
+        for hf_key, rule in limit_to_block(block, as_rules(block.hf.tensors), component):
+            if overridden_tensors.isdisjoint(rule.names):
+                rules.append((hf_key, rule))
+    return rules
 
 
 def _layer_rules(family: Family, prefix: str, component: str) -> Rules:
@@ -41,7 +53,7 @@ def _layer_rules(family: Family, prefix: str, component: str) -> Rules:
 
 def _text_rules(family: Family) -> Rules:
     """Return the rules for all but the MTP layers."""
-    overrides = table("", family.outer_tensor_names)
+    overrides = as_rules(family.outer_tensor_names)
     rules = [
         rule
         for component, blocks in OUTER_BLOCKS.items()

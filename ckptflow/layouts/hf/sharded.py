@@ -72,12 +72,12 @@ class Sharded(HuggingFace):
         files: list[Place],
         root: Place,
         known: Settings,
-        keep_source_keys: str = "",
+        unsupported_reason: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
         """Join the trainer's shards, and read them as a Hugging Face model with this config.
 
-        ``keep_source_keys``, if not empty, is the reason to read plain tensors under their own
+        ``unsupported_reason``, if not empty, is the reason to read plain tensors under their own
         keys. ``known`` has the settings from outside the weight files: the user's, the base model's
         and ckptflow.json's.
         """
@@ -86,14 +86,14 @@ class Sharded(HuggingFace):
         tensors, known = self.prepare_tensors(tensors, config, files, known, notes)
         names = strip_wrappers(tensors, root, is_supported=False)
         is_a_decoder = any(map(_DECODER_EMBEDDING.fullmatch, names))
-        if is_a_decoder and not (config or known.get("model_type") or keep_source_keys):
+        if is_a_decoder and not (config or known.get("model_type") or unsupported_reason):
             raise CkptflowError(
                 f"{root} has no {CONFIG}, so nothing says what its weights compute. Set "
                 "source.base to the model that it was trained from, or choose a preset with "
                 "model=NAME."
             )
         parsed = _JoinedTensors(tensors).read_as(
-            config, files, root, known, keep_source_keys, rewrite
+            config, files, root, known, unsupported_reason, rewrite
         )
         parsed.notes += notes
         return parsed
@@ -165,10 +165,10 @@ class ShardedSafetensors(Sharded):
         files: list[Place],
         root: Place,
         known: Settings,
-        keep_source_keys: str = "",
+        unsupported_reason: str = "",
         rewrite: Rewrite = no_rewrite,
     ) -> ParsedFiles:
-        parsed = super().read_as(config, files, root, known, keep_source_keys, rewrite)
+        parsed = super().read_as(config, files, root, known, unsupported_reason, rewrite)
         # An unsupported architecture has no list of tensors that would show a missing file.
         if parsed.architecture_class is Unsupported:
             sharded_safetensors.require_every_file(files)

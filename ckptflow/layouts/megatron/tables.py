@@ -17,10 +17,10 @@ from ckptflow.model.rule import (
     Rule,
     Rules,
     Table,
-    for_block,
     in_component,
-    table,
+    limit_to_block,
     with_biases,
+    with_prefix,
 )
 from ckptflow.tensors.recipes import interned
 
@@ -77,13 +77,17 @@ def layer_rules(
         mapping = block.megatron
         if mapping.input_norm:
             key = _norm_key(mapping.input_norm, norms, renames_local_norms)
-            norm_rules += for_block(block, with_biases({key: mapping.input_norm.tensor}), component)
+            norm_rules += limit_to_block(
+                block, with_biases({key: mapping.input_norm.tensor}), component
+            )
         rules = mapping.rules(transformer_engine=norms == "te")
         if torch_dist:
             for key, suffixes in mapping.torch_dist_suffixes.items():
                 name_by_suffix = dict(zip(suffixes, rules.pop(key).names, strict=True))
-                split_rules += for_block(block, table(f"{key}.", name_by_suffix), component)
-        other_rules += for_block(block, rules, component)
+                split_rules += limit_to_block(
+                    block, with_prefix(f"{key}.", name_by_suffix), component
+                )
+        other_rules += limit_to_block(block, rules, component)
     norm_rules.sort(key=lambda item: _norm_position(item[0]))
     return norm_rules + other_rules + split_rules
 
@@ -146,7 +150,7 @@ def clip_table(norms: str | None) -> Table:
         "position_embeddings.weight": Rule("positions"),
         **with_biases({"ln_pre.weight": "pre_norm"}),
     }
-    return in_component(VISION, outer | table(LAYER, with_biases(layer)))
+    return in_component(VISION, outer | with_prefix(LAYER, with_biases(layer)))
 
 
 def rank_file_rules(arch: Decoder | Clip, norms: str | None, mtp_name: str | None = None) -> Rules:
