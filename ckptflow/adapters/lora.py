@@ -10,18 +10,8 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.registry import find_family
 from ckptflow.tensors.dtypes import FLOATS
-from ckptflow.tensors.recipes import (
-    Computed,
-    Merged,
-    Tensor,
-    cast,
-    concat,
-    every,
-    narrow,
-    select,
-    stack,
-    transpose,
-)
+from ckptflow.tensors.operations import cast, concat, every, narrow, select, stack, transpose
+from ckptflow.tensors.recipes import Computed, Merged, Tensor
 
 TRAINABLE_TOKENS = "token_adapter.trainable_tokens_delta"
 _LINEAR, _EMBEDDING = {"lora_A", "lora_B"}, {"lora_embedding_A", "lora_embedding_B"}

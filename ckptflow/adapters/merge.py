@@ -10,7 +10,7 @@ from ckptflow.adapters.lora import Merger
 from ckptflow.adapters.module_groups import get_text_config
 from ckptflow.adapters.settings import AdapterSettings, Scales
 from ckptflow.base.errors import CkptflowError
-from ckptflow.tensors.recipes import cast
+from ckptflow.tensors.operations import cast
 
 Config = dict[str, Any]
 _CLASSIFIER_SUFFIXES = {

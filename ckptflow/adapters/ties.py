@@ -16,7 +16,7 @@ from ckptflow.adapters.settings import AdapterSettings
 from ckptflow.adapters.targets import find_tied_key
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families.registry import find_family
-from ckptflow.tensors.recipes import transpose
+from ckptflow.tensors.operations import transpose
 from ckptflow.tensors.stream import Reader
 
 _TIE_KEY = "tie_word_embeddings"

@@ -9,7 +9,8 @@ from ckptflow.checks.fingerprint import digest_all
 from ckptflow.model.architecture import Architecture, name_pattern
 from ckptflow.tensors.digest import Digests
 from ckptflow.tensors.dtypes import FLOATS, as_bytes
-from ckptflow.tensors.recipes import Tensor, cast, rotary
+from ckptflow.tensors.operations import cast, rotary
+from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
 Tensors = dict[str, Tensor]

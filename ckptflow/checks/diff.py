@@ -16,7 +16,8 @@ from ckptflow.checks.fingerprint import canonical, digest_all
 from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.source.settings import REPLICA_TOLERANCE
-from ckptflow.tensors.recipes import Shifted, Tensor, narrow
+from ckptflow.tensors.operations import narrow
+from ckptflow.tensors.recipes import Shifted, Tensor
 from ckptflow.tensors.stream import Reader
 from ckptflow.tokenizers.vocabulary import is_padding
 

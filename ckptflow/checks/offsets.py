@@ -2,7 +2,8 @@
 
 from ckptflow.checks.distance import distance
 from ckptflow.output.manifest import Offsets
-from ckptflow.tensors.recipes import Shifted, Tensor, shift
+from ckptflow.tensors.operations import shift
+from ckptflow.tensors.recipes import Shifted, Tensor
 from ckptflow.tensors.stream import Reader
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import distributed, gguf, mindspore, safetensors, torch_file
+from ckptflow.containers import distributed_writing, gguf, mindspore, safetensors, torch_file
 from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, reject_other_formats
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
@@ -14,7 +14,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
     "safetensors": safetensors.frame,
     "torch": torch_file.frame,
-    "distcp": distributed.frame,
+    "distcp": distributed_writing.frame,
     "mindspore": mindspore.frame,
     "gguf": gguf.frame,
 }

@@ -3,7 +3,8 @@
 import itertools
 
 from ckptflow.containers.base import MalformedError
-from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros, concat
+from ckptflow.tensors.operations import concat
+from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros
 
 Chunks = list[tuple[Shape, Stored]]  # each with its offsets in the whole tensor
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from ckptflow.layouts.table import Box, Entry
 from ckptflow.model.rule import ROW_BY_ROW
-from ckptflow.tensors.recipes import (
-    Tensor,
+from ckptflow.tensors.operations import (
     alternate,
     cast,
     concat,
@@ -15,6 +14,7 @@ from ckptflow.tensors.recipes import (
     shift,
     transpose,
 )
+from ckptflow.tensors.recipes import Tensor
 
 
 def _group_by_expert(entry: Entry) -> list[tuple[Box, ...]]:

@@ -10,7 +10,8 @@ from ckptflow.model.block import Block, TensorSpec
 from ckptflow.model.component import Component, PlacedBlock
 from ckptflow.model.rule import TEXT
 from ckptflow.model.settings import SettingGroup, Settings
-from ckptflow.tensors.recipes import Shape, Tensor, cast
+from ckptflow.tensors.operations import cast
+from ckptflow.tensors.recipes import Shape, Tensor
 
 B = TypeVar("B", bound=SettingGroup)
 

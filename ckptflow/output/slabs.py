@@ -19,11 +19,12 @@ from ckptflow.output.parts import Grid, PartWriter, Sent
 from ckptflow.output.plan import Copy, Plan, Slab, Write, writes_of
 from ckptflow.storage import Place
 from ckptflow.storage.files import OpenFiles, hash_of, pieces_of, write_small
+from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.dtypes import Array, as_bytes
 from ckptflow.tensors.padding import pad
 from ckptflow.tensors.recipes import Extent, Tensor, rows
-from ckptflow.tensors.stream import CrcLog, Reader
+from ckptflow.tensors.stream import Reader
 
 _PAGE = 64 << 10  # the largest that a Linux host uses
 

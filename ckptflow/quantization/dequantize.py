@@ -10,18 +10,8 @@ from ckptflow.model.config import config_value, format_setting, get_typed, is_en
 from ckptflow.model.settings import Size
 from ckptflow.quantization.skipped_modules import CompressedLists, check_skipped_modules
 from ckptflow.tensors.dtypes import FLOATS, values
-from ckptflow.tensors.recipes import (
-    Computed,
-    Decoded,
-    Shape,
-    Stored,
-    Tensor,
-    cast,
-    reshape,
-    select,
-    stack,
-    transpose,
-)
+from ckptflow.tensors.operations import cast, reshape, select, stack, transpose
+from ckptflow.tensors.recipes import Computed, Decoded, Shape, Stored, Tensor
 from ckptflow.tensors.stream import Reader
 
 Config = dict[str, Any]

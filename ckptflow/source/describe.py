@@ -1,4 +1,4 @@
-"""Reads a source's headers and configs, and resolves them into a description."""
+"""Reads a source's headers and configs, with those of its base model and its tokenizer."""
 
 import json
 from typing import Any
@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, OtherBaseError
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.layouts import LAYOUTS, hf
-from ckptflow.layouts.base import Layout, ParsedFiles, existing
-from ckptflow.layouts.checkpoint import Attachments, Checkpoint, Description
+from ckptflow.layouts.base import ParsedFiles, existing
+from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.repairs import repair
@@ -18,14 +18,13 @@ from ckptflow.model.settings import Settings
 from ckptflow.source import attachments, skip, treat_as
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.computed import WeightRewriter
+from ckptflow.source.description import resolve_description, resolve_with_vocabulary
 from ckptflow.source.locate import SourceFiles, locate
-from ckptflow.source.resolve import OutsideSettings, resolve_settings
+from ckptflow.source.resolve import OutsideSettings
 from ckptflow.source.settings import RAW, Source
 from ckptflow.source.sidecar import Sidecar, read_sidecar, require_plugin
 from ckptflow.source.trained_ids import prefer_trained_ids
-from ckptflow.source.vocabulary_size import resolve_vocabulary
 from ckptflow.storage import Place
-from ckptflow.stores import runs
 from ckptflow.tokenizers import extra_files
 from ckptflow.tokenizers.tokenizer import Tokenizer
 
@@ -80,7 +79,7 @@ def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkp
         for name, value in sidecar.architecture.items()
         if name in trusted or name in parsed.settings
     }
-    description = _resolve_description(located, parsed, OutsideSettings(recorded=recorded))
+    description = resolve_description(located, parsed, OutsideSettings(recorded=recorded))
     return Checkpoint(description, parsed.stored, replicas=parsed.replicas)
 
 
@@ -128,7 +127,7 @@ def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Che
         outside = outside.without("tied_embeddings")
     vision_encoder, skipped = skip.remove_components(parsed, source.skip, path)
     tokenizer = Tokenizer(located.surroundings.extra_files)
-    description = _resolve_with_vocabulary(located, parsed, outside, tokenizer)
+    description = resolve_with_vocabulary(located, parsed, outside, tokenizer)
     description = _add_attachments(description, located, parsed, base, sidecar, tokenizer)
     # With no config.json of its own, a model has the class of the config that stands in for it.
     inherited_class = {} if parsed.whole_config else sidecar.original_class or base.original_class
@@ -273,77 +272,6 @@ def _require_same_category(parsed: ParsedFiles, base: Base, source: Source, path
         "rope_type" in own_settings and own_settings.keys() >= parsed.assumptions_by_setting.keys()
     )
     raise OtherBaseError(message) if is_self_contained else CkptflowError(message)
-
-
-def _resolve_with_vocabulary(
-    located: SourceFiles, parsed: ParsedFiles, outside: OutsideSettings, tokenizer: Tokenizer
-) -> Description:
-    """Resolve the description, with a padded vocabulary trimmed to its true size."""
-    if not parsed.vocabulary:
-        return _resolve_description(located, parsed, outside)
-    if "vocab_size" in outside.override:
-        raise CkptflowError(
-            f"{located.path} has a padded vocabulary, so source.override.vocab_size could cut off "
-            "trained rows. Set model.vocab_size, which is checked against them."
-        )
-    trimmed = resolve_vocabulary(parsed.vocabulary, outside, located, tokenizer)
-    outside = outside.without("vocab_size")
-    if not trimmed:
-        return _resolve_description(located, parsed, outside)
-    parsed.settings["vocab_size"] = trimmed.size
-    description = _resolve_description(located, parsed, outside)
-    return replace(
-        description,
-        origins=description.origins | {"vocab_size": trimmed.origin},
-        unproven_vocab_size=trimmed.unproven,
-        notes=description.notes + trimmed.notes,
-        warnings=description.warnings + trimmed.warnings,
-    )
-
-
-def _resolve_description(
-    located: SourceFiles, parsed: ParsedFiles, outside: OutsideSettings
-) -> Description:
-    """Merge the files' settings with those from outside, and build the source's description."""
-    resolved = resolve_settings(parsed, outside, located.path)
-    step = runs.find_step_of_weights(Place(next(iter(located.weights))))
-    warnings = resolved.warnings
-    if outside.override.keys().isdisjoint(parsed.doubtful_settings):
-        warnings = [*warnings, *parsed.doubtful_settings.values()]
-    description = Description(
-        path=located.path,
-        layout=located.layout,
-        arch=resolved.arch,
-        options=parsed.options,
-        attachments=Attachments(hf_config_text=json.dumps(parsed.hf_config)),
-        files=located.weights,
-        iteration=runs.iteration_of(step) if step else None,
-        origins=resolved.origins,
-        assumed=resolved.assumed,
-        missing_settings=resolved.missing_settings,
-        assumptions_by_setting=resolved.assumptions_by_setting,
-        padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
-        unsupported_reason=parsed.unsupported_reason,
-        notes=list(dict.fromkeys(located.notes + parsed.notes)),
-        warnings=warnings,
-    )
-    _require_possible_split(description, LAYOUTS[located.layout])
-    return description
-
-
-def _require_possible_split(description: Description, layout: Layout) -> None:
-    """Raise an error if the model could not have been padded and split as its files are."""
-    arch, options = description.arch, description.options
-    if isinstance(arch, Decoder) and arch.vocab_size > (options.padded_vocab or arch.vocab_size):
-        raise CkptflowError(
-            f"{description.path} has {options.padded_vocab} embedding rows, fewer than its "
-            f"vocabulary of {arch.vocab_size}. Check model.vocab_size."
-        )
-    can_check_tp = options.tp > 1 and "num_heads" not in description.missing_settings
-    if can_check_tp and (problem := layout.tp_problem(arch, options)):
-        raise CkptflowError(f"{description.path} is split {options.tp} ways, which {problem}.")
-    if problem := layout.ep_problem(arch, options):
-        raise CkptflowError(f"{description.path} has {options.ep} expert ranks, which {problem}.")
 
 
 def _notes_on_other_folders(located: SourceFiles, source: Source, base: Base) -> list[str]:

@@ -14,7 +14,8 @@ from ckptflow.layouts.entries import split_into_boxes
 from ckptflow.layouts.table import Box, Entry
 from ckptflow.model.rule import COLUMNS
 from ckptflow.tensors.dtypes import FLOATS
-from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, rows, shift
+from ckptflow.tensors.operations import concat, narrow, rotary, shift
+from ckptflow.tensors.recipes import Tensor, rows
 
 BoxesByTensor = dict[str, dict[Box, Tensor]]  # by logical tensor
 # Buffers that every consumer computes for itself.

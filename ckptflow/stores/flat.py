@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from ckptflow.containers.base import MalformedError
-from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros, concat, narrow, reshape, resized
+from ckptflow.tensors.operations import concat, narrow, reshape
+from ckptflow.tensors.recipes import Shape, Stored, Tensor, Zeros, resized
 
 
 class FlatBuffer:

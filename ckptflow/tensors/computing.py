@@ -10,7 +10,8 @@ import numpy as np
 from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.blas import one_blas_thread
 from ckptflow.tensors.dtypes import Array, numpy_dtype, values
-from ckptflow.tensors.recipes import Computed, Decoded, Merged, Tensor, narrow, stored_in
+from ckptflow.tensors.operations import narrow
+from ckptflow.tensors.recipes import Computed, Decoded, Merged, Tensor, stored_in
 
 Read = Callable[[Tensor], Array]  # returns a tensor's bits
 _TILE = 1 << 17  # values at a time, so that intermediate results stay in the CPU's cache

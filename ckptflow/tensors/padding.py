@@ -5,7 +5,8 @@ which beats every real token in a model whose logits are all negative, such as G
 some real rows has the mean of their logits, and so never more than their average probability.
 """
 
-from ckptflow.tensors.recipes import MeanRows, Tensor, concat, narrow, resized, rows
+from ckptflow.tensors.operations import concat, narrow
+from ckptflow.tensors.recipes import MeanRows, Tensor, resized, rows
 
 # The last tokens are the rarest, and so few that reading them again costs next to nothing.
 # Stored outputs are verified by this rule, so another number needs another manifest revision.

@@ -15,15 +15,16 @@ from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors.casting import cast_into
 from ckptflow.tensors.computing import MatrixEvaluator
+from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.dtypes import ITEM_SIZE, RAW_BITS_DTYPE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.noise import generate_noise
+from ckptflow.tensors.operations import narrow, select
 from ckptflow.tensors.prefetch import Prefetcher, Step, headers_to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
     Computed,
     Concat,
-    Extent,
     MeanRows,
     Noise,
     Rotary,
@@ -32,9 +33,7 @@ from ckptflow.tensors.recipes import (
     Stored,
     Tensor,
     Zeros,
-    narrow,
     remote_of,
-    select,
     stored_in,
 )
 
@@ -96,25 +95,6 @@ def _unwrap_block(block: Tensor) -> Tensor:
         case Cast(base=inner) | Rotary(base=inner) | Concat(parts=(inner, MeanRows())):
             return _unwrap_block(inner)
     return block
-
-
-class CrcLog:
-    """Records the CRC of each unbroken run of reads, so that a zip's CRCs need no second read."""
-
-    def __init__(self) -> None:
-        self._runs: dict[tuple[str, int], Extent] = {}  # by file, and where the run ends
-
-    def add(self, path: str, offset: int, data: memoryview) -> None:
-        """Record a read, extending the CRC of the run of reads that ends at this offset."""
-        run = self._runs.pop((path, offset), Extent(offset, 0))
-        longer = Extent(run.offset, run.length + len(data), zlib_ng.crc32(data, run.crc))
-        self._runs[path, offset + len(data)] = longer
-
-    def by_file(self) -> dict[str, list[Extent]]:
-        runs: dict[str, list[Extent]] = {}
-        for (path, _), run in self._runs.items():
-            runs.setdefault(path, []).append(run)
-        return runs
 
 
 class Reader:

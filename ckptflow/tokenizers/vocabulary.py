@@ -8,8 +8,9 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count
 from ckptflow.layouts.base import PaddedVocabulary
 from ckptflow.layouts.checkpoint import SIDECAR
+from ckptflow.tensors.operations import narrow
 from ckptflow.tensors.padding import padding_rows
-from ckptflow.tensors.recipes import Tensor, narrow
+from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
 GIVEN, ARGS = "model.vocab_size", "args.vocab_size"

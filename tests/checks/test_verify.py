@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import ckptflow
 from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.layouts import LAYOUTS
-from ckptflow.tensors.recipes import narrow
+from ckptflow.tensors.operations import narrow
 from tests import support
 from tests.support import TARGETS, WEIGHTS, fingerprint, read, refusal, verify_folder
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info
 
 import ckptflow
 from ckptflow import CkptflowError
-from ckptflow.tensors import computing, recipes, stream
+from ckptflow.tensors import computing, operations, stream
 from ckptflow.tensors.stream import Reader
 from tests import models, support
 from tests.containers.test_mutations import ROUNDS, edits, header_positions, mutated
@@ -74,13 +74,13 @@ def test_any_view_of_a_computed_matrix_equals_that_view_of_the_whole(computed_te
             start = data.draw(st.integers(0, len(expected) - 1))
             if operation == "n":
                 stop = data.draw(st.integers(start + 1, len(expected)))
-                recipe, expected = recipes.narrow(recipe, 0, start, stop), expected[start:stop]
+                recipe, expected = operations.narrow(recipe, 0, start, stop), expected[start:stop]
             elif operation == "e":
-                recipe, expected = recipes.every(recipe, 3, start), expected[start::3]
+                recipe, expected = operations.every(recipe, 3, start), expected[start::3]
             elif operation == "t" and expected.ndim == 2:
-                recipe, expected = recipes.transpose(recipe), expected.T
+                recipe, expected = operations.transpose(recipe), expected.T
             elif operation == "s" and expected.ndim == 2:
-                recipe, expected = recipes.select(recipe, start), expected[start]
+                recipe, expected = operations.select(recipe, start), expected[start]
         assert (reader.read(recipe) == expected).all()
 
 

@@ -14,7 +14,8 @@ import ckptflow
 from ckptflow.source.locate import locate
 from ckptflow.source.settings import Source
 from ckptflow.stores.flat import unflatten
-from ckptflow.tensors.recipes import Stored, narrow, select
+from ckptflow.tensors.operations import narrow, select
+from ckptflow.tensors.recipes import Stored
 from ckptflow.tensors.stream import Reader
 from tests import models, support
 from tests.stores.common import assert_converts_to, copied, notes_of, only

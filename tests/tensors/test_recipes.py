@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptflow import CkptflowError
-from ckptflow.tensors import recipes, stream
+from ckptflow.tensors import operations, recipes, stream
 from ckptflow.tensors.dtypes import numpy_dtype, values
 from ckptflow.tensors.recipes import Noise, Stored
 from ckptflow.tensors.stream import Reader
@@ -47,21 +47,21 @@ def test_recipes_equal_numpy(numbers_file, data):
         start = data.draw(st.integers(0, expected.shape[axis] - 1))
         if operation == "c":
             other = draw_view(data, numbers_file, recipes.resized(recipe.shape, axis, 3))
-            recipe = recipes.concat([recipe, other[0]], axis)
+            recipe = operations.concat([recipe, other[0]], axis)
             expected = np.concatenate([expected, other[1]], axis)
         elif operation == "n":
             stop = data.draw(st.integers(start + 1, expected.shape[axis]))
-            recipe = recipes.narrow(recipe, axis, start, stop)
+            recipe = operations.narrow(recipe, axis, start, stop)
             expected = expected.take(range(start, stop), axis)
         elif operation == "s" and axis == 0 and expected.ndim > 1:
-            recipe, expected = recipes.select(recipe, start), expected[start]
+            recipe, expected = operations.select(recipe, start), expected[start]
         elif operation == "t" and expected.ndim == 2:
-            recipe, expected = recipes.transpose(recipe), expected.T
+            recipe, expected = operations.transpose(recipe), expected.T
         elif operation == "e" and axis == 0 and "Zeros" not in repr(recipe):
             step = data.draw(st.integers(start + 1, start + 3))
-            recipe, expected = recipes.every(recipe, step, start), expected[start::step]
+            recipe, expected = operations.every(recipe, step, start), expected[start::step]
         elif operation == "p":
-            recipe = recipes.concat([recipe, recipes.Zeros("int32", (2, *recipe.shape[1:]))])
+            recipe = operations.concat([recipe, recipes.Zeros("int32", (2, *recipe.shape[1:]))])
             expected = np.concatenate([expected, np.zeros((2, *expected.shape[1:]), np.int32)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))
@@ -74,11 +74,11 @@ def test_recipes_equal_numpy(numbers_file, data):
 def test_rotary_order(numbers_file, monkeypatch, block):
     monkeypatch.setattr(stream, "BLOCK_BYTES", block)
     rows = Stored("int32", (12, 1), numbers_file, 0, (1, 1))
-    halves = recipes.rotary(rows, 6, to_halves=True)
+    halves = operations.rotary(rows, 6, to_halves=True)
     assert streamed(halves)[:, 0].tolist() == [0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11]
-    pairs = recipes.rotary(rows, 6, to_halves=False)
+    pairs = operations.rotary(rows, 6, to_halves=False)
     assert streamed(pairs)[:, 0].tolist() == [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]
-    assert recipes.rotary(halves, 6, to_halves=False) == rows
+    assert operations.rotary(halves, 6, to_halves=False) == rows
 
 
 @pytest.mark.parametrize("block", [16, 1 << 20])
@@ -86,9 +86,9 @@ def test_alternating_rows_and_columns(numbers_file, monkeypatch, block):
     monkeypatch.setattr(stream, "BLOCK_BYTES", block)
     monkeypatch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", block)
     whole, expected = Stored("int32", (10, 3), numbers_file, 0, (3, 1)), NUMBERS[:30].reshape(10, 3)
-    joined = recipes.alternate([recipes.every(whole, 2, first) for first in (0, 1)])
+    joined = operations.alternate([operations.every(whole, 2, first) for first in (0, 1)])
     assert np.array_equal(streamed(joined), expected)
-    assert np.array_equal(streamed(recipes.transpose(joined)), expected.T)
+    assert np.array_equal(streamed(operations.transpose(joined)), expected.T)
 
 
 def stored(tensor, path):
@@ -110,7 +110,7 @@ def test_casts_round_as_torch_does(tmp_path, old, new):
     expected = source.to(getattr(torch, new))
     fits = ~expected.isinf() | source.isinf()
     with Reader() as reader:
-        bits = reader.read(recipes.cast(stored(source[fits], tmp_path / "t"), new, "t"))
+        bits = reader.read(operations.cast(stored(source[fits], tmp_path / "t"), new, "t"))
     found, expected = torch.from_numpy(bits).view(expected.dtype), expected[fits]
     assert torch.equal(found.isnan(), expected.isnan())
     assert torch.equal(*(t[~t.isnan()].view(torch.uint8) for t in (found, expected)))
@@ -123,7 +123,7 @@ def test_a_shift_rounds_as_torch_does(tmp_path, dtype, by):
     numbers = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).to(dtype)
     numbers = numbers[numbers.isfinite()]
     with Reader() as reader:
-        bits = reader.read(recipes.shift(stored(numbers, tmp_path / "t"), by))
+        bits = reader.read(operations.shift(stored(numbers, tmp_path / "t"), by))
     assert torch.equal(torch.from_numpy(bits).view(dtype), numbers + by)
 
 
@@ -137,7 +137,7 @@ def test_a_cast_gives_each_nan_the_bits_that_ml_dtypes_does(tmp_path, old, new):
         nans = values(patterns[np.isnan(values(patterns, old))], old)
         expected = nans if old == new else nans.astype(np.float32).astype(numpy_dtype(new))
     nans.tofile(tmp_path / "t")
-    recipe = recipes.cast(Stored(old, nans.shape, str(tmp_path / "t"), 0, (1,)), new, "t")
+    recipe = operations.cast(Stored(old, nans.shape, str(tmp_path / "t"), 0, (1,)), new, "t")
     with Reader() as reader:
         assert reader.read(recipe).tobytes() == expected.tobytes()
 
@@ -145,18 +145,18 @@ def test_a_cast_gives_each_nan_the_bits_that_ml_dtypes_does(tmp_path, old, new):
 def test_a_cast_fills_a_scalar_and_a_band_of_columns(tmp_path):
     numbers = torch.tensor([1.3, 0, -6e-8, -2.7, float("inf"), 3e-5], dtype=torch.float16)
     matrix = Stored("float16", (3, 2), stored(numbers, tmp_path / "t").path, 0, (2, 1))
-    band = recipes.cast(matrix, "bfloat16", "t")
+    band = operations.cast(matrix, "bfloat16", "t")
     scalar = Stored("float16", (), matrix.path, 4, ())
     with Reader() as reader:
         both = reader.read(recipes.Concat("bfloat16", (3, 4), (band, band), 1))
-        one = reader.read(recipes.cast(scalar, "bfloat16", "t"))
+        one = reader.read(operations.cast(scalar, "bfloat16", "t"))
     expected = numbers.bfloat16().reshape(3, 2)
     assert torch.equal(torch.from_numpy(both).view(torch.bfloat16), expected.repeat(1, 2))
     assert torch.from_numpy(one).view(torch.bfloat16) == expected[1, 0]
 
 
 def test_a_cast_that_overflows_names_the_tensor(tmp_path):
-    recipe = recipes.cast(stored(torch.tensor([1.0, -7e4]), tmp_path / "t"), "float16", "head")
+    recipe = operations.cast(stored(torch.tensor([1.0, -7e4]), tmp_path / "t"), "float16", "head")
     with pytest.raises(CkptflowError, match="head holds -70000, which becomes inf in float16"):
         streamed(recipe)
 

@@ -19,7 +19,7 @@ from ckptflow.families.decoder import MTP
 from ckptflow.model.block import Block
 from ckptflow.model.rule import TEXT
 from ckptflow.tensors.dtypes import Array
-from ckptflow.tensors.recipes import narrow
+from ckptflow.tensors.operations import narrow
 
 # The settings that this module follows, or that only choose each layer's blocks.
 SETTINGS = (

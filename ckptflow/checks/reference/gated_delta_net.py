@@ -15,7 +15,8 @@ from ckptflow.checks.reference.functions import (
 from ckptflow.checks.reference.registry import FamilyKeys, Reference
 from ckptflow.checks.reference.weights import LayerWeights, RankWeights
 from ckptflow.tensors.dtypes import Array
-from ckptflow.tensors.recipes import Tensor, shift
+from ckptflow.tensors.operations import shift
+from ckptflow.tensors.recipes import Tensor
 
 _PROJECTIONS = ("query", "key", "value", "z", "beta", "alpha")  # torch_dist's names for the parts
 _FILTERS = _PROJECTIONS[:3]

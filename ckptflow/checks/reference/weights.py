@@ -12,7 +12,8 @@ from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.tensors.dtypes import Array, values
-from ckptflow.tensors.recipes import Tensor, cast, select, transpose
+from ckptflow.tensors.operations import cast, select, transpose
+from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
 # The key under a layer for each role, or several of which the first that exists is taken.

@@ -20,7 +20,8 @@ from ckptflow.model.config import get_typed
 from ckptflow.model.rule import Rule, Table, as_rules, with_biases, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Tensor, cast
+from ckptflow.tensors.operations import cast
+from ckptflow.tensors.recipes import Tensor
 
 FILE = "model.gguf"
 _MATRICES = ("gate", "up", "down")

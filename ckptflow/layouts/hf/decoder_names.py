@@ -16,7 +16,8 @@ from ckptflow.model.rule import (
     in_component,
     limit_to_block,
 )
-from ckptflow.tensors.recipes import Tensor, narrow, select
+from ckptflow.tensors.operations import narrow, select
+from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
 # A layer stores these keys before any others. The order is a part of the released bytes.

@@ -7,7 +7,8 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.checkpoint import missing_settings_message
 from ckptflow.model.settings import Settings
-from ckptflow.tensors.recipes import Tensor, concat, narrow, rotary, select
+from ckptflow.tensors.operations import concat, narrow, rotary, select
+from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
 _TOP_LEVEL_NAMES = {

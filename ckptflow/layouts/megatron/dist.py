@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import distributed, read_tree, torch_file
-from ckptflow.containers.distributed import Address, Chunk
+from ckptflow.containers import distributed, distributed_writing, read_tree, torch_file
+from ckptflow.containers.distributed import Address
+from ckptflow.containers.distributed_writing import Chunk
 from ckptflow.containers.state_dict import children, strip_wrappers
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
@@ -35,7 +36,8 @@ from ckptflow.model.rule import TEXT, Rules
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
-from ckptflow.tensors.recipes import Shape, Tensor, concat, select
+from ckptflow.tensors.operations import concat, select
+from ckptflow.tensors.recipes import Shape, Tensor
 
 MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
 _BACKENDS = {
@@ -159,7 +161,9 @@ class MegatronDist(MegatronLayout):
             MARKER: json_bytes(_BACKENDS),
             COMMON: torch_file.saved(arguments.common_state(args, options)),
             "__0_0.distcp": extra_state,
-            distributed.INDEX: distributed.index_bytes(chunks_by_file, extra_state_addresses),
+            distributed.INDEX: distributed_writing.index_bytes(
+                chunks_by_file, extra_state_addresses
+            ),
         }
         if bridge_config.is_needed(arch):
             iteration_files[stacks.RUN_CONFIG] = bridge_config.run_config_bytes(arch, args)

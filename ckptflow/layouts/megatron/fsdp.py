@@ -17,7 +17,8 @@ from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import pieces_of
 from ckptflow.stores.dcp import refuse_copied_files
-from ckptflow.tensors.recipes import Tensor, concat
+from ckptflow.tensors.operations import concat
+from ckptflow.tensors.recipes import Tensor
 
 _MODEL = "model."
 _MEGATRON_KEY = re.compile(rb"model\.(module\.)*decoder\.layers\.\d+\.self_attention\.linear_")

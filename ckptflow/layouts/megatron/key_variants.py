@@ -6,7 +6,8 @@ from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.megatron import hybrid
 from ckptflow.layouts.megatron.tables import MTP_NAME
-from ckptflow.tensors.recipes import Stored, Tensor, reshape, select, transpose
+from ckptflow.tensors.operations import reshape, select, transpose
+from ckptflow.tensors.recipes import Stored, Tensor
 
 _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")
 _LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")

@@ -29,7 +29,8 @@ from ckptflow.model.config import get_typed, pick_settings
 from ckptflow.model.mappings import Args
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Concat, Tensor, concat
+from ckptflow.tensors.operations import concat
+from ckptflow.tensors.recipes import Concat, Tensor
 
 TRAINING_STATE = ("optimizer", "opt_param_scheduler", "rng_state", "rerun_state", "chained_")
 # A whole record that lacks these is from before Megatron had them.

@@ -6,7 +6,8 @@ from ckptflow.storage import Place
 from ckptflow.stores.base import OPTIMIZER_NOTE, Store
 from ckptflow.stores.zero import folders, masters
 from ckptflow.stores.zero.records import ModelState, read_model_state
-from ckptflow.tensors.recipes import Tensor, cast
+from ckptflow.tensors.operations import cast
+from ckptflow.tensors.recipes import Tensor
 
 
 class Zero(Store):

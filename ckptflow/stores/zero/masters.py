@@ -17,7 +17,8 @@ from ckptflow.stores.zero.records import (
     read_partition,
 )
 from ckptflow.tensors.dtypes import FLOATS, values
-from ckptflow.tensors.recipes import Shape, Stored, Tensor, cast, narrow
+from ckptflow.tensors.operations import cast, narrow
+from ckptflow.tensors.recipes import Shape, Stored, Tensor
 from ckptflow.tensors.stream import Reader
 
 _SAMPLE_SIZE = 64  # values of each part of each parameter

@@ -12,7 +12,8 @@ from ckptflow.containers.state_dict import flatten, skipped_tensors_note
 from ckptflow.containers.unpickling import StandIn
 from ckptflow.storage import Place
 from ckptflow.stores.base import require_own_rank
-from ckptflow.tensors.recipes import Shape, Stored, reshape
+from ckptflow.tensors.operations import reshape
+from ckptflow.tensors.recipes import Shape, Stored
 
 Shapes = dict[str, Shape]
 # Any other entry with tensors is the training script's own, which DeepSpeed calls client state.
