@@ -1,4 +1,4 @@
-"""Tensor operations, mostly under torch's names. Each returns a new recipe, and reads no weights."""
+"""Tensor operations, mostly under torch's names. Each returns a recipe, and reads no weights."""
 
 from __future__ import annotations
 

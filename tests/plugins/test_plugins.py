@@ -79,6 +79,17 @@ def test_one_more_tensor_and_setting(llama, tmp_path, target, split, scale):
     assert support.config_of(back.path)["mlp_multiplier"] == scale
 
 
+def test_a_plugin_lifts_the_refusal_of_an_argument_only_for_its_own_block(llama, tmp_path):
+    reads_it = 'args={"output_scale": "qk_l2_norm"}, switch={"my_mlp": True}'
+    code = EXTRA_NORM.replace('args={"output_scale": "mlp_output_scale"}', reads_it)
+    common.load(tmp_path, mine=code)
+    run = support.as_trained(llama, tmp_path / "run", qk_l2_norm=True)
+    assert "was trained with qk_l2_norm=True" in support.refusal(run, tmp_path, base=llama)
+    norms = {f"model.layers.{n}.mlp.inner_norm.weight": torch.ones(168) for n in range(4)}
+    support.edit_weights(llama / support.WEIGHTS, lambda tensors: tensors.update(norms))
+    assert ckptflow.convert(common.rename_class(llama), tmp_path / "out", "megatron")
+
+
 @pytest.mark.parametrize("target", ["hf", "megatron", "megatron_dist"])
 def test_an_output_names_the_plugin_that_it_needs(llama, tmp_path, unload_plugins, target):
     versions = common.load(tmp_path, my_models=common.RENAMED)

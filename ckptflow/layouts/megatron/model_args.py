@@ -97,6 +97,15 @@ def list_args_that_are_read() -> set[str]:
     return names | {"group_query_attention", "norm_epsilon", "untie_embeddings_and_output_weights"}
 
 
+def list_args_of_selected_blocks(args: Args) -> set[str]:
+    """Return the arguments that are read by the blocks that a run's args select."""
+    names: set[str] = set()
+    for mapping in list_all_mappings():
+        if mapping.is_selected(args):
+            names |= {*mapping.switch, *mapping.args.values(), *mapping.other_args}
+    return names
+
+
 def write_args(arch: Decoder) -> Args:
     """Return Megatron's arguments for a decoder's architecture, without the parallel sizes."""
     settings = arch.settings

@@ -125,7 +125,7 @@ def _list_refused_args(args: Args) -> list[str]:
     refused += [key for key in _MUST_BE_OFF if any(map(is_enabled, _as_list(args.get(key))))]
     if any(method in _OTHER_ROUTINGS for method in _as_list(args.get(_BALANCING))):
         refused.append(_BALANCING)
-    read_by_blocks = model_args.list_args_that_are_read()
+    read_by_blocks = model_args.list_args_of_selected_blocks(args)
     described = [format_setting(key, args[key]) for key in refused if key not in read_by_blocks]
     return described + _list_custom_specs(args)
 
