@@ -14,10 +14,11 @@ from pathlib import Path
 from types import ModuleType
 
 from ckptflow.base.encoding import digest_of
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.checks.reference.registry import BY_BLOCK, FamilyKeys, Reference, register_references
 from ckptflow.families.family import Family
 from ckptflow.families.registry import PLUGIN_VERSIONS, register_families
+from ckptflow.families.validation import list_mistakes
 
 ENTRY_POINT_GROUP = "ckptflow.plugins"
 _loaded_from: dict[str, str] = {}  # plugin name -> its entry point or its file
@@ -75,6 +76,8 @@ def _load_once(name: str, origin: str, load: Callable[[], tuple[object, str]]) -
 
 def _register(name: str, plugin: Plugin) -> None:
     """Add a plugin's families and references. It may not change how other models are verified."""
+    if mistakes := [text for family in plugin.families for text in list_mistakes(family)]:
+        raise CkptflowError(f"The plugin {name} has mistakes.{bullets(mistakes)}")
     model_types = {family.model_type for family in plugin.families}
     for each in plugin.references:
         if isinstance(each, Reference) and each.block in BY_BLOCK:

@@ -57,6 +57,9 @@ def diff() -> int:
     tensors = sorted(result.tensors, key=lambda each: -each.relative)
     layers = sorted(result.layers, key=lambda each: -each.relative)
     verdict = _verdict(result, arguments.tolerance)
+    assumptions = dict.fromkeys(a.description.class_assumptions + b.description.class_assumptions)
+    if result.same and assumptions:
+        verdict += f", assuming {', '.join(assumptions)}"
     tensors_json = [
         {key: value for key, value in asdict(each).items() if key != "squares"} for each in tensors
     ]

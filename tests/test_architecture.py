@@ -22,7 +22,7 @@ def examples_in(page):
 
 
 MODEL, LAYOUT = examples_in("architecture.md")
-FAMILY, *EXCERPTS = examples_in("plugins.md")
+FAMILY, PROOF, *EXCERPTS = examples_in("plugins.md")
 LOWEST_FIRST = [
     "base", "storage", "tensors", "containers", "stores", "model", "blocks", "families", "layouts",
     "adapters", "quantization", "tokenizers", "source", "output", "compat", "checks", "report",
@@ -45,6 +45,7 @@ def test_the_example_adds_a_family(tmp_path):
     with common.restoring_registries():
         common.load(tmp_path, seed_oss=FAMILY)
         ckptflow.convert(tmp_path / "in", tmp_path / "megatron", "megatron", tp=2, verify="logits")
+        exec(PROOF, {"hf_folder": tmp_path / "in", "megatron_folder": tmp_path / "megatron"})
         back = ckptflow.convert(tmp_path / "megatron", tmp_path / "back").path
         # With no record of its type it reads as a Qwen2, which computes the same.
         (tmp_path / "megatron/ckptflow.json").unlink()
@@ -52,6 +53,20 @@ def test_the_example_adds_a_family(tmp_path):
     support.assert_same_model(back, tmp_path / "in")
     assert isinstance(models.load_strictly(qwen), transformers.Qwen2ForCausalLM)
     torch.testing.assert_close(models.logits(qwen), models.logits(back), atol=1e-4, rtol=0)
+
+
+def test_the_guides_proof_catches_a_family_that_only_looks_like_llama(tmp_path):
+    config = transformers.HeliumConfig(**models.SIZES)
+    models.randomise(transformers.HeliumForCausalLM(config)).save_pretrained(tmp_path / "in")
+    with common.restoring_registries():
+        code = common.RENAMED.replace('"mine"', '"helium"').replace("Mine", "Helium")
+        common.load(tmp_path, helium=code)
+        out = ckptflow.convert(tmp_path / "in", tmp_path / "out", "megatron", verify="logits")
+        assert out.manifest["assumptions"][0] == (
+            "that the plugin helium describes HeliumForCausalLM correctly"
+        )
+        with pytest.raises(AssertionError, match="not close"):
+            exec(PROOF, {"hf_folder": tmp_path / "in", "megatron_folder": out.path})
 
 
 def test_the_guide_quotes_the_example_and_names_the_whole_interface():

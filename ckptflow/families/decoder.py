@@ -134,6 +134,11 @@ class Decoder(ModelWideSettings, Architecture):
             components[MTP] = Component(layers=mtp_layers, first_layer=text_layers)
         return components
 
+    def plugin_advice(self) -> str:
+        if not self.family.plugin:
+            return ""
+        return f" The plugin {self.family.plugin} describes this model, so check its mappings too."
+
     def ties(self) -> dict[str, str]:
         return {"head": "embed"} if self.tied_embeddings else {}
 

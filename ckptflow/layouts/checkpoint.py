@@ -126,6 +126,7 @@ class Description(Struct, frozen=True, kw_only=True):
     assumed: list[str] = []  # settings that nothing gave, and that have a fair default
     missing_settings: list[str] = []  # settings that nothing gave, and that have a placeholder
     assumptions_by_setting: dict[str, str] = {}  # about the forward pass, in words
+    class_assumptions: list[str] = []  # that source.treat_as or a plugin is right about the model
     unknown_settings: list[UnknownSetting] = []
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
@@ -150,11 +151,13 @@ class Description(Struct, frozen=True, kw_only=True):
     @property
     def assumptions(self) -> list[str]:
         """List what must also be true for equal tensors to mean an equal model."""
-        return list(self.assumptions_by_setting.values()) + [
+        about_unknown_settings = [
             f"that {setting.text} in {setting.config} changes nothing"
             for setting in self.unknown_settings
             if setting.may_change_outputs
         ]
+        about_settings = self.assumptions_by_setting.values()
+        return [*self.class_assumptions, *about_settings, *about_unknown_settings]
 
     def require_settings(self, but: frozenset[str] = frozenset()) -> None:
         """Raise an error if a setting is missing, unless it is one of ``but``."""

@@ -154,5 +154,9 @@ class Architecture(SettingGroup):
             beyond.append(f"{words} ({setting})" if words else setting)
         return beyond
 
+    def plugin_advice(self) -> str:
+        """Return a sentence to add to an error that a mistake in a plugin may have caused."""
+        return ""
+
     def summary(self) -> str:
         raise NotImplementedError

@@ -42,7 +42,8 @@ def describe_output(source: Description, target: Target) -> Description:
             f"{bullets(source.unaccounted)}"
         )
     if problem := _why_unsupported(source, layout):
-        advice = f" {Unsupported.ADVICE}" if isinstance(source.arch, Unsupported) else ""
+        is_unsupported = isinstance(source.arch, Unsupported)
+        advice = f" {Unsupported.ADVICE}" if is_unsupported else source.arch.plugin_advice()
         raise CkptflowError(
             f"target={layout.name} does not support {source.path}: {problem}. "
             f"Its targets are: {', '.join(targets_of(source))}.{advice}"

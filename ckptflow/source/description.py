@@ -9,6 +9,7 @@ from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout, ParsedFiles
 from ckptflow.layouts.checkpoint import Attachments, Description
+from ckptflow.model.architecture import Architecture
 from ckptflow.source.locate import SourceFiles
 from ckptflow.source.resolve import OutsideSettings, resolve_settings
 from ckptflow.source.vocabulary_size import resolve_vocabulary
@@ -64,6 +65,7 @@ def resolve_description(
         assumed=resolved.assumed,
         missing_settings=resolved.missing_settings,
         assumptions_by_setting=resolved.assumptions_by_setting,
+        class_assumptions=_list_plugin_assumptions(resolved.arch),
         padding_multiples=parsed.vocabulary.multiples if parsed.vocabulary else [],
         unsupported_reason=parsed.unsupported_reason,
         notes=list(dict.fromkeys(located.notes + parsed.notes)),
@@ -71,6 +73,13 @@ def resolve_description(
     )
     _require_possible_split(description, LAYOUTS[located.layout])
     return description
+
+
+def _list_plugin_assumptions(arch: Architecture) -> list[str]:
+    """Return what every check relies on for a plugin's family: none runs the model's own class."""
+    if not isinstance(arch, Decoder) or not arch.family.plugin:
+        return []
+    return [f"that the plugin {arch.family.plugin} describes {arch.family.hf_class} correctly"]
 
 
 def _require_possible_split(description: Description, layout: Layout) -> None:

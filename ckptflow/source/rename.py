@@ -109,7 +109,7 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
     if problems:
         raise CkptflowError(
             f"The tensors in {description.path} do not match its architecture ({arch.summary()}). "
-            f"{_advice(layout)}{bullets(problems)}"
+            f"{_advice(layout)}{arch.plugin_advice()}{bullets(problems)}"
         )
     return _Pieces(boxes, offsets, replicas, [key for _, key in left_over])
 

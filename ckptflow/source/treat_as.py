@@ -69,6 +69,6 @@ def record_assumptions(description: Description, original_class: Config) -> Desc
     return replace(
         description,
         attachments=replace(description.attachments, original_class=original_class),
-        assumptions_by_setting=description.assumptions_by_setting | {"treat_as": assumption},
+        class_assumptions=[assumption, *description.class_assumptions],
         unknown_settings=unknown,
     )

@@ -21,6 +21,7 @@ from ckptflow.base.errors import BULLET, CkptflowError
 from ckptflow.base.runner import Tick
 from ckptflow.base.text import printable, printable_message
 from ckptflow.base.units import show_size
+from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.report.words import Lines
 from ckptflow.storage import short_path
 
@@ -116,7 +117,8 @@ def format_error(error: BaseException, log: Path | None = None) -> str:
         text = "Stopped. The same command goes on from here."
     elif not isinstance(error, CkptflowError):
         text = "".join(traceback.format_exception_only(error)).strip()
-        text += f"{BULLET}This is a fault in ckptflow, not in your files."
+        plugins = f" or in a plugin ({', '.join(PLUGIN_VERSIONS)})" if PLUGIN_VERSIONS else ""
+        text += f"{BULLET}This is a fault in ckptflow{plugins}, not in your files."
         text += f" The traceback is in {short_path(log)}." if log else ""
     return printable_message(text)
 

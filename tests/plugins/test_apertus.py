@@ -8,8 +8,7 @@ import torch
 
 import ckptflow
 from ckptflow.base.errors import VerificationError
-from ckptflow.checks import logits
-from ckptflow.tensors.stream import Reader
+from ckptflow.plugins import reference_logits
 from tests import models, support
 from tests.flows.harness import ROOT
 from tests.layouts.megatron import judge
@@ -27,9 +26,7 @@ TARGETS = [
 def test_there_and_back(apertus, apertus_plugin, tmp_path, target, settings):
     out = ckptflow.convert(apertus, tmp_path / "out", target, verify="logits", **settings).path
     assert ckptflow.verify(out)
-    with Reader() as reader:
-        model = logits.open_model(support.read(out)[0], reader)
-        found = logits.forward(model, models.TOKENS[0].numpy(), np.arange(24))
+    found = reference_logits(out, models.TOKENS[0].tolist())
     np.testing.assert_allclose(found, models.logits(apertus)[0], atol=1e-4)
     support.assert_same_model(ckptflow.convert(out, tmp_path / "back").path, apertus)
     # As a training run leaves it, with no ckptflow.json.
@@ -53,6 +50,16 @@ def test_logits_catch_a_wrong_mapping_in_a_plugin(apertus, apertus_plugin, tmp_p
     monkeypatch.setitem(XieluMlp.megatron.tensors, "mlp.activation_func.alpha_n", "alpha_p")
     message = support.refusal(apertus, tmp_path, "megatron", VerificationError, verify="logits")
     assert "layer 0's xIELU MLP" in message
+
+
+def test_logits_catch_a_wrong_split_in_a_plugin(apertus, apertus_plugin, tmp_path, monkeypatch):
+    from ckptflow_apertus.block import XieluMlp
+
+    monkeypatch.setitem(XieluMlp.megatron.tensors, "mlp.linear_fc2.weight", "down")
+    message = support.refusal(
+        apertus, tmp_path, "megatron", VerificationError, tp=2, verify="logits"
+    )
+    assert "split or stored wrongly. The plugin apertus" in message
 
 
 def test_other_layouts_refuse_it_by_name(apertus, apertus_plugin, tmp_path):

@@ -31,7 +31,7 @@ def test_every_command_has_the_plugins_of_the_config_folder(shell, llama, tmp_pa
     assert "verified" in run("convert", *job, "output.path=out")
     assert "mine, 4 layers" in run("inspect", "out")
     run("verify", "out")
-    run("diff", "llama", "out")
+    assert "bit-identical, assuming that the plugin my_models" in run("diff", "llama", "out")
     assert "the same bytes" in run("replay", "out", "output.path=again", "history=false")
     run("batch", "batch=mine", "history=false")
     assert list(manifest(tmp_path / "batched")["plugins"]) == ["my_models"]

@@ -9,6 +9,7 @@ import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.base.errors import MissingPluginError, VerificationError
 from ckptflow.families.registry import FAMILIES
+from ckptflow.families.validation import list_mistakes
 from ckptflow.plugins import load_plugins
 from tests import models, support
 from tests.plugins import common
@@ -87,7 +88,9 @@ def test_a_plugin_lifts_the_refusal_of_an_argument_only_for_its_own_block(llama,
     assert "was trained with qk_l2_norm=True" in support.refusal(run, tmp_path, base=llama)
     norms = {f"model.layers.{n}.mlp.inner_norm.weight": torch.ones(168) for n in range(4)}
     support.edit_weights(llama / support.WEIGHTS, lambda tensors: tensors.update(norms))
-    assert ckptflow.convert(common.rename_class(llama), tmp_path / "out", "megatron")
+    assert ckptflow.convert(
+        common.rename_class(llama, mlp_multiplier=2), tmp_path / "out", "megatron"
+    )
 
 
 @pytest.mark.parametrize("target", ["hf", "megatron", "megatron_dist"])
@@ -163,6 +166,31 @@ def test_a_block_with_no_reference_is_refused_by_logits(llama, tmp_path):
 def test_a_broken_plugin_is_named(tmp_path, plugins, message):
     with pytest.raises(CkptflowError, match=message):
         common.load(tmp_path, **plugins)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ('TensorSpec("ffn_size")', 'TensorSpec("fn_size")', "fn_size is no field or property"),
+        ('Rule("inner_norm"', 'Rule("iner_norm"', "iner_norm is in no block's TENSORS"),
+        ('args={"output_scale"', 'args={"scale"', "scale is no setting"),
+        ('"output_scale": "mlp_m', '"scale": "mlp_m', "scale is no setting"),
+        ("marker=", 'flags=("my-flag",), marker=', "my-flag must be spelt"),
+        ("blocks=", 'fixed_settings={"qknorm": True}, blocks=', "qknorm is no setting"),
+        ("blocks=", 'config_mappings=(boolean_key("b", "bais"),), blocks=', "bais is no setting"),
+        ("blocks=", 'config_defaults={"rms_eps": 1}, blocks=', "rms_eps is in config_defaults"),
+    ],
+)
+def test_a_misspelt_name_is_found_on_loading(tmp_path, right, wrong, message):
+    with pytest.raises(CkptflowError, match=f"(?s)plugin mine has mistakes.*{message}"):
+        common.load(tmp_path, mine=EXTRA_NORM.replace(right, wrong))
+    assert "mine" not in FAMILIES
+
+
+def test_the_built_in_families_have_no_misspelt_name():
+    assert [(name, *list_mistakes(family)) for name, family in FAMILIES.items()] == [
+        (name,) for name in FAMILIES
+    ]
 
 
 def test_loading_is_done_once_and_leaves_the_folder_as_it_was(tmp_path):

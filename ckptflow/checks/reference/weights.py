@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.base.runner import Tick
 from ckptflow.checks.reference.functions import concatenate_features, rms_normalize
 from ckptflow.families import Decoder
@@ -57,6 +57,12 @@ class StoredModel:
 
     def multiply(self, x: Array, weight: Tensor) -> Array:
         """Return ``x @ weight.T``, reading the weight a few rows at a time."""
+        if weight.shape[1:] != x.shape[-1:]:
+            raise VerificationError(
+                f"Verification failed: a weight of the shape {list(weight.shape)} cannot take "
+                f"{x.shape[-1]} features, so it is split or stored wrongly."
+                f"{self.arch.plugin_advice()}"
+            )
         flat, outputs = x.reshape(-1, x.shape[-1]), []
         for rows in self._reader.stream(weight):
             outputs.append(flat @ values(rows, weight.dtype).astype(np.float32, copy=False).T)
@@ -82,7 +88,7 @@ class RankWeights:
         if role not in self.keys:
             raise CkptflowError(
                 f"verify=logits has no key for {role} in the {self.model.layout} layout. "
-                "Use verify=exact."
+                "Add it to the keys of the block's Reference, or use verify=exact."
             )
         names = self.keys[role]
         if isinstance(names, str):
@@ -96,7 +102,8 @@ class RankWeights:
         """Return the tensor with this key: cast, cut to this expert, and as outputs x inputs."""
         key = self._full_key(name)
         if key not in self.tensors:
-            raise CkptflowError(f"verify=logits needs {key}, which is not there.")
+            advice = self.model.arch.plugin_advice()
+            raise CkptflowError(f"verify=logits needs {key}, which is not there.{advice}")
         tensor = self.tensors[key]
         if not (keep_float32 and tensor.dtype == "float32"):
             tensor = cast(tensor, self.model.dtype, key)
