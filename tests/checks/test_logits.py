@@ -1,6 +1,7 @@
 """verify=logits: its forward pass is transformers', and it sees what a round trip cannot."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import torch
 
 import ckptflow
 from ckptflow.base.errors import VerificationError
-from ckptflow.checks import forward as passes
 from ckptflow.checks import logits
+from ckptflow.checks.reference import decoder
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.stream import Reader
 from tests import models, support
@@ -34,9 +35,7 @@ LAYOUTS_OF = {
 
 def forward(folder, tokens, positions):
     with Reader() as reader:
-        return logits.forward(
-            logits.consumer_of(support.read(folder)[0], reader), tokens, positions
-        )
+        return logits.forward(logits.open_model(support.read(folder)[0], reader), tokens, positions)
 
 
 @pytest.mark.parametrize("name", LAYOUTS_OF)
@@ -64,18 +63,19 @@ def test_the_forward_pass_is_that_of_transformers(hf_model, tmp_path, name):
 
 def rewrite_table(monkeypatch, target, change):
     layout = type(LAYOUTS[target])
-    table = layout.table
+    rules = layout.rules
     monkeypatch.setattr(
-        layout, "table", lambda *args: {key: change(rule) for key, rule in table(*args).items()}
+        layout, "rules", lambda *args: [(key, change(rule)) for key, rule in rules(*args)]
     )
 
 
 def not_interleaved(what):
-    return lambda rule: rule._replace(interleave=None) if rule.interleave == what else rule
+    return lambda rule: replace(rule, interleave=None) if rule.interleave == what else rule
 
 
 def exchanged(one, other):
-    return lambda rule: rule._replace(kinds={one: other, other: one}.get(rule.kinds, rule.kinds))
+    swapped = {one: other, other: one}
+    return lambda rule: replace(rule, tensors=swapped.get(rule.tensors, rule.tensors))
 
 
 @pytest.mark.parametrize(
@@ -144,9 +144,9 @@ def test_the_forward_pass_of_the_newer_families_is_that_of_transformers(hf_model
     np.testing.assert_allclose(found, models.logits(source)[0], atol=2e-4, rtol=0)
     if name.endswith("_mtp"):
         with Reader() as reader:
-            model = logits.consumer_of(support.read(source)[0], reader)
-            x = passes.embedded(model, tokens, positions)
-            x = passes.through(passes.trunk(model, positions), x)
-            x = passes.through(passes.mtp(model, 4, tokens, positions), x)
-            found = model.logits(x[0, :-1])
+            model = logits.open_model(support.read(source)[0], reader)
+            forward_pass = decoder.ForwardPass(model, tokens, positions)
+            x = decoder.run(forward_pass.text_operations(), forward_pass.embed())
+            x = decoder.run(forward_pass.mtp_operations(), x)
+            found = forward_pass.logits(x[0, :-1])
         np.testing.assert_allclose(found, models.mtp_logits(source)[0], atol=2e-4, rtol=0)

@@ -1,5 +1,6 @@
 """The mistakes that converters make with the newer families: ``verify=logits`` catches each."""
 
+import dataclasses
 import shutil
 
 import pytest
@@ -22,16 +23,16 @@ def changed(source, tmp_path, **keys):
 
 
 def no_offset(rule):
-    return rule._replace(offset=0)
+    return dataclasses.replace(rule, offset=0)
 
 
 @pytest.mark.parametrize(
     ("name", "layout", "change", "place"),
     [
-        ("qwen3_5", "megatron", no_offset, "layer 0's delta net"),
-        ("qwen3_5", "megatron", not_interleaved("ranks"), "layer 0's delta net"),
+        ("qwen3_5", "megatron", no_offset, "layer 0's Gated DeltaNet"),
+        ("qwen3_5", "megatron", not_interleaved("ranks"), "layer 0's Gated DeltaNet"),
         ("qwen3_5", "hf", not_interleaved("num_heads"), "layer 1's attention"),
-        ("qwen3_next", "hf", not_interleaved("delta_key_heads"), "layer 0's delta net"),
+        ("qwen3_next", "hf", not_interleaved("delta_key_heads"), "layer 0's Gated DeltaNet"),
         ("gpt_oss", "hf", not_interleaved("rows"), "layer 0's MLP"),
         ("gpt_neox", "hf", not_interleaved("num_heads"), "layer 0's attention"),
         ("glm4_moe_mtp", "megatron", exchanged("mtp_embed_norm", "mtp_hidden_norm"), "MTP's proj"),
@@ -51,7 +52,9 @@ def test_experts_that_are_square_and_not_transposed(tmp_path, monkeypatch):
     source = models.save("gpt_oss", tmp_path / "in", intermediate_size=96)
 
     def untransposed(rule):
-        return rule._replace(transposed=False) if rule.kinds == "expert_down" else rule
+        return (
+            dataclasses.replace(rule, transposed=False) if rule.tensors == "expert_down" else rule
+        )
 
     rewrite_table(monkeypatch, "hf", untransposed)
     ckptflow.convert(source, tmp_path / "passes exact", "megatron")

@@ -147,7 +147,7 @@ def test_a_fault_of_ours_is_not_blamed_on_the_file(
 
 @pytest.mark.parametrize("model", ["tiny", ["num_heads"], {3: 4}])
 def test_a_wrong_argument_is_named(llama, tmp_path, model):
-    assert refusal(llama, tmp_path, model=model).startswith("model must be a dict of facts")
+    assert refusal(llama, tmp_path, model=model).startswith("model must be a dict of settings")
 
 
 def test_a_config_value_of_the_wrong_kind_is_named(llama, tmp_path):

@@ -25,7 +25,7 @@ def test_a_tower_is_left_out_only_when_asked(name, hf_model, tmp_path):
     there = ckptflow.convert(
         source, tmp_path / "there", "megatron", skip=["vision"], verify="logits"
     )
-    assert "the vision tower" in there.manifest["left_out"][0]
+    assert "the vision encoder" in there.manifest["left_out"][0]
     assert not ckptflow.diff(source, there.path).same
     assert ckptflow.diff(source, there.path, skip=["vision"]).same
     for text in (
@@ -75,7 +75,7 @@ def test_a_family_with_no_names_for_mtp_refuses_it(tmp_path):
 def test_an_unknown_part_or_family_is_refused(llama, tmp_path):
     assert "vision, mtp" in refusal(llama, tmp_path, skip=["audio"])
     support.edit_json(llama / "config.json", model_type="llava")
-    assert "cannot tell the vision tower" in refusal(llama, tmp_path, skip=["vision"])
+    assert "cannot tell the vision encoder" in refusal(llama, tmp_path, skip=["vision"])
 
 
 @pytest.mark.parametrize("target", ["hf", "megatron", "megatron_dist"])

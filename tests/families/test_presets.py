@@ -12,15 +12,15 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from ckptflow.families import Decoder
-from ckptflow.layouts.hf.decoder_config import config_of
+from ckptflow.layouts.hf.decoder_config import build_config
 from ckptflow.source.base_model import base_from_config
 from ckptflow.source.resolve import build_architecture
 from ckptflow.storage import Place
 from flows.cli import config
-from flows.cli.job import facts_in
+from flows.cli.job import model_settings_in
 
 # The size that each is published as, in billions, and what transformers counts when given the
-# published config.json. The second leaves out MTP and any vision tower.
+# published config.json. The second leaves out MTP and any vision encoder.
 SIZES = {
     "deepseek_r1": ("671", 671_026_404_352),
     "deepseek_v2": ("236", 235_741_434_880),
@@ -78,7 +78,7 @@ COUNTED_WITH_MTP = ("glm4_5", "glm4_7")
 
 @cache
 def preset(name):
-    return facts_in(config.compose([f"model={name}"])["model"])
+    return model_settings_in(config.compose([f"model={name}"])["model"])
 
 
 def parameters(arch, *left_out):
@@ -104,7 +104,9 @@ def test_a_preset_has_the_size_of_its_model(name):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_transformers_builds_that_model_from_the_config_that_we_write(name):
-    written = json.loads(json.dumps(config_of(build_architecture(Decoder, preset(name), name), {})))
+    written = json.loads(
+        json.dumps(build_config(build_architecture(Decoder, preset(name), name), {}))
+    )
     model_class = getattr(transformers, written["architectures"][0])  # Auto lacks kimi_k2
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_dict(written))
@@ -114,8 +116,8 @@ def test_transformers_builds_that_model_from_the_config_that_we_write(name):
 @pytest.mark.parametrize("name", SIZES)
 def test_a_preset_leaves_nothing_to_be_asked_for_or_assumed(name):
     model_settings = Decoder.normalize_settings(preset(name))
-    assert Decoder.unknown_without_a_config(model_settings).keys() - model_settings.keys() == set()
-    assert Decoder.taken_for_granted(model_settings) == {}
+    assert Decoder.placeholders_for(model_settings).keys() - model_settings.keys() == set()
+    assert Decoder.assumptions_about(model_settings) == {}
 
 
 def test_gpt2_is_the_model_on_the_hub():

@@ -115,7 +115,7 @@ def test_a_slight_difference_in_the_latent_norms_is_an_assumption(hf_model, tmp_
     source = changed(hf_model("glm4_moe_lite"), tmp_path, rms_norm_eps=1e-5)
     there = ckptflow.convert(source, tmp_path / "there", "megatron_dist")
     assert there.manifest["assumptions"] == [
-        "that the latent norms bear an epsilon of 1e-05 in place of 1e-06"
+        "that the latent norms can have an epsilon of 1e-05 in place of 1e-06"
     ]
     assert ckptflow.convert(there.path, tmp_path / "on", "megatron").manifest["assumptions"] == []
 
@@ -188,7 +188,7 @@ def test_a_sample_loads_in_transformers(name, hf_model, tmp_path):
     [
         ("gpt_oss", {"tp": 2, "etp": 2}, "experts that have biases. Valid sizes: 1."),
         ("glm4_moe", {"tp": 2, "etp": 4}, "Valid sizes: 1, 2."),
-        ("qwen3_5", {"tp": 6}, "4 key heads of the delta net"),
+        ("qwen3_5", {"tp": 6}, "4 key heads of Gated DeltaNet"),
         ("deepseek_v3", {"tp": 3}, "40 rows of the shared expert"),
         ("llama", {"pp": 2, "pipeline": "Ett|tL"}, "4 times t"),
         ("llama", {"pp": 2, "pipeline": "Et|t|ttL"}, "3 stages"),

@@ -6,7 +6,7 @@ from ckptflow import CkptflowError
 from ckptflow.output.settings import make_target
 from ckptflow.sample import random_model
 from flows.cli import batches, config
-from flows.cli.job import default_output, facts_in, job_of
+from flows.cli.job import default_output, job_of, model_settings_in
 from tests.families.test_presets import SIZES
 from tests.flows.harness import ROOT
 from tests.support import planned
@@ -44,7 +44,7 @@ PARAMETERS = {
 def test_each_preset_has_the_size_of_its_model(name):
     model = config.compose([f"model={name}"])["model"]
     target = make_target(model["layout"], tp=model["shards"], dtype=model["dtype"])
-    plan = planned(random_model(facts_in(model), target), target)
+    plan = planned(random_model(model_settings_in(model), target), target)
     assert sum(copy.tensor.size for slab in plan.slabs for copy in slab) == PARAMETERS[name]
     assert len(plan.weights) == model["shards"]
 

@@ -53,7 +53,7 @@ def test_a_layout_string_an_expert_tp_and_skipped_parts(shell, hf_model):
     assert (found["expert_tp"], found["architecture"]["mtp_layers"]) == (1, 0)
     job = ("convert", f"source.path={hf_model('qwen3_5_vision')}", "target=megatron_dist")
     assert "source.skip=[vision]" in shell.error(*job)
-    assert "the vision tower" in shell.run(*job, "source.skip=[vision]").stdout
+    assert "the vision encoder" in shell.run(*job, "source.skip=[vision]").stdout
     assert (shell.folder / "outputs/qwen3_5_vision/megatron_dist_novision").is_dir()
 
 

@@ -112,7 +112,7 @@ def test_ffn_params_give_the_size_back_by_metas_formula():
     draw = random.Random(0).randint
     real = [(4096, 11008), (8192, 28672), (4096, 14336), (2048, 8192), (576, 1536), (96, 168)]
     for dim, size in real + [(draw(2, 20000), draw(1, 70000)) for _ in range(5000)]:
-        params = ffn_params(SimpleNamespace(hidden_size=dim, ffn_size=size))
+        params = ffn_params(SimpleNamespace(hidden_size=dim, settings={"ffn_size": size}))
         width = int(params.get("ffn_dim_multiplier", 1) * int(2 * 4 * dim / 3))
         assert -(-width // params["multiple_of"]) * params["multiple_of"] == size
 
@@ -125,7 +125,7 @@ def test_ffn_params_give_the_size_back_by_metas_formula():
         ("qwen2", "meta", {}, "no place for q_bias.*mindspore"),
         ("mixtral", "meta_merged", {}, "no place for router"),
         ("qwen3", "mistral", {}, "no place for q_norm"),
-        ("llama3_tied", "mistral", {}, "cannot state llama3 RoPE scaling"),
+        ("llama3_tied", "mistral", {}, "cannot store llama3 RoPE scaling"),
     ],
 )
 def test_what_the_layout_cannot_state_is_refused(

@@ -1,4 +1,4 @@
-"""Mistakes about layouts and facts that people have reported against other converters."""
+"""Mistakes about layouts and settings that people have reported against other converters."""
 
 import json
 import shutil
@@ -170,7 +170,7 @@ def test_the_rope_base_is_dropped(llama, tmp_path, spelling):
     assert back.config.rope_parameters["rope_theta"] == 5e5
     linear = {"rope_type": "linear", "factor": 2.0}
     edit_json(llama / "config.json", rope_theta=5e5, rope_scaling=linear)
-    assert "cannot state this linear RoPE scaling" in refusal(llama, tmp_path, "meta")
+    assert "cannot store this linear RoPE scaling" in refusal(llama, tmp_path, "meta")
 
 
 def test_the_rope_factor_of_llama_3_2_is_taken_to_be_8(hf_model, tmp_path):
@@ -192,7 +192,7 @@ def test_clip_falls_back_on_the_targets_activation_and_epsilon(tmp_path, activat
     source = support.write_sample(tmp_path / "in", model_settings)
     tower = config_of(convert(source, tmp_path, "megatron_clip", "hf"))
     assert (tower["hidden_act"], tower["layer_norm_eps"]) == (activation, 3e-4)
-    assert "cannot state norm_eps=0.0003" in refusal(source, tmp_path, "openai_clip")
+    assert "cannot store norm_eps=0.0003" in refusal(source, tmp_path, "openai_clip")
 
 
 def test_gemmas_norms_are_taken_for_llamas(llama, tmp_path):

@@ -16,7 +16,7 @@ from ckptflow.checks import logits
 from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS, hf, meta, mistral
 from ckptflow.layouts.hf import decoder_config
-from ckptflow.layouts.megatron import arguments
+from ckptflow.layouts.megatron import model_args
 from ckptflow.output.outline import describe_output, targets_of
 from ckptflow.output.settings import make_target
 from ckptflow.report import words
@@ -42,7 +42,7 @@ def verdict(folder):
     return words.verdict(read_manifest(folder))
 
 
-def with_a_new_fact(description, value):
+def with_a_new_setting(description, value):
     family = type(description.arch)
 
     @dataclass(frozen=True, kw_only=True)
@@ -53,20 +53,20 @@ def with_a_new_fact(description, value):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_layout_refuses_a_fact_that_was_added_to_an_architecture(tmp_path, target):
+def test_every_layout_refuses_a_setting_that_was_added_to_an_architecture(tmp_path, target):
     model_settings, layout, _ = TARGETS[target]
     description = support.read(support.write_sample(tmp_path / "in", model_settings, layout))[
         1
     ].description
-    assert target in targets_of(with_a_new_fact(description, 0.0))
-    with pytest.raises(CkptflowError, match=r"cannot state logit_cap=30\.0"):
-        describe_output(with_a_new_fact(description, 30.0), make_target(target))
+    assert target in targets_of(with_a_new_setting(description, 0.0))
+    with pytest.raises(CkptflowError, match=r"cannot store logit_cap=30\.0"):
+        describe_output(with_a_new_setting(description, 30.0), make_target(target))
 
 
 def test_the_logits_check_refuses_it_too(llama):
     checkpoint = support.read(llama)[0]
     neutral, capped = (
-        replace(checkpoint, description=with_a_new_fact(checkpoint.description, value))
+        replace(checkpoint, description=with_a_new_setting(checkpoint.description, value))
         for value in (0.0, 30.0)
     )
     assert logits.check_logits(neutral, neutral, "keep").max_difference < 1e-4
@@ -74,7 +74,7 @@ def test_the_logits_check_refuses_it_too(llama):
         logits.check_logits(capped, capped, "keep")
 
 
-def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
+def test_a_new_choice_for_an_old_setting_is_refused_everywhere(llama):
     @dataclass(frozen=True, kw_only=True)
     class WithLongRope(Decoder):
         rope_type: Literal["default", "longrope"] = "default"
@@ -88,28 +88,30 @@ def test_a_new_choice_for_an_old_fact_is_refused_everywhere(llama):
         logits.require_runnable(description)
 
 
-def test_layouts_list_only_facts_that_exist():
+def test_layouts_list_only_settings_that_exist():
     for layout in LAYOUTS.values():
-        model_settings = {name for family in layout.architectures for name in family.fact_types()}
-        if layout.source != "megatron":  # whose three layouts share one list
-            assert {each.partition("=")[0] for each in layout.allowed} <= model_settings
+        model_settings = {
+            name for family in layout.architectures for name in family.setting_types()
+        }
+        if layout.group != "megatron":  # whose three layouts share one list
+            assert {each.partition("=")[0] for each in layout.allowed_settings} <= model_settings
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "module", "function", "key", "fact"),
+    ("name", "target", "module", "function", "key", "setting"),
     [
-        ("mistral", "megatron", arguments, "_decoder_args", "window_size", "sliding_window"),
+        ("mistral", "megatron", model_args, "write_args", "window_size", "sliding_window"),
         (
             "llama3_tied",
             "megatron_dist",
-            arguments,
-            "_decoder_args",
+            model_args,
+            "write_args",
             "use_rope_scaling",
             "rope_type",
         ),
-        ("qwen3_moe", "megatron", arguments, "_decoder_args", "moe_router_pre_softmax", "router"),
-        ("llama", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
-        ("llama_mha", "megatron", arguments, "_decoder_args", "rotary_base", "rope_theta"),
+        ("qwen3_moe", "megatron", model_args, "write_args", "moe_router_pre_softmax", "router"),
+        ("llama", "megatron", model_args, "write_args", "rotary_base", "rope_theta"),
+        ("llama_mha", "megatron", model_args, "write_args", "rotary_base", "rope_theta"),
         ("llama", "hf", hf, "output_config", "max_position_embeddings", "context_length"),
         ("llama", "meta", meta, "as_config", "norm_eps", "norm_eps"),
         ("llama", "mistral", mistral, "as_config", "rope_theta", "rope_theta"),
@@ -118,7 +120,9 @@ def test_layouts_list_only_facts_that_exist():
 def test_our_own_record_cannot_cover_for_a_config_that_lost_a_key(
     hf_model, tmp_path, monkeypatch, name, target, module, function, key, setting
 ):
-    monkeypatch.setattr(decoder_config, "obstacles", lambda _: ())  # which would notice it sooner
+    monkeypatch.setattr(
+        decoder_config, "unsupported_values", lambda _: ()
+    )  # which would notice it sooner
     real = getattr(module, function)
     monkeypatch.setattr(
         module, function, lambda *a: {k: v for k, v in real(*a).items() if k != key}
@@ -185,7 +189,7 @@ def test_unknown_keys_that_are_switched_on_are_named(llama, tmp_path, layout, co
         f"that attn_temperature=0.5 in {config} changes nothing"
     ]
     assert "attn_temperature" in verdict(done.path)
-    assert "Passed over settings that ckptflow does not know: team=blue." in done.manifest["notes"]
+    assert "Skipped settings that ckptflow does not know: team=blue." in done.manifest["notes"]
 
 
 def test_keys_that_travel_need_no_assumption(llama, tmp_path):

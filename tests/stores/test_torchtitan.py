@@ -1,4 +1,4 @@
-"""torchtitan's namings, and the facts that only its code states."""
+"""torchtitan's namings, and the settings that only its code states."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests import models, support
 from tests.stores.common import assert_converts_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-FACTS = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4, "rope_type": "default"}
+SETTINGS = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4, "rope_type": "default"}
 
 
 def first_naming(hf, tmp_path):
@@ -55,28 +55,28 @@ def saved(state, tmp_path):
 def test_each_naming(hf_model, tmp_path, name, naming):
     run = saved(naming(first_naming(hf_model(name), tmp_path)), tmp_path)
     assert_converts_to(hf_model(name), run, tmp_path, base=hf_model(name))
-    stated = ckptflow.convert(run, tmp_path / "stated", model=FACTS).path
+    stated = ckptflow.convert(run, tmp_path / "stated", model=SETTINGS).path
     support.assert_same_model(stated, hf_model(name))
 
 
 def test_its_llama_goes_to_metas_layout_unchanged(hf_model, tmp_path):
     state = first_naming(hf_model(), tmp_path)
-    out = ckptflow.convert(saved(as_0_4(state), tmp_path), tmp_path / "out", "meta", model=FACTS)
+    out = ckptflow.convert(saved(as_0_4(state), tmp_path), tmp_path / "out", "meta", model=SETTINGS)
     models.assert_same_tensors(support.load(out.path / "consolidated.00.pth"), state)
 
 
-@pytest.mark.parametrize("fact", FACTS)
-def test_no_fact_is_guessed(hf_model, tmp_path, setting):
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_no_setting_is_guessed(hf_model, tmp_path, setting):
     run = saved(first_naming(hf_model(), tmp_path), tmp_path)
-    others = {name: value for name, value in FACTS.items() if name != setting}
-    assert f"does not state {setting}." in support.refusal(run, tmp_path, model=others)
+    others = {name: value for name, value in SETTINGS.items() if name != setting}
+    assert f"does not record {setting}." in support.refusal(run, tmp_path, model=others)
 
 
 def test_a_base_or_heads_that_do_not_fit(hf_model, tmp_path):
     run = saved(as_0_4(first_naming(hf_model(), tmp_path)), tmp_path)
     assert "is said to be qwen3" in support.refusal(run, tmp_path, base=hf_model("qwen3"))
     for heads in (5, 8):
-        assert "num_heads" in support.refusal(run, tmp_path, model=FACTS | {"num_heads": heads})
+        assert "num_heads" in support.refusal(run, tmp_path, model=SETTINGS | {"num_heads": heads})
 
 
 def test_its_other_models_keep_their_names_and_rows(hf_model, tmp_path):

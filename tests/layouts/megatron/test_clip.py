@@ -1,4 +1,4 @@
-"""The CLIP vision tower in megatron-core's CLIPViTModel, and on its way back."""
+"""The CLIP vision encoder in megatron-core's CLIPViTModel, and on its way back."""
 
 import pytest
 import torch

@@ -1,5 +1,7 @@
 """What we write loads strictly in megatron-core, and gives the logits of transformers."""
 
+from dataclasses import replace
+
 import pytest
 
 import ckptflow
@@ -62,13 +64,15 @@ def test_megatron_gives_the_logits_of_transformers(split, hf_model, tmp_path):
 def test_a_wrong_row_order_passes_our_own_check_but_fails_here(
     key, hf_model, tmp_path, monkeypatch
 ):
-    right = tables.decoder_table
+    right = tables.decoder_rules
 
-    def stacked_plainly(*arguments):
-        rules = right(*arguments)
-        return rules | {tables.LAYER + key: rules[tables.LAYER + key]._replace(interleave=None)}
+    def stacked_plainly(*arguments, **keywords):
+        return [
+            (name, replace(rule, interleave=None) if name == tables.LAYER + key else rule)
+            for name, rule in right(*arguments, **keywords)
+        ]
 
-    monkeypatch.setattr(tables, "decoder_table", stacked_plainly)
+    monkeypatch.setattr(tables, "decoder_rules", stacked_plainly)
     ckptflow.convert(hf_model(), tmp_path / "out", "megatron", tp=2)
     (outputs,) = judge.run(Split(tp=2), [judge.logits_job(hf_model(), tmp_path / "out")])
     assert judge.distance(outputs, models.logits(hf_model(), TOKENS)) > 0.1

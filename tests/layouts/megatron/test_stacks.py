@@ -240,7 +240,7 @@ def test_a_named_folder_that_holds_another_model_by_now_is_passed_over(hf, tmp_p
     support.edit_json(hf / "config.json", hidden_size=48)
     done = ckptflow.convert(run, tmp_path / "out")
     assert_same_model(done.path, expected)
-    assert "Its config was passed over" in str(done.manifest["warnings"])
+    assert "Its config was skipped" in str(done.manifest["warnings"])
 
 
 def test_nemos_adapters_are_refused(hf, tmp_path):

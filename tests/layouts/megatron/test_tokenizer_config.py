@@ -70,7 +70,7 @@ def test_a_complete_tokenizer_config_is_copied_as_it_is(llama, tmp_path):
 
 
 def test_the_classes_are_those_that_transformers_chooses():
-    types = {name for each in FAMILIES.values() for name in (each.model_type, each.with_vision)}
+    types = {name for each in FAMILIES.values() for name in (each.model_type, each.multimodal_type)}
     chosen = {name: TOKENIZER_MAPPING_NAMES.get(name) for name in types}
     generic = (None, "TokenizersBackend", "MistralCommonBackend")
     assert {name: kind for name, kind in chosen.items() if kind not in generic} == CLASSES

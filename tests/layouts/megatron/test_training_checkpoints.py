@@ -88,7 +88,7 @@ def test_converts_to_the_model_that_it_was_made_from(case, converted, hf_model):
     models.assert_same_tensors(models.saved_tensors(output), models.saved_tensors(original))
     assert torch.equal(models.logits(output, TOKENS), models.logits(original, TOKENS))
     notes = json.loads((output / "conversion.json").read_text())["notes"]
-    assert "Optimizer and RNG state were passed over without being read." in notes
+    assert "Optimizer and RNG state were skipped without being read." in notes
 
 
 def test_the_cases_hold_what_they_are_meant_to(saved):
