@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import ckptflow
 from ckptflow.base.errors import VerificationError
+from ckptflow.blocks.experts import EXPERT
 from ckptflow.checks import logits
 from ckptflow.source.resolve import build_architecture
 from tests import models, support
@@ -52,9 +53,8 @@ def test_experts_that_are_square_and_not_transposed(tmp_path, monkeypatch):
     source = models.save("gpt_oss", tmp_path / "in", intermediate_size=96)
 
     def untransposed(rule):
-        return (
-            dataclasses.replace(rule, transposed=False) if rule.tensors == "expert_down" else rule
-        )
+        is_down = rule.tensors == f"{EXPERT}down"
+        return dataclasses.replace(rule, transposed=False) if is_down else rule
 
     rewrite_table(monkeypatch, "hf", untransposed)
     ckptflow.convert(source, tmp_path / "passes exact", "megatron")
@@ -75,7 +75,7 @@ def test_latent_rows_that_are_permuted_as_llamas_are(hf_model, tmp_path):
         in_halves(state["model"][prefix + "q_up_proj.weight"].unflatten(0, (12, -1))[:, -8:])
 
     support.edit_ranks(out, permute)
-    with pytest.raises(VerificationError, match="layer 0's attention"):
+    with pytest.raises(VerificationError, match="layer 0's latent attention"):
         logits.check_logits(support.read(source)[0], support.read(out)[0], "keep")
 
 

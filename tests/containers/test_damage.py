@@ -16,7 +16,7 @@ from ckptflow.containers import distributed, mindspore, safetensors, torch_file
 from ckptflow.containers.state_dict import flatten
 from ckptflow.layouts import meta
 from ckptflow.layouts.hf import decoder_config
-from ckptflow.layouts.megatron import trained_with
+from ckptflow.layouts.megatron import model_args
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import stored_in
 from tests import support
@@ -125,11 +125,11 @@ def test_the_placeholders_of_zero_3(llama, tmp_path):
     ("target", "module", "function"),
     [
         ("hf", safetensors, "dense_strides"),
-        ("hf", decoder_config, "stated"),
+        ("hf", decoder_config, "pick_settings"),
         ("hf_bin", torch_file, "checked_shape"),
         ("meta", meta, "measure"),
         ("mindspore", mindspore, "dense_strides"),
-        ("megatron", trained_with, "stated"),
+        ("megatron", model_args, "pick_settings"),
         ("megatron_dist", distributed, "tile"),
     ],
 )

@@ -113,9 +113,8 @@ def test_the_verdict_counts_the_values_that_the_offset_loses(hf_model, tmp_path)
     lost = int(((norms - 1) + 1 != norms).sum())
     assert lost
     there = ckptflow.convert(source, tmp_path / "there", "megatron", verify="logits").path
-    assert f"norms minus 1, rounded, of whose {len(norms)} values {lost} would not" in verdict(
-        there
-    )
+    expected = f"norm weights minus 1, rounded, of whose {len(norms)} values {lost} would not"
+    assert expected in verdict(there)
     back = models.saved_tensors(ckptflow.convert(there, tmp_path / "back").path)
     assert sum(int((t != back[k]).sum()) for k, t in models.saved_tensors(source).items()) == lost
     assert "plus 1, all of whose values would return" in verdict(tmp_path / "back")
@@ -131,7 +130,7 @@ def test_from_megatron_to_megatron_the_norm_is_copied(hf_model, tmp_path):
     for folder, tiny in ((source, 1e-4), (other, 2e-4)):  # adding 1 rounds both away
         support.edit_ranks(folder, lambda state, tiny=tiny: state["model"][key].fill_(tiny))
     out = ckptflow.convert(source, tmp_path / "out", "megatron", tp=2).path
-    assert "norms" not in verdict(out)
+    assert "norm" not in verdict(out)
     assert (support.load(out / support.RANK.format("01"))["model"][key] == 1e-4).all()
     assert not ckptflow.diff(source, other).same
     assert "values 14 would not return" in verdict(ckptflow.convert(source, tmp_path / "hf").path)

@@ -218,7 +218,8 @@ def test_shared_storages_are_stored_once_and_come_back(tmp_path, build):
 @pytest.mark.parametrize("target", ["megatron", "meta", "mindspore", "openai_clip", "codegeex"])
 def test_an_unknown_model_is_told_its_targets(tmp_path, target):
     source = save_as_bin(tiny_t5(), tmp_path / "t5")
-    with pytest.raises(CkptflowError, match=r"'t5' is not known.*targets are: hf, hf_bin\.$"):
+    message = r"'t5' is not known.*targets are: hf, hf_bin\. If .* set source\.treat_as "
+    with pytest.raises(CkptflowError, match=message):
         ckptflow.convert(source, tmp_path / "out", target)
     assert names(tmp_path) == ["t5"]
 

@@ -1,9 +1,8 @@
 """A setting that changes outputs is carried, refused by name, or spelt out as an assumption."""
 
+import dataclasses
 import json
 import shutil
-from dataclasses import dataclass
-from typing import Literal
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.base.errors import VerificationError
 from ckptflow.checks import logits
-from ckptflow.families import Decoder
 from ckptflow.layouts import LAYOUTS, hf, meta, mistral
 from ckptflow.layouts.hf import decoder_config
 from ckptflow.layouts.megatron import model_args
@@ -43,13 +41,18 @@ def verdict(folder):
 
 
 def with_a_new_setting(description, value):
-    family = type(description.arch)
+    arch = description.arch
 
-    @dataclass(frozen=True, kw_only=True)
-    class Extended(family):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Extended(type(arch)):
         logit_cap: float = 0.0
 
-    return replace(description, arch=Extended(**description.arch.settings, logit_cap=value))
+        @classmethod
+        def neutral_settings(cls):  # a decoder's come from the registry, not from its fields
+            return super().neutral_settings() | {"logit_cap": 0.0}
+
+    values = {field.name: getattr(arch, field.name) for field in dataclasses.fields(arch)}
+    return replace(description, arch=Extended(**values, logit_cap=value))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -75,13 +78,12 @@ def test_the_logits_check_refuses_it_too(llama):
 
 
 def test_a_new_choice_for_an_old_setting_is_refused_everywhere(llama):
-    @dataclass(frozen=True, kw_only=True)
-    class WithLongRope(Decoder):
-        rope_type: Literal["default", "longrope"] = "default"
-
     description = support.read(llama)[1].description
-    description = replace(
-        description, arch=WithLongRope(**description.arch.settings | {"rope_type": "longrope"})
+    arch = description.arch
+    # Set in place, since the blocks refuse to be built with a choice that Rope does not list.
+    vars(arch).update(
+        rope=dataclasses.replace(arch.rope, rope_type="longrope"),
+        settings=arch.settings | {"rope_type": "longrope"},
     )
     assert targets_of(description) == []
     with pytest.raises(CkptflowError, match="cannot run rope_type=longrope"):
@@ -120,9 +122,8 @@ def test_layouts_list_only_settings_that_exist():
 def test_our_own_record_cannot_cover_for_a_config_that_lost_a_key(
     hf_model, tmp_path, monkeypatch, name, target, module, function, key, setting
 ):
-    monkeypatch.setattr(
-        decoder_config, "unsupported_values", lambda _: ()
-    )  # which would notice it sooner
+    # This check would notice it sooner.
+    monkeypatch.setattr(decoder_config, "unsupported_values", lambda _: ())
     real = getattr(module, function)
     monkeypatch.setattr(
         module, function, lambda *a: {k: v for k, v in real(*a).items() if k != key}

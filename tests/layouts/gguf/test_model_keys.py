@@ -68,7 +68,7 @@ def test_every_unknown_key_is_an_assumption(contents, tmp_path):
 def test_each_missing_tensor_of_a_lone_file_is_named(tmp_path):
     settings = {"num_hidden_layers": 2, "attention_bias": True, "rope_scaling": models.LLAMA3_ROPE}
     out = support.convert(models.save("llama", tmp_path / "in", **settings), tmp_path, "gguf")
-    record = {"ckptflow.settings": keys_in(out)["ckptflow.settings"]}
+    record = {"ckptflow.facts": keys_in(out)["ckptflow.facts"]}
     whole = read_contents(out / "model.gguf").changed(record)
     assert {"output.weight", "rope_freqs.weight"} < whole.tensors.keys()
     assert ckptflow.diff(whole.write(tmp_path / "a.gguf"), out).same
