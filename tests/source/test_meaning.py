@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -77,17 +79,34 @@ def test_the_logits_check_refuses_it_too(llama):
         logits.check_logits(capped, capped, "keep")
 
 
+WITH_LONGROPE = """
+import sys
+from typing import Literal
+
+import pytest
+
+from ckptflow import CkptflowError, steps
+from ckptflow.checks import logits
+from ckptflow.families import registry
+from ckptflow.model import settings
+from ckptflow.model.rope import Rope
+from ckptflow.output.outline import targets_of
+from ckptflow.source.settings import Source
+
+Rope.__annotations__["rope_type"] = Literal["default", "longrope"]
+settings._setting_fields.cache_clear()
+registry.combine_settings.cache_clear()
+description = steps.load(Source(path=sys.argv[1], override={"rope_type": "longrope"})).description
+assert description.arch.rope.rope_type == "longrope"
+assert targets_of(description) == []
+with pytest.raises(CkptflowError, match="cannot run rope_type=longrope"):
+    logits.require_runnable(description)
+"""
+
+
 def test_a_new_choice_for_an_old_setting_is_refused_everywhere(llama):
-    description = support.read(llama)[1].description
-    arch = description.arch
-    # Set in place, since the blocks refuse to be built with a choice that Rope does not list.
-    vars(arch).update(
-        rope=dataclasses.replace(arch.rope, rope_type="longrope"),
-        settings=arch.settings | {"rope_type": "longrope"},
-    )
-    assert targets_of(description) == []
-    with pytest.raises(CkptflowError, match="cannot run rope_type=longrope"):
-        logits.require_runnable(description)
+    """In a process of its own, since msgspec would remember the added choice."""
+    subprocess.run([sys.executable, "-c", WITH_LONGROPE, llama], check=True)
 
 
 def test_layouts_list_only_settings_that_exist():
