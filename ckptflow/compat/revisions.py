@@ -1,4 +1,6 @@
-"""How to read and update an output of an earlier revision. ``outputs.py`` has what each lacked."""
+"""What earlier revisions of an output wrote otherwise. ``outputs.py`` has what each lacked."""
+
+import re
 
 from msgspec.structs import replace
 
@@ -23,6 +25,13 @@ def needs_whole_sidecar(folder: Place) -> bool:
 def is_padded_with_zeros(folder: Place) -> bool:
     """Return whether the output's vocabulary is padded with zeros, and not with the mean row."""
     return _read_revision(folder) < 3
+
+
+def in_released_words(summary: str) -> str:
+    """Return a model's summary in the words of the manifest's ``model``, which scripts may read."""
+    summary = re.sub(r"(\d+) heads, (\d+) KV heads", r"\1/\2 heads", summary)
+    summary = summary.replace("hidden size", "width").replace("vision encoder", "vision tower")
+    return summary.replace("unsupported architecture", "no known family")
 
 
 def keep_launch_flags(updated: Manifest, stored: Manifest) -> Manifest:

@@ -118,7 +118,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     working_folder: str = ""  # that the config's relative paths are from
     source: SourceRecord
     settings: OutputSettings
-    model: str
+    model: str  # ``model_summary`` in the words of 0.1.0
+    model_summary: str = ""
     random_weights: bool
     verification: Verification
     computed: Computations = Computations()

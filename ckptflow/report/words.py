@@ -135,7 +135,7 @@ def summary(
     source_path = source.hub or format_path(source.path)
     state = ": up to date" if up_to_date else ""
     return [
-        ("Model", manifest.model),
+        ("Model", manifest.model_summary or manifest.model),
         ("Source", f"{source_path} ({source.layout}{_iteration_suffix(source.iteration)})"),
         ("Output", f"{format_path(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),

@@ -113,12 +113,12 @@ def test_the_verdict_counts_the_values_that_the_offset_loses(hf_model, tmp_path)
     lost = int(((norms - 1) + 1 != norms).sum())
     assert lost
     there = ckptflow.convert(source, tmp_path / "there", "megatron", verify="logits").path
-    expected = f"norm weights minus 1, rounded, of whose {len(norms)} values {lost} would not"
+    expected = f"minus 1, rounded: converting back changes {lost} of their {len(norms)}"
     assert expected in verdict(there)
     back = models.saved_tensors(ckptflow.convert(there, tmp_path / "back").path)
     assert sum(int((t != back[k]).sum()) for k, t in models.saved_tensors(source).items()) == lost
-    assert "plus 1, all of whose values would return" in verdict(tmp_path / "back")
-    assert f"{lost} would not return" in ckptflow.diff(source, there).notes[-1]
+    assert "plus 1, which converting back restores exactly" in verdict(tmp_path / "back")
+    assert f"converting back changes {lost} of their" in ckptflow.diff(source, there).notes[-1]
 
 
 def test_from_megatron_to_megatron_the_norm_is_copied(hf_model, tmp_path):
@@ -133,7 +133,9 @@ def test_from_megatron_to_megatron_the_norm_is_copied(hf_model, tmp_path):
     assert "norm" not in verdict(out)
     assert (support.load(out / support.RANK.format("01"))["model"][key] == 1e-4).all()
     assert not ckptflow.diff(source, other).same
-    assert "values 14 would not return" in verdict(ckptflow.convert(source, tmp_path / "hf").path)
+    assert "converting back changes 14 of their" in verdict(
+        ckptflow.convert(source, tmp_path / "hf").path
+    )
 
 
 def test_a_damaged_norm_fails_verification(hf_model, tmp_path, after_writing):

@@ -56,8 +56,8 @@ def test_a_widened_norm_is_compared_to_its_last_bit(llama, tmp_path, after_writi
     "wrong", [{"llama.rope.freq_base": 1e4}, {"llama.rope.scaling.factor": 2.0}]
 )
 def test_our_record_cannot_cover_for_a_wrong_key(llama, tmp_path, monkeypatch, wrong):
-    keys_of = metadata.keys_of
-    monkeypatch.setattr(metadata, "keys_of", lambda arch: keys_of(arch) | wrong)
+    build_keys = metadata.build_keys
+    monkeypatch.setattr(metadata, "build_keys", lambda arch: build_keys(arch) | wrong)
     assert "Verification failed" in refusal(llama, tmp_path, "gguf")
 
 
