@@ -192,7 +192,7 @@ NEWER = {
     "llama_reward": ("llama", TOKEN_IDS | {"num_labels": 1}),
     "qwen2_value": ("qwen2", {"num_labels": 1}),
 }
-TOWERS = {
+VISION_CONFIGS = {
     "qwen3_5": {
         "depth": 1,
         "hidden_size": 16,
@@ -260,10 +260,10 @@ def decoder(name, seed=0, **changes):
     """The model that transformers builds, which never has an MTP layer."""
     model_type, own = (DECODERS | NEWER)[name]
     settings = {k: copy.deepcopy(v) for k, v in (SIZES | own | changes).items() if v is not ABSENT}
-    if model_type in TOWERS:
+    if model_type in VISION_CONFIGS:
         settings = {
             "text_config": settings,
-            "vision_config": dict(TOWERS[model_type]),
+            "vision_config": dict(VISION_CONFIGS[model_type]),
             "tie_word_embeddings": settings["tie_word_embeddings"],
         }
     if model_type == "gemma3":

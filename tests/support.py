@@ -190,7 +190,7 @@ def as_meta(source, folder, shards=1, embedding_axis=0, permute=True):
 
 
 def as_megatron(source, folder, tp=2, bug=None):
-    """A Hugging Face Llama, by a script that loads everything and records few facts."""
+    """A Hugging Face Llama, by a script that loads everything and records few settings."""
     config, weights = json.loads((source / "config.json").read_text()), load_file(source / WEIGHTS)
     groups, layers = config["num_key_value_heads"], config["num_hidden_layers"]
 

@@ -69,7 +69,7 @@ def test_every_kind_of_bad_download(written, tmp_path, before_writing):
 def test_each_missing_file(written, tmp_path, before_writing):
     folder, target = written
     for path in map(Path, support.read(folder)[0].description.files):
-        if path.name in ("common.pt", "__0_0.distcp"):  # no weights; ckptflow.json has the facts
+        if path.name in ("common.pt", "__0_0.distcp"):  # no weights; ckptflow.json has the settings
             continue
         hidden = path.rename(tmp_path / "hidden")
         message = refusal(folder, tmp_path, target)

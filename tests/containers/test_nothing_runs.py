@@ -71,7 +71,7 @@ def test_in_the_index_and_the_chunks_of_a_distributed_checkpoint(tmp_path, paylo
     entry = type(name)("common_state/shard_0_1")
     metadata.storage_data[entry] = type(place)("__1_0.distcp", 0, len(chunk.getvalue()))
     index.write_bytes(pickle.dumps(metadata))
-    (folder / "ckptflow.json").unlink()  # so the facts must come from that chunk
+    (folder / "ckptflow.json").unlink()  # so the settings must come from that chunk
     assert_converts_without_it(folder, "hf", expected, tmp_path)
 
 

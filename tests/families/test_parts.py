@@ -1,4 +1,4 @@
-"""Towers, MTP layers, dtypes and the norm's offset: nothing is dropped or rounded in silence."""
+"""Vision encoders, MTP, dtypes and the norm's offset: nothing is dropped or rounded in silence."""
 
 import shutil
 

@@ -199,7 +199,7 @@ def test_which_context_lengths_and_ids_can_be_set(hf_model, llama, tmp_path):
     warned = ckptflow.convert(llama, tmp_path / "warned", model={"context_length": 9})
     assert "target.context_length" in str(warned.manifest["warnings"])
     ckptflow.convert(hf_model("mistral"), tmp_path / "cut", "gguf", context_length=11)
-    out = ckptflow.convert(hf_model("gemma3_vision"), tmp_path / "tower", context_length=99).path
+    out = ckptflow.convert(hf_model("gemma3_vision"), tmp_path / "encoder", context_length=99).path
     assert models.load_strictly(out).config.text_config.max_position_embeddings == 99
 
 

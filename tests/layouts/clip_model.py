@@ -44,7 +44,7 @@ def blank(*shape):
     return nn.Parameter(torch.zeros(shape))
 
 
-class Tower(nn.Module):
+class Encoder(nn.Module):
     def __init__(self, width, heads, layers, activation):
         super().__init__()
         self.conv1 = nn.Conv2d(3, width, PATCH, PATCH, bias=False)
@@ -63,7 +63,7 @@ class Tower(nn.Module):
 class Clip(nn.Module):
     def __init__(self, width, heads, layers, activation):
         super().__init__()
-        self.visual = Tower(width, heads, layers, activation)
+        self.visual = Encoder(width, heads, layers, activation)
         self.token_embedding = nn.Embedding(VOCABULARY, TEXT_WIDTH)
         self.positional_embedding = blank(CONTEXT, TEXT_WIDTH)
         self.transformer = stack(2, TEXT_WIDTH, TEXT_HEADS, activation, True)

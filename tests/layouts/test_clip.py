@@ -49,7 +49,7 @@ def as_state_dict(model, path):
 
 
 def as_training_checkpoint(model, path):
-    """open_clip's, of a model with a separate text tower, under DDP."""
+    """open_clip's, of a model with a separate text encoder, under DDP."""
     state = {
         "module." + "text." * (not key.startswith(("visual.", "logit"))) + key: tensor
         for key, tensor in model.state_dict().items()
@@ -142,26 +142,26 @@ def test_mixed_dtypes_are_kept(clip, tmp_path):
 
 @pytest.mark.parametrize("prefix", ["", "visual."])
 def test_openais_tower_alone(clip, tmp_path, prefix):
-    torch.save(clip.visual.state_dict(prefix=prefix), file := tmp_path / "tower.pt")
+    torch.save(clip.visual.state_dict(prefix=prefix), file := tmp_path / "encoder.pt")
     out = ckptflow.convert(file, tmp_path / "hf", model=HEADS).path
-    tower = models.load_strictly(out, transformers.CLIPVisionModelWithProjection)
-    assert gap(tower(IMAGES).image_embeds, clip.visual(IMAGES)) < 10 * TOLERANCE
+    encoder = models.load_strictly(out, transformers.CLIPVisionModelWithProjection)
+    assert gap(encoder(IMAGES).image_embeds, clip.visual(IMAGES)) < 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("kind", ["CLIPVisionModel", "CLIPVisionModelWithProjection"])
 def test_hfs_tower_alone(clip, hf_clip, tmp_path, kind):
     config = transformers.CLIPConfig.from_pretrained(hf_clip).vision_config
     config.projection_dim = clip_model.EMBED
-    tower = models.randomise(getattr(transformers, kind)(config))
-    tower.save_pretrained(tmp_path / "tower")
-    openai = ckptflow.convert(tmp_path / "tower", tmp_path / "openai", "openai_clip").path
+    encoder = models.randomise(getattr(transformers, kind)(config))
+    encoder.save_pretrained(tmp_path / "encoder")
+    openai = ckptflow.convert(tmp_path / "encoder", tmp_path / "openai", "openai_clip").path
     state = {key.removeprefix("visual."): tensor for key, tensor in load(openai / WEIGHTS).items()}
     assert ("proj" in state) == kind.endswith("Projection")
     judge = clip_model.build().visual
     judge.proj.data = state.setdefault("proj", torch.eye(clip_model.WIDTH))
     judge.load_state_dict(state, strict=True)
-    back = models.load_strictly(ckptflow.convert(openai, tmp_path / "back").path, type(tower))
-    for model in (tower, back):
+    back = models.load_strictly(ckptflow.convert(openai, tmp_path / "back").path, type(encoder))
+    for model in (encoder, back):
         output = model(IMAGES)
         embedded = output.get("image_embeds", output.get("pooler_output"))
         assert gap(embedded, judge(IMAGES)) < 10 * TOLERANCE

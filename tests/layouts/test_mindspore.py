@@ -18,7 +18,7 @@ from tests.layouts.common import TOLERANCE, gap, read_json, write_json
 
 DTYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 MODELS = ("llama", "llama3_tied", "qwen2")
-FACTS = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4}
+SETTINGS = {"num_heads": 12, "norm_eps": 3e-4, "rope_theta": 5e4}
 TOKENS = models.TOKENS.clamp(min=1)  # MindFormers masks its padding token, 0
 RENAMES = {
     "embed_tokens.weight": "tok_embeddings.embedding_weight",
@@ -115,7 +115,7 @@ def test_we_read_what_mindspore_wrote(judged, hf_model, tmp_path):
     file = judged / "theirs/llama.ckpt"
     assert mindspore.read(Place(file))["lm_head.weight"].gaps
     assert file.read_bytes()[-17:].startswith(b"crc_num")
-    out = ckptflow.convert(file, tmp_path / "hf", model=FACTS)
+    out = ckptflow.convert(file, tmp_path / "hf", model=SETTINGS)
     expected = {key: v.bfloat16() for key, v in models.saved_tensors(hf_model()).items()}
     models.assert_same_tensors(models.saved_tensors(out.path), expected)
     assert any("training state" in note for note in out.manifest["notes"])
@@ -128,7 +128,7 @@ def test_mindspores_crc_catches_a_flipped_bit(judged, tmp_path):
     content[mindspore.read(Place(file))["lm_head.weight"].offset] ^= 1
     (tmp_path / "llama.ckpt").write_bytes(content)
     with pytest.raises(CkptflowError, match="does not match its own CRC"):
-        ckptflow.convert(tmp_path / "llama.ckpt", tmp_path / "hf", model=FACTS)
+        ckptflow.convert(tmp_path / "llama.ckpt", tmp_path / "hf", model=SETTINGS)
 
 
 @pytest.mark.mindspore

@@ -190,8 +190,8 @@ def test_the_rope_factor_of_llama_3_2_is_taken_to_be_8(hf_model, tmp_path):
 def test_clip_falls_back_on_the_targets_activation_and_epsilon(tmp_path, activation):
     model_settings = support.CLIP | {"activation": activation, "norm_eps": 3e-4}
     source = support.write_sample(tmp_path / "in", model_settings)
-    tower = config_of(convert(source, tmp_path, "megatron_clip", "hf"))
-    assert (tower["hidden_act"], tower["layer_norm_eps"]) == (activation, 3e-4)
+    encoder = config_of(convert(source, tmp_path, "megatron_clip", "hf"))
+    assert (encoder["hidden_act"], encoder["layer_norm_eps"]) == (activation, 3e-4)
     assert "cannot store norm_eps=0.0003" in refusal(source, tmp_path, "openai_clip")
 
 

@@ -44,7 +44,7 @@ def test_smollm2_through_megatron_and_meta_and_back(work):
         ("openai-community/gpt2", "AutoModelForCausalLM", "hf", "model-*.safetensors"),
     ],
 )
-def test_a_model_of_no_known_family_is_resharded(work, name, kind, target, pattern):
+def test_a_model_of_an_unsupported_architecture_is_resharded(work, name, kind, target, pattern):
     @torch.no_grad()
     def outputs(folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -54,7 +54,7 @@ SINCE_0_2 = [
     ("gpt2", "megatron", {"tp": 2}),
 ]
 CASES_OF = {"0.1.0": CASES, "0.2.0": CASES + SINCE_0_2}
-OPAQUE = ("phi3", "gpt2")
+ONCE_UNSUPPORTED = ("phi3", "gpt2")
 EACH_CASE = pytest.mark.parametrize(
     "case",
     [(version, number) for version, cases in CASES_OF.items() for number in range(len(cases))],
@@ -139,8 +139,8 @@ def test_it_converts_back(case, tmp_path):
     if "dtype" in settings:
         expected = {key: tensor.half() for key, tensor in expected.items()}
     if name == "clip" and target.startswith("megatron"):
-        tower = (key for key in expected if key.startswith("vision_model."))
-        expected = {key: expected[key] for key in tower if "post_layernorm" not in key}
+        encoder = (key for key in expected if key.startswith("vision_model."))
+        expected = {key: expected[key] for key in encoder if "post_layernorm" not in key}
     else:
         model_settings = [
             ckptflow.open_checkpoint(folder).architecture for folder in (back, source)
@@ -150,7 +150,9 @@ def test_it_converts_back(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [("0.1.0", n) for n, (name, *_) in enumerate(CASES) if name in OPAQUE], indirect=True
+    "case",
+    [("0.1.0", n) for n, (name, *_) in enumerate(CASES) if name in ONCE_UNSUPPORTED],
+    indirect=True,
 )
 def test_an_opaque_output_outlives_the_arrival_of_its_family(case, tmp_path):
     assert ckptflow.open_checkpoint(case.call["source"]).family == "decoder"

@@ -167,7 +167,7 @@ def test_the_user_can_untie_a_head_that_the_config_calls_tied(hf_model, llama, t
 
 @pytest.mark.parametrize("target", ["hf", "hf_bin"])
 @pytest.mark.parametrize(
-    "build", [models.phi3, lambda: models.decoder("llama")], ids=["opaque", "known"]
+    "build", [models.phi3, lambda: models.decoder("llama")], ids=["unsupported", "supported"]
 )
 def test_tensors_that_share_a_storage_and_are_not_tied(tmp_path, build, target):
     model = build()

@@ -338,7 +338,7 @@ def test_a_base_in_any_layout_completes_a_bare_state_dict(llama, tmp_path, layou
         assert (out / name).read_bytes() == (llama / name).read_bytes()
 
 
-def test_a_base_gives_its_config_to_a_model_of_no_known_family(tmp_path):
+def test_a_base_gives_its_config_to_a_model_of_an_unsupported_architecture(tmp_path):
     models.phi3().save_pretrained(base := tmp_path / "base")
     (tmp_path / "run").mkdir()
     shutil.copy(base / "model.safetensors", tmp_path / "run")

@@ -82,7 +82,9 @@ def test_to_megatron(made, tmp_path, kind, options, target, split):
     ("kind", "options"),
     [case(kind, **UNKNOWN) for kind in ("dcp", "dcp-safetensors", "ranks", "zero2", "zero3")],
 )
-def test_a_model_of_no_known_family_keeps_its_names_and_buffers(made, tmp_path, kind, options):
+def test_a_model_of_an_unsupported_architecture_keeps_its_names_and_buffers(
+    made, tmp_path, kind, options
+):
     run = made(kind, **options)
     assert_converts_to(run.hf, run.ckpt, tmp_path, base=run.base)
     assert "model.marker" in models.saved_tensors(tmp_path / "out")

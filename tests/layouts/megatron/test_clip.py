@@ -66,9 +66,9 @@ def test_the_way_back_names_what_is_lacking_and_invents_nothing(target, clip, tm
         assert part in " ".join(there.manifest["left_out"])
     back = ckptflow.convert(there.path, tmp_path / "back")
     assert "post_layernorm" in " ".join(back.manifest["warnings"])
-    tower = {
+    encoder = {
         key: tensor
         for key, tensor in models.saved_tensors(clip[1]).items()
         if key.startswith("vision_model.") and "post_layernorm" not in key
     }
-    models.assert_same_tensors(models.saved_tensors(back.path), tower)
+    models.assert_same_tensors(models.saved_tensors(back.path), encoder)

@@ -99,10 +99,10 @@ def save_plain(folder, config, weights):
     weights = {key: value.detach().contiguous() for key, value in weights.items()}
     if config.tie_word_embeddings:
         weights.pop("lm_head.weight", None)
-    facts = config.to_dict()
-    facts.pop("quantization_config", None)
+    settings = config.to_dict()
+    settings.pop("quantization_config", None)
     embedding = next(w for key, w in weights.items() if "embed" in key or "wte" in key)
-    facts["dtype"] = str(embedding.dtype).removeprefix("torch.")
+    settings["dtype"] = str(embedding.dtype).removeprefix("torch.")
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(facts, indent=2))
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
