@@ -6,7 +6,7 @@ from ckptflow.checks import published
 from ckptflow.output.outline import describe_conversion
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
-from flows.cli import terminal
+from flows.cli import labels, terminal
 from flows.cli.job import job_of
 from flows.cli.results import Result
 from flows.cli.running import without_history
@@ -51,8 +51,10 @@ def convert_each(results: list[Result]) -> None:
 def _with_history(results: list[Result]) -> None:
     """Run each job as a flow. One that has failed already is only recorded."""
     not_failed = [result for result in results if not result.error]
+    configs = [result.config for result in results]
     try:
-        with recording.recorded_runs([result.config for result in results]) as log:
+        log_name = labels.model(results[0].config, results[0].locator)
+        with recording.recorded_runs(configs, log_name) as log:
             from flows.history.pipelines import run_job
 
             for result in results:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ckptflow.checks import read_back
 from ckptflow.containers import safetensors
+from ckptflow.source import locate
 from ckptflow.storage import files, lease
 from tasks import meter
 
@@ -74,6 +75,9 @@ def arrange(fault, number):
         from tasks import artifacts
 
         artifacts._SECONDS_BETWEEN_LINES = 0
+    if fault == "searches":
+        search = locate._search_folder
+        locate._search_folder = lambda path, *rest: print("Searched", path) or search(path, *rest)
     if fault == "bug":
         safetensors.dense_strides = None
 

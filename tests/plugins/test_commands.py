@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import models
-from tests.flows.harness import ROOT, SMALL_SLABS, Shell, manifest, sums
+from tests.flows.harness import ROOT, SMALL_SLABS, Shell, eventually, manifest, sums
 from tests.plugins import common
 
 
@@ -55,6 +55,22 @@ def test_dask_and_the_cache_with_a_block_from_the_config_folder(shell, llama, tm
     common.write(tmp_path, mine=common.TAPERED.replace("MineForCausalLM", "MINEForCausalLM"))
     shell.run(*job, "output.path=edited")
     assert manifest(tmp_path / "edited")["plugins"] != manifest(tmp_path / "dask")["plugins"]
+
+
+@pytest.mark.flows
+def test_a_scheduled_run_has_the_plugins_of_the_config_folder(shell, llama, tmp_path):
+    common.rename_class(llama)
+    conf = common.write(tmp_path, my_models=common.RENAMED)
+    (conf / "batch").mkdir()
+    job = "{source.path: llama, target: megatron_tp2, output.path: out}"
+    (conf / "batch/mine.yaml").write_text(f"jobs: [{job}]")
+    shell.env["PREFECT_RUNNER_POLL_FREQUENCY"] = "1"
+    with shell.serving("schedule", "batch=mine", "--config-dir", conf) as history:
+        (deployment,) = eventually(lambda: history.ask("deployments"))
+        path = f"deployments/{deployment['id']}/create_flow_run"
+        history.send("POST", path, parameters={}).raise_for_status()
+        eventually((tmp_path / "out/conversion.json").exists)
+    assert list(manifest(tmp_path / "out")["plugins"]) == ["my_models"]
 
 
 @pytest.mark.install
