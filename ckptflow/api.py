@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ckptflow import conversion
+from ckptflow.base.encoding import as_json_dict
 from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.runner import Progress, Runner, Tick
 from ckptflow.base.units import count, show_size
@@ -20,7 +21,6 @@ from ckptflow.checks.fingerprint import canonical, fingerprint
 from ckptflow.checks.published import verify_folder
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.model.settings import Settings
-from ckptflow.output.manifest import Manifest
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.plugin_loader import load_plugins
 from ckptflow.source import hub
@@ -113,10 +113,6 @@ class Verified(NamedTuple):
 
 def _public_path(place: Place) -> Path | str:
     return Path(place) if place.is_local else str(place)
-
-
-def _as_dict(manifest: Manifest) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(manifest), type=dict[str, Any])
 
 
 def _progress_from(callback: Callable[[str, int, int], object]) -> Progress:
@@ -213,7 +209,7 @@ def verify(path: PathLike) -> Verified:
     """Check an output folder against its checksums and its manifest."""
     load_plugins()
     manifest, problems = verify_folder(existing_place(os.fspath(path), "the path"))
-    return Verified(not problems, problems, _as_dict(manifest))
+    return Verified(not problems, problems, as_json_dict(manifest))
 
 
 @overload
@@ -284,4 +280,4 @@ def convert(
         )
     runner = Runner(workers, _progress_from(progress) if progress else None)
     path, manifest, up_to_date = conversion.convert(request, runner)
-    return Converted(_public_path(path), up_to_date, _as_dict(manifest))
+    return Converted(_public_path(path), up_to_date, as_json_dict(manifest))

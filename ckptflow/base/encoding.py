@@ -28,6 +28,11 @@ def json_pieces(value: Any, depth: int = 2) -> Iterator[bytes]:
     yield closing
 
 
+def as_json_dict(value: object) -> dict[str, Any]:
+    """Return a struct or a dict as it would read back from JSON, with lists in place of tuples."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
+
+
 def digest_of(*values: Any) -> str:
     """Return the SHA-256 of the values' JSON, in hexadecimal."""
     digest = hashlib.sha256()

@@ -57,7 +57,7 @@ class ModelWideSettings(SettingGroup):
     mtp_repeats_vocabulary: bool = True  # DeepSeek's files store the embedding and head again
 
 
-def _setting_table(*families: Family) -> registry.SettingTable:
+def setting_table(*families: Family) -> registry.SettingTable:
     """Return the settings of these families or, with none, of any family."""
     groups = registry.setting_groups(families or None)
     return registry.combine_settings((ModelWideSettings, *groups))
@@ -91,7 +91,7 @@ class Decoder(ModelWideSettings, Architecture):
         family = FAMILIES.get(model_type := settings["model_type"])
         if family is None:
             raise ValueError(f"it is not of model_type {model_type}")
-        table = _setting_table(family)
+        table = setting_table(family)
         settings = table.neutral | settings
         if mismatches := list_mismatches(family, settings):
             raise ValueError(f"it is not of model_type {model_type}, by {', '.join(mismatches)}")
@@ -134,10 +134,9 @@ class Decoder(ModelWideSettings, Architecture):
             components[MTP] = Component(layers=mtp_layers, first_layer=text_layers)
         return components
 
-    def plugin_advice(self) -> str:
-        if not self.family.plugin:
-            return ""
-        return f" The plugin {self.family.plugin} describes this model, so check its mappings too."
+    @property
+    def plugin(self) -> str:
+        return self.family.plugin
 
     def ties(self) -> dict[str, str]:
         return {"head": "embed"} if self.tied_embeddings else {}
@@ -162,11 +161,11 @@ class Decoder(ModelWideSettings, Architecture):
 
     @classmethod
     def setting_types(cls) -> dict[str, Any]:
-        return _setting_table().types
+        return setting_table().types
 
     @classmethod
     def neutral_settings(cls) -> Settings:
-        return _setting_table().neutral
+        return setting_table().neutral
 
     @classmethod
     def block_classes(cls, component: str) -> Collection[type[Block]]:
@@ -174,7 +173,7 @@ class Decoder(ModelWideSettings, Architecture):
 
     @classmethod
     def required_settings(cls, settings: Settings) -> list[str]:
-        table = _setting_table(choose_family(settings))
+        table = setting_table(choose_family(settings))
         return [name for name in table.types if name not in table.neutral]
 
     @classmethod

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptflow.blocks import COMMON_BLOCKS
-from ckptflow.families.decoder import ModelWideSettings
+from ckptflow.families.decoder import setting_table
 from ckptflow.families.family import Family
-from ckptflow.families.registry import combine_settings, setting_groups
 from ckptflow.model.block import Block
 from ckptflow.model.rule import ShortTable, as_rules
 
@@ -15,7 +14,7 @@ _ALWAYS_READ = ("rope_parameters", "num_experts", "num_local_experts")
 
 def list_mistakes(family: Family) -> Iterator[str]:
     """Describe each name of a setting, a tensor or a config key that refers to nothing."""
-    settings = combine_settings((ModelWideSettings, *setting_groups([family]))).types
+    settings = setting_table(family).types
     named_settings = [*family.fixed_settings, *family.config_settings]
     named_settings += family.config_aliases.values()
     for block in family.blocks:

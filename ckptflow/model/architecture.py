@@ -154,9 +154,16 @@ class Architecture(SettingGroup):
             beyond.append(f"{words} ({setting})" if words else setting)
         return beyond
 
+    @property
+    def plugin(self) -> str:
+        """The name of the plugin that describes this model, if one does."""
+        return ""
+
     def plugin_advice(self) -> str:
         """Return a sentence to add to an error that a mistake in a plugin may have caused."""
-        return ""
+        if not self.plugin:
+            return ""
+        return f" The plugin {self.plugin} describes this model, so check its mappings too."
 
     def summary(self) -> str:
         raise NotImplementedError

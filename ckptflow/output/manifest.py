@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ckptflow.base.encoding import as_json_dict
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
-from ckptflow.families import Decoder
 from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.model.architecture import Architecture
@@ -146,20 +146,15 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     return json_bytes(msgspec.to_builtins(manifest))
 
 
-def _as_json(value: object) -> dict[str, Any]:
-    """Return a value as it would read back from the manifest, with lists in place of tuples."""
-    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
-
-
 def settings_of(conversion: SourceAndOutput) -> OutputSettings:
     """Return all that decides the output's bytes, apart from the source's weights."""
     attachments = conversion.output.attachments
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     return OutputSettings(
         layout=conversion.output.layout,
-        options=_as_json(conversion.output.options),
+        options=as_json_dict(conversion.output.options),
         dtype=conversion.dtype,
-        architecture=_as_json(conversion.source.known_settings),
+        architecture=as_json_dict(conversion.source.known_settings),
         extra_files={
             name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },
@@ -169,8 +164,7 @@ def settings_of(conversion: SourceAndOutput) -> OutputSettings:
 
 def plugin_versions(arch: Architecture) -> dict[str, str]:
     """Return the name and version of the plugin that a model needs, if it needs one."""
-    name = arch.family.plugin if isinstance(arch, Decoder) else ""
-    return {name: PLUGIN_VERSIONS[name]} if name else {}
+    return {arch.plugin: PLUGIN_VERSIONS[arch.plugin]} if arch.plugin else {}
 
 
 @cache

@@ -68,7 +68,7 @@ def sidecar_bytes(description: Description) -> bytes:
         whole_config=_config_to_keep(description),
         random_weights=attachments.random_weights,
         original_class=attachments.original_class,
-        plugin=arch.family.plugin if isinstance(arch, Decoder) else "",
+        plugin=arch.plugin,
     )
     content = msgspec.to_builtins(sidecar)
     for key in _WRITTEN_ONLY_IF_SET:

@@ -1,12 +1,11 @@
 """For ``source.treat_as``: swaps the class that a config.json names for a supported one."""
 
-from ckptflow.families import Decoder
 from ckptflow.families.family import Family
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf import decoder_config
+from ckptflow.layouts.hf.decoder_config import read_all_settings
 from ckptflow.layouts.hf.rope import Config
 from ckptflow.model.config import get_typed
-from ckptflow.model.settings import Settings
 
 _CLASS_KEYS = ("model_type", "architectures", "auto_map")
 
@@ -54,10 +53,4 @@ def without_added_keys(config: Config, source: Config) -> Config:
     defaults.
     """
     kept = {key: value for key, value in config.items() if key in source or key in TOKEN_IDS}
-    return kept if source and _read_settings(kept) == _read_settings(config) else config
-
-
-def _read_settings(config: Config) -> Settings:
-    """Return every setting that a config means, including default and derived ones."""
-    settings = Decoder.normalize_settings(decoder_config.read(config).settings)
-    return Decoder.neutral_settings() | Decoder.derive_settings(settings) | settings
+    return kept if source and read_all_settings(kept) == read_all_settings(config) else config

@@ -24,7 +24,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers takes eith
 def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
     """Return the ``source`` config, updated with the keys ``written`` for ``arch``.
 
-    Where the class or the RoPE is unchanged, the source's spelling of it is kept.
+    Where the class or the RoPE is unchanged, the source's own keys for it are kept.
     """
     if not source:
         return written

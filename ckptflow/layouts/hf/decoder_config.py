@@ -113,6 +113,12 @@ def read(config: Config) -> ParsedConfig:
     return ParsedConfig(settings, [replace(each, kept_in_hf=True) for each in unknown], other_keys)
 
 
+def read_all_settings(config: Config) -> Settings:
+    """Return every setting that a config means, including default and derived ones."""
+    settings = Decoder.normalize_settings(read(config).settings)
+    return Decoder.neutral_settings() | Decoder.derive_settings(settings) | settings
+
+
 def _read_settings(config: Config, family: Family) -> Settings:
     config = _DEFAULTS | dict(family.config_defaults) | config
     experts = config.get("num_local_experts") or config.get("num_experts")
@@ -323,11 +329,10 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
     if arch.settings_beyond(supported_settings()):  # the caller names those
         return
     try:
-        found = Decoder.normalize_settings(read(build_config(arch, {})).settings)
+        found = read_all_settings(build_config(arch, {}))
     except UnsupportedError as reason:
         yield f"this {arch.model_type} ({reason})"
         return
-    found = arch.neutral_settings() | Decoder.derive_settings(found) | found
     compared = (supported_settings() & found.keys() & arch.settings.keys()) - {*_SHOWN_BY_TENSORS}
     for name in sorted(compared):
         if found[name] != arch.settings[name]:
