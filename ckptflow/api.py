@@ -49,6 +49,7 @@ class OpenCheckpoint:
         settings = model.description.arch.settings
         self.architecture: Settings = settings | dict.fromkeys(model.description.missing_settings)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self.components = model.tensor_names_by_component()
 
     def __repr__(self) -> str:
         description = self._model.description
@@ -71,7 +72,7 @@ class OpenCheckpoint:
         """A Hugging Face model's tensors by their own keys, which ``tensor`` accepts too."""
         if not self.layout.startswith("hf"):
             return {}
-        raw = replace(self._source, treat_as=RAW, settings={}, override={}, skip=())
+        raw = replace(self._source, treat_as=RAW, settings={}, override={}, skip=(), from_base=())
         return conversion.read(raw, self._locator).tensors
 
     def fingerprint(self) -> str:
@@ -174,6 +175,7 @@ def open_checkpoint(
     model: Settings | None = None,
     base: PathLike | None = None,
     skip: Sequence[str] = (),
+    from_base: Sequence[str] = (),
     ignore: Sequence[str] = (),
     treat_as: str | None = None,
     override: Settings | None = None,
@@ -181,7 +183,9 @@ def open_checkpoint(
     stream: bool = False,
 ) -> OpenCheckpoint:
     others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
-    source = _make_source(path, model, base, skip, ignore, override, **others)
+    source = _make_source(
+        path, model, base, skip, ignore, override, from_base=_as_tuple(from_base), **others
+    )
     return OpenCheckpoint(source)
 
 
@@ -227,6 +231,7 @@ def convert(
     base: PathLike | None = None,
     tokenizer: PathLike | None = None,
     skip: Sequence[str] = (),
+    from_base: Sequence[str] = (),
     ignore: Sequence[str] = (),
     treat_as: str | None = None,
     override: Settings | None = None,
@@ -255,6 +260,7 @@ def convert(
         ignore,
         override,
         tokenizer=_optional_path(tokenizer),
+        from_base=_as_tuple(from_base),
         treat_as=treat_as,
         dequantize=dequantize,
         stream=stream,

@@ -98,8 +98,9 @@ def output_folder(request: Request, source: Description) -> Place:
     contains_source = any(
         path.is_relative_to(folder) or path.resolve().is_relative_to(folder) for path in read_paths
     )
-    if source.computed.base and folder.is_relative_to(Place(source.computed.base)):
-        source_path = Place(source.computed.base)  # an adapter's base is read too
+    for base in (source.computed.base, source.computed.from_base_path):  # which is read too
+        if base and folder.is_relative_to(Place(base)):
+            source_path = Place(base)
     if source.files and (contains_source or folder.is_relative_to(source_path)):
         raise CkptflowError(
             f"{folder} overlaps the source {source_path}, which is never written to. "

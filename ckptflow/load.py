@@ -9,9 +9,12 @@ from ckptflow.base.errors import (
     join_first_few,
 )
 from ckptflow.compat import source_keys
-from ckptflow.families import Unsupported
+from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.layouts.hf.sharded import Sharded
+from ckptflow.source import from_base
 from ckptflow.source.completeness import check_completeness
 from ckptflow.source.coverage import account_for_files
 from ckptflow.source.describe import describe_source, read_own_sidecar
@@ -24,7 +27,9 @@ def load(source: Source, locator: Locator | None = None) -> Checkpoint:
     """Read headers and configs, and resolve the architecture."""
     locator = locator or Locator()
     located, source = locator.find_files(source), locator.with_default_base(source)
-    if source.treat_as == RAW:
+    if source.from_base:
+        checkpoint = from_base.add_components(describe_source(located, source), located, source)
+    elif source.treat_as == RAW:
         checkpoint = _load_raw(located, source, "source.treat_as=raw")
     elif _was_copied_as_it_is(located) and not (source.resharding or source.is_amended):
         checkpoint = _open_copied_output(located, source)
@@ -95,9 +100,20 @@ def _load_and_check(located: SourceFiles, source: Source) -> Checkpoint:
         and not source.override  # which needs the config to be rewritten
         and (_was_copied_as_it_is(located) or source_keys.would_be_renamed(checkpoint))
     )
-    if keeps_keys or checkpoint.vision_encoder:
+    if keeps_keys or _keeps_keys_of_vision_model(checkpoint):
         return _reshard_with_source_keys(located, source, checkpoint.description.warnings)
     return checkpoint
+
+
+def _keeps_keys_of_vision_model(checkpoint: Checkpoint) -> bool:
+    """Return whether it has a vision encoder, and so keeps its keys in a Hugging Face output.
+
+    A trainer's shards get the publisher's keys instead, unless they have tensors besides those.
+    """
+    description = checkpoint.description
+    if not isinstance(description.arch, Decoder) or VISION not in description.arch.components:
+        return bool(description.vision_problem)
+    return not isinstance(LAYOUTS[description.layout], Sharded) or bool(extra_keys(checkpoint))
 
 
 def _reshard_with_source_keys(

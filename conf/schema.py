@@ -54,6 +54,7 @@ class SourceConfig:
     tokenizer: str | None = None
     base: str | None = None
     skip: list[str] = field(default_factory=list)
+    from_base: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
     treat_as: str | None = None
     override: dict[str, Any] = field(default_factory=dict)
@@ -66,6 +67,7 @@ class SourceConfig:
 @dataclass
 class TargetConfig:
     layout: str = "hf"
+    stack: str | None = None
     dtype: str | None = None
     tp: int | None = None
     pp: int | None = None

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from ckptflow.api import read_model
 from ckptflow.base.units import count
-from ckptflow.checks.diff import Diff, diff_models
+from ckptflow.checks.diff import ComponentDifference, Diff, diff_models
 from ckptflow.report import words
 from flows.cli import command, terminal
 
@@ -30,6 +30,15 @@ def _verdict(result: Diff, tolerance: float | None) -> str:
     if result.tensors:
         return f"not identical, but within a relative change of {tolerance:g}: {tensors} differ"
     return f"same model: {count(result.compared, 'tensor')} bit-identical"
+
+
+def _describe(component: ComponentDifference) -> str:
+    tensors = count(component.tensors, "tensor")
+    if component.only_in:
+        return f"{component.name}: only in {component.only_in} ({tensors})"
+    if component.changed:
+        return f"{component.name}: {component.changed:,} of {tensors} differ"
+    return f"{component.name}: {tensors} bit-identical"
 
 
 def _truncate(lines: words.Lines, limit: int | None) -> words.Lines:
@@ -75,11 +84,13 @@ def diff() -> int:
         )
         for each in layers
     ]
+    has_several = len(result.components) > 1
     terminal.print_lines(
         [
             ("A", words.source_text(a.description)),
             ("B", words.source_text(b.description)),
             *(("Field", f"{name}: {x} against {y}") for name, (x, y) in result.fields.items()),
+            *(("Component", _describe(each)) for each in result.components if has_several),
             *_truncate(tensor_lines, limit),
             *_truncate(layer_lines, limit),
             *_truncate([("Note", note) for note in result.notes], limit),

@@ -16,11 +16,13 @@ from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count, show_size
 from ckptflow.checks.fingerprint import fingerprint
-from ckptflow.families import Unsupported
+from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import MANIFEST, Description, Model, missing_settings_message
+from ckptflow.layouts.megatron.stacks import STACK_LAYOUT
 from ckptflow.output.manifest import Manifest, read_manifest
-from ckptflow.output.outline import targets_of, valid_sizes, valid_tp_sizes
+from ckptflow.output.outline import stacks_of, targets_of, valid_sizes, valid_tp_sizes
 from ckptflow.report import words
 from ckptflow.source import hub
 from ckptflow.source.locate import Locator
@@ -38,16 +40,31 @@ def _read_source(source: Source, with_weights: bool) -> Model:
     return replace(model, description=replace(model.description, path=path))
 
 
+def _count_components(model: Model) -> dict[str, dict[str, int]]:
+    """Return the number of tensors and of parameters in each component. A tied pair counts once."""
+    ties, counts = model.description.arch.ties(), {}
+    for component, names in model.tensor_names_by_component().items():
+        sizes = [model.tensors[name].size for name in names if name not in ties]
+        counts[component] = {"tensors": len(sizes), "parameters": sum(sizes)}
+    return counts
+
+
 def _build_report(model: Model) -> dict[str, Any]:
     """Return what ``--json`` prints about a model."""
     description, ties = model.description, model.description.arch.ties()
     untied = [tensor for name, tensor in model.tensors.items() if name not in ties]
     tp_sizes = {name: valid_tp_sizes(description, layout) for name, layout in LAYOUTS.items()}
+    stacks = stacks_of(description)
+    if VISION in description.arch.components:  # a stack may split the vision encoder too
+        for stack in stacks:
+            tp_sizes[stack] = valid_tp_sizes(description, LAYOUTS[STACK_LAYOUT], stack)
     return {
         "path": description.path,
         "layout": description.layout,
         "family": description.arch.category,
         "architecture": description.arch.settings | dict.fromkeys(description.missing_settings),
+        "components": _count_components(model),
+        "stack": description.options.stack,
         "unstated": description.missing_settings,
         "assumptions": description.assumptions,
         "parallel": {
@@ -60,6 +77,7 @@ def _build_report(model: Model) -> dict[str, Any]:
         "bytes": sum(stamp.size for stamp in description.files.values()),
         "files": len(description.files),
         "targets": targets_of(description),
+        "stacks": stacks,
         "valid_tp": {name: sizes for name, sizes in tp_sizes.items() if sizes},
         "valid_pp": valid_sizes(description, "num_layers"),
         "valid_ep": valid_sizes(description, "num_experts"),
@@ -105,6 +123,10 @@ def _format_report(
     ]
     dtypes = [f"{count(number, 'tensor')} of {dtype}" for dtype, number in report["dtypes"].items()]
     on_disk = f"{show_size(report['bytes'])} in {count(report['files'], 'file')}"
+    components = [
+        f"{name} ({counts['parameters']:,} parameters)"
+        for name, counts in report["components"].items()
+    ]
     lines = [
         ("Checkpoint", words.source_text(description)),
         ("Model", description.arch.summary()),
@@ -113,7 +135,9 @@ def _format_report(
         *words.name_list("Assuming", description.assumptions),
         ("Dtypes", ", ".join(dtypes)),
         ("Size", f"{report['parameters']:,} parameters; {on_disk}"),
+        *words.name_list("Components", components),
         ("Targets", ", ".join(report["targets"])),
+        *words.name_list("Stacks", report["stacks"]),
     ]
     for layout, sizes in report["valid_tp"].items():
         lines.append(("Valid TP", f"{layout}: {', '.join(map(str, sizes))}"))
@@ -128,6 +152,10 @@ def _format_report(
     if description.unsupported_reason:
         notes.insert(0, f"Unsupported architecture: {description.unsupported_reason}.")
         notes.insert(1, Unsupported.ADVICE)
+    if description.vision_problem:
+        notes.append(f"Its vision encoder cannot be converted. {description.vision_problem}.")
+    elif isinstance(description.arch, Decoder) and description.arch.vision_family:
+        notes.append("Targets other than Hugging Face's and the stacks need source.skip=[vision].")
     if description.missing_settings:
         warnings.append(missing_settings_message("It", description.missing_settings, {}))
     return lines + words.remarks(notes, warnings, [], description.attachments.random_weights)

@@ -11,6 +11,7 @@ from ckptflow.model.block import NormedBlock, TensorSpec, norm_tensors
 from ckptflow.model.config import config_value
 from ckptflow.model.mappings import (
     ARGS_IN_MESSAGES,
+    SWIFT,
     Args,
     FoundBlock,
     HfMapping,
@@ -27,6 +28,8 @@ from ckptflow.model.rule import COLUMNS, ROWS, Rule, with_biases
 from ckptflow.model.settings import Count, Length, Positive, PositiveOrZero, Settings, Size
 
 _FUSED_QKV = "self_attention.linear_qkv.weight"
+_QKV_BY_GROUP = Rule(("q", "q_gate", "k", "v"), ROWS, interleave="num_kv_heads")
+_GATES_BESIDE_QUERIES = replace(_QKV_BY_GROUP, head_by_head=("q", "q_gate"))
 
 
 class AttentionBase(NormedBlock):
@@ -151,7 +154,7 @@ class Attention(AttentionBase):
     )
     megatron = _AttentionInMegatron(
         tensors={
-            _FUSED_QKV: Rule(("q", "q_gate", "k", "v"), ROWS, interleave="num_kv_heads"),
+            _FUSED_QKV: _QKV_BY_GROUP,
             "self_attention.linear_proj.weight": Rule("o", COLUMNS),
             "self_attention.linear_qkv.bias": Rule(
                 ("q_bias", "k_bias", "v_bias"), ROWS, interleave="num_kv_heads"
@@ -175,6 +178,10 @@ class Attention(AttentionBase):
         flags=("window_size", "window_attn_skip_freq", "softmax_type", "attention_output_gate"),
         hybrid_symbol="*",
     )
+    # ms-swift leaves each head's gate beside its query. The key and the shape are Megatron's.
+    megatron_by_stack = {
+        SWIFT: replace(megatron, tensors={**megatron.tensors, _FUSED_QKV: _GATES_BESIDE_QUERIES})
+    }
 
     sliding_window: Length | None = None
     learned_positions: bool = False  # so RoPE is not applied

@@ -1,9 +1,13 @@
 """Gated DeltaNet: linear attention with a state of fixed size, as in Qwen3-Next and Qwen3.5."""
 
+from dataclasses import replace
+
 from ckptflow.blocks.patterns import FULL, LINEAR, repeat_pattern
 from ckptflow.model.block import NormedBlock, TensorSpec, norm_tensors
 from ckptflow.model.config import pick_settings
 from ckptflow.model.mappings import (
+    SLIME,
+    SWIFT,
     Args,
     FoundBlock,
     HfMapping,
@@ -29,6 +33,12 @@ _SIZE_KEYS = {
 _VARIANT, _LAYER_MASK = "experimental_attention_variant", "linear_attention_freq"
 _PROJECTIONS = ("delta_q", "delta_k", "delta_v", "delta_z", "delta_b", "delta_a")
 _FILTERS = ("conv_q", "conv_k", "conv_v")
+# ms-swift fuses key head by key head, and leaves the norm as transformers has it.
+_IN_SWIFT = {
+    "self_attention.in_proj.weight": Rule(_PROJECTIONS, ROWS, interleave="delta_key_heads"),
+    "self_attention.conv1d.weight": Rule(_FILTERS, ROWS, interleave="delta_key_heads"),
+    "self_attention.out_norm.weight": Rule("delta_norm"),
+}
 
 
 def _attention_pattern_setting(in_layers: list[bool]) -> Settings:
@@ -113,6 +123,12 @@ class GatedDeltaNet(NormedBlock):
             "self_attention.conv1d.weight": ("query", "key", "value"),
         },
     )
+    megatron_by_stack = {
+        SWIFT: replace(megatron, tensors={**megatron.tensors, **_IN_SWIFT}, torch_dist_suffixes={}),
+        SLIME: replace(
+            megatron, hf_module_prefix="self_attention.", marker="self_attention.linear_attn.A_log"
+        ),
+    }
 
     delta_key_heads: CountOrZero = 0
     delta_value_heads: CountOrZero = 0

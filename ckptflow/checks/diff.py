@@ -13,6 +13,7 @@ from ckptflow.base.threads import map_on_threads
 from ckptflow.checks import causes, offsets
 from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.source.settings import REPLICA_TOLERANCE
@@ -48,6 +49,13 @@ class LayerDifference(Struct, frozen=True):
     relative: float  # over the layer's changed tensors together
 
 
+class ComponentDifference(Struct, frozen=True):
+    name: str
+    tensors: int
+    changed: int
+    only_in: str = ""  # "A" or "B"
+
+
 class Diff(Struct, frozen=True):
     same: bool
     compared: int
@@ -56,6 +64,7 @@ class Diff(Struct, frozen=True):
     causes: list[str]
     notes: list[str]
     layers: list[LayerDifference] = []
+    components: list[ComponentDifference] = []  # all of them, changed or not
 
     def __repr__(self) -> str:
         differences = f"{len(self.tensors)} tensors and {len(self.fields)} fields differ"
@@ -114,7 +123,22 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
     )
     layers = _group_by_layer(list(tensors_a | tensors_b), differences)
     same = within_tolerance and not fields
-    return Diff(same, len(in_both), fields, differences, likely_causes, notes, layers)
+    components = _compare_components(a, b, differences)
+    return Diff(same, len(in_both), fields, differences, likely_causes, notes, layers, components)
+
+
+def _compare_components(
+    a: Model, b: Model, differences: list[TensorDifference]
+) -> list[ComponentDifference]:
+    """Count the tensors that differ in each component that either model has."""
+    in_a, in_b = a.tensor_names_by_component(), b.tensor_names_by_component()
+    changed = {difference.name for difference in differences}
+    components = []
+    for component in in_a | in_b:
+        names = {*in_a.get(component, ()), *in_b.get(component, ())}
+        only_in = "A" if component not in in_b else "B" if component not in in_a else ""
+        components.append(ComponentDifference(component, len(names), len(names & changed), only_in))
+    return components
 
 
 def _compare_replicas(a: Model, b: Model) -> tuple[list[TensorDifference], list[str]]:
@@ -215,7 +239,12 @@ def _lacks_setting(description: Description, setting: str) -> bool:
 
 def _compare_settings(a: Model, b: Model) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
     """Return the settings that differ, and notes on those that are unknown or only cosmetic."""
-    settings_a, settings_b = a.description.arch.settings, b.description.arch.settings
+    arch_a, arch_b = a.description.arch, b.description.arch
+    if (VISION in arch_a.components) != (VISION in arch_b.components):  # its tensors show that
+        arch_a, arch_b = arch_a.without(VISION), arch_b.without(VISION)
+    # One model may have a block or a vision encoder, and so settings, that the other lacks.
+    absent = dict.fromkeys(arch_a.settings | arch_b.settings)
+    settings_a, settings_b = absent | arch_a.settings, absent | arch_b.settings
     sides = (("A", a.description), ("B", b.description))
     unknown = a.description.missing_settings + b.description.missing_settings
     fields, notes = {}, []

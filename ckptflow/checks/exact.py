@@ -7,11 +7,16 @@ from typing import NamedTuple
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
+from ckptflow.base.encoding import as_json_dict
 from ckptflow.base.errors import CkptflowError, MissingPluginError, VerificationError, bullets
 from ckptflow.checks import offsets
 from ckptflow.checks.fingerprint import canonical, combine
 from ckptflow.compat import revisions
+from ckptflow.families import Decoder
+from ckptflow.layouts import hf
 from ckptflow.layouts.checkpoint import Checkpoint, Description, Model, in_rank
+from ckptflow.layouts.hf import decoder_config, multimodal_config
+from ckptflow.model.architecture import Architecture
 from ckptflow.output.manifest import Verification
 from ckptflow.source.describe import describe_written_output
 from ckptflow.source.locate import locate_weights
@@ -135,6 +140,8 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         for name in output.description.missing_settings
         if name not in planned.missing_settings
     ]
+    if planned.options.stack:
+        problems += _check_stack_config(Place(folder), planned.arch)
     if output.description.layout != planned.layout:
         problems.append(f"it reads as {output.description.layout}; expected {planned.layout}")
     problems += [
@@ -158,6 +165,19 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         shifted_pairs,
         kept_float32,
     )
+
+
+def _check_stack_config(folder: Place, arch: Architecture) -> list[str]:
+    """Describe each setting that config.json gets wrong. A stack builds its model from that."""
+    assert isinstance(arch, Decoder)
+    config = hf.read_config(folder)
+    text = multimodal_config.text_config(config)
+    wrong = list(decoder_config.list_lost_settings(arch, text, arch.hf_model_type))
+    if arch.vision_family:
+        found = as_json_dict(multimodal_config.read_vision_settings(config, arch.vision_family))
+        expected = as_json_dict(arch.settings) | {"vision_type": config.get("model_type")}
+        wrong += [f"{name}={expected[name]}" for name in found if found[name] != expected[name]]
+    return [f"{hf.CONFIG} does not give {setting}" for setting in wrong]
 
 
 def _fail_if_any(problems: list[str]) -> None:

@@ -12,6 +12,7 @@ from ckptflow.checks.reference.megatron import MegatronModel
 from ckptflow.checks.reference.registry import BY_BLOCK
 from ckptflow.checks.reference.weights import StoredModel
 from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Description
 from ckptflow.output.manifest import Logits
@@ -39,7 +40,7 @@ def require_runnable(description: Description) -> None:
             implemented_settings.update(reference.settings or block.setting_types())
         else:
             missing_blocks.append(block.__name__)
-    if unsupported := missing_blocks or arch.settings_beyond(implemented_settings):
+    if unsupported := missing_blocks or arch.without(VISION).settings_beyond(implemented_settings):
         raise CkptflowError(
             f"verify=logits cannot run {' or '.join(unsupported)}. Use verify=exact."
         )
@@ -72,7 +73,7 @@ def check_logits(
     with Reader() as reader, np.errstate(all="ignore"):
         source_model = open_model(source, reader, dtype, tick)
         output_model = open_model(output, reader, "keep", tick)
-        source_model.rounds_like = output_model.layout
+        source_model.rounds_like = output_model
         tokens, positions = _make_inputs(source_model.arch)
         source_logits, output_logits = _compare(
             ForwardPass(source_model, tokens, positions),
@@ -82,9 +83,13 @@ def check_logits(
         layout_may_round = any(
             BY_BLOCK[block].rounds_by_layout for block in source_model.arch.family.blocks
         )
-        if dtype != "keep" or (layout_may_round and source_model.layout != output_model.layout):
+        layouts = {(model.layout, model.stack) for model in (source_model, output_model)}
+        if dtype != "keep" or (layout_may_round and len(layouts) > 1):
             source_logits = forward(open_model(source, reader, "keep", tick), tokens, positions)
+        ran = list(source_model.arch.components)
         return Logits(
+            components=ran,
+            not_run=[name for name in output.description.arch.components if name not in ran],
             largest=float(np.abs(source_logits).max()),
             max_difference=float(np.abs(source_logits - output_logits).max()),
             same_top_token=float(np.mean(source_logits.argmax(-1) == output_logits.argmax(-1))),
@@ -133,7 +138,8 @@ def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
     x, y = run_both(source.text_operations(), output.text_operations(), x, y)
     heads = [Operation("the head", source.logits)], [Operation("the head", output.logits)]
     source_logits, output_logits = run_both(*heads, x, y)
-    run_both(source.mtp_operations(), output.mtp_operations(), x, y)
+    if source.model.arch.mtp_layers:  # the output may have the base's
+        run_both(source.mtp_operations(), output.mtp_operations(), x, y)
     return source_logits[0], output_logits[0]  # the batch has one sequence
 
 

@@ -5,6 +5,7 @@ Their ``hf`` to ``hf`` conversions must still give those keys, although they are
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.registry import find_vision_family
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import MANIFEST, Checkpoint
 from ckptflow.layouts.hf import decoder, decoder_config
@@ -24,6 +25,8 @@ _NEWER_SETTINGS = ("out_bias", "mlp_bias", "dense_ffn_size", "num_labels", "yarn
 
 def was_unsupported_in_0_1(config: Config) -> bool:
     """Return whether ckptflow supports this config's architecture today, and 0.1.0 did not."""
+    if find_vision_family(config.get("model_type")):
+        return True
     try:
         if decoder.identify_family(config, {}).model_type not in FIRST_FAMILIES:
             return True
@@ -66,7 +69,7 @@ def output_has_source_keys(request: Request) -> bool:
     output, source = user_place(request.output), request.source
     output.storage.forget()  # drop cached listings
     needs_family = source.settings or source.override or source.skip or source.assumed_model_type
-    if needs_family or not (output / MANIFEST).is_file():
+    if needs_family or source.from_base or not (output / MANIFEST).is_file():
         return False
     if request.overwrite:  # the output may then be of any other model
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from ckptflow.blocks.classic import ClassicAttention, ClassicMlp, layer_norm_tensors
+from ckptflow.families.vision_family import VISION
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.block import Block, TensorSpec
 from ckptflow.model.component import Component
@@ -20,7 +21,7 @@ from ckptflow.model.settings import (
     SizeOrZero,
 )
 
-VISION, SIMILARITY = "vision", "similarity"  # its components, besides the text encoder
+SIMILARITY = "similarity"  # its component besides the two encoders
 # With these values, a model is the bare vision encoder that Megatron keeps.
 VISION_ENCODER_ONLY: Settings = {
     "post_norm": False,

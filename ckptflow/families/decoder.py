@@ -1,4 +1,4 @@
-"""A decoder-only language model: a text component, and maybe MTP layers or a score head."""
+"""A decoder-only language model: text, and maybe MTP layers, a score head or a vision encoder."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,10 +8,13 @@ from typing import Any, ClassVar, Self
 from ckptflow.base import limits
 from ckptflow.blocks.embedding import Embedding, FinalNorm, LmHead, ScoreHead
 from ckptflow.blocks.mtp import MtpProjection
+from ckptflow.blocks.vision import VisionBlock
 from ckptflow.families import registry
 from ckptflow.families.family import Family
 from ckptflow.families.matching import choose_family, invisible_settings, list_mismatches
-from ckptflow.families.registry import FAMILIES
+from ckptflow.families.registry import FAMILIES, VISION_FAMILIES
+from ckptflow.families.stack_support import StackSupport
+from ckptflow.families.vision_family import VISION, VISION_SETTINGS, VisionFamily
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.block import Block, NormType
 from ckptflow.model.component import Component
@@ -59,8 +62,18 @@ class ModelWideSettings(SettingGroup):
 
 def setting_table(*families: Family) -> registry.SettingTable:
     """Return the settings of these families or, with none, of any family."""
-    groups = registry.setting_groups(families or None)
+    groups = registry.setting_groups(families) if families else _groups_of_any_model()
     return registry.combine_settings((ModelWideSettings, *groups))
+
+
+def _groups_of_any_model() -> tuple[Any, ...]:
+    return (*registry.setting_groups(), VisionBlock)
+
+
+def _list_vision_settings(settings: Settings) -> tuple[str, ...]:
+    """Return the names of the vision encoder's settings. A text model has none of them."""
+    vision = VISION_FAMILIES.get(settings.get("vision_type", ""))
+    return vision.setting_names if vision else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +110,11 @@ class Decoder(ModelWideSettings, Architecture):
             raise ValueError(f"it is not of model_type {model_type}, by {', '.join(mismatches)}")
         model_wide = ModelWideSettings.setting_types()
         of_blocks = {name: settings[name] for name in table.types if name not in model_wide}
+        if vision_type := settings.get("vision_type"):
+            vision = VISION_FAMILIES.get(vision_type)
+            if vision is None or model_type not in vision.text_types:
+                raise ValueError(f"a {model_type} is not the text model of a {vision_type:.40}")
+            of_blocks |= {name: settings[name] for name in vision.setting_names}
         return super().from_settings(settings, block_settings=of_blocks)
 
     @cached_property
@@ -110,6 +128,27 @@ class Decoder(ModelWideSettings, Architecture):
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    @property
+    def vision_family(self) -> VisionFamily | None:
+        return VISION_FAMILIES.get(self.block_settings.get("vision_type", ""))
+
+    @property
+    def hf_model_type(self) -> str:
+        """The model_type of the whole model, with any vision encoder."""
+        return (self.vision_family or self.family).model_type
+
+    def support_in(self, stack: str | None) -> StackSupport | None:
+        """Return how a training stack has this model, or None if it does not."""
+        return (self.vision_family or self.family).stacks.get(stack or "")
+
+    def without(self, *components: str) -> Self:
+        settings = self.settings
+        if VISION in components:
+            settings = {name: settings[name] for name in settings if name not in VISION_SETTINGS}
+        if MTP in components:
+            settings = self.normalize_settings(settings | {"mtp_layers": 0})
+        return self if settings == self.settings else self.from_settings(settings)
 
     @property
     def num_experts(self) -> int:
@@ -132,6 +171,8 @@ class Decoder(ModelWideSettings, Architecture):
             projection = MtpProjection.from_settings(settings)
             mtp_layers = tuple((projection, *layer) for layer in layers[text_layers:])
             components[MTP] = Component(layers=mtp_layers, first_layer=text_layers)
+        if self.vision_family:
+            components |= self.vision_family.build_components(settings)
         return components
 
     @property
@@ -155,6 +196,8 @@ class Decoder(ModelWideSettings, Architecture):
             parts.append("MTP")
         if self.num_labels:
             parts.append("a score head")
+        if self.vision_family:
+            parts.append(f"the vision encoder of {self.hf_model_type}")
         return ", ".join(parts)
 
     # Working out the settings, before the family is known
@@ -174,7 +217,8 @@ class Decoder(ModelWideSettings, Architecture):
     @classmethod
     def required_settings(cls, settings: Settings) -> list[str]:
         table = setting_table(choose_family(settings))
-        return [name for name in table.types if name not in table.neutral]
+        of_text = [name for name in table.types if name not in table.neutral]
+        return [*of_text, *_list_vision_settings(settings)]
 
     @classmethod
     def derive_settings(cls, settings: Settings) -> Settings:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptflow.families.stack_support import Stacks
 from ckptflow.model.block import Block
 from ckptflow.model.component import Layer
 from ckptflow.model.config import ConfigMapping
@@ -55,7 +56,7 @@ class Family:
     supports_rope_scaling: bool = True
     classifiers: tuple[str, ...] = ("Sequence", "Token")  # its ...Classification classes
     has_remote_code: bool = False  # its publisher ships this very class under auto_map
-    multimodal_type: str = ""  # the model_type that has this one as its text_config
+    multimodal_type: str = ""  # the model_type whose text_config has this one's model_type
 
     # The keys of tensors
     layer_prefix: str = "model.layers.{layer}."
@@ -68,6 +69,7 @@ class Family:
     is_preferred: bool = False  # it is chosen before other families that fit as well
     is_llama_like: bool = False  # a setting that nothing records may be assumed to be neutral
 
+    stacks: Stacks = field(default_factory=dict)  # the training stacks that have its models
     plugin: str = ""  # the name of the plugin that registered it
 
     @cached_property

@@ -3,7 +3,7 @@
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families import registry
 from ckptflow.families.family import Family
-from ckptflow.families.registry import FAMILIES
+from ckptflow.families.registry import FAMILIES, VISION_FAMILIES
 from ckptflow.model.rope import SCALING_SETTINGS
 from ckptflow.model.settings import Settings
 
@@ -59,6 +59,8 @@ def choose_family(settings: Settings) -> Family:
     """Return the family that the settings name, or else the plainest one that can have them."""
     if settings.get("model_type") in FAMILIES:
         return FAMILIES[settings["model_type"]]
+    if vision := VISION_FAMILIES.get(settings.get("vision_type", "")):
+        return FAMILIES[vision.text_types[0]]
     candidates = list_matching_families(settings)
     if not candidates:
         unusual = " and ".join(list_mismatches(FAMILIES["llama"], settings))

@@ -8,10 +8,12 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.blocks import COMMON_BLOCKS
 from ckptflow.blocks.patterns import LayerPattern
 from ckptflow.families.family import Family
+from ckptflow.families.vision_family import VisionFamily
 from ckptflow.model.block import Block
 from ckptflow.model.settings import Settings
 
 FAMILIES: dict[str, Family] = {}  # by model_type
+VISION_FAMILIES: dict[str, VisionFamily] = {}
 PLUGIN_VERSIONS: dict[str, str] = {}  # of those that are loaded, by name
 
 
@@ -39,9 +41,14 @@ def register_families(families: Iterable[Family]) -> None:
 
 
 def find_family(model_type: object) -> Family | None:
-    """Return the family of a text model, or of the text model in a multimodal one."""
+    """Return the family of a text model, or the one whose ``multimodal_type`` this is."""
     multimodal = {each.multimodal_type: each for each in FAMILIES.values() if each.multimodal_type}
     return (multimodal | FAMILIES).get(str(model_type))
+
+
+def find_vision_family(model_type: object) -> VisionFamily | None:
+    """Return the vision-language family of this name, unless a plugin has taken the name."""
+    return None if str(model_type) in FAMILIES else VISION_FAMILIES.get(str(model_type))
 
 
 def block_classes(families: Iterable[Family] | None = None) -> tuple[type[Block], ...]:

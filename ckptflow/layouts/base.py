@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.containers.base import FileSpec, Item
+from ckptflow.families.vision_family import VisionFamily
 from ckptflow.layouts.checkpoint import (
     Description,
     ExtraFile,
@@ -71,6 +72,7 @@ class ParsedFiles(Struct, kw_only=True):
     options: Options = field(default_factory=Options)
     hf_config: dict[str, Any] = {}  # the keys of config.json that are no settings
     whole_config: dict[str, Any] = {}  # config.json with every key, for a supported architecture
+    multimodal_config: dict[str, Any] = {}  # the same, around a vision-language model's text config
     # The ranks and keys of each component that source.skip can name.
     components: dict[str, list[tuple[str, str]]] = {}
     renamed: bool = False  # this and the next are as in ``Checkpoint``
@@ -125,6 +127,10 @@ class Layout:
         """Return the rank file, key, shape and contents of every tensor that is stored."""
         return expand(self.rules(arch, options), arch, options, place_in_one_file)
 
+    def entries_to_write(self, arch: Any, options: Options) -> Iterable[Entry]:
+        """Return the entries of an output, if ``read`` gives their tensors other keys."""
+        return self.entries(arch, options)
+
     def rotary_order(self, arch: Any) -> RotaryOrder:
         return self.rotary
 
@@ -170,7 +176,21 @@ class Layout:
         """
         raise NotImplementedError
 
+    def recognizes_vision_encoder(
+        self, family: VisionFamily, options: Options, keys: Iterable[str]
+    ) -> bool:
+        """Return whether these keys are in a form that this layout has for such an encoder."""
+        return True
+
     # Writing
+
+    def list_option_names(self, stack: str | None) -> tuple[str, ...]:
+        """Return the options that a user may set, with or without ``target.stack``."""
+        return self.option_names
+
+    def stack_problem(self, arch: Any, stack: str) -> str | None:
+        """Return why a training stack could not run this model, or None if it could."""
+        return None
 
     def select_components(self, arch: Architecture) -> Architecture:
         """Return the architecture without the components that this layout has no place for."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
+from ckptflow.families.vision_family import VISION
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Stamp
@@ -24,6 +25,7 @@ StoredTensors = dict[str, dict[str, Tensor]]
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """How a model is split and named in a layout. A user sets some; a reader finds them all."""
 
+    stack: str | None = None  # the training stack built on Megatron whose keys it has
     tp: int = 1
     pp: int = 1
     vpp: int = 1
@@ -76,6 +78,7 @@ class Attachments(Struct, frozen=True, kw_only=True):
     not_copied: list[str] = []  # files and folders of the source
     hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
     whole_config_text: str = "{}"  # the config.json that a Hugging Face output's is a patch of
+    multimodal_config_text: str = "{}"  # with a vision encoder, the config around that one
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
     random_weights: bool = False
     # With source.treat_as: the config's own model_type, architectures and auto_map.
@@ -90,6 +93,11 @@ class Attachments(Struct, frozen=True, kw_only=True):
     @property
     def whole_config(self) -> dict[str, Any]:
         config: dict[str, Any] = json.loads(self.whole_config_text)
+        return config
+
+    @property
+    def multimodal_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = json.loads(self.multimodal_config_text)
         return config
 
 
@@ -110,6 +118,8 @@ class Computations(Struct, frozen=True, omit_defaults=True):
     decoded: int = 0  # tensors that were quantised
     quantisation: str = ""
     decoded_to: str = ""
+    from_base: tuple[str, ...] = ()  # the components that source.from_base added
+    from_base_path: str = ""
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -131,7 +141,7 @@ class Description(Struct, frozen=True, kw_only=True):
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     computed: Computations = Computations()
-    has_vision_encoder: bool = False  # a vision encoder, beside the architecture's own tensors
+    vision_problem: str = ""  # why its vision encoder is no part of the architecture
     skipped: list[str] = []  # the components that source.skip left out, in words
     unsupported_reason: str = ""  # if the architecture is ``Unsupported``
     completeness_unchecked: str = ""  # why nothing shows that the tensors are a whole model
@@ -147,6 +157,11 @@ class Description(Struct, frozen=True, kw_only=True):
         """The architecture's settings, without those that only have a placeholder."""
         settings = self.arch.settings
         return {name: settings[name] for name in settings if name not in self.missing_settings}
+
+    @property
+    def stored_arch(self) -> Architecture:
+        """The architecture that its own files have, without what source.from_base added."""
+        return self.arch.without(*self.computed.from_base)
 
     @property
     def assumptions(self) -> list[str]:
@@ -187,7 +202,8 @@ class Checkpoint(Struct, frozen=True):
 
     description: Description
     stored: StoredTensors
-    vision_encoder: dict[str, Tensor] = {}
+    # Whole tensors from source.from_base, or those of a vision encoder with a ``vision_problem``.
+    other_tensors: dict[str, Tensor] = {}
     renamed: bool = False  # some keys in the files are variants of the layout's own
     replicas: list[Replica] = []  # that only the layout's reader knows of
 
@@ -209,6 +225,17 @@ class Model(Struct, frozen=True):
     rotary: RotaryOrder = "halves"
     replicas: list[Replica] = []
     padding: dict[str, Tensor] = {}
+
+    def tensor_names_by_component(self) -> dict[str, list[str]]:
+        arch = self.description.arch
+        names = {
+            name: [tensor for placed in part.placed_blocks() for tensor, _, _ in placed.tensors()]
+            for name, part in arch.components.items()
+        }
+        if self.description.vision_problem:
+            described = arch.shapes()
+            names[VISION] = [name for name in self.tensors if name not in described]
+        return names
 
 
 _HINTS = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ckptflow.layouts.table import Box, Entry
-from ckptflow.model.rule import ROW_BY_ROW
+from ckptflow.model.rule import COLUMNS, ROW_BY_ROW
 from ckptflow.tensors.operations import (
     alternate,
     cast,
@@ -48,6 +48,11 @@ def split_into_boxes(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor
             start = stop
 
 
+def _read_box(tensor: Tensor, box: Box) -> Tensor:
+    rows = narrow(tensor, 0, box.start, box.stop)
+    return narrow(rows, COLUMNS, *box.columns) if box.columns else rows
+
+
 def build_rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
     """Build a stored tensor that needs a transpose, offset, cast or row-by-row interleaving.
 
@@ -55,7 +60,7 @@ def build_rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Te
     """
     rule = entry.rule
     for boxes in _group_by_expert(entry):
-        pieces = [narrow(tensors[box.name], 0, box.start, box.stop) for box in boxes]
+        pieces = [_read_box(tensors[box.name], box) for box in boxes]
         fused = alternate(pieces) if rule.interleave == ROW_BY_ROW else concat(pieces)
         if rule.widened:
             fused = cast(fused, "float32", entry.name)

@@ -6,7 +6,8 @@ from typing import Any
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import read_state_dict, strip_wrappers
-from ckptflow.families.clip import SIMILARITY, VISION, Clip
+from ckptflow.families.clip import SIMILARITY, Clip
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts.base import Items, Layout, Package, ParsedFiles, existing, one_file
 from ckptflow.layouts.checkpoint import Description, Options, UnknownSetting
 from ckptflow.layouts.configs import unknown_settings

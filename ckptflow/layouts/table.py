@@ -1,5 +1,6 @@
 """Expands a layout's rules into entries. Writing follows the entries, and reading inverts them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -169,7 +170,8 @@ def _split(rule: Rule, names: list[str], block: Block, options: Options) -> list
             boxes = [replace(box, columns=(start, start + length)) for box in whole.boxes]
         else:
             boxes = _take_rows(whole.boxes, start, start + length)
-        shards.append(_Shard(resized(whole.shape, rule.split, length), boxes))
+        shape = resized(whole.shape, rule.split, length)
+        shards.append(_Shard(shape[::-1] if rule.transposed else shape, boxes))
     return shards
 
 
@@ -188,15 +190,36 @@ def _fuse(
     groups = 1  # ROW_BY_ROW would need a box for each row, so entries.py interleaves those
     if rule.interleave and rule.interleave != ROW_BY_ROW:
         groups = ranks if rule.interleave == RANKS else getattr(block, rule.interleave)
-    boxes = [
-        Box(name, rows(shape) * group // groups, rows(shape) * (group + 1) // groups)
+    turns = [
+        Box(name, *_cut(rows(shape), section * groups + group, rule.sections * groups))
         for group in range(groups)
         for name, shape in shapes.items()
+        for section in range(rule.sections)
     ]
+    boxes = _pair_heads(turns, rule.head_by_head, block)
     fused_shape, *others = shapes.values()
     if others:
         fused_shape = resized(fused_shape, 0, sum(map(rows, shapes.values())))
     return _Shard(fused_shape, boxes)
+
+
+def _cut(length: int, number: int, pieces: int) -> tuple[int, int]:
+    """Return the start and the stop of one of several equal pieces."""
+    return length * number // pieces, length * (number + 1) // pieces
+
+
+def _pair_heads(boxes: list[Box], names: tuple[str, ...], block: Block) -> list[Box]:
+    """Make neighbouring boxes of the tensors ``names`` take turns, one head at a time."""
+    if not names or not all(name in block.shapes for name in names):
+        return boxes
+    size, result = block.settings["head_dim"], []
+    for is_paired, neighbours in itertools.groupby(boxes, lambda box: box.name in names):
+        group = list(neighbours)
+        if is_paired:
+            starts = range(group[0].start, group[0].stop, size)
+            group = [Box(box.name, start, start + size) for start in starts for box in group]
+        result += group
+    return result
 
 
 def _take_rows(boxes: list[Box], start: int, stop: int) -> list[Box]:

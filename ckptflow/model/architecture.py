@@ -93,6 +93,10 @@ class Architecture(SettingGroup):
         for placed in self.placed_blocks():
             yield from placed.tensors()
 
+    def without(self, *components: str) -> Self:
+        """Return the model without these of the components that ``source.skip`` can name."""
+        return self
+
     def shapes(self) -> dict[str, Shape]:
         """Return the shape of every logical tensor that this model must have."""
         return {name: shape for name, _, shape in self.logical_tensors()}

@@ -1,5 +1,6 @@
 """A block: one part of a model, with its settings, its tensors and its mappings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, dataclass_transform
@@ -55,6 +56,8 @@ class Block(SettingGroup, _FrozenDataclasses):
     TENSORS: ClassVar[dict[str, TensorSpec]] = {}
     hf: ClassVar[HfMapping] = HfMapping()
     megatron: ClassVar[MegatronMapping[Any]] = MegatronMapping()
+    # For each training stack that stores the block otherwise than megatron-core does.
+    megatron_by_stack: ClassVar[Mapping[str, MegatronMapping[Any]]] = {}
 
     hidden_size: Size
 
@@ -62,6 +65,10 @@ class Block(SettingGroup, _FrozenDataclasses):
     def for_layer(cls, settings: Settings, layer: int) -> Self:
         """Build the block of one layer. Override this where sizes differ between layers."""
         return cls.from_settings(settings)
+
+    @classmethod
+    def megatron_in(cls, stack: str | None) -> MegatronMapping[Any]:
+        return cls.megatron_by_stack.get(stack or "", cls.megatron)
 
     def check(self) -> None:
         """Raise ValueError if the block's settings are impossible."""

@@ -33,10 +33,11 @@ class Component(NamedTuple):
     layers: tuple[Layer, ...] = ()
     prefix: str = ""  # of its tensors' logical names
     first_layer: int = 0  # MTP's layers are numbered on from the text model's
+    layer_prefix: str = "layers.{layer}."  # after ``prefix``
 
     def placed_blocks(self) -> list[PlacedBlock]:
         placed = [PlacedBlock(block, None, self.prefix) for block in self.blocks]
         for number, layer in enumerate(self.layers, self.first_layer):
-            prefix = f"{self.prefix}layers.{number}."
+            prefix = self.prefix + self.layer_prefix.format(layer=number)
             placed += [PlacedBlock(block, number, prefix) for block in layer]
         return placed

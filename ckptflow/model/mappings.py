@@ -13,6 +13,8 @@ from ckptflow.tensors.recipes import Shape
 Args = dict[str, Any]  # Megatron-LM's arguments
 ARGS_IN_MESSAGES = "Its record of training"
 B = TypeVar("B", bound=SettingGroup)
+BRIDGE, VERL, SWIFT, SLIME = "bridge", "verl", "swift", "slime"  # the values of target.stack
+MBRIDGE = "mbridge"  # verl's other way of building a model, which is only read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,9 @@ class MegatronMapping(Generic[B]):
     te_modules: tuple[str, ...] = ()
     # For fused keys whose logical tensors torch_dist stores apart: the suffix of each.
     torch_dist_suffixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # In place of ``tensors``: the block is transformers' own module, whole on every rank, and its
+    # Hugging Face keys follow this prefix.
+    hf_module_prefix: str = ""
 
     def rules(self, transformer_engine: bool) -> Table:
         """Return the rules for all of the block's tensors but its input norm."""

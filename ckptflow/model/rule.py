@@ -16,7 +16,9 @@ class Rule:
     split: int | None = None  # the axis that TP divides; with None, each rank has a copy
     # Joined tensors take turns: by RANKS, ROW_BY_ROW, or as often as the setting of this name says.
     interleave: str | None = None
-    transposed: bool = False  # after joining
+    head_by_head: tuple[str, ...] = ()  # its first tensors, which also take turns within a turn
+    sections: int = 1  # each tensor is so many matrices, such as q, k and v, that take turns too
+    transposed: bool = False  # after joining and splitting
     stacked: bool = False  # all experts, on a first axis
     unit_axes: int = 0  # leading axes of length 1
     offset: int = 0  # added to each value
@@ -25,6 +27,7 @@ class Rule:
     component: str = TEXT
     block: type | None = None  # with None, it applies to any block that has its tensors
     repeated_in: str = ""  # a component whose layers each store a copy
+    in_hf_module: bool = False  # in Megatron: its module is transformers', and has no extra state
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -39,6 +39,8 @@ class Logits(Struct, frozen=True):
     largest: float
     max_difference: float
     same_top_token: float  # the share of positions
+    components: list[str] = []  # that it ran
+    not_run: list[str] = []  # the model's other components
 
 
 class Offsets(Struct, frozen=True):
@@ -150,6 +152,8 @@ def settings_of(conversion: SourceAndOutput) -> OutputSettings:
     """Return all that decides the output's bytes, apart from the source's weights."""
     attachments = conversion.output.attachments
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
+    if attachments.multimodal_config:
+        copied_values += json_bytes(attachments.multimodal_config)
     return OutputSettings(
         layout=conversion.output.layout,
         options=as_json_dict(conversion.output.options),

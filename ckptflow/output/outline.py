@@ -7,10 +7,13 @@ from ckptflow.base.errors import CkptflowError, bullets, join_first_few
 from ckptflow.blocks.latent_attention import LatentAttention
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.decoder import MTP
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Description, Options
+from ckptflow.layouts.megatron.stacks import STACK_LAYOUT, STACKS, list_assumptions
 from ckptflow.layouts.table import list_unplaced_tensors
+from ckptflow.model.architecture import Architecture
 from ckptflow.model.rule import TEXT
 from ckptflow.output import changes
 from ckptflow.output.settings import Target
@@ -41,22 +44,11 @@ def describe_output(source: Description, target: Target) -> Description:
             "Name the files to leave out in source.ignore=[...]."
             f"{bullets(source.unaccounted)}"
         )
-    if problem := _why_unsupported(source, layout):
-        is_unsupported = isinstance(source.arch, Unsupported)
-        advice = f" {Unsupported.ADVICE}" if is_unsupported else source.arch.plugin_advice()
-        raise CkptflowError(
-            f"target={layout.name} does not support {source.path}: {problem}. "
-            f"Its targets are: {', '.join(targets_of(source))}.{advice}"
-        )
-    if source.has_vision_encoder:
-        raise CkptflowError(
-            f"target={layout.name} does not support the vision encoder of {source.path}. To "
-            "convert the text model alone, set source.skip=[vision]."
-        )
+    _require_supported(source, layout, target.options.stack)
     arch, options = layout.select_components(source.arch), target.options
     source.require_settings(but=layout.optional_settings(options))
     if problem := layout.tp_problem(arch, options):
-        valid = ", ".join(map(str, valid_tp_sizes(source, layout)))
+        valid = ", ".join(map(str, valid_tp_sizes(source, layout, options.stack)))
         raise CkptflowError(f"target.tp={options.tp} {problem}. Valid sizes: {valid}.")
     unknown_settings = source.unknown_settings
     if layout.group == "hf":
@@ -78,9 +70,49 @@ def describe_output(source: Description, target: Target) -> Description:
             extra_files=layout.supported_extra_files(source.attachments.extra_files),
         ),
         unknown_settings=unknown_settings,
-        assumptions_by_setting=source.assumptions_by_setting | _latent_epsilon(source, layout),
+        assumptions_by_setting=source.assumptions_by_setting
+        | _latent_epsilon(source, layout)
+        | _stack_assumption(arch, options.stack),
         notes=notes,
     )
+
+
+def _require_supported(source: Description, layout: Layout, stack: str | None) -> None:
+    """Raise an error, which names the targets that would do, unless this one takes the model."""
+    name = stack or layout.name
+    has_vision_encoder = isinstance(source.arch, Decoder) and VISION in source.arch.components
+    if problem := _why_unsupported(source, layout, stack):
+        is_unsupported = isinstance(source.arch, Unsupported)
+        advice = f" {Unsupported.ADVICE}" if is_unsupported else source.arch.plugin_advice()
+        targets = targets_of(source)
+        if has_vision_encoder:
+            targets = [each for each in targets if LAYOUTS[each].group == "hf"]
+        if has_vision_encoder or stack:
+            targets += stacks_of(source)
+        raise CkptflowError(
+            f"target={name} does not support {source.path}: {problem}. "
+            f"Its targets are: {', '.join(targets)}.{advice}"
+        )
+    text_alone = "To convert the text model alone, set source.skip=[vision]."
+    if source.vision_problem:
+        raise CkptflowError(
+            f"{source.path} has a vision encoder that cannot be converted. "
+            f"{source.vision_problem}. {text_alone}"
+        )
+    if has_vision_encoder and not stack and layout.group != "hf":
+        choice = ""
+        if stacks := stacks_of(source):
+            listed = ", ".join(f"target={each}" for each in stacks)
+            choice = f" The stacks built on Megatron store it differently, so name one: {listed}."
+        raise CkptflowError(
+            f"target={name} does not support the vision encoder of {source.path}.{choice} "
+            f"{text_alone}"
+        )
+
+
+def _stack_assumption(arch: Architecture, stack: str | None) -> dict[str, str]:
+    assumptions = list_assumptions(arch, stack) if isinstance(arch, Decoder) and stack else []
+    return {"stack": " and ".join(assumptions)} if assumptions else {}
 
 
 def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
@@ -108,21 +140,31 @@ def _latent_epsilon(source: Description, layout: Layout) -> dict[str, str]:
 
 
 def targets_of(description: Description) -> list[str]:
+    """Return the layouts that support a model or, if it has a vision encoder, its text model."""
     return sorted(
         name for name, layout in LAYOUTS.items() if not _why_unsupported(description, layout)
     )
 
 
-def valid_tp_sizes(description: Description, layout: Layout) -> list[int]:
+def stacks_of(description: Description) -> list[str]:
+    """Return the training stacks that support the whole model."""
+    if description.vision_problem:
+        return []
+    layout = LAYOUTS[STACK_LAYOUT]
+    return [stack for stack in STACKS if not _why_unsupported(description, layout, stack)]
+
+
+def valid_tp_sizes(description: Description, layout: Layout, stack: str | None = None) -> list[int]:
     """Return the TP sizes that fit: none, if the layout has no TP or does not support the model."""
     if (
-        "tp" not in layout.option_names
-        or _why_unsupported(description, layout)
+        "tp" not in layout.list_option_names(stack)
+        or _why_unsupported(description, layout, stack)
         or "num_heads" in description.missing_settings
     ):
         return []
-    sizes = range(1, min(description.arch.tp_dimensions().values()) + 1)
-    return [tp for tp in sizes if not layout.tp_problem(description.arch, Options(tp=tp))]
+    arch = description.arch
+    sizes = range(1, min(arch.tp_dimensions().values()) + 1)
+    return [tp for tp in sizes if not layout.tp_problem(arch, Options(tp=tp, stack=stack))]
 
 
 def valid_sizes(description: Description, count: str) -> list[int]:
@@ -138,15 +180,24 @@ def valid_sizes(description: Description, count: str) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _why_unsupported(description: Description, layout: Layout) -> str | None:
-    """Return the reason why the layout does not support the model, or None if it does."""
+def _why_unsupported(
+    description: Description, layout: Layout, stack: str | None = None
+) -> str | None:
+    """Return the reason why the layout does not support the model, or None if it does.
+
+    Whether it has a place for a vision encoder is asked only of a training ``stack``.
+    """
     if not isinstance(description.arch, layout.architectures):
         why = f" ({description.unsupported_reason})" if description.unsupported_reason else ""
         return f"it is a {description.arch.TITLE}{why}"
     if isinstance(description.arch, Unsupported):
         return None
     arch = layout.select_components(description.arch)
-    unplaced = list_unplaced_tensors(layout.rules(arch, Options()), arch)
+    if stack and (problem := layout.stack_problem(arch, stack)):
+        return problem
+    if not stack and layout.group != "hf":
+        arch = arch.without(VISION)
+    unplaced = list_unplaced_tensors(layout.rules(arch, Options(stack=stack)), arch)
     if unplaced.keys() == {MTP}:
         return "that layout has no place for its MTP layer, which source.skip=[mtp] leaves out"
     if unplaced:

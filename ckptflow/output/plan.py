@@ -85,9 +85,8 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         for name in output.arch.shapes()
     }
     omitted = layout.omitted(output)
-    entries = (
-        entry for entry in layout.entries(output.arch, output.options) if entry.name not in omitted
-    )
+    all_entries = layout.entries_to_write(output.arch, output.options)
+    entries = (entry for entry in all_entries if entry.name not in omitted)
     package = layout.package(output, output.options, _build_items(entries, tensors))
     small_files = package.small_files | {SIDECAR: sidecar_bytes(output)}
     sizes = {name: extra_files.size(file) for name, file in output.attachments.extra_files.items()}

@@ -11,6 +11,7 @@ from ckptflow.base.units import parse_size
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.checkpoint import Options
+from ckptflow.layouts.megatron.stacks import STACK_LAYOUT, STACKS
 from ckptflow.output import changes
 from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
@@ -21,6 +22,7 @@ SLAB_BYTES = 512 << 20
 SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 CHOICES = {
     "dtype": ("keep", "float32", "float16", "bfloat16"),
+    "stack": tuple(STACKS),
     "norms": ("te", "local"),
     "embedding_split": ("vocab", "width"),
     "mtp_name": ("transformer_layer", "mtp_model_layer"),
@@ -49,8 +51,13 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def make_target(layout: str, **settings: Any) -> Target:
     """Check the ``target.*`` keys, and return the target. A value of None means the default."""
-    one_of("target", layout, tuple(name for name in LAYOUTS if LAYOUTS[name].architectures))
-    accepted = (*LAYOUTS[layout].option_names, *changes.KEYS)
+    one_of("target", layout, (*(name for name in LAYOUTS if LAYOUTS[name].architectures), *STACKS))
+    name_in_messages = layout
+    if layout in STACKS:  # a preset
+        if settings.get("stack") not in (None, layout):
+            raise CkptflowError(f"target={layout} sets target.stack. Leave that key out.")
+        layout, settings = STACK_LAYOUT, settings | {"stack": layout}
+    accepted = (*LAYOUTS[layout].list_option_names(settings.get("stack")), *changes.KEYS)
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("dtype"), str):
         given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])
@@ -59,7 +66,7 @@ def make_target(layout: str, **settings: Any) -> Target:
         is_unsplit = key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
         if key not in (*accepted, "dtype") and not is_unsplit:
             have = ", ".join(f"target.{name}" for name in (*accepted, "dtype"))
-            raise CkptflowError(f"target={layout} has no target.{key}. It has {have}.")
+            raise CkptflowError(f"target={name_in_messages} has no target.{key}. It has {have}.")
         if key in CHOICES:
             one_of(f"target.{key}", value, CHOICES[key])
         elif key in ("tokenizer_model", "tokenizer_pre", "pipeline"):

@@ -25,7 +25,7 @@ def layout_text(layout: str, options: Options) -> str:
         parts.append(f"ETP {options.etp}")
     if options.norms and layout != "megatron_dist":
         parts.append(f"{options.norms} norms")
-    return ", ".join([layout, *parts])
+    return ", ".join([f"{layout} for {options.stack}" if options.stack else layout, *parts])
 
 
 def verdict(manifest: Manifest) -> str:
@@ -64,6 +64,8 @@ def _describe_reference(computed: Computations) -> str:
     if computed.decoded:
         dtypes = f"from {computed.quantisation} to {computed.decoded_to}"
         text += f" with {computed.decoded:,} decoded {dtypes}"
+    if computed.from_base:
+        text += f" with {' and '.join(computed.from_base)} from {computed.from_base_path}"
     return text
 
 
@@ -79,6 +81,10 @@ def verification(manifest: Manifest) -> Lines:
             f"{result.logits.max_difference:.1e}; same top token at "
             f"{result.logits.same_top_token:.0%} of positions"
         )
+        if result.logits.components:  # earlier releases did not record them
+            figures += f"; ran {', '.join(result.logits.components)}"
+        if result.logits.not_run:
+            figures += f"; did not run {', '.join(result.logits.not_run)}"
         lines.append(("Logits", figures))
     before, after = result.source_fingerprint, result.output_fingerprint
     if before:

@@ -19,7 +19,7 @@ def account_for_files(checkpoint: Checkpoint, located: SourceFiles, source: Sour
         bool(description.unsupported_reason) and not description.attachments.hf_config
     )
     model = WhatWasRead(
-        sizes=[tensor.size for tensor in (*stored, *checkpoint.vision_encoder.values())],
+        sizes=[tensor.size for tensor in (*stored, *checkpoint.other_tensors.values())],
         is_adapter=bool(description.computed.base),
         has_config=not is_bare_state_dict,
         is_supported=not description.completeness_unchecked,

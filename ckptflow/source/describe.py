@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, OtherBaseError
 from ckptflow.families import Decoder, Unsupported
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Checkpoint, Description
@@ -14,8 +15,9 @@ from ckptflow.layouts.hf import adapter
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.repairs import repair
 from ckptflow.layouts.unsupported import refuse_placeholders, refuse_special_tensors
+from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
-from ckptflow.source import attachments, skip, treat_as
+from ckptflow.source import attachments, skip, treat_as, vision
 from ckptflow.source.base_model import NO_BASE, Base, base_from_checkpoint, base_from_config
 from ckptflow.source.computed import WeightRewriter
 from ckptflow.source.description import resolve_description, resolve_with_vocabulary
@@ -29,9 +31,6 @@ from ckptflow.tokenizers import extra_files
 from ckptflow.tokenizers.tokenizer import Tokenizer
 
 Config = dict[str, Any]
-_HAS_VISION_ENCODER = (
-    "It has a vision encoder. Targets other than Hugging Face's need source.skip=[vision]."
-)
 _WRITTEN_AS_UNSUPPORTED = "it was converted as a model of an unsupported architecture"
 
 
@@ -125,29 +124,33 @@ def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Che
     outside = _collect_outside_settings(parsed, source, base, sidecar)
     if rewriter.done.base:  # an adapter was merged, and it may have untied the head
         outside = outside.without("tied_embeddings")
-    vision_encoder, skipped = skip.remove_components(parsed, source.skip, path)
+    skipped = skip.remove_components(parsed, source.skip, path)
     tokenizer = Tokenizer(located.surroundings.extra_files)
-    description = resolve_with_vocabulary(located, parsed, outside, tokenizer)
+    description, undescribed = vision.resolve_with_vision(
+        LAYOUTS[located.layout],
+        parsed,
+        outside,
+        lambda settings: resolve_with_vocabulary(located, parsed, settings, tokenizer),
+    )
     description = _add_attachments(description, located, parsed, base, sidecar, tokenizer)
     # With no config.json of its own, a model has the class of the config that stands in for it.
     inherited_class = {} if parsed.whole_config else sidecar.original_class or base.original_class
     description = treat_as.record_assumptions(
         description, preparation.original_class or inherited_class
     )
-    notes = _notes_on_other_folders(located, source, base)
-    if vision_encoder:
-        notes.append(_HAS_VISION_ENCODER)
+    warnings = _warn_of_unmerged_adapter(located, rewriter)
+    warnings += _warn_of_absent_components(description, parsed, source, base)
+    warnings += vision.warn_of_ignored_settings(description)
     description = replace(
         description,
         files=located.weights | rewriter.files,
         computed=rewriter.done,
         original_config_text=json.dumps(preparation.original_config),
-        has_vision_encoder=bool(vision_encoder),
         skipped=skipped,
-        notes=description.notes + notes,
-        warnings=description.warnings + _warn_of_unmerged_adapter(located, rewriter),
+        notes=description.notes + _notes_on_other_folders(located, source, base, sidecar),
+        warnings=description.warnings + warnings,
     )
-    return Checkpoint(description, parsed.stored, vision_encoder, parsed.renamed, parsed.replicas)
+    return Checkpoint(description, parsed.stored, undescribed, parsed.renamed, parsed.replicas)
 
 
 def _collect_outside_settings(
@@ -191,6 +194,10 @@ def _add_attachments(
     whole_config = parsed.whole_config if is_hf else sidecar.whole_config
     if not own_config and not whole_config and base.category == arch.category:
         whole_config = base.text_config
+    around_text = _choose_multimodal_config(arch, parsed, base, is_hf)
+    unknown = parsed.unknown_settings + ([] if own_config else base.unknown_settings)
+    if VISION not in arch.components:
+        unknown = [each for each in unknown if not vision.is_of_vision_encoder(each)]
     has_tokenizer = extra_files.has_vocabulary(gathered.extra_files)
     if isinstance(arch, Decoder) and not has_tokenizer and not sidecar.random_weights:
         warnings.append("No tokenizer was found. Set source.tokenizer to bring one along.")
@@ -199,12 +206,23 @@ def _add_attachments(
         attachments=replace(
             gathered,
             whole_config_text=json.dumps(whole_config),
+            multimodal_config_text=json.dumps(around_text),
             extras=parsed.extras,
             random_weights=sidecar.random_weights,
         ),
-        unknown_settings=parsed.unknown_settings + ([] if own_config else base.unknown_settings),
+        unknown_settings=unknown,
         warnings=description.warnings + warnings,
     )
+
+
+def _choose_multimodal_config(
+    arch: Architecture, parsed: ParsedFiles, base: Base, is_hf: bool
+) -> Config:
+    """Return the config to patch for a vision-language model. A run records only part of one."""
+    if VISION not in arch.components:
+        return {}
+    own, of_base = parsed.multimodal_config, base.multimodal_config
+    return (own or of_base) if is_hf else (of_base or own)
 
 
 def read_own_sidecar(located: SourceFiles) -> Sidecar:
@@ -274,14 +292,36 @@ def _require_same_category(parsed: ParsedFiles, base: Base, source: Source, path
     raise OtherBaseError(message) if is_self_contained else CkptflowError(message)
 
 
-def _notes_on_other_folders(located: SourceFiles, source: Source, base: Base) -> list[str]:
+def _notes_on_other_folders(
+    located: SourceFiles, source: Source, base: Base, sidecar: Sidecar
+) -> list[str]:
     """Return notes on what was taken from folders that the user did not name."""
     notes = []
-    if base.name and not source.base:
+    is_own_config = bool(sidecar.layout) and located.surroundings.base == located.root
+    if base.name and not source.base and not is_own_config:
         notes.append(f"Took the settings that the source lacks from {base.name}.")
     if located.surroundings.tokenizer and not source.tokenizer and not source.base:
         notes.append(f"Took the tokenizer from {located.surroundings.tokenizer}.")
     return notes
+
+
+def _warn_of_absent_components(
+    description: Description, parsed: ParsedFiles, source: Source, base: Base
+) -> list[str]:
+    """Warn of each component that the source lacks, although its base or its config has it."""
+    if not isinstance(description.arch, Decoder):
+        return []
+    owners = {VISION: "Its config"} if parsed.multimodal_config else {}
+    owners |= dict.fromkeys(base.components, "Its base")
+    accounted_for = {*description.arch.components, *source.skip, *source.from_base}
+    if description.vision_problem:
+        accounted_for.add(VISION)
+    return [
+        f"{owner} has {skip.DISPLAY_NAMES[name]}, which the source lacks, and so will the output. "
+        f"To take it from source.base, set source.from_base=[{name}]."
+        for name, owner in owners.items()
+        if name not in accounted_for
+    ]
 
 
 def _warn_of_unmerged_adapter(located: SourceFiles, rewriter: WeightRewriter) -> list[str]:

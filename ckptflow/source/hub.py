@@ -75,7 +75,8 @@ def fetch(source: Source, locator: Locator | None = None) -> Source:
     source = locator.with_default_base(source)
     if source.base and source.base.startswith(SCHEME):
         # With no layout, only the base's config and tokenizer are downloaded.
-        layout = "hf" if needs_base_weights(locator.find_weights(source)) else None
+        needs_weights = source.from_base or needs_base_weights(locator.find_weights(source))
+        layout = "hf" if needs_weights else None
         folder, pinned, _ = _fetch_repository(source.base, layout, source.stream)
         source = replace(source, base=str(folder), base_hub=pinned)
     if source.tokenizer and source.tokenizer.startswith(SCHEME):

@@ -39,7 +39,7 @@ def rename(checkpoint: Checkpoint) -> Model:
     missing or left over.
     """
     description = checkpoint.description
-    shapes, ties = description.arch.shapes(), description.arch.ties()
+    shapes, ties = description.stored_arch.shapes(), description.arch.ties()
     boxes, offsets, replicas, buffers = _cut_into_pieces(checkpoint)
     tensors, padding = {}, {}
     for name in list(boxes):
@@ -60,7 +60,7 @@ def rename(checkpoint: Checkpoint) -> Model:
     if buffers:
         dropped = f"Dropped {len(buffers)} buffers that hold no weights, such as {buffers[0]}."
         description = replace(description, notes=[*description.notes, dropped])
-    ordered = {name: tensors[name] for name in shapes} | checkpoint.vision_encoder
+    ordered = {name: tensors[name] for name in shapes} | checkpoint.other_tensors
     order = LAYOUTS[description.layout].rotary_order(description.arch)
     return Model(description, ordered, order, replicas + checkpoint.replicas, padding)
 
@@ -72,7 +72,8 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
     is missing, misshapen or left over.
     """
     description = checkpoint.description
-    layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
+    layout, arch = LAYOUTS[description.layout], description.stored_arch
+    options = description.options
     omittable_tied = {} if layout.stores_ties(options) else arch.ties()
     unclaimed = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
     boxes: BoxesByTensor = {}

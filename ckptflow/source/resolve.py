@@ -96,7 +96,8 @@ class _MergedSettings:
 
     def is_size(self, name: str) -> bool:
         """Return whether a setting decides the number or the shapes of tensors."""
-        return type(self.settings[name]) is int and name not in (*_CHANGEABLE, "sliding_window")
+        is_other_number = name in (*_CHANGEABLE, "sliding_window") or name.endswith("_token_id")
+        return type(self.settings[name]) is int and not is_other_number
 
 
 def resolve_settings(parsed: ParsedFiles, outside: OutsideSettings, path: str) -> ResolvedSettings:

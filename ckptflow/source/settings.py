@@ -22,6 +22,7 @@ class Source(Struct, frozen=True, kw_only=True):
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
     skip: tuple[str, ...] = ()
+    from_base: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     treat_as: str | None = None
     override: Settings = {}
@@ -37,10 +38,11 @@ class Source(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         one_of("source", self.layout, tuple(dict.fromkeys((*SOURCES, *LAYOUTS))))
-        if not isinstance(self.skip, list | tuple):
-            raise CkptflowError("source.skip must be a list, such as [vision,mtp].")
-        for component in self.skip:
-            one_of("source.skip", component, SKIPPABLE_COMPONENTS)
+        for key, components in (("source.skip", self.skip), ("source.from_base", self.from_base)):
+            if not isinstance(components, list | tuple):
+                raise CkptflowError(f"{key} must be a list, such as [vision,mtp].")
+            for component in components:
+                one_of(key, component, SKIPPABLE_COMPONENTS)
         if not isinstance(self.ignore, list | tuple) or not all(
             isinstance(pattern, str) for pattern in self.ignore
         ):
@@ -67,7 +69,8 @@ class Source(Struct, frozen=True, kw_only=True):
     @property
     def is_amended(self) -> bool:
         """Whether the user adds to, or replaces, what the source's own files say."""
-        return bool(self.settings or self.base or self.override or self.assumed_model_type)
+        added = self.settings or self.base or self.from_base
+        return bool(added or self.override or self.assumed_model_type)
 
 
 def _is_dict_by_name(value: object) -> bool:

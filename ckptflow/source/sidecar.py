@@ -85,8 +85,9 @@ def _config_to_keep(description: Description) -> dict[str, Any]:
     """
     if LAYOUTS[description.layout].group == "hf":  # such an output has its own config.json
         return {}
-    config = description.attachments.whole_config
+    attachments = description.attachments
+    config = attachments.whole_config
     source_is_hf = description.original_config_text != "{}"
     if config and source_is_hf and isinstance(description.arch, Decoder):
-        config = hf.output_config(description)
+        config = hf.text_output_config(description.arch, attachments)
     return {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}

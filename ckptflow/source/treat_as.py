@@ -8,7 +8,7 @@ from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
 from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts.checkpoint import Description
-from ckptflow.layouts.hf import class_names, decoder_config
+from ckptflow.layouts.hf import class_names, decoder_config, multimodal_config
 from ckptflow.source.sidecar import Sidecar
 
 Config = dict[str, Any]
@@ -31,7 +31,7 @@ def translate_config(config: Config, model_type: str, sidecar: Sidecar) -> tuple
 
 def _is_supported(config: Config) -> bool:
     try:
-        decoder_config.read(decoder_config.text_config(config))
+        decoder_config.read(multimodal_config.text_config(config))
     except UnsupportedError:
         return False
     return True

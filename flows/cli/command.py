@@ -16,7 +16,9 @@ from ckptflow.storage import user_place
 from flows.cli import results, terminal
 from tasks import meter
 
-_FOR_READING = ("base", "skip", "ignore", "treat_as", "override", "dequantize", "stream")
+_FOR_READING = (
+    "base", "skip", "from_base", "ignore", "treat_as", "override", "dequantize", "stream",
+)  # fmt: skip
 
 
 class _Parser(argparse.ArgumentParser):

@@ -11,6 +11,7 @@ from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf.sharded import Sharded
 from ckptflow.layouts.megatron.folders import run_folder
+from ckptflow.layouts.megatron.stacks import STACK_LAYOUT, STACKS
 from ckptflow.source import hub
 from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
@@ -27,7 +28,7 @@ _SETTING_NAMES = {
     "tokenizer_pre": "pre",
     "context_length": "context",
     **{key: key.removesuffix("_token_id") for key in TOKEN_IDS},
-    **dict.fromkeys(("norms", "embedding_split", "mtp_name", "dtype"), ""),
+    **dict.fromkeys(("stack", "norms", "embedding_split", "mtp_name", "dtype"), ""),
 }
 _GENERIC_FILE_STEMS = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")
 
@@ -79,10 +80,13 @@ def target(config: dict[str, Any]) -> str:
     """Return the layout's name with its non-default settings, so that outputs do not collide."""
     settings = dict(config["target"])
     layout = settings.pop("layout")
+    name = layout
+    if layout == STACK_LAYOUT and settings.get("stack"):
+        name = _format_setting("stack", settings.pop("stack"))
     defaults: dict[str, object] = dict.fromkeys(("tp", "pp", "vpp", "ep"), 1)
     defaults["etp"] = settings.get("tp") or 1
     defaults["norms"] = "local" if layout == "megatron_clip" else "te"
-    defaults["dtype"] = LAYOUTS[layout].default_dtype
+    defaults["dtype"] = LAYOUTS[STACK_LAYOUT if layout in STACKS else layout].default_dtype
     settings["dtype"] = settings.pop("dtype")  # move it to the end
     parts = [
         _SETTING_NAMES.get(key, key) + _format_setting(key, value)
@@ -91,11 +95,12 @@ def target(config: dict[str, Any]) -> str:
     ]
     source = config["source"]
     parts += (f"no{component}" for component in sorted(source.get("skip", [])))
+    parts += (f"base{component}" for component in sorted(source.get("from_base", [])))
     for key, value in sorted(source.get("override", {}).items()):
         parts.append(key + _format_setting(key, value))
     if source.get("treat_as"):
         parts.append(_format_setting("treat_as", source["treat_as"]))
-    return "_".join([layout, *parts])
+    return "_".join([name, *parts])
 
 
 def _absolute_path(text: str) -> Place:

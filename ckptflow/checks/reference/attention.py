@@ -50,6 +50,12 @@ def _project(block: Attention, layer: LayerWeights, x: Array) -> list[Array]:
     if layer.defines("qkv_by_group"):
         queries = [block.q_size // block.num_kv_heads] * (2 if block.attention_gate else 1)
         fused = layer.column_parallel(x, "qkv_by_group")
+        if block.attention_gate and layer.model.stack == "swift":  # each query, then its gate
+            both, k, v = split_grouped_features(
+                fused, block.num_kv_heads, [sum(queries), size, size]
+            )
+            q, gates = split_grouped_features(both, block.num_heads, [size, size])
+            return [q, k, v, gates]
         q, *gate, k, v = split_grouped_features(fused, block.num_kv_heads, [*queries, size, size])
         return [q, k, v, *gate]
     if layer.defines("qkv"):

@@ -177,7 +177,8 @@ class ForwardPass:
         operations = []
         for block in blocks:
             reference = BY_BLOCK[type(block)]
-            keys = {**reference.keys.get(self.model.layout, {}), **self._family_keys}
+            in_layout = reference.keys.get(self.model.layout, {})
+            keys = {**reference.keys.get(self.model.stack or "", in_layout), **self._family_keys}
             function = partial(reference.forward, block, self._layer(number, prefix_role, keys))
             operations.append(Operation(f"layer {number}'s {block.TITLE}", function, True))
         if not self._arch.parallel_residual:

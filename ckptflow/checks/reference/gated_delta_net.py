@@ -1,5 +1,6 @@
 """Gated DeltaNet, a token at a time."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from ckptflow.checks.reference.functions import (
     silu,
     split_grouped_features,
 )
-from ckptflow.checks.reference.registry import FamilyKeys, Reference
-from ckptflow.checks.reference.weights import LayerWeights, RankWeights
+from ckptflow.checks.reference.registry import Reference
+from ckptflow.checks.reference.weights import LayerWeights, RankWeights, StoredModel
 from ckptflow.tensors.dtypes import Array
 from ckptflow.tensors.operations import shift
 from ckptflow.tensors.recipes import Tensor
@@ -32,13 +33,18 @@ class _Projections(NamedTuple):
 
 
 def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
+    if layer.model.stack == "slime":  # every rank has the whole of it
+        layer = replace(layer, ranks=layer.ranks[:1])
     x = layer.norm(x, "attention_norm")
     value_heads = block.delta_value_heads // len(layer.ranks)
     results = []
     for rank in layer.ranks:  # each runs its own heads
         filters = np.concatenate([rank.model.read(part) for part in _parts(rank, "conv", _FILTERS)])
-        inputs = _project(block, rank, x, len(filters), value_heads)
-        heads = _run_delta_rule(block, rank, inputs, filters[:, 0])
+        if layer.model.stack == "swift":
+            inputs, filters = _project_by_key_head(block, rank, x, filters[:, 0], value_heads)
+        else:
+            inputs, filters = _project(block, rank, x, len(filters), value_heads), filters[:, 0]
+        heads = _run_delta_rule(block, rank, inputs, filters)
         heads = rms_normalize(heads, block.norm_eps) * _read_norm_weight(rank)
         results.append(heads.reshape(inputs.z.shape) * silu(inputs.z))
     return layer.row_parallel(results, "delta_out")
@@ -55,12 +61,12 @@ def _project(
     block: GatedDeltaNet, rank: RankWeights, x: Array, qkv_size: int, value_heads: int
 ) -> _Projections:
     """Apply one rank's input projections: fused in Megatron and Qwen3-Next, apart in Qwen3.5."""
-    if rank.model.layout == "megatron":
+    if "in_proj" in rank.keys:
         weights = _parts(rank, "in_proj", _PROJECTIONS)
         fused = concatenate_features(rank.model.multiply(x, weight) for weight in weights)
         sizes = [qkv_size, value_heads * block.delta_value_dim, value_heads, value_heads]
         return _Projections(*split_grouped_features(fused, 1, sizes))
-    if "in_proj_qkvz" not in rank.keys:
+    if not rank.has("in_proj_qkvz"):
         return _Projections(*(rank.linear(x, f"in_proj_{name}") for name in _Projections._fields))
     # Qwen3-Next fuses q, k, v and z into one matrix and b and a into another, by key head.
     groups = block.delta_key_heads
@@ -71,13 +77,30 @@ def _project(
     return _Projections(concatenate_features(qkv), z, b, a)
 
 
+def _project_by_key_head(
+    block: GatedDeltaNet, rank: RankWeights, x: Array, filters: Array, value_heads: int
+) -> tuple[_Projections, Array]:
+    """Apply ms-swift's in_proj, and return its filters for all q, then all k, then all v."""
+    per_group = block.delta_value_heads // block.delta_key_heads
+    groups, values = value_heads // per_group, per_group * block.delta_value_dim
+    qkv_sizes = [block.delta_key_dim, block.delta_key_dim, values]
+    sizes = [*qkv_sizes, values, per_group, per_group]
+    *qkv, z, b, a = split_grouped_features(rank.linear(x, "in_proj"), groups, sizes)
+    regrouped = concatenate_features(split_grouped_features(filters.T, groups, qkv_sizes)).T
+    return _Projections(concatenate_features(qkv), z, b, a), regrouped
+
+
+def _subtracts_one(model: StoredModel) -> bool:
+    return model.layout == "megatron" and model.stack not in ("swift", "slime")
+
+
 def _read_norm_weight(rank: RankWeights) -> Array:
-    """Return the output norm's weight, rounded as the layout ``rounds_like`` would round it.
+    """Return the output norm's weight, rounded as the model ``rounds_like`` stores it.
 
     Megatron stores this weight minus 1, which rounds it. A comparison rounds both sides alike.
     """
-    subtracted_in_file = int(rank.model.layout == "megatron")
-    subtracted_to_round = int(rank.model.rounds_like == "megatron")
+    subtracted_in_file = int(_subtracts_one(rank.model))
+    subtracted_to_round = int(_subtracts_one(rank.model.rounds_like))
     weight = shift(
         rank.tensor("delta_norm", keep_float32=True), subtracted_in_file - subtracted_to_round
     )
@@ -125,20 +148,25 @@ def _l2_normalize(x: Array) -> Array:
     return normalized
 
 
+_HF_KEYS = {
+    "attention_norm": "input_layernorm.weight",
+    **{
+        f"in_proj_{name}": f"linear_attn.in_proj_{name}.weight"
+        for name in (*_Projections._fields, "qkvz", "ba")
+    },
+    "conv": "linear_attn.conv1d.weight",
+    "a_log": "linear_attn.A_log",
+    "dt_bias": "linear_attn.dt_bias",
+    "delta_norm": "linear_attn.norm.weight",
+    "delta_out": "linear_attn.out_proj.weight",
+}
 REFERENCES = [
     Reference(
         block=GatedDeltaNet,
         forward=forward,
         keys={
-            "hf": {
-                "attention_norm": "input_layernorm.weight",
-                **{f"in_proj_{n}": f"linear_attn.in_proj_{n}.weight" for n in _Projections._fields},
-                "conv": "linear_attn.conv1d.weight",
-                "a_log": "linear_attn.A_log",
-                "dt_bias": "linear_attn.dt_bias",
-                "delta_norm": "linear_attn.norm.weight",
-                "delta_out": "linear_attn.out_proj.weight",
-            },
+            "hf": _HF_KEYS,
+            "slime": {role: f"self_attention.{key}" for role, key in _HF_KEYS.items()},
             "megatron": {
                 "attention_norm": (
                     "input_layernorm.weight",
@@ -162,9 +190,5 @@ REFERENCES = [
             "delta_conv_size",
         ),
         rounds_by_layout=True,
-    ),
-    FamilyKeys(
-        model_types=("qwen3_next",),
-        keys={f"in_proj_{name}": f"linear_attn.in_proj_{name}.weight" for name in ("qkvz", "ba")},
     ),
 ]

@@ -16,7 +16,8 @@ class Reference:
     block: type[Block]
     # Given the block, its layer's weights and the input, returns what is added to the residual.
     forward: Callable[[Any, LayerWeights, Array], Array]
-    keys: Mapping[str, Keys]  # by layout: "hf", "megatron", "meta", "mindspore" or "gguf"
+    # By layout ("hf", "megatron", "meta", "mindspore" or "gguf"), or by a stack with other keys.
+    keys: Mapping[str, Keys]
     # The settings that it follows, as ``name`` or ``name=value``. By default, all of the block's.
     settings: tuple[str, ...] | None = None
     rounds_by_layout: bool = False  # some layout stores one of its tensors with a rounding error

@@ -9,6 +9,7 @@ from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.base.runner import Tick
 from ckptflow.checks.reference.functions import concatenate_features, rms_normalize
 from ckptflow.families import Decoder
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.tensors.dtypes import Array, values
@@ -30,11 +31,12 @@ class StoredModel:
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, reader: Reader, tick: Tick) -> None:
         description = checkpoint.description
-        assert isinstance(description.arch, Decoder)
-        self.arch, self.stored = description.arch, checkpoint.stored
-        self.layout = LAYOUTS[description.layout].group
+        arch = description.stored_arch.without(VISION)
+        assert isinstance(arch, Decoder)
+        self.arch, self.stored = arch, checkpoint.stored
+        self.layout, self.stack = LAYOUTS[description.layout].group, description.options.stack
         self.dtype, self._reader, self._tick = dtype, reader, tick
-        self.rounds_like = self.layout  # another layout, while it is compared with that one
+        self.rounds_like = self  # another model, while it is compared with that one
 
     def layer_ranks(self, layer: int, expert: int | None = None) -> list[RankTensors]:
         """Return the tensors of each tensor rank that has a layer, or an expert in it."""

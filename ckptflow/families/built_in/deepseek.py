@@ -8,7 +8,10 @@ from ckptflow.blocks.experts import Experts, choose_mlp
 from ckptflow.blocks.latent_attention import LatentAttention
 from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.families.family import Family, MtpNames
+from ckptflow.families.ignored_settings import UNTIED_HEAD
+from ckptflow.families.stack_support import WITH_LISTED_LAYERS, in_bridge_and_verl, in_swift
 from ckptflow.model.config import Config, ConfigMapping, read_count, read_size
+from ckptflow.model.mappings import SLIME, SWIFT, VERL
 from ckptflow.model.settings import Settings
 
 
@@ -102,6 +105,8 @@ MTP = MtpNames(
     },
 )
 
+IN_BRIDGE = WITH_LISTED_LAYERS.ignoring(UNTIED_HEAD)
+
 V3 = Family(
     model_type="deepseek_v3",
     hf_class="DeepseekV3ForCausalLM",
@@ -127,6 +132,11 @@ V3 = Family(
     mtp=MTP,
     required_setting="kv_rank",
     is_preferred=True,
+    stacks={
+        **in_bridge_and_verl(IN_BRIDGE),
+        SWIFT: in_swift("deepseek_v3", lists_layers=True),
+        SLIME: WITH_LISTED_LAYERS,
+    },
 )
 _V2 = replace(
     V3,
@@ -145,6 +155,7 @@ _V2 = replace(
     fixed_config={"scoring_func": "softmax", "norm_topk_prob": False, "moe_layer_freq": 1},
     classifiers=("Sequence",),
     mtp=None,
+    stacks={VERL: IN_BRIDGE, SWIFT: in_swift("deepseek_v2", lists_layers=True)},
 )
 
 FAMILIES = [V3, _V2, replace(V3, model_type="kimi_k2", is_preferred=False)]

@@ -2,9 +2,18 @@ from typing import Any
 
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.mlp import GatedMlp
-from ckptflow.families.config_mappings import ATTENTION_BIAS, all_but_every_nth, sliding_windows
+from ckptflow.blocks.patterns import LayerPattern
+from ckptflow.families.config_mappings import (
+    ATTENTION_BIAS,
+    all_but_every_nth,
+    list_layer_types,
+    sliding_windows,
+)
 from ckptflow.families.family import Family
+from ckptflow.families.ignored_settings import rope_types_besides
+from ckptflow.families.stack_support import IgnoredSetting, StackSupport
 from ckptflow.model.config import ConfigMapping
+from ckptflow.model.mappings import BRIDGE, VERL
 from ckptflow.model.settings import Settings
 
 
@@ -19,6 +28,28 @@ _QUERY_SCALAR = ConfigMapping(
     write=_write_query_scalar,
 )
 _WINDOWS = sliding_windows(all_but_every_nth("sliding_window_pattern", 6), "sliding_window_pattern")
+
+
+def _pattern_in_bridge(settings: Settings) -> str:
+    """Return the ``attention_pattern`` of five windows and then one full attention."""
+    published = LayerPattern.normalize_settings(settings | {"attention_pattern": "WWWWWF"})
+    return str(published["attention_pattern"])
+
+
+_IN_BRIDGE = StackSupport(
+    bridge_code=r"gemma\.gemma3_provider\.(Gemma3ModelProvider\w*|gemma3_layer_spec)",
+    ignored_settings=(rope_types_besides("linear", can_be_told=False),),
+    assumption="that the norms after attention and the MLP can take Bridge's epsilon of 1e-5",
+)
+_PUBLISHED_PATTERN = IgnoredSetting(
+    "attention_pattern",
+    _pattern_in_bridge,
+    lambda settings: {"interleaved_attn_pattern": list_layer_types(settings)},
+)
+STACKS = {
+    BRIDGE: _IN_BRIDGE.ignoring(_PUBLISHED_PATTERN),
+    VERL: _IN_BRIDGE.ignoring(_PUBLISHED_PATTERN._replace(field="")),
+}
 
 FAMILIES = [
     Family(
@@ -62,5 +93,6 @@ FAMILIES = [
             "post_feedforward_layernorm.weight": "mlp_post_norm",
         },
         is_preferred=True,
+        stacks=STACKS,
     )
 ]

@@ -10,7 +10,15 @@ from ckptflow.blocks.patterns import DENSE, EXPERTS, has_experts
 from ckptflow.families.built_in import deepseek
 from ckptflow.families.config_mappings import boolean_key, layer_numbers
 from ckptflow.families.family import Family
+from ckptflow.families.ignored_settings import (
+    UNROUNDED_YARN,
+    WHOLE_ROPE,
+    dense_layers_besides,
+    rope_types_besides,
+)
+from ckptflow.families.stack_support import WITH_LISTED_LAYERS, IgnoredSetting, in_swift
 from ckptflow.model.config import Config, ConfigMapping, config_value, read_size
+from ckptflow.model.mappings import BRIDGE, SLIME, SWIFT, VERL
 from ckptflow.model.settings import Settings
 
 
@@ -36,6 +44,11 @@ _MLP_TYPES = ConfigMapping(
     write=_write_mlp_types,
 )
 _DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "norm_topk_prob": True}
+ONE_SHARED_EXPERT = IgnoredSetting(
+    "shared_ffn_size", lambda settings: settings["ffn_size"], "moe_shared_expert_intermediate_size"
+)
+
+_IN_BRIDGE = deepseek.IN_BRIDGE.ignoring(ONE_SHARED_EXPERT, rope_types_besides("yarn"))
 
 FAMILIES = [
     Family(
@@ -69,6 +82,12 @@ FAMILIES = [
         classifiers=(),
         mtp=deepseek.MTP,
         is_preferred=True,
+        stacks={
+            BRIDGE: _IN_BRIDGE,
+            VERL: _IN_BRIDGE.ignoring(WHOLE_ROPE, UNROUNDED_YARN),
+            SWIFT: in_swift("glm4_moe", lists_layers=True),
+            SLIME: WITH_LISTED_LAYERS,
+        },
     ),
     replace(
         deepseek.V3,
@@ -85,5 +104,13 @@ FAMILIES = [
         classifiers=(),
         has_remote_code=False,
         is_preferred=False,
+        stacks={
+            BRIDGE: deepseek.IN_BRIDGE,
+            VERL: deepseek.IN_BRIDGE.ignoring(*dense_layers_besides(1)),
+            SWIFT: in_swift("glm4_moe_lite", lists_layers=True).ignoring(
+                *dense_layers_besides(1, in_swift=True)
+            ),
+            SLIME: WITH_LISTED_LAYERS,
+        },
     ),
 ]

@@ -2,6 +2,14 @@ from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.experts import EXPERT, Experts
 from ckptflow.families.config_mappings import ATTENTION_BIAS, sliding_windows
 from ckptflow.families.family import Family
+from ckptflow.families.ignored_settings import UNTIED_HEAD, window_fields
+from ckptflow.families.stack_support import (
+    AS_IN_MEGATRON,
+    IgnoredSetting,
+    in_bridge_and_verl,
+    in_swift,
+)
+from ckptflow.model.mappings import SWIFT
 from ckptflow.model.rule import ROW_BY_ROW, Rule
 
 _YARN = {
@@ -10,6 +18,22 @@ _YARN = {
     "original_max_position_embeddings": 4096,
     "truncate": False,
 }
+
+_USUAL_LIMIT = IgnoredSetting("swiglu_limit", 7.0, "activation_func_clamp_value")
+# Bridge has the published values built in.
+_IN_BRIDGE = AS_IN_MEGATRON.ignoring(
+    UNTIED_HEAD,
+    _USUAL_LIMIT,
+    IgnoredSetting("attention_pattern", "WF", window_fields),
+    IgnoredSetting("rope_type", "yarn"),
+    IgnoredSetting("rope_factor", 32.0, "yarn_rotary_scaling_factor"),
+    IgnoredSetting("rope_original_context", 4096, "yarn_original_max_position_embeddings"),
+    IgnoredSetting("yarn_beta_fast", 32.0, "yarn_beta_fast"),
+    IgnoredSetting("yarn_beta_slow", 1.0, "yarn_beta_slow"),
+    IgnoredSetting("yarn_truncate", False, "yarn_correction_range_round_to_int"),
+    IgnoredSetting("yarn_mscale", 1.0),
+    IgnoredSetting("yarn_mscale_all_dim", 0.0),
+)
 
 FAMILIES = [
     Family(
@@ -57,5 +81,6 @@ FAMILIES = [
             "mlp.experts.down_proj_bias": Rule(f"{EXPERT}down_bias", stacked=True),
         },
         is_preferred=True,
+        stacks=in_bridge_and_verl(_IN_BRIDGE) | {SWIFT: in_swift("gpt_oss").ignoring(_USUAL_LIMIT)},
     )
 ]

@@ -3,6 +3,9 @@ from ckptflow.blocks.experts import Experts
 from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.families.config_mappings import sliding_windows
 from ckptflow.families.family import Family
+from ckptflow.families.ignored_settings import rope_types_besides
+from ckptflow.families.stack_support import AS_IN_MEGATRON
+from ckptflow.model.mappings import BRIDGE, VERL
 
 FAMILIES = [
     Family(
@@ -14,6 +17,10 @@ FAMILIES = [
         default_context_length=131072,
         is_preferred=True,
         is_llama_like=True,
+        stacks={
+            BRIDGE: AS_IN_MEGATRON.ignoring(rope_types_besides("yarn")),
+            VERL: AS_IN_MEGATRON.ignoring(rope_types_besides()),
+        },
     ),
     Family(
         model_type="ministral",

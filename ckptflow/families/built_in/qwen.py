@@ -13,7 +13,18 @@ from ckptflow.families.config_mappings import (
     sliding_windows,
 )
 from ckptflow.families.family import Family
+from ckptflow.families.ignored_settings import (
+    NO_DENSE_LAYERS,
+    NO_WINDOW,
+    NO_WINDOW_IN_SWIFT,
+    NORMALIZED_ROUTER,
+    UNROUNDED_YARN,
+    dense_layers_besides,
+    rope_types_besides,
+)
+from ckptflow.families.stack_support import AS_IN_MEGATRON, in_swift
 from ckptflow.model.config import Config, ConfigMapping, config_value, read_count, read_size
+from ckptflow.model.mappings import BRIDGE, SLIME, SWIFT, VERL
 from ckptflow.model.settings import Count, Settings
 
 
@@ -66,6 +77,11 @@ _ALL_WINDOWS = sliding_windows(lambda config, layer: True, has_switch=True)._rep
     settings=("sliding_window",)
 )
 
+_IN_BRIDGE = AS_IN_MEGATRON.ignoring(rope_types_besides("yarn"), NO_WINDOW)
+_IN_VERL = _IN_BRIDGE.ignoring(UNROUNDED_YARN)
+_STACKS = {BRIDGE: _IN_BRIDGE, VERL: _IN_VERL, SLIME: AS_IN_MEGATRON}
+_IGNORED_IN_SWIFTS_MOE = (NO_WINDOW_IN_SWIFT, *dense_layers_besides(0, in_swift=True))
+
 FAMILIES = [
     Family(
         model_type="qwen2",
@@ -77,6 +93,7 @@ FAMILIES = [
         default_context_length=32768,
         is_preferred=True,
         is_llama_like=True,
+        stacks=_STACKS | {SWIFT: in_swift("qwen2").ignoring(NO_WINDOW_IN_SWIFT)},
     ),
     Family(
         model_type="qwen3",
@@ -88,6 +105,7 @@ FAMILIES = [
         default_context_length=32768,
         is_preferred=True,
         is_llama_like=True,
+        stacks=_STACKS | {SWIFT: in_swift("qwen3").ignoring(NO_WINDOW_IN_SWIFT)},
     ),
     Family(
         model_type="qwen2_moe",
@@ -106,6 +124,7 @@ FAMILIES = [
         default_context_length=32768,
         tensor_names=SHARED_EXPERT_NAMES,
         is_preferred=True,
+        stacks={SWIFT: in_swift("qwen2_moe").ignoring(*_IGNORED_IN_SWIFTS_MOE)},
     ),
     Family(
         model_type="qwen3_moe",
@@ -120,5 +139,11 @@ FAMILIES = [
         config_aliases={"num_experts": "num_experts"},
         is_preferred=True,
         is_llama_like=True,
+        stacks={
+            BRIDGE: _IN_BRIDGE.ignoring(*NO_DENSE_LAYERS),
+            VERL: _IN_VERL.ignoring(*NO_DENSE_LAYERS, NORMALIZED_ROUTER),
+            SWIFT: in_swift("qwen3_moe").ignoring(*_IGNORED_IN_SWIFTS_MOE),
+            SLIME: AS_IN_MEGATRON,
+        },
     ),
 ]

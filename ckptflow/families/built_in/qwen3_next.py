@@ -15,8 +15,19 @@ from ckptflow.families.config_mappings import (
     read_attention_pattern,
 )
 from ckptflow.families.family import Family, MtpNames
+from ckptflow.families.ignored_settings import (
+    EVEN_LINEAR_LAYERS,
+    EVEN_LINEAR_LAYERS_IN_SWIFT,
+    NO_DENSE_LAYERS,
+    NO_ROPE_SCALING,
+    NORMALIZED_ROUTER,
+    WHOLE_ROPE,
+    rope_types_besides,
+)
+from ckptflow.families.stack_support import WITH_LISTED_LAYERS, StackSupport, in_swift
 from ckptflow.model.block import Block
 from ckptflow.model.config import Config, ConfigMapping
+from ckptflow.model.mappings import BRIDGE, SLIME, SWIFT, VERL
 from ckptflow.model.rule import Rule, ShortTable
 from ckptflow.model.settings import Settings
 
@@ -70,6 +81,20 @@ _COMMON_NAMES: ShortTable = {
     **qwen.SHARED_EXPERT_NAMES,
 }
 
+_AS_GPT_MODEL = WITH_LISTED_LAYERS.ignoring(rope_types_besides())
+_NEXT_IN_BRIDGE = _AS_GPT_MODEL.ignoring(NORMALIZED_ROUTER, *NO_DENSE_LAYERS)
+
+
+def with_delta_net_in_swift(model_type: str, **differences: Any) -> StackSupport:
+    support = in_swift(model_type, lists_layers=True, **differences)
+    return support.ignoring(EVEN_LINEAR_LAYERS_IN_SWIFT)
+
+
+def _in_slime(module: str) -> StackSupport:
+    spec = f"--spec slime_plugins.models.{module} get_{module}_spec"
+    return replace(WITH_LISTED_LAYERS, flags=(spec,))
+
+
 _QWEN3_5 = Family(
     model_type="qwen3_5_text",
     hf_class="Qwen3_5ForCausalLM",
@@ -97,6 +122,16 @@ _QWEN3_5 = Family(
     },
     mtp=_MTP,
     is_preferred=True,
+    stacks={
+        BRIDGE: StackSupport(
+            is_hybrid=True,
+            ignored_settings=(NO_ROPE_SCALING,),
+            bridge_code=r"qwen\.modeling_qwen35\.\w+\."
+            r"(Qwen35HybridModel(Config|Builder)|qwen35_hybrid_stack_spec)",
+        ),
+        VERL: _AS_GPT_MODEL.ignoring(EVEN_LINEAR_LAYERS),
+        SLIME: _in_slime("qwen3_5"),
+    },
 )
 _QWEN3_5_MOE = replace(
     _QWEN3_5,
@@ -129,6 +164,12 @@ _QWEN3_NEXT = replace(
         "linear_attn.in_proj_ba.weight": Rule(("delta_b", "delta_a"), interleave="delta_key_heads"),
     },
     is_preferred=True,
+    stacks={
+        BRIDGE: _NEXT_IN_BRIDGE,
+        VERL: _NEXT_IN_BRIDGE.ignoring(EVEN_LINEAR_LAYERS, WHOLE_ROPE),
+        SWIFT: with_delta_net_in_swift("qwen3_next").ignoring(*NO_DENSE_LAYERS),
+        SLIME: _in_slime("qwen3_next"),
+    },
 )
 
 FAMILIES = [_QWEN3_5, _QWEN3_5_MOE, _QWEN3_NEXT]

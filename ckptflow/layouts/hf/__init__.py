@@ -12,6 +12,7 @@ from ckptflow.base.errors import CkptflowError, UnsupportedError, join_first_few
 from ckptflow.containers.base import Item
 from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import Clip, Decoder, Unsupported
+from ckptflow.families.vision_family import VISION, VISION_SETTINGS
 from ckptflow.layouts.base import (
     Items,
     Package,
@@ -20,7 +21,7 @@ from ckptflow.layouts.base import (
     main_dtype,
     one_file,
 )
-from ckptflow.layouts.checkpoint import SIDECAR, Description, Options
+from ckptflow.layouts.checkpoint import SIDECAR, Attachments, Description, Options
 from ckptflow.layouts.hf import (
     class_names,
     clip,
@@ -28,11 +29,14 @@ from ckptflow.layouts.hf import (
     decoder,
     decoder_config,
     decoder_names,
+    multimodal_config,
+    multimodal_names,
     shards,
 )
 from ckptflow.layouts.hf.files import HfFiles
 from ckptflow.layouts.openai_clip import warn_of_missing_parts
-from ckptflow.layouts.table import Box, Entry
+from ckptflow.layouts.table import Box, Entry, expand, place_in_one_file
+from ckptflow.layouts.vision_rules import list_vision_rules
 from ckptflow.model.config import get_typed
 from ckptflow.model.rule import Rule, Rules
 from ckptflow.model.settings import Settings
@@ -65,11 +69,12 @@ class HuggingFace(HfFiles):
 
     @property
     def allowed_settings(self) -> frozenset[str]:
-        return decoder_config.supported_settings() | clip.SUPPORTED_SETTINGS | self.sidecar_settings
+        of_decoders = decoder_config.supported_settings().union(VISION_SETTINGS)
+        return of_decoders | clip.SUPPORTED_SETTINGS | self.sidecar_settings
 
     def rules(self, arch: Decoder | Clip, options: Options) -> Rules:
         if isinstance(arch, Decoder):
-            return decoder_names.list_rules(arch)
+            return decoder_names.list_rules(arch) + list_vision_rules(arch)
         return list(clip.TABLE.items())
 
     def entries(self, arch: Any, options: Options) -> Iterable[Entry]:
@@ -80,6 +85,12 @@ class HuggingFace(HfFiles):
             Entry("", name, shape, (Box(name, 0, rows(shape)),), Rule(""))
             for name, shape in arch.tensors.items()
         ]
+
+    def entries_to_write(self, arch: Any, options: Options) -> Iterable[Entry]:
+        if isinstance(arch, Decoder) and arch.vision_family:
+            rules = multimodal_names.list_published_rules(arch)
+            return expand(rules, arch, options, place_in_one_file)
+        return self.entries(arch, options)
 
     def stores_ties(self, options: Options) -> bool:
         return False
@@ -129,7 +140,7 @@ class HuggingFace(HfFiles):
         return parsed
 
     def unsupported_values(self, arch: Decoder | Clip) -> Iterable[str]:
-        return decoder_config.unsupported_values(arch) if isinstance(arch, Decoder) else ()
+        return list_unsupported_values(arch) if isinstance(arch, Decoder) else ()
 
     def complete_options(self, arch: Any, options: Options) -> Options:
         if options.shards and options.max_shard_size:
@@ -145,9 +156,11 @@ class HuggingFace(HfFiles):
             warnings = warn_of_missing_parts(clip.TABLE, arch)
         if isinstance(arch, Decoder) and description.attachments.original_class:
             config, warnings = _restore_class(config, description.attachments.original_class, arch)
+        if isinstance(arch, Decoder):
+            warnings += multimodal_names.warn_of_square_experts(arch)
         dtype = main_dtype(items)
         if config and "float" in dtype:
-            _set_dtype(config, dtype)
+            set_dtype(config, dtype)
         shard_items = shards.divide(items, options)
         names = shards.file_names(self.stem, self.suffix, len(shard_items))
         # A .bin file can hold two names for one storage, which a strict load then finds.
@@ -159,6 +172,8 @@ class HuggingFace(HfFiles):
             aliases_in_shard = {alias: key for alias, key in aliases.items() if key in keys}
             weights.append(one_file(name, self.container, items_in_shard, aliases=aliases_in_shard))
         empty = decoder_names.empty_shared_experts(arch) if isinstance(arch, Decoder) else {}
+        if isinstance(arch, Decoder) and (vision := arch.vision_family):
+            empty = {multimodal_names.to_published_key(key, vision): empty[key] for key in empty}
         if empty:  # these go in the last shard; they have no bytes, and so need no entries
             file, entries = weights[-1]
             empty_items = [Item((key,), dtype, shape) for key, shape in empty.items()]
@@ -184,15 +199,34 @@ def output_config(description: Description) -> dict[str, Any]:
     """Return an output's config.json, before its dtype is set and source.treat_as is undone."""
     arch, attachments = description.arch, description.attachments
     if isinstance(arch, Decoder):
-        written = decoder_config.build_config(arch, attachments.hf_config)
-        config = config_patch.patch_decoder(attachments.whole_config, written, arch)
-        if attachments.original_class:
-            return class_names.without_added_keys(config, attachments.whole_config)
-        return config
+        text = text_output_config(arch, attachments)
+        if arch.vision_family:
+            return multimodal_config.build_config(arch, text, attachments.multimodal_config)
+        return text
     if isinstance(arch, Clip):
         written = clip.build_config(arch, attachments.hf_config)
         return config_patch.patch_clip(attachments.whole_config, written)
     return attachments.hf_config
+
+
+def text_output_config(arch: Decoder, attachments: Attachments) -> dict[str, Any]:
+    """Return the config.json that a decoder's text model would have alone."""
+    written = decoder_config.build_config(arch, attachments.hf_config)
+    config = config_patch.patch_decoder(attachments.whole_config, written, arch)
+    if attachments.original_class:
+        return class_names.without_added_keys(config, attachments.whole_config)
+    return config
+
+
+def list_unsupported_values(arch: Decoder) -> list[str]:
+    """Describe each setting that would read back differently from the model's config.json."""
+    text_model = arch.without(VISION)
+    unsupported = list(decoder_config.unsupported_values(text_model))
+    if unsupported or not arch.vision_family:
+        return unsupported
+    config = multimodal_config.build_config(arch, decoder_config.build_config(arch, {}), {})
+    text = multimodal_config.text_config(config)
+    return list(decoder_config.list_lost_settings(text_model, text, arch.hf_model_type))
 
 
 def _restore_class(
@@ -216,13 +250,13 @@ def choose_reader(config: dict[str, Any], known: Settings) -> Callable[..., Pars
     return partial(decoder.read, decoder.identify_family(config, known))
 
 
-def _set_dtype(config: dict[str, Any], dtype: str) -> None:
+def set_dtype(config: dict[str, Any], dtype: str) -> None:
     """Set the dtype in place, in nested configs too, under the keys of transformers 4 and 5."""
     config |= {"dtype": dtype, "torch_dtype": dtype}
     for key, inner in config.items():
         if isinstance(inner, dict) and (inner.get("dtype") or inner.get("torch_dtype")):
             config[key] = dict(inner)
-            _set_dtype(config[key], dtype)
+            set_dtype(config[key], dtype)
 
 
 def _read_unsupported(
@@ -257,7 +291,9 @@ def _read_unsupported(
         "shared": original_by_alias,
     }
     settings["tensors"] = {name: shapes[name] for name in sorted(shapes, key=shards.natural_order)}
-    mtp = decoder_names.mtp_keys(tensors, config.get("num_hidden_layers"))
+    inner = config.get("text_config")
+    layers = (inner if isinstance(inner, dict) else config).get("num_hidden_layers")
+    mtp = decoder_names.mtp_keys(tensors, layers)
     return ParsedFiles(
         architecture_class=Unsupported,
         stored={"": tensors},

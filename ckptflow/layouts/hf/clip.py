@@ -5,7 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import UnsupportedError
-from ckptflow.families.clip import SIMILARITY, VISION, Clip
+from ckptflow.families.clip import SIMILARITY, Clip
+from ckptflow.families.vision_family import VISION
 from ckptflow.layouts.base import TOKEN_IDS, ParsedFiles
 from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf import generic_keys

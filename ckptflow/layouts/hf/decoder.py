@@ -2,9 +2,12 @@
 
 from ckptflow.base.errors import UnsupportedError
 from ckptflow.families import Decoder
+from ckptflow.families.decoder import MTP
 from ckptflow.families.family import Family
+from ckptflow.families.registry import find_vision_family
+from ckptflow.families.vision_family import VISION, VisionFamily
 from ckptflow.layouts.base import ParsedFiles
-from ckptflow.layouts.hf import decoder_config, decoder_names
+from ckptflow.layouts.hf import decoder_config, decoder_names, multimodal_config, multimodal_names
 from ckptflow.layouts.hf.decoder_config import CONFIG
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.rope import Config
@@ -19,7 +22,7 @@ def identify_family(config: Config, known: Settings) -> Family:
     """Return the family that the config names or, if there is none, that the settings name."""
     if not config and not known.get("model_type"):
         raise UnsupportedError("there is no config.json beside it")
-    return decoder_config.get_family(decoder_config.text_config(config) if config else known)
+    return decoder_config.get_family(multimodal_config.text_config(config) if config else known)
 
 
 def read(family: Family, config: Config, saved: Tensors, known: Settings) -> ParsedFiles:
@@ -28,7 +31,10 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
     ``known`` has the settings from outside the weight files: the user's, the base model's and
     ckptflow.json's.
     """
-    config = decoder_config.text_config(config)
+    outer_config, config = config, multimodal_config.text_config(config)
+    vision = find_vision_family(outer_config.get("model_type"))
+    vision_settings = multimodal_config.read_vision_settings(outer_config, vision) if vision else {}
+    vision = vision or find_vision_family(known.get("vision_type"))
     embedding = decoder_names.find_key("embed", family)
     head = decoder_names.find_key("head", family)
     tied = known.get("tied_embeddings")
@@ -36,7 +42,7 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
         tied = (dict(family.config_defaults) | config).get("tie_word_embeddings", tied)
     if config and not tied and decoder_names.is_headless(saved, family):
         raise UnsupportedError("it was saved without its head")
-    tensors = decoder_names.normalize_keys(saved, family)
+    tensors = _normalize_keys(saved, family, vision, known | vision_settings)
     if tied and head in tensors:
         tensors.setdefault(embedding, tensors[head])  # a tied pair may be saved under either name
     parsed = ParsedFiles(
@@ -54,12 +60,31 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
     else:
         parsed.measured = _measure_without_config(family, tensors, known)
         parsed.defaults["tied_embeddings"] = head not in tensors
+    if vision and vision_settings:
+        parsed.settings |= vision_settings
+        parsed.multimodal_config = outer_config
+        parsed.unknown_settings += multimodal_config.list_unknown_vision_keys(outer_config, vision)
     mtp = decoder_names.mtp_keys(tensors, (known | parsed.settings).get("num_layers"))
     if tensors:
         parsed.measured |= _measure_mtp(mtp)
-    vision = decoder_names.vision_encoder_keys(tensors) if family.multimodal_type else []
-    parsed.components = {"mtp": [("", key) for key in mtp], "vision": [("", key) for key in vision]}
+    encoder = multimodal_names.list_vision_keys(tensors) if vision or family.multimodal_type else []
+    parsed.components = {MTP: [("", key) for key in mtp], VISION: [("", key) for key in encoder]}
     return parsed
+
+
+def _normalize_keys(
+    saved: Tensors, family: Family, vision: VisionFamily | None, settings: Settings
+) -> Tensors:
+    """Return the tensors under the text family's keys, and the vision encoder's publisher's."""
+    if vision or family.multimodal_type:
+        saved = multimodal_names.with_text_model_keys(saved)
+    if vision:
+        saved = vision.to_published_keys(saved, settings)
+    transposed: set[str] = set()
+    embedding = saved.get(decoder_names.find_key("embed", family))
+    if embedding and embedding.shape and multimodal_names.has_transposed_experts(vision):
+        transposed = multimodal_names.list_transposed_experts(saved, embedding.shape[-1])
+    return decoder_names.normalize_keys(saved, family, transposed)
 
 
 def _measure_without_config(family: Family, tensors: Tensors, known: Settings) -> Settings:

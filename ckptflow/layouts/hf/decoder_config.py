@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from ckptflow.base.errors import CkptflowError, UnsupportedError
 from ckptflow.families import Decoder
 from ckptflow.families.family import Family
-from ckptflow.families.registry import FAMILIES, find_family
-from ckptflow.layouts.base import TOKEN_IDS
+from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts.checkpoint import UnknownSetting
 from ckptflow.layouts.configs import unknown_settings
 from ckptflow.layouts.hf import generic_keys, rope
@@ -66,20 +65,6 @@ def supported_settings() -> frozenset[str]:
     for family in FAMILIES.values():
         names |= {*family.config_settings, *family.fixed_settings}
     return frozenset(names | {f"rope_type={name}" for name in SCALINGS})
-
-
-def text_config(config: Config) -> Config:
-    """Return a multimodal model's text config, as if it stood alone. Others stay as they are."""
-    model_type = config.get("model_type")
-    family = find_family(model_type)
-    if family is None or model_type != family.multimodal_type:
-        return config
-    multimodal_class = family.hf_class.replace("CausalLM", "ConditionalGeneration")
-    classes = _get_list(config, "architectures")
-    classes = [family.hf_class if name == multimodal_class else name for name in classes]
-    outer_keys = {key: key for key in ("tie_word_embeddings", "auto_map", *TOKEN_IDS)}
-    text = get_typed(config, "text_config", dict, CONFIG) | pick_settings(config, outer_keys)
-    return text | {"model_type": family.model_type, "architectures": classes}
 
 
 def get_family(config: Config) -> Family:
@@ -328,15 +313,20 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
     """Describe each setting that would read back differently from its family's config."""
     if arch.settings_beyond(supported_settings()):  # the caller names those
         return
+    yield from list_lost_settings(arch, build_config(arch, {}), arch.model_type)
+    mtp = arch.family.mtp
+    if arch.mtp_layers > 1 and mtp and "{layer}" not in mtp.layer_prefix:
+        yield f"mtp_layers={arch.mtp_layers} in a {arch.model_type}"
+
+
+def list_lost_settings(arch: Decoder, config: Config, model_type: str) -> Iterator[str]:
+    """Describe each setting to which a text config gives another value than the model has."""
     try:
-        found = read_all_settings(build_config(arch, {}))
+        found = read_all_settings(config)
     except UnsupportedError as reason:
-        yield f"this {arch.model_type} ({reason})"
+        yield f"this {model_type} ({reason})"
         return
     compared = (supported_settings() & found.keys() & arch.settings.keys()) - {*_SHOWN_BY_TENSORS}
     for name in sorted(compared):
         if found[name] != arch.settings[name]:
-            yield f"{name}={arch.settings[name]} in a {arch.model_type}"
-    mtp = arch.family.mtp
-    if arch.mtp_layers > 1 and mtp and "{layer}" not in mtp.layer_prefix:
-        yield f"mtp_layers={arch.mtp_layers} in a {arch.model_type}"
+            yield f"{name}={arch.settings[name]} in a {model_type}"

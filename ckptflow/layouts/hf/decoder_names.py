@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 from ckptflow.base import limits
 from ckptflow.families.decoder import MTP, OUTER_BLOCKS, Decoder
@@ -11,22 +12,21 @@ from ckptflow.model.rule import (
     TEXT,
     Rule,
     Rules,
+    ShortTable,
     Table,
     as_rules,
     in_component,
     limit_to_block,
 )
-from ckptflow.tensors.operations import narrow, select
+from ckptflow.tensors.operations import narrow, select, transpose
 from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
 # A layer stores these keys before any others. The order is a part of the released bytes.
 _LLAMA_STYLE_KEY = re.compile(r"(input|post_attention)_layernorm\.|self_attn\.[qkvo]_[pn]|mlp\.")
-_LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_LAYER_NUMBER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 _SHARED_EXPERTS = "mlp.shared_experts."
 _STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
-_VISION_ENCODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
-_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: str) -> Rules:
@@ -44,7 +44,7 @@ def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: s
     return rules
 
 
-def _layer_rules(family: Family, prefix: str, component: str) -> Rules:
+def layer_rules(family: Family, prefix: str, component: str) -> Rules:
     """Return the key rules of one layer, under ``prefix``, with Llama's keys first."""
     overrides = in_component(component, family.tensor_names)
     rules = _block_rules(family.blocks, overrides, component)
@@ -60,7 +60,7 @@ def _text_rules(family: Family) -> Rules:
         for component, blocks in OUTER_BLOCKS.items()
         for rule in _block_rules(blocks, overrides, component)
     ]
-    return rules + list(overrides.items()) + _layer_rules(family, family.layer_prefix, TEXT)
+    return rules + list(overrides.items()) + layer_rules(family, family.layer_prefix, TEXT)
 
 
 def family_table(family: Family) -> Table:
@@ -68,11 +68,13 @@ def family_table(family: Family) -> Table:
     return dict(_text_rules(family))
 
 
-def list_rules(arch: Decoder) -> Rules:
-    rules, mtp = _text_rules(arch.family), arch.family.mtp
+def list_rules(arch: Decoder, text_tensor_names: ShortTable | None = None) -> Rules:
+    """Return the text model's rules. ``text_tensor_names`` adds to the family's, but not in MTP."""
+    tensor_names = {**arch.family.tensor_names, **(text_tensor_names or {})}
+    rules, mtp = _text_rules(replace(arch.family, tensor_names=tensor_names)), arch.family.mtp
     if mtp is None or not arch.mtp_layers:
         return rules
-    rules += _layer_rules(arch.family, mtp.layer_prefix, MTP)
+    rules += layer_rules(arch.family, mtp.layer_prefix, MTP)
     rules += in_component(MTP, mtp.tensors).items()
     if arch.mtp_repeats_vocabulary:
         rules += ((key, Rule(name, repeated_in=MTP)) for key, name in mtp.copies.items())
@@ -91,11 +93,7 @@ def is_headless(keys: Collection[str], family: Family) -> bool:
     return bare_embedding in keys and not has_head
 
 
-def vision_encoder_keys(tensors: Tensors) -> list[str]:
-    return [key for key in tensors if _VISION_ENCODER.match(key)]
-
-
-def mtp_keys(tensors: Tensors, num_layers: object) -> list[str]:
+def mtp_keys(tensors: Collection[str], num_layers: object) -> list[str]:
     """Return the keys under ``mtp.``, and those of MTP layers that follow the last layer."""
     layer_by_key = {key: int(match[1]) for key in tensors if (match := _LAYER_NUMBER.match(key))}
     mtp_layers = {
@@ -121,18 +119,16 @@ def empty_shared_experts(arch: Decoder) -> dict[str, tuple[int, int]]:
     }
 
 
-def normalize_keys(tensors: Tensors, family: Family) -> Tensors:
-    """Return the tensors under the family's usual keys."""
+def normalize_keys(tensors: Tensors, family: Family, transposed: Collection[str] = ()) -> Tensors:
+    """Return the tensors under the family's usual keys.
+
+    ``transposed`` has the keys of stacked experts that are inputs x outputs.
+    """
     rules = family_table(family)
     # With n_shared_experts=0, transformers still saves empty shared experts. Drop them.
     tensors = {
         key: tensor for key, tensor in tensors.items() if tensor.size or _SHARED_EXPERTS not in key
     }
-    if family.multimodal_type:
-        text_keys = {key: _TEXT_MODEL.sub("model.", key) for key in tensors}
-        tensors = _rename(
-            tensors, {old: new.removeprefix("language_model.") for old, new in text_keys.items()}
-        )
     # transformers also loads a model that was saved without its outer class.
     root = family.layer_prefix.partition(".")[0] + "."
     base_model_modules = tuple({key.split(".")[1] + "." for key in rules if key.startswith(root)})
@@ -142,7 +138,7 @@ def normalize_keys(tensors: Tensors, family: Family) -> Tensors:
     # GPT-NeoX's head is lm_head in memory, and has another key in its files.
     tensors = _rename(tensors, {"lm_head.weight": find_key("head", family)})
     if any(rule.is_for_experts and not rule.stacked for rule in rules.values()):
-        return _unstack_experts(tensors, family)
+        return _unstack_experts(tensors, family, transposed)
     return tensors
 
 
@@ -152,12 +148,12 @@ def _rename(tensors: Tensors, new_keys: dict[str, str]) -> Tensors:
     return renamed if len(renamed) == len(tensors) else tensors
 
 
-def _unstack_experts(tensors: Tensors, family: Family) -> Tensors:
+def _unstack_experts(tensors: Tensors, family: Family, transposed: Collection[str]) -> Tensors:
     """Split fused experts, as transformers has them in memory, into a tensor for each expert.
 
     ``gate_up_proj`` is also split into its gate and up halves.
     """
-    key_by_name = {rule.names[0]: key for key, rule in _layer_rules(family, "", TEXT)}
+    key_by_name = {rule.names[0]: key for key, rule in layer_rules(family, "", TEXT)}
     result = dict(tensors)
     for key, fused in tensors.items():
         match = _STACKED_EXPERTS.fullmatch(key)
@@ -168,14 +164,15 @@ def _unstack_experts(tensors: Tensors, family: Family) -> Tensors:
         del result[key]
         layer_prefix, projection = match.groups()
         matrices = projection.split("_")  # gate and up, or down
-        height = fused.shape[1] // len(matrices)
         for expert in range(fused.shape[0]):
+            whole = transpose(select(fused, expert)) if key in transposed else select(fused, expert)
+            height = whole.shape[0] // len(matrices)
             for number, matrix in enumerate(matrices):
-                stop = fused.shape[1] if matrix == matrices[-1] else height
+                stop = whole.shape[0] if matrix == matrices[-1] else height
                 expert_key = layer_prefix + key_by_name["experts.{expert}." + matrix].format(
                     expert=expert
                 )
-                result[expert_key] = narrow(select(fused, expert), 0, number * height, stop)
+                result[expert_key] = narrow(whole, 0, number * height, stop)
         router = f"{layer_prefix}mlp.gate.weight"  # its name in memory; the family's key may differ
         if router in result:
             result[layer_prefix + key_by_name["router"]] = result.pop(router)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from ckptflow.families.registry import find_family
-from ckptflow.layouts.hf import clip, decoder_config, decoder_names
+from ckptflow.families.registry import FAMILIES
+from ckptflow.layouts.hf import clip, decoder_config, decoder_names, multimodal_config
 from ckptflow.layouts.hf.rope import Config
 
 # These change what is computed from the tensors, and never the tensors.
@@ -32,10 +32,11 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
     """
     if config.get("model_type") in clip.TYPES:
         return _without_activations(config)
-    family = find_family(config.get("model_type"))
+    config = multimodal_config.text_config(config)
+    family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return config
-    config = _without_activations(decoder_config.text_config(config))
+    config = _without_activations(config)
     plain = {key: value for key, value in config.items() if key not in _FORWARD_ONLY}
     plain |= _PLAIN_ROUTING | _PLAIN_ROPE
     for block in family.blocks:

@@ -8,6 +8,7 @@ from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import model_args
 from ckptflow.layouts.megatron.model_args import SIZE_ARGS, VOCAB_MULTIPLE
+from ckptflow.layouts.megatron.stacks import STACK_ARG
 from ckptflow.model.config import as_config
 from ckptflow.model.mappings import Args
 
@@ -25,7 +26,10 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
     else:
         args = as_config(arch.settings, SIZE_ARGS)
     if args.get("num_experts") and ckpt_format == "torch":
-        args["moe_grouped_gemm"] = False  # grouped GEMM has other keys, and would load no expert
+        # Grouped GEMM has other keys. The stacks use it, and Megatron-LM is told not to.
+        args["moe_grouped_gemm"] = bool(options.stack)
+    if isinstance(arch, Decoder) and (section := arch.settings.get("mrope_section")):
+        args |= {"position_embedding_type": "mrope", "mrope_section": list(section)}
     if args.get("num_experts") and args["add_bias_linear"]:
         args["expert_tensor_parallel_size"] = 1  # at whatever TP a torch_dist is loaded
         args["bias_dropout_fusion"] = False  # grouped GEMM refuses it for experts with biases
@@ -33,12 +37,13 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
         args["no_persist_layer_norm"] = True  # torch's own norm refuses to start without it
     optional = {
         # Without it Megatron pads the tokenizer's size, and drops any rows past that.
-        "padded_vocab_size": padded_vocab(arch.vocab_size, options.tp),
+        "padded_vocab_size": options.padded_vocab,
         "virtual_pipeline_model_parallel_size": options.vpp if options.vpp > 1 else None,
         "expert_tensor_parallel_size": options.etp,
         "pipeline_model_parallel_layout": options.pipeline,
         "decoder_first_pipeline_num_layers": options.first_stage_layers,
         "decoder_last_pipeline_num_layers": options.last_stage_layers,
+        STACK_ARG: options.stack,
     }
     args |= {key: value for key, value in optional.items() if value}
     return args | {

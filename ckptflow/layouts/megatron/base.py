@@ -3,15 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
+from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Clip, Decoder
-from ckptflow.layouts.base import Companions, Layout, find_undivided
+from ckptflow.families.vision_family import VISION_SETTINGS, VisionFamily
+from ckptflow.layouts import hf
+from ckptflow.layouts.base import Companions, Layout
 from ckptflow.layouts.checkpoint import ExtraFile, Options
 from ckptflow.layouts.megatron import (
     folders,
     model_args,
+    splits,
     stacks,
     tables,
     tokenizer_config,
+    training_records,
 )
 from ckptflow.layouts.openai_clip import VISION_ENCODER_SETTINGS
 from ckptflow.model.architecture import Architecture
@@ -24,7 +31,7 @@ class MegatronLayout(Layout):
     layer_blocks = None
     sidecar_settings = frozenset({
         "model_type", "activation", "image_size", "window_rope_theta", "scores_tokens",
-        "mtp_repeats_vocabulary",
+        "mtp_repeats_vocabulary", *VISION_SETTINGS,
     })  # fmt: skip
 
     @property
@@ -34,7 +41,7 @@ class MegatronLayout(Layout):
         return model_args.supported_settings() | VISION_ENCODER_SETTINGS | in_sidecar
 
     def rules(self, arch: Decoder | Clip, options: Options) -> Rules:
-        return tables.rank_file_rules(arch, options.norms, options.mtp_name)
+        return tables.rank_file_rules(arch, options)
 
     def stores_ties(self, options: Options) -> bool:
         """Return whether a tied head is saved too: a pipeline's last stage has its own copy."""
@@ -49,7 +56,14 @@ class MegatronLayout(Layout):
 
     def companions(self, files: list[Place], root: Place) -> Companions:
         state, folder = self.common_state(files)
-        return stacks.companions(stacks.read_args(state), folder, root)
+        return training_records.companions(training_records.read_args(state), folder, root)
+
+    def recognizes_vision_encoder(
+        self, family: VisionFamily, options: Options, keys: Iterable[str]
+    ) -> bool:
+        support = family.stacks.get(options.stack or "")
+        prefixes = tuple(support.prefixes.values()) if support else ()
+        return all(key.rpartition("/")[2].startswith(prefixes) for key in keys)
 
     def select_components(self, arch: Architecture) -> Architecture:
         return arch.vision_encoder_alone() if isinstance(arch, Clip) else arch
@@ -63,17 +77,34 @@ class MegatronLayout(Layout):
     def unsupported_values(self, arch: Decoder | Clip) -> Iterable[str]:
         return model_args.unsupported_values(arch) if isinstance(arch, Decoder) else ()
 
+    def stack_problem(self, arch: Decoder | Clip, stack: str) -> str | None:
+        title = stacks.STACKS[stack].title
+        if not isinstance(arch, Decoder) or not arch.support_in(stack):
+            return f"{title} does not have a {getattr(arch, 'hf_model_type', arch.TITLE)}"
+        if arch.num_labels:
+            return f"{title} builds a language model from its config, and this has a score head"
+        support = stacks.get_support(arch, stack)
+        if arch.mtp_layers and not support.has_mtp:
+            return f"{title} cannot run its MTP layer, which source.skip=[mtp] leaves out"
+        if ignored := list(stacks.list_unsupported_values(arch, stack)):
+            return f"{title} ignores {' and '.join(ignored)}, and outputs would change"
+        if lost := hf.list_unsupported_values(arch):
+            return f"the config.json that {title} needs cannot store {' or '.join(lost)}"
+        return None
+
     def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
         if problem := super().tp_problem(arch, options):
             return problem
-        if isinstance(arch, Clip):
-            return None
-        tp, transformer_engine = options.tp, options.norms != "local"
-        for block in arch.distinct_blocks():
-            kv_groups = (arch.settings | block.settings)["num_kv_heads"]
-            if tp % kv_groups and kv_groups % tp:
-                return f"neither divides nor is a multiple of the {kv_groups} KV groups"
-            sizes = block.megatron.tp_dimensions(block, transformer_engine)
-            if problem := find_undivided(sizes, tp):
-                return problem
-        return None
+        return splits.find_tp_problem(arch, options) if isinstance(arch, Decoder) else None
+
+    def complete_split(self, arch: Decoder | Clip, options: Options) -> Options:
+        """Check the EP and PP sizes, and return the options with what follows from the sizes."""
+        if problem := self.ep_problem(arch, options):
+            sizes = range(1, getattr(arch, "num_experts", 0) + 2)
+            valid = ", ".join(str(n) for n in sizes if not self.ep_problem(arch, Options(ep=n)))
+            raise CkptflowError(f"target.ep={options.ep} {problem}. Valid sizes: {valid}.")
+        if options.stack and options.norms == "local":
+            raise CkptflowError(
+                f"target={options.stack} uses Transformer Engine. Leave target.norms out."
+            )
+        return replace(splits.complete_split(arch, options), norms=options.norms or "te")

@@ -62,10 +62,9 @@ class MegatronClip(MegatronLayout):
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
         assert isinstance(description.arch, Clip)
-        weights = []
+        weights, te_weight = [], tables.te_weight_pattern(description.arch)
         for name, rank_items in by_file(items).items():
-            extra_state_keys = tables.list_extra_states(
-                (entry.key for entry, _ in rank_items), options.norms
-            )
-            weights.append(one_file(name, "torch", rank_items, nones=extra_state_keys))
+            entries = (entry for entry, _ in rank_items)
+            states = tables.list_extra_states(te_weight, entries, options.norms)
+            weights.append(one_file(name, "torch", rank_items, nones=tables.as_key_paths(states)))
         return Package(weights, notes=[vision_encoder_note(description.arch, options)])

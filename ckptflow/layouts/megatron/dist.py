@@ -9,14 +9,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import distributed, distributed_writing, read_tree, torch_file
 from ckptflow.containers.distributed import Address
 from ckptflow.containers.distributed_writing import Chunk
 from ckptflow.containers.state_dict import children, strip_wrappers
 from ckptflow.families import Decoder
-from ckptflow.layouts.base import Items, Package, ParsedFiles, existing, main_dtype, one_file
+from ckptflow.layouts.base import (
+    Items,
+    Package,
+    ParsedFiles,
+    WeightFile,
+    existing,
+    main_dtype,
+    one_file,
+)
 from ckptflow.layouts.checkpoint import Description, Options
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.megatron import (
@@ -26,17 +33,23 @@ from ckptflow.layouts.megatron import (
     key_variants,
     launch,
     reading,
+    splits,
+    stack_keys,
+    stack_launch,
     stacks,
     tables,
+    training_records,
 )
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.model_args import VOCAB_MULTIPLE
+from ckptflow.layouts.megatron.stacking import UNSTACKED, Stacker, unstack
 from ckptflow.layouts.table import Entry, expand
-from ckptflow.model.rule import TEXT, Rules
+from ckptflow.model.mappings import SWIFT
+from ckptflow.model.rule import Rules
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
-from ckptflow.tensors.operations import concat, select
+from ckptflow.tensors.operations import concat
 from ckptflow.tensors.recipes import Shape, Tensor
 
 MARKER, COMMON, COMMON_ENTRY = "metadata.json", "common.pt", "common_state/shard_0_1"
@@ -46,14 +59,6 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_MTP_LAYER = r"mtp\.layers\.\d+\.transformer_layer\."
-_UNSTACKED = re.compile(
-    rf"(decoder\.layers\.(\d+)\.|{_MTP_LAYER})(?:mlp\.experts\.local_experts\.(\d+)\.)?(.*)"
-)
-_STACKED = re.compile(
-    rf"(decoder\.layers\.(?:\d+\.)?|{_MTP_LAYER})(mlp\.experts\.experts\.(?:(\d+)\.)?)?(.*)"
-)
-_ALL_LAYERS = "decoder.layers."
 _GATES = ("fc1.weight_w", "fc1.bias_w")
 _FILE_BYTES = 2 * 10**9
 
@@ -61,18 +66,25 @@ _FILE_BYTES = 2 * 10**9
 class MegatronDist(MegatronLayout):
     name = "megatron_dist"
     architectures = (Decoder,)
-    option_names = ("norms", "iteration", "tokenizer_model")
+    option_names = ("norms", "iteration", "tokenizer_model", "stack")
+
+    def list_option_names(self, stack: str | None) -> tuple[str, ...]:
+        """Return the options. A stack takes parallel sizes too, which are checked and printed."""
+        return (*self.option_names, *(splits.OPTION_NAMES if stack else ()))
 
     def rules(self, arch: Any, options: Options) -> Rules:
-        return tables.decoder_rules(arch, options.norms, torch_dist=True, mtp_name=None)
+        return tables.decoder_rules(arch, options, torch_dist=True)
 
     def entries(self, arch: Decoder, options: Options) -> Iterable[Entry]:
         def place(template: str, numbers: dict[str, int], _: int) -> list[tuple[str, str]]:
-            if numbers.get("layer", 0) >= arch.num_layers:  # MTP's layers count from 0 again
+            if template.startswith("mtp."):  # its layers count from 0 again
                 numbers = numbers | {"layer": numbers["layer"] - arch.num_layers}
             return [("", template.format_map(numbers))]
 
-        return expand(self.rules(arch, options), arch, options, place)
+        return expand(self.rules(arch, options), arch, replace(options, tp=1, etp=None), place)
+
+    def stores_ties(self, options: Options) -> bool:
+        return False  # at any pipeline size
 
     def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
@@ -109,88 +121,95 @@ class MegatronDist(MegatronLayout):
         stacked = index.tensors(
             lambda key: not key.startswith(reading.TRAINING_STATE) and "_extra_state" not in key
         )
-        renamed = key_variants.as_gpt_model(strip_wrappers(stacked, folder))
-        tensors = _unstack(_join_gate_and_up(renamed))
-        matches = map(_UNSTACKED.fullmatch, tensors)
+        saved = strip_wrappers(stacked, folder)
+        tensors = unstack(_join_gate_and_up(key_variants.as_gpt_model(saved)))
+        matches = map(UNSTACKED.fullmatch, tensors)
         layers = {match[2] for match in matches if match and match[2]}  # their numbers, without MTP
         options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
-        args = stacks.read_args(state)
-        parsed = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
+        args = training_records.read_args(state)
+        is_wrapped = any(key.startswith(key_variants.LANGUAGE_MODEL) for key in saved)
+        found = reading.FoundFiles(folder, root, args, is_torch_dist=True, is_wrapped=is_wrapped)
+        parsed = reading.parse_decoder({"": tensors}, [tensors], options, found)
         parsed.notes += reading.training_notes([*state, *index.shapes])
         return parsed
 
     def complete_options(self, arch: Decoder, options: Options) -> Options:
+        if options.stack:
+            # ms-swift takes the tracker's text for a number.
+            iteration = options.iteration or (1 if options.stack == SWIFT else None)
+            return replace(self.complete_split(arch, options), iteration=iteration)
         # Store the vocabulary's padding. Megatron would fill missing rows with zeros, and their
         # logits of 0 would enter its softmax.
         rows = arguments.padded_vocab(arch.vocab_size, tp=1)
         return replace(options, norms=options.norms or "te", padded_vocab=rows)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
-        """Plan a torch_dist checkpoint: .distcp files, their index, the args and the tracker.
-
-        torch_dist stacks a weight over layers and experts, so each of our tensors becomes one chunk
-        of a larger one. Every ``_extra_state`` entry points at the same bytes, in __0_0.distcp.
-        """
-        arch = description.arch
+        """Plan a torch_dist checkpoint: .distcp files, their index, the args and the tracker."""
+        arch, dtype = description.arch, main_dtype(items)
         assert isinstance(arch, Decoder)
-        args = arguments.build_args(arch, options, main_dtype(items), "torch_dist")
-        extra_state = torch_file.saved([None])
+        args = arguments.build_args(arch, options, dtype, "torch_dist")
         folder = folders.iteration_name(options.iteration)
-        weights, chunks_by_file, extra_state_addresses = [], [], {}
-        dtypes: dict[str, str] = {}
-        stacks_layers, te_weight = _stacks_layers(arch, args), tables.te_weight_pattern()
-        items_by_file = shards.divide(items, Options(max_shard_size=_FILE_BYTES))
-        for number, file_items in enumerate(items_by_file, 1):
-            chunks, in_file = [], []
-            for entry, item in file_items:
-                key, position, stack_shape = _locate_in_stack(entry.key, arch, stacks_layers)
-                if dtypes.setdefault(key, item.dtype) != item.dtype:
-                    raise CkptflowError(
-                        f"{key} stacks layers of different dtypes. Set target.dtype."
-                    )
-                chunks.append(
-                    Chunk(key, stack_shape + item.shape, position + (0,) * len(item.shape))
-                )
-                in_file.append((entry, replace(item, shape=(1,) * len(position) + item.shape)))
-                for state in _list_extra_states(te_weight, key, position, stack_shape):
-                    extra_state_addresses[state] = Address("__0_0.distcp", 0, len(extra_state))
-            file, entries = one_file(f"__0_{number}.distcp", "distcp", in_file)
-            chunks_by_file.append((file, chunks))
-            weights.append((replace(file, name=f"{folder}/{file.name}"), entries))
-        iteration_files = {
+        weights, iteration_files = _plan_chunks(arch, options, args, items)
+        iteration_files |= {
             MARKER: json_bytes(_BACKENDS),
             COMMON: torch_file.saved(arguments.common_state(args, options)),
-            "__0_0.distcp": extra_state,
-            distributed.INDEX: distributed_writing.index_bytes(
-                chunks_by_file, extra_state_addresses
-            ),
         }
-        if bridge_config.is_needed(arch):
-            iteration_files[stacks.RUN_CONFIG] = bridge_config.run_config_bytes(arch, args)
-        small_files = {f"{folder}/{name}": data for name, data in iteration_files.items()}
-        small_files |= folders.tracker_file(options.iteration)
-        flags = launch.flags(args, options, description.attachments)
-        warnings = launch.warnings(arch, options, is_torch_dist=True)
-        if arch.mtp_layers and arch.tied_embeddings:
-            warnings.append(
+        if bridge_config.is_needed(arch) and not options.stack:
+            run_config = bridge_config.run_config_bytes(arch, args)
+            iteration_files[training_records.RUN_CONFIG] = run_config
+        package = Package(
+            [(replace(file, name=f"{folder}/{file.name}"), entries) for file, entries in weights],
+            {f"{folder}/{name}": data for name, data in iteration_files.items()},
+        )
+        package.small_files |= folders.tracker_file(options.iteration)
+        if options.stack:
+            stack_launch.complete_package(package, description, dtype, is_torch_dist=True)
+        else:
+            package.launch_flags = launch.flags(args, options, description.attachments)
+            package.warnings = launch.warnings(arch, options, is_torch_dist=True)
+            package.notes = launch.notes(arch) + _padding_notes(arch)
+        is_gpt_model = not stacks.get_support(arch, options.stack).is_hybrid
+        if arch.mtp_layers and arch.tied_embeddings and is_gpt_model:
+            package.warnings.append(
                 "In a pipeline, give MTP a stage before the last with "
                 "--pipeline-model-parallel-layout. Megatron cannot load torch_dist into a stage "
                 "that has both MTP and a tied head."
             )
-        notes = launch.notes(arch) + _padding_notes(arch)
-        return Package(weights, small_files, warnings, notes, flags)
+        return package
 
 
-def _stacks_layers(arch: Decoder, args: dict[str, Any]) -> bool:
-    """Return whether Megatron stacks each weight over all layers.
+def _plan_chunks(
+    arch: Decoder, options: Options, args: dict[str, Any], items: Items
+) -> tuple[list[WeightFile], dict[str, bytes]]:
+    """Return the .distcp files of the weights, and the index and the file of extra states.
 
-    It does not if the layers differ, or if an argument lists their kinds.
+    torch_dist stacks a weight over layers and experts, so each of our tensors becomes one chunk of
+    a larger one. Every ``_extra_state`` entry points at the same bytes, in __0_0.distcp.
     """
-    if any(block.megatron.layer_mask_arg in args for block in arch.family.blocks):
-        return False
-    layers = arch.components[TEXT].layers
-    shapes_by_layer = [[block.shapes for block in layer] for layer in layers]
-    return all(shapes == shapes_by_layer[0] for shapes in shapes_by_layer)
+    stacker, te_weight = Stacker(arch, args, options.stack), tables.te_weight_pattern(arch)
+    rename = stack_keys.build_renamer(arch, options.stack, is_torch_dist=True)
+    weights, chunks_by_file, states = [], [], []
+    dtypes: dict[str, str] = {}
+    items_by_file = shards.divide(items, Options(max_shard_size=_FILE_BYTES))
+    for number, file_items in enumerate(items_by_file, 1):
+        chunks, in_file = [], []
+        for entry, item in file_items:
+            key, position, stack_shape = stacker.locate(entry)
+            if dtypes.setdefault(key, item.dtype) != item.dtype:
+                raise CkptflowError(f"{key} stacks layers of different dtypes. Set target.dtype.")
+            offsets = position + (0,) * len(item.shape)
+            chunks.append(Chunk(rename(key), stack_shape + item.shape, offsets))
+            in_file.append((entry, replace(item, shape=(1,) * len(position) + item.shape)))
+            if not entry.rule.in_hf_module:
+                states += _list_extra_states(te_weight, key, position, stack_shape)
+        weights.append(one_file(f"__0_{number}.distcp", "distcp", in_file))
+        chunks_by_file.append((weights[-1][0], chunks))
+    if stacks.has_head_state(arch, options.stack):
+        states.append("output_layer._extra_state/shard_0_1")
+    extra_state = torch_file.saved([None])
+    addresses = dict.fromkeys(map(rename, states), Address("__0_0.distcp", 0, len(extra_state)))
+    index = distributed_writing.index_bytes(chunks_by_file, addresses)
+    return weights, {"__0_0.distcp": extra_state, distributed.INDEX: index}
 
 
 def _padding_notes(arch: Decoder) -> list[str]:
@@ -252,24 +271,6 @@ def _detect_norms(tensors: dict[str, Tensor]) -> Any:
     return "local" if renamed_by_local_spec else tables.detect_norms(tensors)
 
 
-def _locate_in_stack(key: str, arch: Decoder, stacks_layers: bool) -> tuple[str, Shape, Shape]:
-    """Map a rank file's key to torch_dist, which stacks weights over layers and experts.
-
-    Return the stacked tensor's key, this weight's index on its leading axes, and their sizes.
-    """
-    match = _UNSTACKED.fullmatch(key)
-    if not match:
-        return key, (), ()
-    prefix, layer, expert, name = match.groups()
-    position, stack_shape = [], []
-    if layer and stacks_layers:
-        prefix, position, stack_shape = _ALL_LAYERS, [int(layer)], [arch.num_layers]
-    if expert:
-        prefix += "mlp.experts.experts."
-        position, stack_shape = [*position, int(expert)], [*stack_shape, arch.num_experts]
-    return prefix + name, tuple(position), tuple(stack_shape)
-
-
 def _join_gate_and_up(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Join the ``weight_w`` and ``weight_v`` that ``singleton_local_shards`` saves apart."""
     joined = dict(tensors)
@@ -281,38 +282,3 @@ def _join_gate_and_up(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if (up.dtype, up.shape) == (gate.dtype, gate.shape) and key not in tensors:
             joined[key] = concat([joined.pop(f"{key}_w"), joined.pop(f"{key}_v")], 0)
     return joined
-
-
-def _unstack(stacked: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Split tensors that are stacked over layers or experts, and give each its key in a rank file.
-
-    A key that has its layer's or expert's number is not stacked over those.
-    """
-    tensors: dict[str, Tensor] = {}
-
-    def unstack(tensor: Tensor, number: str | None) -> list[tuple[int, Tensor]]:
-        """Return each index and slice of the first axis, unless the key gave a ``number``."""
-        if number:
-            return [(int(number), tensor)]
-        if not tensor.shape:
-            raise CkptflowError(f"{key} is a single number, where layers should be stacked.")
-        limits.enforce("The length of a stack", tensor.shape[0], limits.REPEATS)
-        limits.enforce("The number of tensors", len(tensors), limits.TENSORS)
-        return [(index, select(tensor, index)) for index in range(tensor.shape[0])]
-
-    for key, tensor in stacked.items():
-        match = _STACKED.fullmatch(key)
-        if not match:
-            tensors[key] = tensor
-            continue
-        layer_prefix, expert_prefix, expert_number, name = match.groups()
-        layers = {layer_prefix: tensor}
-        if layer_prefix == _ALL_LAYERS:
-            layers = {tables.LAYER.format(layer=n): part for n, part in unstack(tensor, None)}
-        for prefix, part in layers.items():
-            if not expert_prefix:
-                tensors[prefix + name] = part
-                continue
-            for expert, weight in unstack(part, expert_number):
-                tensors[prefix + tables.EXPERT.format(expert=expert) + name] = weight
-    return tensors

@@ -10,7 +10,7 @@ from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import registry
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.layouts.megatron import dist, folders, key_variants, reading, stacks, tables
+from ckptflow.layouts.megatron import dist, folders, key_variants, reading, tables, training_records
 from ckptflow.model.mappings import Args
 from ckptflow.model.rule import RANKS, Rules
 from ckptflow.model.settings import Settings
@@ -33,7 +33,7 @@ class MegatronFsdp(dist.MegatronDist):
     option_names = ()  # type: ignore[assignment]
 
     def rules(self, arch: Any, options: Options) -> Rules:
-        return tables.rank_file_rules(arch, options.norms)
+        return tables.rank_file_rules(arch, options)
 
     def find(self, folder: Place) -> list[Place]:
         folder = folders.iteration_folder(folder)
@@ -52,7 +52,7 @@ class MegatronFsdp(dist.MegatronDist):
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         folder = files[0].parent
         index = Index(folder)
-        args = stacks.read_args(_read_common_state(index))
+        args = training_records.read_args(_read_common_state(index))
         saved = index.tensors(lambda key: key.startswith(_MODEL) and "_extra_state" not in key)
         refuse_copied_files(saved.values())
         saved = strip_wrappers(
@@ -62,7 +62,8 @@ class MegatronFsdp(dist.MegatronDist):
         tensors = key_variants.normalize_keys(_with_gate_and_up_joined(saved), local_experts=0)
         layers = {match[1] for match in map(_LAYER.match, tensors) if match}
         options = Options(norms=tables.detect_norms(tensors), stage_layers=(len(layers),))
-        parsed = reading.parse_decoder({"": tensors}, [tensors], args, options, folder, root)
+        found = reading.FoundFiles(folder, root, args, is_torch_dist=False, is_wrapped=False)
+        parsed = reading.parse_decoder({"": tensors}, [tensors], options, found)
         parsed.notes += reading.training_notes(index.shapes)
         return parsed
 

@@ -1,12 +1,17 @@
-"""Reads a HybridModel that gives attention and the MLP a layer each, as the GPTModel that it is."""
+"""A HybridModel that gives attention and the MLP a layer each, and the GPTModel that it is."""
 
 import re
 
-from ckptflow.families import registry
+from ckptflow.families import Decoder, registry
 from ckptflow.model.mappings import Args
+from ckptflow.model.rule import TEXT
 from ckptflow.tensors.recipes import Tensor
 
 _LAYER = re.compile(r"(decoder|mtp\.layers\.\d+\.transformer_layer)\.layers\.(\d{1,5})\.(.*)")
+_GPT_LAYER = re.compile(
+    r"(?:decoder\.layers\.(\d+)|(mtp\.layers\.\d+)\.(?:transformer_layer|mtp_model_layer))\.(.*)"
+)
+_OF_AN_MLP = ("mlp.", "pre_mlp_")
 _STOCK_SPEC = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
 
 
@@ -19,7 +24,7 @@ def as_gpt_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for match in matches.values():
         _module, number, name = match.groups()
         is_odd_layer = int(number) % 2 == 1
-        if is_odd_layer != name.startswith(("mlp.", "pre_mlp_")):
+        if is_odd_layer != name.startswith(_OF_AN_MLP):
             return tensors
     names = {key: _gpt_key(*match.groups()) for key, match in matches.items()}
     names["decoder.final_norm.weight"] = "decoder.final_layernorm.weight"
@@ -32,6 +37,27 @@ def _gpt_key(module: str, number: str, name: str) -> str:
     if module == "decoder":
         return f"decoder.layers.{int(number) // 2}.{name}"
     return f"{module}.{name}"  # an MTP module has one pair of layers, which needs no number
+
+
+def as_hybrid_key(key: str) -> str:
+    """Return the HybridModel's key for a GPTModel's."""
+    match = _GPT_LAYER.fullmatch(key)
+    if not match:
+        return key.replace("decoder.final_layernorm.", "decoder.final_norm.")
+    number, mtp_layer, name = match.groups()
+    position = int(name.startswith(_OF_AN_MLP))
+    if mtp_layer:
+        return f"{mtp_layer}.mtp_model_layer.layers.{position}.{name}"
+    return f"decoder.layers.{2 * int(number) + position}.{name}"
+
+
+def write_pattern(arch: Decoder, stage_layers: tuple[int, ...]) -> str:
+    """Return the ``hybrid_layer_pattern`` of the text model, with a bar between stages."""
+    layers = iter(arch.components[TEXT].layers)
+    return "|".join(
+        "".join(block.megatron.hybrid_symbol for _ in range(count) for block in next(layers))
+        for count in stage_layers
+    )
 
 
 def _symbols_after(norm_module: str) -> str:
@@ -66,7 +92,7 @@ def as_gpt_args(args: Args) -> Args:
         "num_layers": len(layers),
         "window_attn_skip_freq": windows[0::2] if isinstance(windows, list) else windows,
         "spec": None if spec in (_STOCK_SPEC, list(_STOCK_SPEC)) else spec,
-        "mtp_num_layers": pattern.count("/") or args.get("mtp_num_layers"),
+        "mtp_num_layers": len(re.findall("/[^/]", pattern)) or args.get("mtp_num_layers"),
         **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model")),
     }
     return args | restated | _write_layer_masks(layers, args)

@@ -9,6 +9,7 @@ from ckptflow.layouts.megatron.tables import MTP_NAME
 from ckptflow.tensors.operations import reshape, select, transpose
 from ckptflow.tensors.recipes import Stored, Tensor
 
+LANGUAGE_MODEL = "language_model."  # in a vision-language model
 _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")
 _LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")
 
@@ -16,12 +17,12 @@ _LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")
 def as_gpt_model(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors under the keys of a GPTModel that is not inside another model."""
     for key in tensors:
-        if "language_model." in key and "encoder.layers." in key:
+        if LANGUAGE_MODEL in key and "encoder.layers." in key:
             raise CkptflowError(
                 f"{key} is a name of Megatron's legacy (non-Core) models, which are not supported."
             )
     renamed = {
-        key.removeprefix("language_model.").replace(".mtp_model_layer.", f".{MTP_NAME}."): tensor
+        key.removeprefix(LANGUAGE_MODEL).replace(".mtp_model_layer.", f".{MTP_NAME}."): tensor
         for key, tensor in tensors.items()
     }
     return hybrid.as_gpt_tensors(renamed if len(renamed) == len(tensors) else tensors)

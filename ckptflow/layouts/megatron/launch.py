@@ -31,7 +31,7 @@ _UNLESS_OFF = ("bias_gelu_fusion", "bias_dropout_fusion", "yarn_correction_range
 _DEFAULTS = {"original_max_position_embeddings": 4096}
 
 
-def _format_flag(name: str, value: Any) -> str:
+def format_flag(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         value = ",".join(map(str, value))
     elif isinstance(value, list):
@@ -46,12 +46,12 @@ def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
         # A pipeline layout string already gives the number of virtual stages.
         is_implied = bool(options.pipeline) and key.startswith("virtual")
         if args.get(key) and not (is_size and args[key] == 1) and not is_implied:
-            yield _format_flag(name, args[key])
+            yield format_flag(name, args[key])
     block_args = (key for mapping in model_args.list_all_mappings() for key in mapping.flags)
     for key in dict.fromkeys((*_UNRESTORED, *block_args, *_UNRESTORED_LAST)):
         value = args.get(key)
         if value is not None and value is not False and value != _DEFAULTS.get(key):
-            yield _format_flag("--" + key.replace("_", "-"), value)
+            yield format_flag("--" + key.replace("_", "-"), value)
     yield from ("--no-" + key.replace("_", "-") for key in _UNLESS_OFF if args.get(key) is False)
 
 

@@ -36,9 +36,10 @@ def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
     layers = [keys_by_layer[place] for place in sorted(keys_by_layer)]
     settings = _measure_outer(outer, options)
     for block in registry.block_classes():
-        if block.megatron.marker in in_layers:  # a key that shows that a layer has this block
+        mapping = block.megatron_in(options.stack)
+        if mapping.marker in in_layers:  # a key that shows that a layer has this block
             found = _examine_block(block, layers, in_layers, options)
-            settings = block.megatron.measure(found, settings)
+            settings = mapping.measure(found, settings)
     return settings | {"num_layers": sum(options.stage_layers)}
 
 
@@ -49,11 +50,11 @@ def _examine_block(
 
     ``layers`` has each layer's keys, and ``tensors`` one tensor for each of those keys.
     """
-    rules = tables.layer_rules([block], options.norms)
+    rules = tables.layer_rules([block], options.norms, stack=options.stack)
     of_experts = {key: rule for key, rule in rules if rule.is_for_experts}
     others = {key: rule for key, rule in rules if not rule.is_for_experts}
     return FoundBlock(
-        in_layers=[block.megatron.marker in keys for keys in layers],
+        in_layers=[block.megatron_in(options.stack).marker in keys for keys in layers],
         shapes={key: tensor.shape for key, tensor in tensors.items()},
         tp=options.tp,
         sizes=measure(others, Decoder, tensors, options.tp),

@@ -13,10 +13,12 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
 from ckptflow.containers.state_dict import children, flatten, strip_wrappers
 from ckptflow.families import Clip, Decoder
+from ckptflow.families.decoder import MTP
 from ckptflow.layouts.base import (
     Items,
     Package,
     ParsedFiles,
+    WeightFile,
     by_file,
     main_dtype,
     one_file,
@@ -31,12 +33,17 @@ from ckptflow.layouts.megatron import (
     key_variants,
     launch,
     reading,
+    splits,
+    stack_keys,
+    stack_launch,
     stacks,
     stages,
     tables,
+    training_records,
 )
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.grid import FILE, chunk_name, rank_file
+from ckptflow.layouts.megatron.key_variants import LANGUAGE_MODEL
 from ckptflow.layouts.table import Entry, Placer, expand
 from ckptflow.model.config import get_typed
 from ckptflow.model.settings import Settings
@@ -50,10 +57,7 @@ _EXPERT_BIAS = re.compile(r"\.mlp\.experts\..*linear_fc1\.bias")
 class Megatron(MegatronLayout):
     name = "megatron"
     architectures = (Decoder, Clip)
-    option_names = (
-        "tp", "pp", "vpp", "ep", "etp", "pipeline", "mtp_name", "first_stage_layers",
-        "last_stage_layers", "norms", "iteration",
-    )  # fmt: skip
+    option_names = (*splits.OPTION_NAMES, "mtp_name", "norms", "iteration", "stack")
 
     def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
         return expand(self.rules(arch, options), arch, options, _build_placer(arch, options))
@@ -74,7 +78,7 @@ class Megatron(MegatronLayout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         first_state, folder = self.common_state(files)
-        args = stacks.read_args(first_state)
+        args = training_records.read_args(first_state)
         options, paths = _detect_parallel_sizes(files, args, first_state)
         experts = get_typed(args, "num_experts", int, folder)
         experts = experts or get_typed(known, "num_experts", int, "model")
@@ -101,87 +105,70 @@ class Megatron(MegatronLayout):
         if "class_token" in chunks[0]:
             parsed = reading.parse_clip(stored, chunks[0], args, options)
         else:
-            parsed = reading.parse_decoder(stored, chunks, args, options, folder, root)
+            is_wrapped = any(LANGUAGE_MODEL in str(key) for key in _first_chunk(first_state))
+            found = reading.FoundFiles(
+                folder, root, args, is_torch_dist=False, is_wrapped=is_wrapped
+            )
+            parsed = reading.parse_decoder(stored, chunks, options, found)
         parsed.notes += reading.training_notes(first_state)
         return parsed
-
-    def tp_problem(self, arch: Decoder | Clip, options: Options) -> str | None:
-        if problem := super().tp_problem(arch, options):
-            return problem
-        settings = arch.settings
-        splits_experts = settings.get("num_experts") and not settings["mlp_bias"]
-        if splits_experts and not options.etp:
-            rows = settings["ffn_size"]
-            if rows % options.tp:
-                return f"does not divide the {rows} MLP rows of each expert (see target.etp)"
-        return None
 
     def complete_options(self, arch: Decoder | Clip, options: Options) -> Options:
         if isinstance(arch, Clip) and options.pp > 1:
             raise CkptflowError(
                 "Megatron keeps CLIP's vision encoder on one stage. Leave target.pp at 1."
             )
-        if problem := self.ep_problem(arch, options):
-            sizes = range(1, getattr(arch, "num_experts", 0) + 2)
-            valid = ", ".join(str(n) for n in sizes if not self.ep_problem(arch, Options(ep=n)))
-            raise CkptflowError(f"target.ep={options.ep} {problem}. Valid sizes: {valid}.")
-        options = stages.with_stages(options, arch.num_layers, getattr(arch, "mtp_layers", 0))
-        return replace(
-            options,
-            etp=_choose_expert_tp(arch, options),
-            norms=options.norms or "te",
-            padded_vocab=arguments.padded_vocab(arch.vocab_size, options.tp) or None,
-        )
+        stack = stacks.STACKS.get(options.stack or "")
+        if stack and not stack.is_megatron_lm and MTP in arch.components:
+            options = replace(options, mtp_name=options.mtp_name or "mtp_model_layer")
+        return self.complete_split(arch, options)
 
     def package(self, description: Description, options: Options, items: Items) -> Package:
-        arch = description.arch
+        arch, dtype = description.arch, main_dtype(items)
         assert isinstance(arch, Decoder | Clip)
-        args = arguments.build_args(arch, options, main_dtype(items), "torch")
-        common = arguments.common_state(args, options)
-        folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
-        for name in grid.rank_files(options):
-            tensors_of_rank = files.get(name, [])
-            chunks_with_tensors = {item.key[0] for _, item in tensors_of_rank}
-            chunks = (chunk_name(options, number) for number in range(options.vpp))
-            empty_chunks: dict[str, Any] = {
-                chunk: {} for chunk in chunks if chunk not in chunks_with_tensors
-            }
-            extras = pickling.pairs(common | empty_chunks)
-            state_keys = tables.list_extra_states(
-                (entry.key for entry, _ in tensors_of_rank), options.norms
-            )
-            path = f"{folder}/{name}"
-            weights.append(
-                one_file(path, "torch", tensors_of_rank, nones=state_keys, extras=interned(extras))
-            )
+        args = arguments.build_args(arch, options, dtype, "torch")
+        weights = _plan_rank_files(arch, options, items, arguments.common_state(args, options))
         package = Package(weights, folders.tracker_file(options.iteration))
-        if isinstance(arch, Decoder):
+        if isinstance(arch, Clip):
+            package.notes = [vision_encoder_note(arch, options)]
+        elif options.stack:
+            stack_launch.complete_package(package, description, dtype, is_torch_dist=False)
+        else:
             package.launch_flags = launch.flags(args, options, description.attachments)
             package.warnings, package.notes = launch.warnings(arch, options), launch.notes(arch)
-            if arch.mtp_layers and not options.mtp_name:
-                package.warnings.append(
-                    "Newer Megatrons, such as 0.21, would not find the MTP layer in these files. "
-                    "For those, set target.mtp_name=mtp_model_layer, or use target=megatron_dist."
-                )
-        else:
-            package.notes = [vision_encoder_note(arch, options)]
+        if MTP in arch.components and not options.mtp_name:
+            package.warnings.append(
+                "Newer Megatrons, such as 0.21, would not find the MTP layer in these files. "
+                "For those, set target.mtp_name=mtp_model_layer, or use target=megatron_dist."
+            )
         return package
 
 
-def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
-    """Return target.etp, checked, or the largest valid size. Return None if that equals TP."""
-    if not isinstance(arch, Decoder) or not arch.num_experts:
-        return None
-    has_biases, rows = arch.settings["mlp_bias"], arch.settings["ffn_size"]
-    largest = 1 if has_biases else options.tp  # Megatron cannot split experts that have biases
-    valid = [size for size in range(1, largest + 1) if options.tp % size == rows % size == 0]
-    etp = options.etp or valid[-1]
-    if etp not in valid:
-        why = "split experts that have biases" if has_biases else "divide TP and an expert's rows"
-        raise CkptflowError(
-            f"target.etp={etp} cannot {why}. Valid sizes: {', '.join(map(str, valid))}."
-        )
-    return None if etp == options.tp else etp
+def _plan_rank_files(
+    arch: Decoder | Clip, options: Options, items: Items, common: dict[str, Any]
+) -> list[WeightFile]:
+    """Plan each rank's file. ``common`` is what Megatron saves beside the weights."""
+    folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
+    te_weight = tables.te_weight_pattern(arch)
+    for name in grid.rank_files(options):
+        tensors_of_rank = files.get(name, [])
+        chunks_with_tensors = {item.key[0] for _, item in tensors_of_rank}
+        chunks = (chunk_name(options, number) for number in range(options.vpp))
+        empty_chunks: dict[str, Any] = {
+            chunk: {} for chunk in chunks if chunk not in chunks_with_tensors
+        }
+        entries = (entry for entry, _ in tensors_of_rank)
+        states = tables.list_extra_states(te_weight, entries, options.norms)
+        if isinstance(arch, Decoder) and options.stack:
+            tensors_of_rank, states = stack_keys.rename_in_rank_file(
+                arch, options.stack, tensors_of_rank, states
+            )
+        more = {
+            "nones": tables.as_key_paths(states),
+            "extras": interned(pickling.pairs(common | empty_chunks)),
+        }
+        weights.append(one_file(f"{folder}/{name}", "torch", tensors_of_rank, **more))
+    return weights
 
 
 def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
@@ -208,7 +195,9 @@ def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
 
     def place(template: str, numbers: dict[str, int], shard: int) -> Iterator[tuple[str, str]]:
         local, expert_rank = dict(numbers), None
-        if "layer" not in numbers:
+        if options.stack and stacks.VISION_KEY.match(template):
+            on_stages = {0}
+        elif "layer" not in numbers:
             on_stages = outer_stages(template)
         elif numbers["layer"] < arch.num_layers:
             stage, local["layer"] = stage_and_index[numbers["layer"]]
@@ -321,6 +310,10 @@ def _model_tensors(
             strip_wrappers(flatten(weights, path), path), local_experts
         )
         yield from ((interned(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
+
+
+def _first_chunk(state: dict[Any, Any]) -> dict[Any, Any]:
+    return children(state.get("model", state.get("model0"))) or {}
 
 
 def _count_layers(tensors: dict[str, Tensor]) -> int:

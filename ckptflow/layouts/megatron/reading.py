@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, bullets
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.matching import list_matching_families
+from ckptflow.families.registry import find_vision_family
 from ckptflow.layouts.base import PaddedVocabulary, ParsedFiles
-from ckptflow.layouts.checkpoint import Options, StoredTensors
+from ckptflow.layouts.checkpoint import Options, StoredTensors, UnknownSetting
+from ckptflow.layouts.hf import multimodal_config
 from ckptflow.layouts.measuring import measure
 from ckptflow.layouts.megatron import (
     doubts,
@@ -20,6 +22,7 @@ from ckptflow.layouts.megatron import (
     stacks,
     tables,
     trained_with,
+    training_records,
 )
 from ckptflow.layouts.megatron.model_args import VOCAB_MULTIPLE
 from ckptflow.layouts.megatron.trained_with import TrainingRecord
@@ -42,6 +45,16 @@ _OLDER_DEFAULTS = {
 _SIZED_BY_ARGS = (None, "NullTokenizer", "TikTokenizer")
 # Only ms-swift and Pai-Megatron-Patch have these. Both keep Hugging Face's vocabulary size.
 _ARGS_OF_TRAINERS_THAT_DO_NOT_PAD = ("model_dir", "hf_model_type", "patch_tokenizer_type")
+
+
+class FoundFiles(NamedTuple):
+    """What a reader has found of a checkpoint, besides its tensors."""
+
+    folder: Place  # the iteration's
+    root: Place  # where the trainer keeps its settings
+    args: Args
+    is_torch_dist: bool
+    is_wrapped: bool  # the GPT is the language_model of a vision-language model
 
 
 def training_notes(keys: Iterable[Any]) -> list[str]:
@@ -69,24 +82,23 @@ def parse_clip(
 
 
 def parse_decoder(
-    stored: StoredTensors,
-    stages: list[dict[str, Tensor]],
-    args: Args,
-    options: Options,
-    folder: Place,
-    root: Place,
+    stored: StoredTensors, stages: list[dict[str, Tensor]], options: Options, found: FoundFiles
 ) -> ParsedFiles:
     """Work out a GPT's settings from its tensors and from the records of its training.
 
-    ``stages`` has each stage's tensors on its first rank, and ``folder`` is the iteration's.
+    ``stages`` has each stage's tensors on its first rank.
     """
+    folder, root, args = found.folder, found.root, found.args
     refuse_special_tensors(stored, str(folder))
     keys = {key for tensors in stages for key in tensors}
     if tables.EMBEDDING not in stages[0]:
         raise CkptflowError(
             f"{folder} has no {tables.EMBEDDING}, so it holds no weights of a Megatron-Core GPT."
         )
-    records = stacks.list_training_records(args, folder, root)
+    options = replace(options, stack=stacks.detect_stack(keys, args, root, found.is_torch_dist))
+    records = training_records.list_training_records(args, folder, root)
+    if found.is_wrapped:
+        records = list(map(trained_with.without_mrope, records))
     merged_args: Args = {}
     for record in records:
         merged_args = record.args | merged_args  # the earlier record wins
@@ -123,17 +135,31 @@ def parse_decoder(
         settings=settings,
         config=" and ".join(record.name for record in records),
         implied=implied,
-        defaults={"context_length": 4096, "tied_embeddings": tables.HEAD not in keys},
+        defaults=_list_defaults(keys, records),
         placeholders={"vocab_size": rows},
         assumptions_by_setting=assumptions_by_setting,
         doubtful_settings=doubts.find_doubtful_settings(records, settings),
         components=_list_components(stored, options),
-        unknown_settings=[
-            each for record in records for each in trained_with.list_unknown_args(record)
-        ],
+        unknown_settings=[each for record in records for each in _list_unknown_settings(record)],
+        multimodal_config=next(filter(None, (each.multimodal_config for each in records)), {}),
         vocabulary=_describe_vocabulary(stored, options, rows, merged_args, folder),
         options=replace(options, padded_vocab=rows),
     )
+
+
+def _list_defaults(keys: set[str], records: list[TrainingRecord]) -> Settings:
+    defaults: Settings = {"context_length": 4096, "tied_embeddings": tables.HEAD not in keys}
+    for record in records:
+        if record.model_type:
+            defaults["model_type"] = record.model_type
+    return defaults
+
+
+def _list_unknown_settings(record: TrainingRecord) -> list[UnknownSetting]:
+    unknown, config = trained_with.list_unknown_args(record), record.multimodal_config
+    if vision := find_vision_family(config.get("model_type")):
+        unknown += multimodal_config.list_unknown_vision_keys(config, vision, record.name)
+    return unknown
 
 
 def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[tuple[str, str]]]:
@@ -153,7 +179,7 @@ def _list_components(stored: StoredTensors, options: Options) -> dict[str, list[
             )
             if name.startswith("mtp.") or is_mtp_embedding:
                 components["mtp"].append((rank, key))
-            elif name.startswith(("vision_model.", "visual.")):
+            elif stacks.VISION_KEY.match(name):
                 components["vision"].append((rank, key))
     return components
 

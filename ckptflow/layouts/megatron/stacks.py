@@ -1,207 +1,129 @@
-"""Where the trainers built on Megatron keep a checkpoint's settings, tokenizer and base model."""
+"""The training stacks built on Megatron: which one saved a checkpoint, and what each can run."""
 
-import itertools
-import json
 import re
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers.state_dict import children
-from ckptflow.layouts.base import Companions
-from ckptflow.layouts.megatron.trained_with import TrainingRecord
-from ckptflow.model.config import get_typed, pick_settings
-from ckptflow.model.mappings import Args, read_sliding_window
+from ckptflow.families import Decoder
+from ckptflow.families.stack_support import AS_IN_MEGATRON, StackSupport
+from ckptflow.layouts.megatron.training_records import SWIFT_ARGS, VERL_CONFIG
+from ckptflow.model.mappings import BRIDGE, MBRIDGE, SLIME, SWIFT, VERL, Args
 from ckptflow.storage import Place
-from ckptflow.storage.files import optional_json, read_json, read_yaml
+from ckptflow.storage.files import optional_json
 
-RUN_CONFIG = "run_config.yaml"  # Megatron-LM from 0.21, and Megatron-Bridge
-NEMO_CONFIG = "context/model.yaml"
-VERL_CONFIG = "transformer_config.json"
-SWIFT_ARGS = "args.json"
-# Names in TransformerConfig and GPTModel, and the same among Megatron-LM's arguments.
-_ARGUMENT_NAMES = {
-    "gated_linear_unit": "swiglu",
-    "num_moe_experts": "num_experts",
-    "rope_scaling": "use_rope_scaling",
-    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
-    "transformer_layer_spec": "spec",
-    "activation_func": "activation",
+
+class Stack(NamedTuple):
+    title: str
+    is_megatron_lm: bool = False  # it has that loader: rank files, and a padded vocabulary
+    needs_even_vocabulary: bool = False  # TP must divide it, since it pads nothing
+    takes_nested_fields: bool = True  # in the overrides of its model config
+    assumption: str = ""
+
+
+STACKS = {
+    BRIDGE: Stack("Megatron-Bridge 0.8", needs_even_vocabulary=True),
+    VERL: Stack("verl", needs_even_vocabulary=True, takes_nested_fields=False),
+    SWIFT: Stack("ms-swift 4"),
+    SLIME: Stack(
+        "slime", is_megatron_lm=True, assumption="that slime's MODEL_ARGS describe this model"
+    ),
 }
-_NEMO_ROPE = {
-    "rope_factor": "scale_factor",
-    "rope_low_freq_factor": "low_freq_factor",
-    "rope_high_freq_factor": "high_freq_factor",
-    "rope_original_context": "old_context_len",
-}
-# Another class may compute what none of its settings shows. These are compared, never imported.
-_PLAIN_CLASSES = re.compile(
-    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?(GPT|MLA|Hybrid)Model(Builder|Config|Provider)"
-    r"|megatron\.bridge\.models\.(llama|mistral|qwen)\.[\w.]*"
-    r"\b(CodeLlama|Llama(2|3|31|32)?|Mistral\w*|Qwen(2|25|3|3MoE))ModelProvider\w*"
-    r"|nemo\.collections\.llm\.gpt\.model\.(base|llama|mistral|mixtral|qwen2|qwen3)"
-    r"\.(?!Llama4)\w+Config\w*"
+STACK_LAYOUT = "megatron_dist"  # of target=bridge and the like
+STACK_ARG = "target_stack"  # in an output's args, since rank files may not show it
+
+VISION_KEY = re.compile(
+    r"(vision_model|vision_projection|vision_tower|(model\.)?visual|multi_modal_projector"
+    r"|mm_projector)\."
 )
-_BARE_EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d{1,3}")  # PyYAML takes 1e-5 for text
+_STACK_BY_KEY = {
+    SWIFT: re.compile(r"visual\.(visual|vision_tower)\."),
+    SLIME: re.compile(r"model\.visual\.|.*\.self_attention\.linear_attn\."),
+    MBRIDGE: re.compile(r"vision_model\.blocks\."),
+}
+_WHOLE_IN_PROJ = ".self_attention.in_proj.weight"
+_SEPARATE_IN_PROJ = re.compile(r".*\.self_attention\.in_proj_(qkvz?|ba)\.")
 
 
-def read_args(state: dict[Any, Any]) -> Args:
-    """Return a checkpoint's pickled ``args`` as a dict. No class in it is imported."""
-    args = {k: v for k, v in (children(state.get("args")) or {}).items() if isinstance(k, str)}
-    if args.get("layernorm_epsilon") is None and "norm_epsilon" in args:
-        args["layernorm_epsilon"] = args["norm_epsilon"]
-    return args
+def detect_stack(keys: Collection[str], args: Args, root: Place, is_torch_dist: bool) -> str | None:
+    """Return the stack whose keys and values a checkpoint has, or None for megatron-core's own.
 
-
-def list_training_records(args: Args, folder: Place, root: Place) -> list[TrainingRecord]:
-    """Return each record of how an iteration was trained: its args, and a trainer's config.
-
-    ``folder`` is the iteration's folder, and ``root`` the one where the trainer keeps its settings.
+    ``root`` is the folder in which the trainer keeps its settings.
     """
-    records = []
-    args = _with_swift_overrides(args, root)
-    if args:
-        records.append(TrainingRecord("args", args))
-    if (path := folder / RUN_CONFIG).is_file():
-        model = _read_section(path, "model")
-        # The nested config wins: with latent attention, the outer rotary_base is stale.
-        flat = model | get_typed(model, "transformer", dict, path)
-        flat.pop("transformer", None)
-        _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
-        _require_plain_class(model, path)
-        records.append(_record_from_config(flat, path))
-    if (path := root / NEMO_CONFIG).is_file():
-        records.append(_record_from_nemo(_read_section(path, "config"), path))
-    if (path := root / VERL_CONFIG).is_file():
-        records.append(_record_from_config(read_json(path), path))
-    return records
+    _refuse_other_delta_nets(keys, root)
+    for stack, pattern in _STACK_BY_KEY.items():
+        if any(map(pattern.match, keys)):
+            return _require_one_kind(stack, keys, root)
+    # In torch_dist, megatron-core stores the six parts of in_proj apart.
+    if is_torch_dist and any(key.endswith(_WHOLE_IN_PROJ) for key in keys):
+        return _require_one_kind(SWIFT, keys, root)
+    if isinstance(args.get(STACK_ARG), str) and args[STACK_ARG] in STACKS:
+        return _require_one_kind(args[STACK_ARG], keys, root)
+    if _was_saved_by_swift(args, root):
+        return _require_one_kind(SWIFT, keys, root)
+    if (root / VERL_CONFIG).is_file():
+        return VERL
+    return BRIDGE if any(map(VISION_KEY.match, keys)) else None
 
 
-def companions(args: Args, folder: Place, root: Place) -> Companions:
-    """Return where the trainers keep a run's configs, its tokenizer and its base model."""
-    settings: Args = {}
-    for record in list_training_records(args, folder, root):
-        settings = record.args | settings
-    inside = (
-        folder / "hf",
-        folder / "tokenizer",
-        root / "model/huggingface",
-        root / "huggingface",
-        root / "context/nemo_tokenizer",
-        root / "context",
-    )
-    bases = _find_named_paths(settings, ("hf_checkpoint", "model_dir", "hf_model_id"), root)
-    return Companions(
-        configs=(folder / RUN_CONFIG, root / NEMO_CONFIG, root / VERL_CONFIG, root / SWIFT_ARGS),
-        tokenizers=(*inside, *_find_named_paths(settings, ("tokenizer_model",), root)),
-        bases=(root, *inside, *bases),
-    )
+def _was_saved_by_swift(args: Args, root: Place) -> bool:
+    saved = optional_json(root / SWIFT_ARGS) or {}
+    return bool(args.get("model_dir") or args.get("hf_model_type") or saved.get("model_dir"))
 
 
-def _find_named_paths(settings: Args, keys: tuple[str, ...], root: Place) -> list[Place]:
-    """Return the local paths that exist among the values of these keys. A Hub name is skipped."""
-    values = [settings.get(key) for key in keys]
-    names = [value for value in values if isinstance(value, str) and value]
-    # A checkpoint's own files must not be able to make ckptflow read a bucket.
-    names = [name for name in names if Place(name).is_local]
-    # A relative path is from wherever training was started, which is often above the run.
-    paths = []
-    for name, start in itertools.product(names, (*root.parents, Place())):
-        with suppress(CkptflowError, OSError, ValueError):  # the name may be no valid path
-            path = start / name
-            if path.is_file() or path.is_dir():
-                paths.append(path.parent.resolve() / path.name)
-    return list(dict.fromkeys(paths))
+def _refuse_other_delta_nets(keys: Collection[str], root: Place) -> None:
+    """Refuse the two other ways in which ms-swift can build Gated DeltaNet."""
+    if key := next(filter(_SEPARATE_IN_PROJ.match, keys), None):
+        is_transformers = any(each.endswith(".self_attention.norm.weight") for each in keys)
+        variant = "USE_MCORE_GDN=0" if is_transformers else "linear_decoupled_in_proj"
+        raise CkptflowError(
+            f"{root} has {key}, as ms-swift saves it with {variant}, which is not supported. "
+            "Export it with ms-swift."
+        )
 
 
-def _with_swift_overrides(args: Args, root: Place) -> Args:
-    """Return the args with what ms-swift keeps in args.json, and its JSON strings parsed.
-
-    ``model_dir`` is the base model. ``rope_scaling`` and ``megatron_extra_kwargs`` override that
-    model's config.
-    """
-    if saved := optional_json(root / SWIFT_ARGS):
-        keys = ("model_dir", "rope_scaling", "megatron_extra_kwargs")
-        args = args | {key: saved[key] for key in keys if saved.get(key) and not args.get(key)}
-    for key in ("rope_scaling", "megatron_extra_kwargs"):
-        if isinstance(args.get(key), str):
-            # Invalid JSON stays text, and is refused later.
-            with suppress(ValueError, RecursionError):
-                args = args | {key: json.loads(args[key])}
-    if isinstance(args.get("rope_scaling"), bool):  # GPTModel's flag, as some scripts record it
-        args = _as_arguments({"rope_scaling": args["rope_scaling"]}) | args | {"rope_scaling": None}
-    return args | _as_arguments(get_typed(args, "megatron_extra_kwargs", dict, root))
+def _require_one_kind(stack: str, keys: Collection[str], root: Place) -> str:
+    """Return the stack, unless the keys leave it open whose order linear_qkv has."""
+    if stack == SWIFT and any(f"{_WHOLE_IN_PROJ}." in key for key in keys):
+        raise CkptflowError(
+            f"{root} is from ms-swift, but has Megatron's own parts of in_proj, so nothing shows "
+            "the order of its linear_qkv. This variant is not supported. Export it with ms-swift."
+        )
+    return stack
 
 
-def _read_section(path: Place, key: str) -> dict[str, Any]:
-    """Return one top-level mapping of a YAML file."""
-    content = read_yaml(path)
-    section = content.get(key) if isinstance(content, dict) else None
-    if not isinstance(section, dict):
-        raise CkptflowError(f"{path} has no '{key}' section, so it does not describe the model.")
-    return section
+def get_support(arch: Decoder, stack: str | None) -> StackSupport:
+    return arch.support_in(stack) or AS_IN_MEGATRON
 
 
-def _require_plain_class(config: dict[str, Any], path: Place) -> None:
-    """Refuse a config whose model class may compute something that its settings do not show."""
-    for key in ("_target_", "_builder_"):
-        name = get_typed(config, key, str, path)
-        if name and not _PLAIN_CLASSES.fullmatch(name):
-            raise _custom_class_error(name, path)
+def lists_layers(arch: Decoder, stack: str | None) -> bool:
+    """Return whether the stack's config lists each layer's kind, even if all are alike."""
+    support = get_support(arch, stack)
+    # slime's scripts give every model with experts a --moe-layer-freq.
+    return support.lists_layers or support.is_hybrid or (stack == SLIME and bool(arch.num_experts))
 
 
-def _require_stock_layers(spec: Any, path: Place) -> None:
-    """Refuse a HybridModel's layer spec if it names any class from outside megatron-core."""
-    waiting, seen = [spec], set()
-    while waiting:
-        node = waiting.pop()
-        if id(node) in seen or not isinstance(node, dict | list):
-            continue
-        seen.add(id(node))
-        name = node.get("_target_") if isinstance(node, dict) else None
-        if isinstance(name, str) and not name.startswith("megatron.core."):
-            raise _custom_class_error(name, path)
-        waiting += node.values() if isinstance(node, dict) else node
+def list_unsupported_values(arch: Decoder, stack: str) -> Iterator[str]:
+    """Describe each setting that the stack ignores, and that it cannot be told."""
+    for ignored in get_support(arch, stack).list_ignored(arch.settings):
+        fields = ignored.overrides(arch.settings)
+        is_nested = any("." in field for field in fields)
+        if not fields or (is_nested and not STACKS[stack].takes_nested_fields):
+            own, used = arch.settings[ignored.name], ignored.value_in_stack(arch.settings)
+            yield f"{ignored.name}={own} (it always takes {used!r})"
 
 
-def _custom_class_error(name: str, path: Place) -> CkptflowError:
-    return CkptflowError(
-        f"{path} builds the model with {name[:200]}, which no supported family has."
-    )
+def has_head_state(arch: Decoder, stack: str | None) -> bool:
+    """Return whether the stack saves an extra state for the head, which GPTModel leaves out."""
+    return get_support(arch, stack).is_hybrid or (stack == SWIFT and arch.tied_embeddings)
 
 
-def _as_arguments(config: dict[Any, Any]) -> Args:
-    """Rename the fields of a TransformerConfig or a model provider to Megatron-LM's arguments."""
-    args: Args = {}
-    for key, value in config.items():
-        if isinstance(value, dict) and isinstance(value.get("_target_"), str):
-            value = value["_target_"]
-        if isinstance(value, str) and _BARE_EXPONENT.fullmatch(value):
-            value = float(value)
-        if key == "activation_func" and isinstance(value, str):
-            value = value.rpartition(".")[2]
-        if key == "share_embeddings_and_output_weights" and value is not None:
-            args["untie_embeddings_and_output_weights"] = not value
-        elif key == "rope_scaling" and isinstance(value, dict):
-            args[key] = value
-        elif isinstance(key, str) and key not in ("_target_", "_builder_"):
-            args[_ARGUMENT_NAMES.get(key, key)] = value
-    return args
+def list_assumptions(arch: Decoder, stack: str) -> list[str]:
+    return [
+        each for each in (STACKS[stack].assumption, get_support(arch, stack).assumption) if each
+    ]
 
 
-def _record_from_config(config: dict[str, Any], path: Place) -> TrainingRecord:
-    """Return the training record in a model config of Megatron-Bridge, NeMo or verl."""
-    # NeMo, and Bridge's first providers, store Llama 3's scaling in fields of their own.
-    settings = pick_settings(config, _NEMO_ROPE)
-    if settings or re.search(r"\.Llama3[12](Config|ModelProvider)", str(config.get("_target_"))):
-        settings["rope_type"] = "llama3"
-    rest = {key: value for key, value in config.items() if key not in _NEMO_ROPE.values()}
-    return TrainingRecord(path.name, _as_arguments(rest), settings, is_model_config=True)
-
-
-def _record_from_nemo(config: dict[str, Any], path: Place) -> TrainingRecord:
-    _require_plain_class(config, path)
-    record = _record_from_config({"rope_scaling": False} | config, path)
-    if window := read_sliding_window(record.args, str(path)):
-        record.settings["sliding_window"] = window - 1  # NeMo stores Hugging Face's number as it is
-    return record
+def padded_rows(arch: Decoder, tp: int) -> int:
+    """Return the rows of the embedding in a stack that pads only as far as TP needs."""
+    return -(-arch.vocab_size // tp) * tp

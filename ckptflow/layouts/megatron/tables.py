@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptflow.containers.base import KeyPath
-from ckptflow.families import Clip, Decoder, registry
-from ckptflow.families.clip import VISION
+from ckptflow.families import Clip, Decoder
 from ckptflow.families.decoder import MTP, OUTER_BLOCKS
+from ckptflow.families.family import Family
+from ckptflow.families.vision_family import VISION
+from ckptflow.layouts.checkpoint import Options
+from ckptflow.layouts.table import Entry
+from ckptflow.layouts.vision_rules import list_vision_rules
+from ckptflow.model.architecture import Architecture
 from ckptflow.model.block import Block
 from ckptflow.model.mappings import InputNorm
 from ckptflow.model.rule import (
@@ -17,6 +24,7 @@ from ckptflow.model.rule import (
     Rule,
     Rules,
     Table,
+    as_rules,
     in_component,
     limit_to_block,
     with_biases,
@@ -66,15 +74,22 @@ def layer_rules(
     component: str = TEXT,
     torch_dist: bool = False,
     renames_local_norms: bool = False,
+    stack: str | None = None,
+    family: Family | None = None,
 ) -> Rules:
     """Return the rules for these blocks' tensors, with keys relative to a layer.
 
     ``norms`` is the layer spec, te or local. With ``torch_dist``, some fused tensors are stored as
-    their parts. ``renames_local_norms`` gives local norms Transformer Engine's names.
+    their parts. ``renames_local_norms`` gives local norms Transformer Engine's names. A training
+    ``stack`` may store a block in a way of its own, or under the ``family``'s Hugging Face keys.
     """
     norm_rules, other_rules, split_rules = Rules(), Rules(), Rules()
     for block in blocks:
-        mapping = block.megatron
+        mapping = block.megatron_in(stack)
+        if mapping.hf_module_prefix:
+            rules = with_prefix(mapping.hf_module_prefix, _hf_module_rules(block, family))
+            other_rules += limit_to_block(block, rules, component)
+            continue
         if mapping.input_norm:
             key = _norm_key(mapping.input_norm, norms, renames_local_norms)
             norm_rules += limit_to_block(
@@ -92,6 +107,12 @@ def layer_rules(
     return norm_rules + other_rules + split_rules
 
 
+def _hf_module_rules(block: type[Block], family: Family | None) -> Table:
+    """Return a block's Hugging Face keys, for a stack that keeps transformers' module."""
+    rules = as_rules({**block.hf.tensors, **(family.tensor_names if family else {})})
+    return {key: replace(rule, in_hf_module=True) for key, rule in rules.items()}
+
+
 def outer_rules() -> Rules:
     """Return the rules for what a decoder has outside its layers."""
     return [
@@ -101,25 +122,27 @@ def outer_rules() -> Rules:
     ]
 
 
-def decoder_rules(
-    arch: Decoder, norms: str | None, torch_dist: bool, mtp_name: str | None
-) -> Rules:
-    """Return the rule for each of a decoder's keys: outside the layers, in them, and in MTP.
-
-    ``norms`` is the layer spec, te or local. ``mtp_name`` is the attribute name of the transformer
-    layer inside an MTP layer.
-    """
-    # In torch_dist, the ordinary layer spec saves local norms under Transformer Engine's names.
-    renames = torch_dist and not list_blocks_with_own_spec(arch)
-    blocks = arch.family.blocks
-    rules = outer_rules()
-    rules += _with_prefix(LAYER, layer_rules(blocks, norms, TEXT, torch_dist, renames))
+def decoder_rules(arch: Decoder, options: Options, torch_dist: bool) -> Rules:
+    """Return the rule for each of a decoder's keys, with those of MTP and of a vision encoder."""
+    norms, blocks = options.norms, arch.family.blocks
+    rules_of_layer = partial(
+        layer_rules,
+        blocks,
+        norms,
+        torch_dist=torch_dist,
+        # In torch_dist, the ordinary layer spec saves local norms under Transformer Engine's names.
+        renames_local_norms=torch_dist and not list_blocks_with_own_spec(arch),
+        stack=options.stack,
+        family=arch.family,
+    )
+    rules = outer_rules() + _with_prefix(LAYER, rules_of_layer(TEXT))
     if arch.mtp_layers:
         first_mtp_layer = arch.components[MTP].layers[0]
         projection = type(first_mtp_layer[0])  # the block before its transformer layer
         rules += _with_prefix(MTP_LAYER, layer_rules([projection], norms, MTP))
-        inner_layer = f"{MTP_LAYER}{mtp_name or MTP_NAME}."
-        rules += _with_prefix(inner_layer, layer_rules(blocks, norms, MTP, torch_dist, renames))
+        rules += _with_prefix(f"{MTP_LAYER}{options.mtp_name or MTP_NAME}.", rules_of_layer(MTP))
+    if support := arch.support_in(options.stack):
+        rules += list_vision_rules(arch, support)
     return rules
 
 
@@ -153,10 +176,10 @@ def clip_table(norms: str | None) -> Table:
     return in_component(VISION, outer | with_prefix(LAYER, with_biases(layer)))
 
 
-def rank_file_rules(arch: Decoder | Clip, norms: str | None, mtp_name: str | None = None) -> Rules:
+def rank_file_rules(arch: Decoder | Clip, options: Options) -> Rules:
     if isinstance(arch, Clip):
-        return list(clip_table(norms).items())
-    return decoder_rules(arch, norms, torch_dist=False, mtp_name=mtp_name)
+        return list(clip_table(options.norms).items())
+    return decoder_rules(arch, options, torch_dist=False)
 
 
 def detect_norms(keys: Iterable[str]) -> Any:
@@ -164,18 +187,26 @@ def detect_norms(keys: Iterable[str]) -> Any:
     return "te" if any(key.endswith(".layer_norm_weight") for key in keys) else "local"
 
 
-def te_weight_pattern() -> re.Pattern[str]:
+def te_weight_pattern(arch: Architecture) -> re.Pattern[str]:
     """Match the weight of a module that Transformer Engine builds. Group 1 is the module."""
     modules = [r"linear_\w+", r"\w+_layernorm", "ln_pre"]
-    for block in registry.block_classes():
+    for block in arch.distinct_blocks():
         modules += map(re.escape, block.megatron.te_modules)
-    return re.compile(rf"(.*[./](?:{'|'.join(modules)})\.)weight(\.\w+)?")
+    return re.compile(rf"((?:.*[./])?(?:{'|'.join(dict.fromkeys(modules))})\.)weight(\.\w+)?")
 
 
-def list_extra_states(keys: Iterable[str], norms: str | None) -> list[KeyPath]:
-    """Return the ``_extra_state`` keys that a strict load expects beside these weight keys.
+def list_extra_states(
+    te_weight: re.Pattern[str], entries: Iterable[Entry], norms: str | None
+) -> list[str]:
+    """Return the ``_extra_state`` keys that a strict load expects beside these weights.
 
-    Only Transformer Engine's modules (``norms="te"``) have them. A slash is a level of nesting.
+    Only Transformer Engine's modules (``norms="te"``) have them.
     """
-    matches = map(te_weight_pattern().fullmatch, keys) if norms == "te" else ()
-    return [interned(tuple(f"{match[1]}_extra_state".split("/"))) for match in matches if match]
+    keys = (entry.key for entry in entries if not entry.rule.in_hf_module)
+    matches = map(te_weight.fullmatch, keys) if norms == "te" else ()
+    return [f"{match[1]}_extra_state" for match in matches if match]
+
+
+def as_key_paths(keys: Iterable[str]) -> list[KeyPath]:
+    """Return each key once, with a level of nesting for each slash."""
+    return [interned(tuple(key.split("/"))) for key in dict.fromkeys(keys)]

@@ -46,6 +46,9 @@ _STOCK_SPECS = re.compile(
     # These differ from the stock spec only in having no query norm where there is no query rank.
     r"|megatron\.bridge\.models\.deepseek\.attention\."
     r"(get_deepseek_decoder_block_spec|replace_mla_self_attention)"
+    # These keep transformers' Gated DeltaNet, which shows in the keys.
+    r"|slime_plugins\.models\.(qwen3_5|qwen3_next)\.get_(qwen3_5|qwen3_next)_spec"
+    r"|slime_plugins\.models\.qwen3_5_vl\.get_qwen3_5_vl_model_provider"
     r"|nemo\.collections\.llm\.gpt\.model\.base\.\w+"
 )
 _ROLLOUT_ENGINES = ("sglang_", "vllm_")
@@ -58,6 +61,8 @@ class TrainingRecord(NamedTuple):
     args: Args
     settings: Settings = {}  # noqa: RUF012 (those that have no such name)
     is_model_config: bool = False  # it has only the model's settings, so any switch may matter
+    model_type: str = ""  # of the text model, if its class shows that
+    multimodal_config: dict[str, Any] = {}  # noqa: RUF012 (config.json, around the text model's)
 
 
 @cache
@@ -84,6 +89,16 @@ def list_unknown_args(record: TrainingRecord) -> list[UnknownSetting]:
             setting = UnknownSetting(setting.text, setting.config, may_change_outputs=True)
         unknown.append(setting)
     return unknown
+
+
+def without_mrope(record: TrainingRecord) -> TrainingRecord:
+    """Return a vision-language model's record as its text model's, which has ordinary RoPE."""
+    args = dict(record.args)
+    section = args.pop("mrope_section", None)
+    if args.get("position_embedding_type") != "mrope":
+        return record._replace(args=args)
+    settings = record.settings | ({"mrope_section": section} if is_enabled(section) else {})
+    return record._replace(args=args | {"position_embedding_type": "rope"}, settings=settings)
 
 
 def read_settings(record: TrainingRecord, has_experts: bool, where: str) -> Settings:

@@ -1,0 +1,90 @@
+"""Checks a target's TP, PP and EP sizes against a model, and works out what follows from them."""
+
+from msgspec.structs import replace
+
+from ckptflow.base.errors import CkptflowError
+from ckptflow.families import Clip, Decoder
+from ckptflow.families.vision_family import list_tp_dimensions
+from ckptflow.layouts.base import find_undivided
+from ckptflow.layouts.checkpoint import Options
+from ckptflow.layouts.megatron import arguments, stacks, stages
+from ckptflow.model.mappings import SLIME
+
+OPTION_NAMES = (
+    "tp", "pp", "vpp", "ep", "etp", "pipeline", "first_stage_layers", "last_stage_layers",
+)  # fmt: skip
+
+
+def find_tp_problem(arch: Decoder, options: Options) -> str | None:
+    """Return why Megatron cannot split a decoder that ``options.tp`` divides in other layouts."""
+    tp, transformer_engine = options.tp, options.norms != "local"
+    for block in arch.distinct_blocks():
+        kv_groups = (arch.settings | block.settings)["num_kv_heads"]
+        if tp % kv_groups and kv_groups % tp:
+            return f"neither divides nor is a multiple of the {kv_groups} KV groups"
+        if problem := find_undivided(block.megatron.tp_dimensions(block, transformer_engine), tp):
+            return problem
+    splits_experts = arch.num_experts and not arch.settings["mlp_bias"] and not options.etp
+    if splits_experts and arch.settings["ffn_size"] % tp:
+        rows = arch.settings["ffn_size"]
+        return f"does not divide the {rows} MLP rows of each expert (see target.etp)"
+    return find_undivided(_tp_dimensions_in_stack(arch, options), tp)
+
+
+def _tp_dimensions_in_stack(arch: Decoder, options: Options) -> dict[str, int]:
+    """Return the sizes that TP must divide in this training stack, and not in Megatron-LM."""
+    sizes: dict[str, int] = {}
+    for name in stacks.get_support(arch, options.stack).rebuilt:
+        if name in arch.components:
+            sizes |= list_tp_dimensions(arch.components[name])
+    stack = stacks.STACKS.get(options.stack or "")
+    if stack and stack.needs_even_vocabulary:
+        sizes["rows of the embedding"] = options.padded_vocab or arch.vocab_size
+    return sizes
+
+
+def complete_split(arch: Decoder | Clip, options: Options) -> Options:
+    """Return the options with each stage's layers, the experts' TP and the embedding's rows."""
+    options = stages.with_stages(options, arch.num_layers, getattr(arch, "mtp_layers", 0))
+    rows = arguments.padded_vocab(arch.vocab_size, options.tp)
+    if isinstance(arch, Decoder) and options.stack:
+        _require_stages_for_stack(arch, options)
+        if not stacks.STACKS[options.stack].is_megatron_lm:
+            rows = stacks.padded_rows(arch, options.tp)
+    return replace(options, etp=_choose_expert_tp(arch, options), padded_vocab=rows or None)
+
+
+def _require_stages_for_stack(arch: Decoder, options: Options) -> None:
+    needed, first_stage = len(arch.settings.get("deepstack_layers", ())), options.stage_layers[0]
+    if first_stage < needed:
+        raise CkptflowError(
+            f"Deepstack adds image features after each of the first {needed} layers, which must "
+            f"be on the first pipeline stage, and that has {first_stage}. Lower target.pp or "
+            "target.vpp, or set target.first_stage_layers."
+        )
+    if options.pipeline and options.stack == SLIME and stacks.get_support(arch, SLIME).flags:
+        raise CkptflowError(
+            "slime's spec for this model takes no pipeline layout. Use target.first_stage_layers "
+            "and target.last_stage_layers in the place of target.pipeline."
+        )
+    if options.mtp_stage is not None and stacks.get_support(arch, options.stack).is_hybrid:
+        raise CkptflowError(
+            f"target={options.stack} builds a HybridModel, which has MTP on its last stage. "
+            "Move the m there in target.pipeline."
+        )
+
+
+def _choose_expert_tp(arch: Decoder | Clip, options: Options) -> int | None:
+    """Return target.etp, checked, or the largest valid size. Return None if that equals TP."""
+    if not isinstance(arch, Decoder) or not arch.num_experts:
+        return None
+    has_biases, rows = arch.settings["mlp_bias"], arch.settings["ffn_size"]
+    largest = 1 if has_biases else options.tp  # Megatron cannot split experts that have biases
+    valid = [size for size in range(1, largest + 1) if options.tp % size == rows % size == 0]
+    etp = options.etp or valid[-1]
+    if etp not in valid:
+        why = "split experts that have biases" if has_biases else "divide TP and an expert's rows"
+        raise CkptflowError(
+            f"target.etp={etp} cannot {why}. Valid sizes: {', '.join(map(str, valid))}."
+        )
+    return None if etp == options.tp else etp

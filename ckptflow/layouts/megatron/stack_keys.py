@@ -1,0 +1,53 @@
+"""Renames the keys of ckptflow's Megatron tables to a training stack's own, for writing.
+
+``key_variants.py`` undoes each of these changes when it reads.
+"""
+
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ckptflow.families import Decoder
+from ckptflow.layouts.base import Items
+from ckptflow.layouts.megatron import hybrid, stacks
+from ckptflow.layouts.megatron.key_variants import LANGUAGE_MODEL
+from ckptflow.tensors.recipes import interned
+
+_LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.(linear_fc[12])\.(weight|bias|_extra_state)")
+
+
+def build_renamer(arch: Decoder, stack: str | None, is_torch_dist: bool) -> Callable[[str], str]:
+    """Return the function that gives a key as the stack has it."""
+    if stack is None:
+        return lambda key: key
+    is_hybrid = stacks.get_support(arch, stack).is_hybrid
+
+    def rename(key: str) -> str:
+        if stacks.VISION_KEY.match(key):
+            return key
+        if is_hybrid:
+            key = hybrid.as_hybrid_key(key)
+        if not is_torch_dist:  # there, experts have the same keys with and without grouped GEMM
+            key = _LOCAL_EXPERT.sub(_as_grouped_gemm, key)
+        return LANGUAGE_MODEL + key if arch.vision_family else key
+
+    return rename
+
+
+def rename_in_rank_file(
+    arch: Decoder, stack: str, items: Items, extra_states: list[str]
+) -> tuple[Items, list[str]]:
+    """Rename one rank's tensors and extra states, whose keys begin with their virtual chunk."""
+    rename = build_renamer(arch, stack, is_torch_dist=False)
+    renamed = [
+        (entry, interned(replace(item, key=(item.key[0], rename(item.key[1])))))
+        for entry, item in items
+    ]
+    states = (state.partition("/") for state in extra_states)
+    return renamed, [f"{chunk}/{rename(key)}" for chunk, _, key in states]
+
+
+def _as_grouped_gemm(match: re.Match[str]) -> str:
+    expert, module, name = match.groups()
+    return f"{module}.{name}" if name == "_extra_state" else f"{module}.{name}{expert}"

@@ -1,0 +1,2 @@
+layout: megatron_dist
+stack: bridge
