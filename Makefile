@@ -5,8 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-training test-trainers \
-	test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel environments benchmark
+.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-training test-stacks \
+	test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
@@ -41,6 +41,11 @@ test-te: .venv/installed-dev .judges/installed
 test-training: .venv/installed-dev .judges/installed .judges/megatron-bridge-0.8.0/installed
 	$(BIN)/python -m pytest -m training --numprocesses $(WORKERS) --dist loadgroup
 
+# Each stack target in that stack, and what the stack saves.
+test-stacks: .venv/installed-dev .judges/installed .judges/megatron-bridge-0.8.0/installed \
+		.judges/ms-swift/installed .judges/megatron-bridge-0.5.1/installed
+	$(BIN)/python -m pytest -m stacks --numprocesses $(WORKERS) --dist loadfile
+
 # Checkpoints that the real trainers and quantisers write.
 test-trainers: .venv/installed-dev .judges/trainers/installed
 	$(BIN)/python -m pytest -m trainers --numprocesses $(WORKERS) --dist loadfile
@@ -72,6 +77,7 @@ test-wheel: .venv/installed-dev
 # All that the checks above install.
 environments: .venv/installed-dev .venv-mindspore/installed .venv-oldest/installed .judges/installed \
 		.judges/megatron-bridge-0.8.0/installed .judges/trainers/installed \
+		.judges/ms-swift/installed .judges/megatron-bridge-0.5.1/installed \
 		.judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
 
 benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed \
@@ -97,6 +103,16 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 
 .judges/megatron-bridge-0.8.0/installed: | .venv/installed
 	$(UNPACK) --target $(@D) --python-version 3.12 megatron-bridge==0.8.0
+	touch $@
+
+# The nearest release that pip offers to the 0.5.2 that verl pins, with its megatron-core.
+.judges/megatron-bridge-0.5.1/installed: | .venv/installed
+	$(UNPACK) --target .judges/megatron-core-0.18.2 --python-version 3.12 megatron-core==0.18.2
+	$(UNPACK) --target $(@D) --python-version 3.12 megatron-bridge==0.5.1
+	touch $@
+
+.judges/ms-swift/installed: | .venv/installed
+	$(UNPACK) --target $(@D) ms-swift==4.6.0 mcore-bridge==1.8.0 accelerate==1.16.0 peft==0.22.0
 	touch $@
 
 # No trainer is a dependency. DeepSpeed has no wheel, and builds against the torch in .venv.

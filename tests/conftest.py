@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -9,7 +10,7 @@ os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 import pytest
 
 from ckptflow import steps
-from tests import models
+from tests import models, vision_models
 from tests.release.releases import COMMITS, check_out
 
 
@@ -30,6 +31,18 @@ def hf_model(tmp_path_factory):
             folders[name] = tmp_path_factory.mktemp("hf") / name
             models.save(name, folders[name])
         return folders[name]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Like ``hf_model``, for ``vision_models``. A name may end in ``_mtp``."""
+
+    @functools.cache
+    def folder(name):
+        home, model_type = tmp_path_factory.mktemp("hf") / name, name.removesuffix("_mtp")
+        return vision_models.save(model_type, home, mtp=name != model_type)
 
     return folder
 

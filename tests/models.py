@@ -6,6 +6,7 @@ neither the identity nor its own inverse, and norms, biases, theta and epsilon a
 
 import copy
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -240,7 +241,7 @@ def randomise(model, seed=0):
 
 
 @torch.no_grad()
-def _temper(model, seed):
+def temper(model, seed):
     """Mends what ``randomise`` leaves without effect, or ill-conditioned."""
     generator = torch.Generator().manual_seed(seed)
     zero_centred = model.config.model_type.startswith(("qwen3_next", "qwen3_5", "gemma3"))
@@ -270,7 +271,7 @@ def decoder(name, seed=0, **changes):
         settings["mm_tokens_per_image"] = 4
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = LOADERS.get(name, transformers.AutoModelForCausalLM).from_config(config)
-    return _temper(randomise(model, seed), seed)
+    return temper(randomise(model, seed), seed)
 
 
 def save(name, folder, **changes):
@@ -355,9 +356,10 @@ def load_strictly(folder, kind=None):
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **given
     )
     # transformers passes over an MTP layer only at the number that it has in the published models.
-    if hasattr(model.config, "num_nextn_predict_layers"):
-        mtp = f"model.layers.{model.config.num_hidden_layers}."
-        report["unexpected_keys"] = [k for k in report["unexpected_keys"] if not k.startswith(mtp)]
+    text_config = model.config.get_text_config()
+    if hasattr(text_config, "num_nextn_predict_layers"):
+        mtp = rf"model\.(language_model\.)?layers\.{text_config.num_hidden_layers}\."
+        report["unexpected_keys"] = [k for k in report["unexpected_keys"] if not re.match(mtp, k)]
     assert not any(report.values()), report
     return model.eval()
 

@@ -53,7 +53,7 @@ def test_each_preset_has_the_size_of_its_model(name):
 def test_every_shipped_choice_makes_a_request(group):
     for name in config.choices(group):
         resolved = job_of(config.compose([f"{group}={name}", "source.path=x"])).config[group]
-        assert name.startswith(resolved.get("layout") or resolved["kind"])
+        assert name.startswith(resolved.get("stack") or resolved.get("layout") or resolved["kind"])
 
 
 def test_the_shipped_batch_composes():
@@ -115,7 +115,9 @@ def test_own_configs_are_checked(tmp_path, name, text, expected):
 
 
 def test_the_docs_name_every_key():
-    page = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "families"))
+    page = "".join(
+        (ROOT / f"docs/{n}.md").read_text() for n in ("configuration", "families", "vision")
+    )
     named = set(re.findall(r"`([\w.]+)`", page))
     keys = {re.sub(r"^(model|source\.override)\.", "", key): key for key in config.all_keys()}
     assert [key for setting, key in keys.items() if not {key, setting} & named] == []

@@ -72,9 +72,12 @@ def test_a_raw_copy_says_that_it_is_one(hf_model, tmp_path):
     assert "raw" in support.refusal(source, tmp_path, "megatron", treat_as="raw")
 
 
-def test_a_vision_encoder_is_not_called_complete(hf_model, tmp_path):
-    converted = ckptflow.convert(hf_model("gemma3_vision"), tmp_path / "out")
-    assert verdict_of(converted).endswith("completeness not checked (it has a vision encoder)")
+def test_a_vision_encoder_is_checked_too(hf_model, tmp_path):
+    source = shutil.copytree(hf_model("gemma3_vision"), tmp_path / "source")
+    assert verdict_of(ckptflow.convert(source, tmp_path / "out")).endswith("to the source")
+    lost = "multi_modal_projector.mm_soft_emb_norm.weight"
+    support.edit_weights(source / support.WEIGHTS, lambda weights: weights.pop(lost))
+    assert lost in support.refusal(source, tmp_path)
 
 
 def test_transformers_checks_an_unsupported_architecture(unsupported, tmp_path):

@@ -146,6 +146,7 @@ def pretend_to_have_a_gpu():
     _keep_tensors_on_the_cpu()
     _share_the_cpu_generator()
     _accept_split_sizes_as_tensors()
+    torch.jit.script = lambda function: function  # it cannot compile the patched factories
     utils.compile_helpers = _returning(None)  # only Megatron's own datasets need them
     # A spawned checkpoint writer would lack these patches.
     torch.multiprocessing.get_context = _returning(multiprocessing.get_context("fork"))

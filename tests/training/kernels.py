@@ -87,7 +87,11 @@ def _grouped_linear(module, hidden, tokens_per_expert, **_):
     return (torch.cat(outputs), biases) if module.return_bias else torch.cat(outputs)
 
 
-def _attention(module, query, key, value, mask, attn_mask_type=None, **_):
+def _attention(module, query, key, value, mask, attn_mask_type=None, **options):
+    if query.ndim == 3:  # packed images, of which the tests have one
+        assert len(options["cu_seqlens_q"]) == 2
+        heads = (each[:, None] for each in (query, key, value))
+        return _attention(module, *heads, None, "no_mask")[:, 0]
     backend, sinks = module.unfused_attention, module.softmax_offset
     backend.scale_mask_softmax.scaled_masked_softmax_fusion_type = 0
     settings = {
@@ -97,6 +101,8 @@ def _attention(module, query, key, value, mask, attn_mask_type=None, **_):
         "window_size": module.window_size,
         "softmax_offset": None if sinks is None else sinks[None, :, None, None],
     }
+    if (bias := options.get("core_attention_bias")) is not None:
+        settings |= {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": bias}
     # The GPU's kernels keep the scores in float32 too.
     return backend({}, query.float(), key.float(), value.float(), **settings).to(query.dtype)
 

@@ -4,6 +4,8 @@
 
 import importlib
 import os
+import re
+import sys
 from datetime import timedelta
 
 import torch
@@ -12,13 +14,16 @@ import torch.distributed as dist
 from tests.layouts.megatron.fake_gpu import import_transformer_engine
 from tests.training import kernels
 
-# Megatron-Bridge imports these for features that no test uses.
-_UNUSED = ("datasets", "diffusers", "modelopt", "torch.utils.tensorboard", "webdataset")
+# Megatron-Bridge and ms-swift import these for features that no test uses.
+_UNUSED = (
+    "aiohttp", "dacite", "datasets", "diffusers", "json_repair", "modelopt", "modelscope", "pandas",
+    "torch.utils.tensorboard", "trl", "webdataset",
+)  # fmt: skip
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 torch.set_num_threads(1)
 import_transformer_engine(
-    _UNUSED if "bridge" in os.environ["TE_PATH"] else (), kernels.OPTIMIZER_KERNELS
+    _UNUSED if re.search("bridge|swift", os.environ["TE_PATH"]) else (), kernels.OPTIMIZER_KERNELS
 )
 kernels.supply_forward_passes()
 
@@ -32,6 +37,7 @@ importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_ge
 def run_job(number, split, jobs, scratch, functions):
     """Joins the other ranks and runs one job, since Megatron starts once in a process."""
     ((name, arguments),) = jobs
+    sys.path[:0] = os.environ["TE_PATH"].split(os.pathsep)  # a forked rank has its parent's
     os.environ |= {"RANK": str(number), "LOCAL_RANK": str(number), "WORLD_SIZE": str(split.world)}
     store = (scratch / "rendezvous").as_uri()
     dist.init_process_group("gloo", store, timedelta(minutes=5), split.world, number)

@@ -189,6 +189,9 @@ def test_nemo_counts_a_window_as_hugging_face_does(hf, tmp_path):
     assert_same_model(ckptflow.convert(nemo(hf, tmp_path / "run")[0], tmp_path / "out").path, hf)
 
 
+GEMMA = "megatron.bridge.models.gemma."
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -196,10 +199,8 @@ def test_nemo_counts_a_window_as_hugging_face_does(hf, tmp_path):
         ({"gated_linear_unit": False}, "swiglu=False"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"transformer_layer_spec": {"_target_": "mine.layers"}}, "mine.layers"),
-        (
-            {"_target_": "megatron.bridge.models.gemma.gemma3_provider.Gemma3ModelProvider"},
-            "Gemma3",
-        ),
+        ({"_target_": f"{GEMMA}gemma2_provider.Gemma2ModelProvider"}, "Gemma2"),
+        ({"_target_": f"{GEMMA}gemma3_provider.Gemma3ModelProvider"}, "not of model_type gemma3"),
     ],
 )
 def test_a_run_config_that_computes_otherwise_is_refused(hf, tmp_path, change, named):

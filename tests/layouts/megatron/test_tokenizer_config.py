@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import ckptflow
-from ckptflow.families.registry import FAMILIES
+from ckptflow.families.registry import FAMILIES, VISION_FAMILIES
 from ckptflow.layouts.megatron.tokenizer_config import CLASSES
 from tests import models, support
 
@@ -70,7 +70,6 @@ def test_a_complete_tokenizer_config_is_copied_as_it_is(llama, tmp_path):
 
 
 def test_the_classes_are_those_that_transformers_chooses():
-    types = {name for each in FAMILIES.values() for name in (each.model_type, each.multimodal_type)}
-    chosen = {name: TOKENIZER_MAPPING_NAMES.get(name) for name in types}
+    chosen = {name: TOKENIZER_MAPPING_NAMES.get(name) for name in FAMILIES | VISION_FAMILIES}
     generic = (None, "TokenizersBackend", "MistralCommonBackend")
     assert {name: kind for name, kind in chosen.items() if kind not in generic} == CLASSES

@@ -1,0 +1,70 @@
+"""One rank of ms-swift, started from the command line of ``megatron sft``."""
+
+# ruff: noqa: E402
+
+from tests.training import startup  # isort: skip
+
+import sys
+import tempfile
+from unittest import mock
+
+import mcore_bridge
+import torch
+from mcore_bridge.model.modules import gated_delta_net
+from megatron.core.ssm.gated_delta_net.common import torch_l2norm
+from megatron.core.utils import unwrap_model
+
+# ms-swift 4.6 imports these from where older releases of the two had them.
+mcore_bridge.unwrap_model = unwrap_model
+sys.modules["megatron.core.dist_checkpointing.strategies.async_utils"] = mock.MagicMock()
+gated_delta_net.l2norm = torch_l2norm
+
+from swift.megatron.arguments import MegatronSftArguments
+from swift.megatron.model import get_mcore_model
+from swift.megatron.utils import load_mcore_checkpoint, save_mcore_checkpoint
+from swift.utils import parse_args
+from transformers import AutoConfig
+
+from tests.stacks import running
+
+# None of these describes the model.
+_OWN_FLAGS = (
+    "--dataset unused --torch_dtype float32 --padding_free false --attention_backend unfused "
+    "--no_save_optim true --no_save_rng true --use_hf true --report_to swanlab --check_model false "
+    "--template default"
+)
+
+
+def _build(flags, output_dir):
+    own = [*_OWN_FLAGS.split(), "--output_dir", str(output_dir)]
+    args, unknown = parse_args(MegatronSftArguments, [*flags, *own])
+    assert not unknown, unknown
+    args.megatron_extra_kwargs = running.CPU_SETTINGS | (args.megatron_extra_kwargs or {})
+    (model,) = get_mcore_model(args, AutoConfig.from_pretrained(args.model_dir))
+    return args, model
+
+
+def load_and_run(split, output, flags, inputs, save_rank_files=None):
+    with tempfile.TemporaryDirectory() as output_dir:
+        args, model = _build(flags, output_dir)
+    running.forget_weights(model)
+    if running.is_torch_dist(output):
+        running.require_same_keys(model, output)
+        load_mcore_checkpoint(args, [model])
+    else:
+        running.load_rank_file(model, output, split)
+    if save_rank_files:
+        running.save_rank_file(model, save_rank_files, split)
+    return running.forward(model, torch.load(inputs))
+
+
+def import_and_save(split, hf, flags, saved):
+    """Saves ms-swift's own import of a Hugging Face model."""
+    with tempfile.TemporaryDirectory() as output_dir:
+        args, model = _build([*flags, "--model", str(hf)], output_dir)
+    model.config.bridge.load_weights([model], args.model_dir)
+    save_mcore_checkpoint(args, [model], output_dir=str(saved))
+
+
+def main(number, split, jobs, scratch):
+    startup.run_job(number, split, jobs, scratch, globals())
