@@ -1,6 +1,6 @@
 """Time whole commands side by side, and print the tables of docs/performance.md. Linux only.
 
-It needs about 46 GB of disk, and memory for the input, the output and the baselines (20 GB).
+It needs about 52 GB of disk, and memory for the input, the output and the baselines (20 GB).
 """
 
 import argparse
@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 from benchmarks.buckets import buckets
 from benchmarks.commands import ROOT
 from benchmarks.options import Options
-from benchmarks.samples import cold, deepseek, experts, moe, quick, reads, scripts, warm
+from benchmarks.samples import cold, deepseek, experts, moe, quick, reads, scripts, vision, warm
 from benchmarks.trainers import dcp, lora, zero
 
-ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, reads, quick)
+ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, vision, reads, quick)
 SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, zero, dcp, lora, buckets)}
 
 

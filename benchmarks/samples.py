@@ -18,6 +18,13 @@ from benchmarks.tables import (
 )
 
 TP4, NO_HISTORY = "target=megatron_tp4", "history=false"
+_QWEN3_VL_8B = """
+vision_type=qwen3_vl vision_layers=27 vision_hidden_size=1152 vision_ffn_size=4304 vision_heads=16
+vision_activation=gelu_pytorch_tanh vision_channels=3 vision_patch_size=16 vision_merge_size=2
+vision_temporal_patch_size=2 vision_rope_theta=1e4 vision_positions=2304 vision_out_size=4096
+deepstack_layers=[8,16,24] mrope_section=[24,20,20] image_token_id=151655 video_token_id=151656
+vision_start_token_id=151652 vision_end_token_id=151653
+"""
 
 
 def _llama(folder: Path, layers: int = 6) -> Path:
@@ -139,6 +146,27 @@ def deepseek(work: Path, options: Options) -> None:
         "to TP 2, EP 8 and ETP 1": (source, convert(source, output, *split)),
     }
     print_cold("DeepSeek-V3", commands, output, options)
+
+
+def vision(work: Path, options: Options) -> None:
+    """Qwen3-VL-8B's real shapes, beside its text model's: Qwen3-8B."""
+    text, whole, output = work / "text", work / "whole", work / "out"
+    measure(flows("sample", "model=qwen3_8b", f"output.path={text}"))
+    encoder = (f"model.{setting}" for setting in _QWEN3_VL_8B.split())
+    measure(flows("sample", "model=qwen3_8b", *encoder, f"output.path={whole}"))
+    commands = {
+        COPY: _copies(whole, output)[COPY],
+        "to bridge": (whole, convert(whole, output, "target=bridge")),
+        "to swift": (whole, convert(whole, output, "target=swift")),
+        "Qwen3-8B to bridge": (text, convert(text, output, "target=bridge")),
+    }
+    print_cold("Qwen3-VL-8B", commands, output, options)
+    for source in (text, whole):  # to save disk space
+        measure(convert(source, source.with_suffix(".bridge"), "target=bridge", NO_HISTORY))
+        shutil.rmtree(source)
+    runs = {"Qwen3-VL-8B": whole.with_suffix(".bridge"), "Qwen3-8B": text.with_suffix(".bridge")}
+    commands = {name: (run, convert(run, output, "target=hf")) for name, run in runs.items()}
+    print_cold("Back to hf", commands, output, options)
 
 
 def reads(work: Path, options: Options) -> None:
