@@ -99,19 +99,21 @@ def _format_value(text: str) -> str:
 def _key_patterns(description: Description) -> dict[str, str]:
     """Map the name pattern of each kind of logical tensor to its key pattern in the layout."""
     keys: dict[str, str] = {}
-    for entry in LAYOUTS[description.layout].entries(description.arch, description.options):
+    layout = LAYOUTS[description.layout]
+    rename = layout.build_key_renamer(description.arch, description.options)
+    for entry in layout.entries_to_write(description.arch, description.options):
         for kind in {name_pattern(part.name) for part in entry.boxes} - keys.keys():
             # Drop the prefix that names a virtual pipeline chunk.
-            keys[kind] = name_pattern(re.sub(r"^model\d*/", "", entry.key))
+            keys[kind] = name_pattern(re.sub(r"^model\d*/", "", rename(entry.key)))
     return keys
 
 
-def record_plan(plan: Plan) -> None:
-    """Create the artifacts for the name mapping and the picture of the ranks."""
+def list_name_mapping(plan: Plan) -> list[list[str]]:
+    """Return a row for each kind of tensor, with its keys in the source and in the output."""
     source_keys, output_keys = _key_patterns(plan.source), _key_patterns(plan.output)
     shapes = plan.source.arch.shapes()
     shape_of_kind = {name_pattern(name): shape for name, shape in shapes.items()}
-    rows = [
+    return [
         [
             f"{kind} {list(shape_of_kind[kind])} x{count}",
             f"from {source_keys[kind]}",
@@ -119,6 +121,11 @@ def record_plan(plan: Plan) -> None:
         ]
         for kind, count in Counter(map(name_pattern, shapes)).items()
     ]
+
+
+def record_plan(plan: Plan) -> None:
+    """Create the artifacts for the name mapping and the picture of the ranks."""
+    rows = list_name_mapping(plan)
     layouts = f"{plan.source.layout} to {plan.output.layout}"
     _create_markdown(_format_rows(rows), "name-mapping", f"Each kind of tensor, from {layouts}")
     url = f"data:image/svg+xml;base64,{base64.b64encode(rank_picture(plan).encode()).decode()}"

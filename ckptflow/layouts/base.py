@@ -1,7 +1,7 @@
 """What a layout must define, and the checks that all layouts share."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct, field
@@ -130,6 +130,10 @@ class Layout:
     def entries_to_write(self, arch: Any, options: Options) -> Iterable[Entry]:
         """Return the entries of an output, if ``read`` gives their tensors other keys."""
         return self.entries(arch, options)
+
+    def build_key_renamer(self, arch: Any, options: Options) -> Callable[[str], str]:
+        """Return the function that gives an entry's key as ``package`` puts it in its file."""
+        return lambda key: key
 
     def rotary_order(self, arch: Any) -> RotaryOrder:
         return self.rotary

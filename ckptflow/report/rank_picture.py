@@ -66,12 +66,14 @@ def _svg_box(x: float, y: float, width: float, group: str) -> str:
 def rank_picture(plan: Plan) -> str:
     """Return an SVG with a bar for each weight file of a plan, coloured by kind of tensor."""
     description = plan.output
-    entries = LAYOUTS[description.layout].entries(description.arch, description.options)
+    layout, arch, options = LAYOUTS[description.layout], description.arch, description.options
+    entries = layout.entries_to_write(arch, options)
+    rename = layout.build_key_renamer(arch, options)
     files = plan.weights[:_MAX_FILES]
     # A rank is named by its file's path within the iteration, or "" if the layout has no ranks.
     ranks = {"", *(_ITERATION.sub("", file.name) for file in files)}
     logical_names = {
-        (entry.rank, entry.key): entry.name for entry in entries if entry.rank in ranks
+        (entry.rank, rename(entry.key)): entry.name for entry in entries if entry.rank in ranks
     }
 
     def logical_name(file: FileSpec, key: tuple[str, ...]) -> str:
@@ -84,10 +86,9 @@ def rank_picture(plan: Plan) -> str:
     truncation_note = (
         f"; the first {len(files)} of {len(plan.weights)} files" if files != plan.weights else ""
     )
-    layout = layout_text(description.layout, description.options)
     elements = [
-        _svg_text(_MARGIN, 24, description.arch.summary()),
-        _svg_text(_MARGIN, 44, layout + truncation_note),
+        _svg_text(_MARGIN, 24, arch.summary()),
+        _svg_text(_MARGIN, 44, layout_text(description.layout, options) + truncation_note),
     ]
     for number, group in enumerate(_COLOURS):  # the legend
         x = 92 + number * 104 if number else _MARGIN  # the first label is the longest
@@ -96,6 +97,8 @@ def rank_picture(plan: Plan) -> str:
         y, left = 108 + row * _ROW_HEIGHT, float(_MARGIN)
         sizes, names = dict.fromkeys(_COLOURS, 0), set()
         for item in file.items:
+            if not item.nbytes:  # such as the shared experts of a model that has none
+                continue
             name = logical_name(file, item.key)
             names.add(name)
             sizes[_colour_group(name)] += item.nbytes

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,6 +61,11 @@ class Megatron(MegatronLayout):
 
     def entries(self, arch: Decoder | Clip, options: Options) -> Iterable[Entry]:
         return expand(self.rules(arch, options), arch, options, _build_placer(arch, options))
+
+    def build_key_renamer(self, arch: Decoder | Clip, options: Options) -> Callable[[str], str]:
+        if isinstance(arch, Decoder):
+            return stack_keys.build_rank_file_renamer(arch, options.stack)
+        return super().build_key_renamer(arch, options)
 
     def find(self, folder: Place) -> list[Place]:
         ranks = sorted(folders.iteration_folder(folder).iterdir())

@@ -35,17 +35,27 @@ def build_renamer(arch: Decoder, stack: str | None, is_torch_dist: bool) -> Call
     return rename
 
 
+def build_rank_file_renamer(arch: Decoder, stack: str | None) -> Callable[[str], str]:
+    """Return the same for the keys of a rank file, which begin with their virtual chunk."""
+    rename = build_renamer(arch, stack, is_torch_dist=False)
+
+    def rename_in_chunk(key: str) -> str:
+        chunk, _, name = key.partition("/")
+        return f"{chunk}/{rename(name)}"
+
+    return rename_in_chunk
+
+
 def rename_in_rank_file(
     arch: Decoder, stack: str, items: Items, extra_states: list[str]
 ) -> tuple[Items, list[str]]:
-    """Rename one rank's tensors and extra states, whose keys begin with their virtual chunk."""
-    rename = build_renamer(arch, stack, is_torch_dist=False)
+    """Rename one rank's tensors and extra states."""
+    rename = build_rank_file_renamer(arch, stack)
     renamed = [
-        (entry, interned(replace(item, key=(item.key[0], rename(item.key[1])))))
+        (entry, interned(replace(item, key=tuple(rename(entry.key).split("/")))))
         for entry, item in items
     ]
-    states = (state.partition("/") for state in extra_states)
-    return renamed, [f"{chunk}/{rename(key)}" for chunk, _, key in states]
+    return renamed, list(map(rename, extra_states))
 
 
 def _as_grouped_gemm(match: re.Match[str]) -> str:
