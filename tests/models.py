@@ -193,6 +193,38 @@ NEWER = {
     "llama_reward": ("llama", TOKEN_IDS | {"num_labels": 1}),
     "qwen2_value": ("qwen2", {"num_labels": 1}),
 }
+BAILING = ROUTED | {"head_dim": 16, "partial_rotary_factor": 0.75, "n_group": 4, "topk_group": 2}
+HUNYUAN = {
+    "head_dim": 14,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 36,
+    "num_shared_experts": 2,
+    "router_scaling_factor": 1.75,
+}
+# With few heads, many of the indexer's scores would be 0, and ties would choose the tokens.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 18, "index_topk": 7}
+# The families that the release of 0.2.0 refused. Only the newest Megatron runs them.
+NEWEST = {
+    "hy_v3": ("hy_v3", HUNYUAN),
+    "hy_v3_mtp": ("hy_v3", HUNYUAN),
+    "mimo_mtp": ("mimo", {"head_dim": ABSENT}),
+    "bailing": ("bailing_moe_v2", BAILING),
+    "bailing_mtp": ("bailing_moe_v2", BAILING),
+    "sarvam_moe": ("sarvam_moe", BAILING),
+    "sarvam_mla": ("sarvam_mla", DEEPSEEK_V3 | {"q_lora_rank": None}),
+    "deepseek_v32": ("deepseek_v32", DEEPSEEK_V3 | INDEXER),
+    "glm5": ("glm_moe_dsa", LATENT | INDEXER),
+    "glm5_shared": ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_pattern": "FSFS"}),
+    "glm5_mtp": ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_pattern": "FSFS"}),
+}
+ALL = DECODERS | NEWER | NEWEST
+# transformers lacks these, and has the same model under another name: its model_type and its class.
+STAND_INS = {
+    "kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM"),
+    "mimo": ("qwen2", "MiMoForCausalLM"),
+    "bailing_moe_v2": ("sarvam_moe", "BailingMoeV2ForCausalLM"),
+}
 VISION_CONFIGS = {
     "qwen3_5": {
         "depth": 1,
@@ -259,7 +291,8 @@ def temper(model, seed):
 
 def decoder(name, seed=0, **changes):
     """The model that transformers builds, which never has an MTP layer."""
-    model_type, own = (DECODERS | NEWER)[name]
+    model_type, own = ALL[name]
+    model_type, _ = STAND_INS.get(model_type, (model_type, None))
     settings = {k: copy.deepcopy(v) for k, v in (SIZES | own | changes).items() if v is not ABSENT}
     if model_type in VISION_CONFIGS:
         settings = {
@@ -278,11 +311,37 @@ def save(name, folder, **changes):
     """Saves the tiny model as its publisher would, and returns the folder."""
     model = decoder(name, **changes)
     model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
-    if name == "kimi_k2":
-        _amend_config(folder, model_type="kimi_k2")
+    model_type = "kimi_k2" if name == "kimi_k2" else ALL[name][0]
     if name.endswith("_mtp"):
-        _add_mtp(folder, model.config, decoder(name, seed=1, **changes))
+        _add_mtp(folder, model.config, decoder(name, seed=1, **changes), model_type)
+    if model_type in STAND_INS:
+        _amend_config(folder, model_type=model_type, architectures=[STAND_INS[model_type][1]])
+    if model_type == "bailing_moe_v2":
+        _use_bailings_keys(folder)
     return folder
+
+
+def _use_bailings_keys(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["num_experts"] = config.pop("n_routed_experts")
+    config["num_shared_experts"] = config.pop("n_shared_experts")
+    config["use_qkv_bias"] = config.pop("attention_bias")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _mtp_keys(model_type, layers):
+    """Returns the prefix of a family's MTP layer, and its key for each of DeepSeek's parts."""
+    if model_type.startswith("qwen"):
+        return "mtp.layers.0.", MTP_PARTS
+    prefix, names = f"model.layers.{layers}.", ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
+    if model_type in ("hy_v3", "bailing_moe_v2"):
+        names[-1] = "final_layernorm"
+    if model_type == "mimo":
+        prefix = "model.mtp_layers.0."
+        names = ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"]
+    return prefix, {
+        part: f"{prefix}{name}.weight" for part, name in zip(MTP_PARTS, names, strict=True)
+    }
 
 
 def _amend_config(folder, **keys):
@@ -290,24 +349,25 @@ def _amend_config(folder, **keys):
     file.write_text(json.dumps(json.loads(file.read_text()) | keys, indent=2))
 
 
-def _add_mtp(folder, config, donor):
+def _add_mtp(folder, config, donor, model_type):
     """transformers saves no MTP layer, so the last layer of another model becomes one."""
     tensors = {key: tensor.clone() for key, tensor in saved_tensors(folder).items()}
-    qwen, layers = config.model_type.startswith("qwen"), config.num_hidden_layers
-    prefix = "mtp.layers.0." if qwen else f"model.layers.{layers}."
+    qwen, layers = model_type.startswith("qwen"), config.num_hidden_layers
+    prefix, keys = _mtp_keys(model_type, layers)
+    copied = layers - 2 if model_type == "glm_moe_dsa" else layers - 1  # the last with an indexer
     donor.save_pretrained(folder)
     for key, tensor in saved_tensors(folder).items():
-        _, found, rest = key.partition(f".layers.{layers - 1}.")
+        _, found, rest = key.partition(f".layers.{copied}.")
         if found:
             tensors[prefix + rest] = tensor.clone()
 
     generator, width = torch.Generator().manual_seed(2), config.hidden_size
-    for part, qwens in MTP_PARTS.items():
+    for part, key in keys.items():
         if part == "eh_proj.weight":
             tensor = torch.randn(width, 2 * width, generator=generator) * width**-0.5
         else:
             tensor = torch.randn(width, generator=generator) * 0.3 + (0 if qwen else 1)
-        tensors[qwens if qwen else prefix + part] = tensor
+        tensors[key] = tensor
     if config.model_type == "deepseek_v3":
         tensors[prefix + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors[prefix + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
@@ -334,8 +394,9 @@ def save_tokenizer(folder, size=SIZES["vocab_size"], end=7, **special):
 
 def load_config(folder):
     stated = json.loads((folder / "config.json").read_text())
-    if stated["model_type"] == "kimi_k2":  # which transformers knows only as DeepSeek-V3
-        return transformers.DeepseekV3Config.from_dict(stated | {"model_type": "deepseek_v3"})
+    if stated["model_type"] in STAND_INS:
+        known, _ = STAND_INS[stated["model_type"]]
+        return transformers.CONFIG_MAPPING[known].from_dict(stated | {"model_type": known})
     return transformers.AutoConfig.from_pretrained(folder)
 
 
@@ -358,7 +419,7 @@ def load_strictly(folder, kind=None):
     # transformers passes over an MTP layer only at the number that it has in the published models.
     text_config = model.config.get_text_config()
     if hasattr(text_config, "num_nextn_predict_layers"):
-        mtp = rf"model\.(language_model\.)?layers\.{text_config.num_hidden_layers}\."
+        mtp = rf"model\.((language_model\.)?layers\.{text_config.num_hidden_layers}|mtp_layers)\."
         report["unexpected_keys"] = [k for k in report["unexpected_keys"] if not re.match(mtp, k)]
     assert not any(report.values()), report
     return model.eval()

@@ -53,11 +53,12 @@ class _GatedDeltaNetInMegatron(MegatronMapping["GatedDeltaNet"]):
             return {}
         return super().write_args(block, model) | {_LAYER_MASK: mask}
 
+    def is_selected(self, args: Args) -> bool:
+        return args.get(_VARIANT) in ("gated_delta_net", "gdn")
+
     def read_args(self, args: Args) -> Settings:
-        if not args.get(_VARIANT):
+        if not self.is_selected(args):
             return {}
-        if args[_VARIANT] not in ("gated_delta_net", "gdn"):
-            refuse_args(args, _VARIANT)
         if read_sliding_window(args) or args.get(_LAYER_MASK) is None:
             refuse_args(args, _VARIANT, "window_size", _LAYER_MASK)
         mask = read_layer_mask(args, _LAYER_MASK, odd_one_out=-1)

@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA), as in DeepSeek."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from ckptflow.blocks.attention import AttentionBase
 from ckptflow.model.block import TensorSpec, norm_tensors
@@ -17,8 +18,10 @@ from ckptflow.model.mappings import (
 from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, with_prefix
 from ckptflow.model.settings import Settings, SizeOrZero
 
+L = TypeVar("L", bound="LatentAttention")
 
-class _LatentAttentionInMegatron(MegatronMapping["LatentAttention"]):
+
+class LatentAttentionInMegatron(MegatronMapping[L]):
     def rules(self, transformer_engine: bool) -> Table:
         q_norm, kv_norm = "q_layernorm.weight", "kv_layernorm.weight"
         down_split: int | None = ROWS
@@ -40,7 +43,7 @@ class _LatentAttentionInMegatron(MegatronMapping["LatentAttention"]):
             },
         )
 
-    def write_args(self, block: "LatentAttention", model: ModelView) -> Args:
+    def write_args(self, block: L, model: ModelView) -> Args:
         return as_config(block.settings, self.args) | {
             "multi_latent_attention": True,
             "qk_layernorm": True,
@@ -57,19 +60,17 @@ class _LatentAttentionInMegatron(MegatronMapping["LatentAttention"]):
         settings |= pick_optional_args(args, {"q_rank": "q_lora_rank"}, {"q_rank": 0})
         return settings | {"qk_norm": False}  # here qk_layernorm means the two latent norms
 
-    def tp_dimensions(self, block: "LatentAttention", transformer_engine: bool) -> dict[str, int]:
+    def tp_dimensions(self, block: L, transformer_engine: bool) -> dict[str, int]:
         if transformer_engine:
             return {}
         return {"latent query rows": block.q_rank, "latent key and value rows": block.kv_down_size}
 
-    def unsupported_values(self, block: "LatentAttention") -> Iterator[str]:
+    def unsupported_values(self, block: L) -> Iterator[str]:
         rope = block.rope
         if rope.rope_type in ("linear", "llama3") or not rope.yarn_truncate:
             yield f"this {rope.rope_type} RoPE scaling with latent attention"
 
-    def warnings(
-        self, block: "LatentAttention", model: ModelView, tp: int, norms: str | None
-    ) -> Iterator[str]:
+    def warnings(self, block: L, model: ModelView, tp: int, norms: str | None) -> Iterator[str]:
         fast, slow = block.rope.yarn_beta_fast, block.rope.yarn_beta_slow
         if (fast, slow) != (32, 1):
             yield (
@@ -124,7 +125,7 @@ class LatentAttention(AttentionBase):
         },
         redundant_keys={"num_key_value_heads": "num_attention_heads"},
     )
-    megatron = _LatentAttentionInMegatron(
+    megatron = LatentAttentionInMegatron(
         input_norm=InputNorm("attention_norm", "input_layernorm"),
         marker="self_attention.linear_kv_up_proj.weight",
         args={

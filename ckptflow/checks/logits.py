@@ -121,6 +121,8 @@ def _compare(source: ForwardPass, output: ForwardPass) -> tuple[Array, Array]:
         that same input.
         """
         for reference, operation in zip(references, operations, strict=True):
+            for expected_probe, probe in zip(reference.probes, operation.probes, strict=True):
+                _require_close(probe.name, expected_probe.function(x), probe.function(x), TOLERANCE)
             expected = reference.function(x)
             on_x, on_y = np.split(operation.function(np.concatenate([x, y])), 2)
             is_gelu = has_gelu and operation.name.endswith("MLP")

@@ -279,6 +279,8 @@ def _invisible_placeholders(family: Family, settings: Settings) -> Settings:
     neutral = Decoder.neutral_settings()
     names = sorted(family.config_settings & invisible_settings(family))
     placeholders = {name: neutral[name] for name in names} | {"rope_type": "default"}
+    if "model_type" not in settings:
+        placeholders |= {name: family.fixed_settings[name] for name in family.never_guessed}
     if settings.get("num_experts"):
         placeholders["experts_per_token"] = 1
     elif "kv_rank" in family.config_settings:  # DeepSeek with dense MLPs has no router

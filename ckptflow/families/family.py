@@ -28,7 +28,7 @@ class MtpNames(NamedTuple):
 
     config_key: str  # that counts them
     layer_prefix: str  # without {layer}, there is room for one layer only
-    tensors: Mapping[str, str]  # whole key -> a tensor of the MTP projection
+    tensors: ShortTable  # whole key -> a tensor of the MTP projection
     copies: Mapping[str, str]  # whole key -> the embedding or head, which a file may store again
 
 
@@ -50,6 +50,10 @@ class Family:
     default_context_length: int = 2048
     # A key that transformers takes in place of another -> the setting that it gives.
     config_aliases: Mapping[str, str] = field(default_factory=dict)
+    # Other names for its keys, either of which a config may have alone -> the family's key.
+    config_synonyms: Mapping[str, str] = field(default_factory=dict)
+    # Restates any other older form of the config, as transformers does on loading it.
+    normalize_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
     # Keys that change outputs and are no setting, each with the only value that is supported.
     fixed_config: Mapping[str, Any] = field(default_factory=dict)
     ignored_config_keys: tuple[str, ...] = ()  # they change no output
@@ -62,10 +66,13 @@ class Family:
     layer_prefix: str = "model.layers.{layer}."
     tensor_names: ShortTable = field(default_factory=dict)  # by key under a layer
     outer_tensor_names: ShortTable = field(default_factory=dict)  # outside the layers
+    # A part of a key -> what transformers has there in memory. Several tensors are joined by rows.
+    names_in_memory: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     mtp: MtpNames | None = None
 
     # Checkpoints that name no model_type, such as Megatron's
     required_setting: str = ""  # one that none of its models has at zero
+    never_guessed: tuple[str, ...] = ()  # fixed settings that alone tell it from another family
     is_preferred: bool = False  # it is chosen before other families that fit as well
     is_llama_like: bool = False  # a setting that nothing records may be assumed to be neutral
 

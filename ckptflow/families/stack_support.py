@@ -37,6 +37,7 @@ class StackSupport:
     has_mtp: bool = True
     lists_layers: bool = False  # its config lists the layers' kinds, so torch_dist stacks none
     flags: tuple[str, ...] = ()  # that select the model
+    config: Mapping[str, Any] = field(default_factory=dict)  # that it needs in config.json
     # A pattern for the classes and layer specs, under megatron.bridge.models, that build it.
     bridge_code: str = ""
     needed_file: str = ""  # of the publisher's Python files, if it builds a part from one

@@ -38,6 +38,8 @@ def split_into_boxes(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor
         fused = select(stored, expert) if rule.stacked else stored
         if rule.transposed:
             fused = transpose(fused)
+        if rule.halves_swapped:
+            fused = _swap_halves(fused)
         start = 0
         for position, box in enumerate(boxes):
             stop = start + box.stop - box.start
@@ -46,6 +48,12 @@ def split_into_boxes(entry: Entry, stored: Tensor) -> Iterator[tuple[Box, Tensor
             else:
                 yield box, narrow(fused, 0, start, stop)
             start = stop
+
+
+def _swap_halves(matrix: Tensor) -> Tensor:
+    width = matrix.shape[COLUMNS]
+    halves = narrow(matrix, COLUMNS, width // 2, width), narrow(matrix, COLUMNS, 0, width // 2)
+    return concat(list(halves), COLUMNS)
 
 
 def _read_box(tensor: Tensor, box: Box) -> Tensor:
@@ -62,6 +70,8 @@ def build_rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Te
     for boxes in _group_by_expert(entry):
         pieces = [_read_box(tensors[box.name], box) for box in boxes]
         fused = alternate(pieces) if rule.interleave == ROW_BY_ROW else concat(pieces)
+        if rule.halves_swapped:
+            fused = _swap_halves(fused)
         if rule.widened:
             fused = cast(fused, "float32", entry.name)
         yield shift(transpose(fused) if rule.transposed else fused, rule.offset)

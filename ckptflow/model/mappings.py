@@ -68,6 +68,7 @@ class MegatronMapping(Generic[B]):
     other_args: tuple[str, ...] = ()
     llama_values: Mapping[str, Any] = field(default_factory=dict)  # to name what is unlike Llama
     flags: tuple[str, ...] = ()  # arguments that --use-checkpoint-args does not restore
+    negated_flags: tuple[str, ...] = ()  # those of them that are on unless a --no-... flag is given
     layer_mask_arg: str = ""  # the argument that lists which layers have the block
     hybrid_symbol: str = ""  # its character in a HybridModel's layer pattern
     has_own_layer_spec: bool = False  # Megatron's ordinary layer spec cannot build it
@@ -107,6 +108,14 @@ class MegatronMapping(Generic[B]):
     def tp_dimensions(self, block: B, transformer_engine: bool) -> dict[str, int]:
         """Return the sizes that TP must divide in Megatron, besides the block's own."""
         return {}
+
+    def has_same_spec(self, block: B, other: B) -> bool:
+        """Return whether one layer spec builds both. An MTP layer gets the last layer's."""
+        return block == other
+
+    def needs_earlier_layer(self, block: B) -> str:
+        """Return why a layer with this block cannot start a pipeline stage, or "" if it can."""
+        return ""
 
     def unsupported_values(self, block: B) -> Iterator[str]:
         """Describe each setting whose value Megatron cannot express."""

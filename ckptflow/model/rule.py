@@ -19,6 +19,7 @@ class Rule:
     head_by_head: tuple[str, ...] = ()  # its first tensors, which also take turns within a turn
     sections: int = 1  # each tensor is so many matrices, such as q, k and v, that take turns too
     transposed: bool = False  # after joining and splitting
+    halves_swapped: bool = False  # the second half of its columns comes first
     stacked: bool = False  # all experts, on a first axis
     unit_axes: int = 0  # leading axes of length 1
     offset: int = 0  # added to each value
@@ -40,7 +41,8 @@ class Rule:
     @property
     def rearranges(self) -> bool:
         """Whether storing changes values or their order, beyond copying ranges of rows."""
-        return self.transposed or self.interleave == ROW_BY_ROW or bool(self.offset) or self.widened
+        reorders = self.transposed or self.halves_swapped or self.interleave == ROW_BY_ROW
+        return reorders or bool(self.offset) or self.widened
 
 
 # Keys are templates, in which {layer} and {expert} stand for numbers.

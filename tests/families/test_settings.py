@@ -31,7 +31,7 @@ def test_the_manuals_table_of_families_is_true(hf_model, tmp_path):
         types, targets = (re.findall(r"`(\w+)`", cell) for cell in row)
         told |= dict.fromkeys(set(types) & FAMILIES.keys(), sorted(targets))
     found = {}
-    for name in (*models.DECODERS, *models.NEWER):
+    for name in models.ALL:
         description = support.read(hf_model(name))[1].description
         found.setdefault(description.arch.model_type, set()).update(targets_of(description))
     for model_type in ("mistral", "ministral"):  # with no window

@@ -25,7 +25,7 @@ def paths_of(config, prefix=""):
             yield from paths_of(value, f"{prefix}{key}.")
 
 
-@pytest.mark.parametrize("name", models.DECODERS | models.NEWER)
+@pytest.mark.parametrize("name", models.ALL)
 def test_every_key_survives_at_every_depth(hf_model, tmp_path, name):
     source = edited(hf_model(name), tmp_path, serving={"hints": {"batch": 0}}, unused=None)
     before, after = (
@@ -64,7 +64,8 @@ def test_ministral_keeps_the_class_that_it_was_published_with(hf_model, tmp_path
 
 
 @pytest.mark.parametrize(
-    "name", {v[0]: k for k, v in (models.NEWER | models.DECODERS).items()}.values()
+    "name",
+    {v[0]: k for k, v in reversed(models.ALL.items()) if v[0] not in models.STAND_INS}.values(),
 )
 def test_a_missing_context_length_is_transformers_default(hf_model, tmp_path, name):
     source = edited(hf_model(name), tmp_path, ["max_position_embeddings"])

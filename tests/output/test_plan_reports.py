@@ -30,7 +30,7 @@ def convert_and_report(source, output, target, **options):
     return output, "\n".join(rows)
 
 
-@pytest.mark.parametrize("name", [name for name in models.NEWER if "vision" not in name])
+@pytest.mark.parametrize("name", [name for name in models.ALL if "vision" not in name])
 def test_a_text_model(name, hf_model, tmp_path):
     dist, _ = convert_and_report(hf_model(name), tmp_path / "dist", "megatron_dist")
     _, mapping = convert_and_report(dist, tmp_path / "hf", "hf")

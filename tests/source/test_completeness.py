@@ -31,7 +31,7 @@ def unsupported(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", models.DECODERS | models.NEWER)
+@pytest.mark.parametrize("name", models.ALL)
 def test_a_supported_architecture_needs_every_tensor(hf_model, tmp_path, name):
     keys = [key for key in sorted(models.saved_tensors(hf_model(name))) if "vis" not in key]
     for key in random.Random(name).sample([key for key in keys if "projector" not in key], 3):

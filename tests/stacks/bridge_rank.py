@@ -23,6 +23,8 @@ def _apply(model_config, overrides):
 def _build(hf, overrides, load_weights):
     bridge = AutoBridge.from_hf_pretrained(hf)
     settings = running.CPU_SETTINGS | {"moe_token_dispatcher_type": "alltoall"} | overrides
+    if hasattr(bridge.hf_pretrained.config, "index_topk"):
+        settings |= running.FLOAT32_INDEXER
     unwrapped = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
     if bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION:
         model_config = bridge.get_model_config()

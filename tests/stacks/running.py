@@ -4,6 +4,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
+import transformers
 from megatron.core import parallel_state, tensor_parallel
 
 from tests.layouts.megatron import rank
@@ -21,6 +22,25 @@ CPU_SETTINGS = {
     "pipeline_dtype": torch.float32,
     "use_cpu_initialization": True,
 }
+# As the verdict assumes. In bfloat16, an indexer's close choices change.
+FLOAT32_INDEXER = {
+    "dsa_indexer_weights_proj_output_dtype": "fp32",
+    "dsa_indexer_weights_proj_use_quantization": False,
+}
+
+
+class MiMoConfig(transformers.Qwen2Config):
+    """In the place of the publisher's, which comes with the model."""
+
+    model_type = "mimo"
+
+
+transformers.CONFIG_MAPPING.register("mimo", MiMoConfig)
+# Bridge is written for Sarvam's own config classes, which have this attribute.
+for sarvam in (transformers.SarvamMoEConfig, transformers.SarvamMLAConfig):
+    sarvam.rope_theta = property(
+        lambda self: self.rope_parameters.get("rope_theta"), lambda *_: None
+    )
 
 
 def start(split):

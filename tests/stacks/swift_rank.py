@@ -4,26 +4,36 @@
 
 from tests.training import startup  # isort: skip
 
+import dataclasses
 import sys
 import tempfile
 from unittest import mock
 
 import mcore_bridge
 import torch
-from mcore_bridge.model.modules import gated_delta_net
+from mcore_bridge.model.modules import dsa_indexer, gated_delta_net
 from megatron.core.ssm.gated_delta_net.common import torch_l2norm
+from megatron.core.transformer import MLATransformerConfig
 from megatron.core.utils import unwrap_model
 
 # ms-swift 4.6 imports these from where older releases of the two had them.
 mcore_bridge.unwrap_model = unwrap_model
 sys.modules["megatron.core.dist_checkpointing.strategies.async_utils"] = mock.MagicMock()
 gated_delta_net.l2norm = torch_l2norm
+dsa_indexer.rotate_activation = lambda x: x  # it turns queries and keys alike, and needs a GPU
+# megatron-core 0.21 reads these from the config of sparse attention, and this one lacks them.
+for field in dataclasses.fields(MLATransformerConfig):
+    if (
+        not hasattr(mcore_bridge.ModelConfig, field.name)
+        and field.default is not dataclasses.MISSING
+    ):
+        setattr(mcore_bridge.ModelConfig, field.name, field.default)
 
 from swift.megatron.arguments import MegatronSftArguments
 from swift.megatron.model import get_mcore_model
 from swift.megatron.utils import load_mcore_checkpoint, save_mcore_checkpoint
 from swift.utils import parse_args
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from tests.stacks import running
 
@@ -35,11 +45,21 @@ _OWN_FLAGS = (
 )
 
 
+class BailingMoeV2Config(PreTrainedConfig):
+    """In the place of the publisher's, which comes with the model."""
+
+    model_type = "bailing_moe_v2"
+
+
+AutoConfig.register("bailing_moe_v2", BailingMoeV2Config)
+
+
 def _build(flags, output_dir):
     own = [*_OWN_FLAGS.split(), "--output_dir", str(output_dir)]
     args, unknown = parse_args(MegatronSftArguments, [*flags, *own])
     assert not unknown, unknown
-    args.megatron_extra_kwargs = running.CPU_SETTINGS | (args.megatron_extra_kwargs or {})
+    settings = running.CPU_SETTINGS | running.FLOAT32_INDEXER
+    args.megatron_extra_kwargs = settings | (args.megatron_extra_kwargs or {})
     (model,) = get_mcore_model(args, AutoConfig.from_pretrained(args.model_dir))
     return args, model
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.stacks
 def has_model(stack, name):
     if (stack, name) == ("swift", "moonlight"):  # mcore-bridge 1.8 gives its queries a spare norm
         return False
-    return stack in FAMILIES[(models.DECODERS | models.NEWER)[name][0]].stacks
+    return stack in FAMILIES[models.ALL[name][0]].stacks
 
 
 def is_drawn(*case):

@@ -40,6 +40,7 @@ _GPT_OSS = {
     "limit": {"swiglu_limit": 3.0},
 }
 _PLAIN_GLM = {"plain": {"attention_bias": False, "use_qk_norm": False}}
+_FUSED_QKV = {"biases": {"attention_bias": True}, "no_qk_norm": {"use_qk_norm": False}}
 _MLP_TYPES = {"dense_between": {"mlp_layer_types": ["sparse", "dense"] * 2}}
 
 # By the name of a test model: the changes in all of its variants, and those of each.
@@ -67,6 +68,17 @@ TEXT = {
     "glm4_moe": _WITH_PARTIAL_ROPE | _ROUTED | _PLAIN_GLM,
     "glm4_moe_mtp": {},
     "glm4_moe_lite": _TIED | _YARN | _ROUTED | _MLP_TYPES,
+    "hy_v3": _TIED | _YARN | _LINEAR | _MLP_TYPES,
+    "hy_v3_mtp": {},
+    "mimo_mtp": {},
+    "bailing": _TIED | _LINEAR | _FUSED_QKV | {"no_dense": _ROUTED["no_dense"]},
+    "bailing_mtp": {},
+    "sarvam_moe": _TIED | _LINEAR | _FUSED_QKV,
+    "sarvam_mla": {"no_yarn": {"rope_scaling": None}, "q_rank": {"q_lora_rank": 44}} | _YARN,
+    "deepseek_v32": _MLP_TYPES,
+    "glm5": _TIED | _MLP_TYPES | {"yarn": _YARN["yarn"], "groups": _ROUTED["groups"]},
+    "glm5_shared": {},
+    "glm5_mtp": {},
     "gpt_oss": _TIED | _YARN | _LINEAR | _GPT_OSS | _OTHER_WINDOWS,
     "gemma3": _USUAL | _OTHER_WINDOWS | {"untied": {"tie_word_embeddings": False}},
 }
@@ -79,7 +91,8 @@ _REFUSED_BY_BOTH_BRIDGES = {
     "gemma3": (*_ANY_YARN, "llama3"),
 }
 _REFUSED = {
-    "bridge": _REFUSED_BY_BOTH_BRIDGES | {"qwen3_5": ("linear", "llama3")},
+    "bridge": _REFUSED_BY_BOTH_BRIDGES
+    | {"qwen3_5": ("linear", "llama3"), "glm5": ("yarn",), "sarvam_mla": ("q_rank",)},
     "verl": _REFUSED_BY_BOTH_BRIDGES
     | {"mistral": _ANY_YARN, "gemma3": (*_ANY_YARN, "llama3", "other_windows")},
     "swift": {"qwen3_next": _DENSE},

@@ -44,11 +44,22 @@ SPLITS = {
     "llama_biases": (ONE, TP),
     "qwen2_windows": (PP, ONE),
     "ministral": (ONE, ONE),
+    "hy_v3": (TP, EP),
+    "hy_v3_mtp": (ONE, ONE),
+    "mimo_mtp": (TP, ONE),
+    "bailing": (EP, TP),
+    "bailing_mtp": (ONE, ONE),
+    "sarvam_moe": (TP, EP),
+    "deepseek_v32": (TP, EP),
+    "glm5": (EP, TP),
+    "glm5_shared": (PP, ONE),
+    "glm5_mtp": (ONE, ONE),
 }
 # No flags express these, so the conversion must say what they need.
 WARNED = {
     "kimi_k2": "beta_fast=1",
     "moonlight": "adds a norm to linear_q_proj",
+    "sarvam_mla": "adds a norm to linear_q_proj",
     "gemma3": "Megatron-Bridge's Gemma 3",
     "gemma3_vision": "Megatron-Bridge's Gemma 3",
     "llama_reward": "output_layer's place",
@@ -82,7 +93,7 @@ def assert_trains_and_comes_back(hf, output, train, tmp_path, split=ONE, *flags)
 
 
 def test_no_family_is_left_out():
-    assert SPLITS.keys() | WARNED.keys() == models.DECODERS.keys() | models.NEWER.keys()
+    assert SPLITS.keys() | WARNED.keys() == models.ALL.keys()
 
 
 @pytest.mark.parametrize(("text", "split"), CASES, ids=str)

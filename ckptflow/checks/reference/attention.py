@@ -76,11 +76,17 @@ def attend(
     scale: float,
     window: int | None = None,
     sinks: Array | None = None,
+    chosen: Array | None = None,
 ) -> Array:
-    """Run causal attention on arrays of batch x tokens x heads x features."""
+    """Run causal attention on arrays of batch x tokens x heads x features.
+
+    ``chosen`` is batch x queries x keys, and is false where a query may not see a key.
+    """
     length = v.shape[1]
     distance = np.arange(length)[:, None] - np.arange(length)
     visible = (distance >= 0) & (distance < (window or length))
+    if chosen is not None:
+        visible = (visible & chosen)[:, None]
     scores = np.where(visible, np.einsum("bqhd,bkhd->bhqk", q, k) * scale, -np.inf)
     if sinks is not None:
         # A sink is one more score in each head's softmax. It has no value, so it is dropped below.

@@ -83,6 +83,7 @@ class Operation(NamedTuple):
     name: str
     function: Callable[[Array], Array]
     is_residual: bool = False  # its result is added to its input
+    probes: tuple["Operation", ...] = ()  # inner values of it, which are only compared
 
 
 def run(operations: Iterable[Operation], x: Array) -> Array:
@@ -97,6 +98,7 @@ class ForwardPass:
     def __init__(self, model: StoredModel, tokens: Array, positions: Array) -> None:
         self.model, self._arch = model, model.arch
         self._tokens, self._positions = tokens, positions
+        self._carried: dict[str, Array] = {}
         # These map a tensor's role, such as "embedding", to its key in the state dict. Under
         # Hugging Face, some model types name a tensor differently from Llama.
         is_hf = model.layout == "hf"
@@ -165,7 +167,11 @@ class ForwardPass:
     def _project_for_mtp(self, weights: LayerWeights, x: Array) -> Array:
         embeddings = weights.norm(self.embed(weights.number), "mtp_embed_norm")
         both = np.broadcast_to(embeddings, x.shape), weights.norm(x, "mtp_hidden_norm")
-        return weights.column_parallel(np.concatenate(both, axis=-1), "mtp_proj")
+        if weights.defines("mtp_proj_of_hidden_first"):
+            return weights.column_parallel(
+                concatenate_features(both[::-1]), "mtp_proj_of_hidden_first"
+            )
+        return weights.column_parallel(concatenate_features(both), "mtp_proj")
 
     def _layer_operations(
         self, number: int, blocks: Sequence[Block], prefix_role: str
@@ -179,8 +185,13 @@ class ForwardPass:
             reference = BY_BLOCK[type(block)]
             in_layout = reference.keys.get(self.model.layout, {})
             keys = {**reference.keys.get(self.model.stack or "", in_layout), **self._family_keys}
-            function = partial(reference.forward, block, self._layer(number, prefix_role, keys))
-            operations.append(Operation(f"layer {number}'s {block.TITLE}", function, True))
+            weights = self._layer(number, prefix_role, keys)
+            probes = tuple(
+                Operation(f"layer {number}'s {title}", partial(probe, block, weights))
+                for title, probe in reference.probes.items()
+            )
+            function = partial(reference.forward, block, weights)
+            operations.append(Operation(f"layer {number}'s {block.TITLE}", function, True, probes))
         if not self._arch.parallel_residual:
             return operations
 
@@ -188,12 +199,13 @@ class ForwardPass:
             total: Array = np.sum([operation.function(x) for operation in operations], axis=0)
             return total
 
-        return [Operation(f"layer {number}", run_in_parallel, is_residual=True)]
+        probes = tuple(probe for operation in operations for probe in operation.probes)
+        return [Operation(f"layer {number}", run_in_parallel, is_residual=True, probes=probes)]
 
     def _layer(self, number: int, prefix_role: str, keys: Keys) -> LayerWeights:
         prefix = str(self._keys[prefix_role]).format(layer=self.model.local_layer(number))
         ranks = self._ranks(self.model.layer_ranks(number), prefix, keys)
-        return LayerWeights(self.model, ranks, number, self._positions)
+        return LayerWeights(self.model, ranks, number, self._positions, self._carried)
 
     def _weights_outside_layers(self, role: str) -> LayerWeights:
         """Return the weights of the TP ranks that have this tensor, such as the embedding."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from ckptflow.blocks.experts import Experts
 from ckptflow.checks.reference import mlp
-from ckptflow.checks.reference.functions import sigmoid, softmax
+from ckptflow.checks.reference.functions import sigmoid, softmax, top_k_mask
 from ckptflow.checks.reference.registry import Reference
 from ckptflow.checks.reference.weights import LayerWeights, RankWeights
 from ckptflow.tensors.dtypes import Array
@@ -38,19 +38,12 @@ def _route(block: Experts, rank: RankWeights, x: Array) -> Array:
     # Group-limited routing: only the experts in the best groups can be chosen.
     by_group = scores.reshape(*x.shape[:-1], block.expert_groups, -1)
     group_scores = np.sort(by_group, axis=-1)[..., -block.group_top_k :].sum(-1)
-    in_chosen_groups = _top_k_mask(group_scores, block.chosen_groups)[..., None]
+    in_chosen_groups = top_k_mask(group_scores, block.chosen_groups)[..., None]
     scores = np.where(in_chosen_groups, by_group, -np.inf).reshape(weights.shape)
-    weights = weights * _top_k_mask(scores, block.experts_per_token)
+    weights = weights * top_k_mask(scores, block.experts_per_token)
     if block.normalize_router:
         weights /= weights.sum(-1, keepdims=True) + 1e-20
     return weights * np.float32(block.router_scale)
-
-
-def _top_k_mask(scores: Array, k: int) -> Array:
-    """Return a mask that is True at the k highest scores of the last axis."""
-    # Sorting twice gives each score its place in the order, with 0 for the highest.
-    places = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
-    return places < k
 
 
 REFERENCES = [

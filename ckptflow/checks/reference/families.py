@@ -41,6 +41,38 @@ REFERENCES = [
         },
     ),
     FamilyKeys(
+        model_types=("hy_v3",),
+        keys={
+            "router": "mlp.router.gate.weight",
+            "expert_bias": "mlp.expert_bias",
+            **hf_keys("mlp.shared_mlp", "shared_"),
+        },
+    ),
+    FamilyKeys(
+        model_types=("bailing_moe_v2", "sarvam_moe"),
+        keys={
+            "embedding": "model.word_embeddings.weight",
+            "qkv": "attention.query_key_value.weight",
+            "o": "attention.dense.weight",
+            "q_norm": "attention.query_layernorm.weight",
+            "k_norm": "attention.key_layernorm.weight",
+            "expert_bias": "mlp.gate.expert_bias",
+        },
+    ),
+    FamilyKeys(
+        model_types=("hy_v3", "bailing_moe_v2", "mimo"),
+        keys={"mtp_final_norm": "final_layernorm.weight"},
+    ),
+    FamilyKeys(
+        model_types=("mimo",),
+        keys={
+            **dict.fromkeys(("mtp_prefix", "mtp_layer_prefix"), "model.mtp_layers.0."),
+            "mtp_embed_norm": "token_layernorm.weight",
+            "mtp_hidden_norm": "hidden_layernorm.weight",
+            "mtp_proj_of_hidden_first": "input_proj.weight",
+        },
+    ),
+    FamilyKeys(
         model_types=("gpt_oss",),
         keys={
             "router": "mlp.router.weight",

@@ -36,3 +36,10 @@ def softmax(scores: Array) -> Array:
     exponentials: Array = np.exp(scores - scores.max(-1, keepdims=True))
     exponentials /= exponentials.sum(-1, keepdims=True)
     return exponentials
+
+
+def top_k_mask(scores: Array, k: int) -> Array:
+    """Return a mask that is True at the k highest scores of the last axis."""
+    # Sorting twice gives each score its place in the order, with 0 for the highest.
+    places = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
+    return places < k

@@ -1,7 +1,7 @@
 """Which blocks have a reference forward pass, and under which keys it finds their tensors."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckptflow.checks.reference.weights import Keys, LayerWeights
@@ -20,6 +20,9 @@ class Reference:
     keys: Mapping[str, Keys]
     # The settings that it follows, as ``name`` or ``name=value``. By default, all of the block's.
     settings: tuple[str, ...] | None = None
+    # By title: inner values that a short input does not let reach the output. They are called like
+    # ``forward``, and compared too.
+    probes: Mapping[str, Callable[[Any, LayerWeights, Array], Array]] = field(default_factory=dict)
     rounds_by_layout: bool = False  # some layout stores one of its tensors with a rounding error
 
 

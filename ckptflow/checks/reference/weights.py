@@ -1,7 +1,7 @@
 """A checkpoint's stored tensors as a forward pass uses them: by role, and streamed from disk."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -144,6 +144,7 @@ class LayerWeights:
     ranks: list[RankWeights]
     number: int
     positions: Array  # of the tokens
+    carried: dict[str, Array] = field(default_factory=dict)  # what layers leave for later ones
 
     def defines(self, role: str) -> bool:
         """Return whether this layout has a key for the role, such as one for a fused tensor."""

@@ -39,13 +39,17 @@ def _write_groups(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _read_shared_experts(config: Config) -> Settings:
-    count = read_size(config, "n_shared_experts")
-    return {"shared_ffn_size": count * read_size(config, "moe_intermediate_size")}
+def shared_experts(key: str) -> ConfigMapping:
+    """Map the key that counts the shared experts, each of which has a routed expert's size."""
 
+    def read(config: Config) -> Settings:
+        count = read_size(config, key)
+        return {"shared_ffn_size": count * read_size(config, "moe_intermediate_size")}
 
-def _write_shared_experts(settings: Settings) -> dict[str, Any]:
-    return {"n_shared_experts": settings["shared_ffn_size"] // settings["ffn_size"]}
+    def write(settings: Settings) -> dict[str, Any]:
+        return {key: settings["shared_ffn_size"] // settings["ffn_size"]}
+
+    return ConfigMapping(("shared_ffn_size",), (key,), read, write)
 
 
 def _read_dense_layers(config: Config) -> Settings:
@@ -69,12 +73,7 @@ EXPERT_GROUPS = ConfigMapping(
     read=_read_groups,
     write=_write_groups,
 )
-SHARED_EXPERTS = ConfigMapping(
-    settings=("shared_ffn_size",),
-    keys=("n_shared_experts",),
-    read=_read_shared_experts,
-    write=_write_shared_experts,
-)
+SHARED_EXPERTS = shared_experts("n_shared_experts")
 FIRST_LAYERS_DENSE = ConfigMapping(
     settings=("dense_layers", "dense_ffn_size"),
     keys=("first_k_dense_replace", "intermediate_size"),
@@ -103,6 +102,14 @@ MTP = MtpNames(
         "model.layers.{layer}.embed_tokens.weight": "embed",
         "model.layers.{layer}.shared_head.head.weight": "head",
     },
+)
+# As later publishers have it: with Megatron's name for the last norm, and no copies.
+MTP_AS_IN_MEGATRON = MTP._replace(
+    tensors={
+        key.replace("shared_head.norm", "final_layernorm"): name
+        for key, name in MTP.tensors.items()
+    },
+    copies={},
 )
 
 IN_BRIDGE = WITH_LISTED_LAYERS.ignoring(UNTIED_HEAD)

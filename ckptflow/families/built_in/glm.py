@@ -1,5 +1,6 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts with ordinary attention, or with latent in 4.7-Flash."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,27 +23,29 @@ from ckptflow.model.mappings import BRIDGE, SLIME, SWIFT, VERL
 from ckptflow.model.settings import Settings
 
 
-def _read_mlp_types(config: Config) -> Settings:
-    default = ["sparse" if layer else "dense" for layer in layer_numbers(config)]
-    mlp_types = config_value(config, "mlp_layer_types", list[str], default)
-    return {
-        "mlp_pattern": "".join(EXPERTS if each == "sparse" else DENSE for each in mlp_types),
-        "dense_ffn_size": read_size(config, "intermediate_size"),
-    }
+def mlp_layer_types(count_dense_layers: Callable[[Config], int]) -> ConfigMapping:
+    """Map ``mlp_layer_types``. Without that key, the function counts the first, dense layers."""
+
+    def read(config: Config) -> Settings:
+        dense_layers = count_dense_layers(config)
+        default = ["dense" if layer < dense_layers else "sparse" for layer in layer_numbers(config)]
+        mlp_types = config_value(config, "mlp_layer_types", list[str], default)
+        return {
+            "mlp_pattern": "".join(EXPERTS if each == "sparse" else DENSE for each in mlp_types),
+            "dense_ffn_size": read_size(config, "intermediate_size"),
+        }
+
+    def write(settings: Settings) -> dict[str, Any]:
+        layers = range(settings["num_layers"])
+        mlp_types = ["sparse" if has_experts(settings, layer) else "dense" for layer in layers]
+        return first_layers.write(settings) | {"mlp_layer_types": mlp_types}
+
+    first_layers = deepseek.FIRST_LAYERS_DENSE
+    names, keys = (*first_layers.settings, "mlp_pattern"), (*first_layers.keys, "mlp_layer_types")
+    return ConfigMapping(names, keys, read, write)
 
 
-def _write_mlp_types(settings: Settings) -> dict[str, Any]:
-    layers = range(settings["num_layers"])
-    mlp_types = ["sparse" if has_experts(settings, layer) else "dense" for layer in layers]
-    return deepseek.FIRST_LAYERS_DENSE.write(settings) | {"mlp_layer_types": mlp_types}
-
-
-_MLP_TYPES = ConfigMapping(
-    settings=(*deepseek.FIRST_LAYERS_DENSE.settings, "mlp_pattern"),
-    keys=(*deepseek.FIRST_LAYERS_DENSE.keys, "mlp_layer_types"),
-    read=_read_mlp_types,
-    write=_write_mlp_types,
-)
+ONE_DENSE_LAYER_UNLESS_LISTED = mlp_layer_types(lambda config: 1)
 _DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "norm_topk_prob": True}
 ONE_SHARED_EXPERT = IgnoredSetting(
     "shared_ffn_size", lambda settings: settings["ffn_size"], "moe_shared_expert_intermediate_size"
@@ -97,7 +100,7 @@ FAMILIES = [
             deepseek.Q_RANK,
             deepseek.EXPERT_GROUPS,
             deepseek.SHARED_EXPERTS,
-            _MLP_TYPES,
+            ONE_DENSE_LAYER_UNLESS_LISTED,
         ),
         config_defaults=_DEFAULTS | {"q_lora_rank": 768, "routed_scaling_factor": 1.8},
         default_context_length=202752,

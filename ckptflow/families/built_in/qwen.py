@@ -82,19 +82,21 @@ _IN_VERL = _IN_BRIDGE.ignoring(UNROUNDED_YARN)
 _STACKS = {BRIDGE: _IN_BRIDGE, VERL: _IN_VERL, SLIME: AS_IN_MEGATRON}
 _IGNORED_IN_SWIFTS_MOE = (NO_WINDOW_IN_SWIFT, *dense_layers_besides(0, in_swift=True))
 
+QWEN2 = Family(
+    model_type="qwen2",
+    hf_class="Qwen2ForCausalLM",
+    blocks=(Attention, GatedMlp),
+    fixed_settings={"qkv_bias": True},
+    config_mappings=(_LATE_WINDOWS,),
+    config_defaults={"num_key_value_heads": 32, "sliding_window": 4096},
+    default_context_length=32768,
+    is_preferred=True,
+    is_llama_like=True,
+    stacks=_STACKS | {SWIFT: in_swift("qwen2").ignoring(NO_WINDOW_IN_SWIFT)},
+)
+
 FAMILIES = [
-    Family(
-        model_type="qwen2",
-        hf_class="Qwen2ForCausalLM",
-        blocks=(Attention, GatedMlp),
-        fixed_settings={"qkv_bias": True},
-        config_mappings=(_LATE_WINDOWS,),
-        config_defaults={"num_key_value_heads": 32, "sliding_window": 4096},
-        default_context_length=32768,
-        is_preferred=True,
-        is_llama_like=True,
-        stacks=_STACKS | {SWIFT: in_swift("qwen2").ignoring(NO_WINDOW_IN_SWIFT)},
-    ),
+    QWEN2,
     Family(
         model_type="qwen3",
         hf_class="Qwen3ForCausalLM",

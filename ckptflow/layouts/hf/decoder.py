@@ -12,6 +12,7 @@ from ckptflow.layouts.hf.decoder_config import CONFIG
 from ckptflow.layouts.hf.decoder_names import Tensors
 from ckptflow.layouts.hf.rope import Config
 from ckptflow.layouts.measuring import measure
+from ckptflow.model.rule import as_rules
 from ckptflow.model.settings import Settings
 
 __all__ = ["CONFIG"]
@@ -64,9 +65,9 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
         parsed.settings |= vision_settings
         parsed.multimodal_config = outer_config
         parsed.unknown_settings += multimodal_config.list_unknown_vision_keys(outer_config, vision)
-    mtp = decoder_names.mtp_keys(tensors, (known | parsed.settings).get("num_layers"))
+    mtp = decoder_names.mtp_keys(tensors, (known | parsed.settings).get("num_layers"), family)
     if tensors:
-        parsed.measured |= _measure_mtp(mtp)
+        parsed.measured |= _measure_mtp(mtp, family)
     encoder = multimodal_names.list_vision_keys(tensors) if vision or family.multimodal_type else []
     parsed.components = {MTP: [("", key) for key in mtp], VISION: [("", key) for key in encoder]}
     return parsed
@@ -98,11 +99,14 @@ def _measure_without_config(family: Family, tensors: Tensors, known: Settings) -
     return settings | {"model_type": family.model_type, **family.fixed_settings}
 
 
-def _measure_mtp(keys: list[str]) -> Settings:
+def _measure_mtp(keys: list[str], family: Family) -> Settings:
     """Count the MTP layers in their keys, and see whether they have a copy of the embedding."""
-    layers = sum(key.endswith((".eh_proj.weight", "mtp.fc.weight")) for key in keys)
-    settings: Settings = {"mtp_layers": layers}
-    if any(key.endswith(".eh_proj.weight") for key in keys):
+    own_rules = as_rules(family.mtp.tensors) if family.mtp else {}
+    own = (key for key, rule in own_rules.items() if rule.names == ("mtp_proj",))
+    projections = (".eh_proj.weight", "mtp.fc.weight", *own)
+    settings: Settings = {"mtp_layers": sum(key.endswith(projections) for key in keys)}
+    may_have_copies = not family.mtp or family.mtp.copies
+    if may_have_copies and any(key.endswith(".eh_proj.weight") for key in keys):
         has_embedding = any(key.endswith(".embed_tokens.weight") for key in keys)
         settings["mtp_repeats_vocabulary"] = has_embedding
     return settings

@@ -79,7 +79,7 @@ def get_family(config: Config) -> Family:
 def read(config: Config) -> ParsedConfig:
     """Split a config.json into settings, unrecognised keys, and other keys to carry over."""
     family = get_family(config)
-    config = _turn_null_switches_off(config, family)
+    config = _turn_null_switches_off(_with_usual_keys(config, family), family)
     keys = family.all_config_keys
     read_keys = {*keys.values(), *(key for each in family.config_mappings for key in each.keys)}
     _require_supported(config, family, read_keys)
@@ -125,6 +125,16 @@ def _read_rope(scaling: Config, family: Family) -> tuple[Settings, list[UnknownS
     return settings, unknown
 
 
+def _with_usual_keys(config: Config, family: Family) -> Config:
+    """Return the config with each value under the key that the family reads."""
+    config = dict(config)
+    for synonym, key in family.config_synonyms.items():
+        value = config.get(synonym)
+        if value is not None and config.setdefault(key, value) != value:
+            raise UnsupportedError(f"{format_setting(synonym, value)} contradicts {key}")
+    return family.normalize_config(config)
+
+
 def _turn_null_switches_off(config: Config, family: Family) -> Config:
     """Return the config with its null booleans as false. Refuse one whose default is true.
 
@@ -163,6 +173,7 @@ def _require_supported(config: Config, family: Family, read_keys: set[str]) -> N
 
     ``read_keys`` are exempt, since the family reads them into settings.
     """
+    read_keys = read_keys | family.config_synonyms.keys()
     fixed = {key: value for key, value in _REQUIRED_VALUES.items() if key not in read_keys}
     for key, value in (fixed | dict(family.fixed_config)).items():
         if config.get(key) not in (None, value) and key not in family.ignored_config_keys:
@@ -192,6 +203,7 @@ def _list_unknown_keys(config: Config, family: Family, read_keys: set[str]) -> l
         *read_keys,
         *_REQUIRED_VALUES,
         *family.fixed_config,
+        *family.config_synonyms,
         *family.ignored_config_keys,
     }
     recognised |= family.config_aliases.keys() | _IGNORED | generic_keys.IGNORED_CONFIG_KEYS
@@ -254,7 +266,8 @@ def build_config(arch: Decoder, other_keys: Config) -> Config:
         config[family.mtp.config_key] = arch.mtp_layers
     for mapping in family.config_mappings:
         config = _write_mapping(config, mapping, arch)
-    return config
+    synonyms = family.config_synonyms.items()
+    return config | {other: config[key] for other, key in synonyms if {other, key} <= config.keys()}
 
 
 def _write_rope(arch: Decoder, other_keys: Config) -> Config:

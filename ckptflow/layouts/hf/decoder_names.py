@@ -18,14 +18,14 @@ from ckptflow.model.rule import (
     in_component,
     limit_to_block,
 )
-from ckptflow.tensors.operations import narrow, select, transpose
+from ckptflow.tensors.operations import concat, narrow, select, transpose
 from ckptflow.tensors.recipes import Tensor
 
 Tensors = dict[str, Tensor]
 # A layer stores these keys before any others. The order is a part of the released bytes.
 _LLAMA_STYLE_KEY = re.compile(r"(input|post_attention)_layernorm\.|self_attn\.[qkvo]_[pn]|mlp\.")
 _LAYER_NUMBER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
-_SHARED_EXPERTS = "mlp.shared_experts."
+_SHARED_EXPERTS = re.compile(r"\.shared_(experts|mlp)\.")
 _STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
 
 
@@ -93,27 +93,32 @@ def is_headless(keys: Collection[str], family: Family) -> bool:
     return bare_embedding in keys and not has_head
 
 
-def mtp_keys(tensors: Collection[str], num_layers: object) -> list[str]:
-    """Return the keys under ``mtp.``, and those of MTP layers that follow the last layer."""
+def mtp_keys(
+    tensors: Collection[str], num_layers: object, family: Family | None = None
+) -> list[str]:
+    """Return the keys under MTP's own prefix, and those of MTP layers after the last layer."""
+    prefixes = ("mtp.", family.mtp.layer_prefix) if family and family.mtp else ("mtp.",)
     layer_by_key = {key: int(match[1]) for key in tensors if (match := _LAYER_NUMBER.match(key))}
     mtp_layers = {
         number
         for key, number in layer_by_key.items()
         if key.endswith(".eh_proj.weight") and type(num_layers) is int and number >= num_layers
     }
-    return [key for key in tensors if key.startswith("mtp.") or layer_by_key.get(key) in mtp_layers]
+    return [
+        key for key in tensors if key.startswith(prefixes) or layer_by_key.get(key) in mtp_layers
+    ]
 
 
 def empty_shared_experts(arch: Decoder) -> dict[str, tuple[int, int]]:
     """Return the keys and shapes that transformers expects even with ``n_shared_experts=0``."""
     family, hidden = arch.family, arch.hidden_size
-    has_count_key = any("n_shared_experts" in mapping.keys for mapping in family.config_mappings)
-    if arch.settings["shared_ffn_size"] or not has_count_key:
+    keys = (key for mapping in family.config_mappings for key in mapping.keys)
+    if arch.settings["shared_ffn_size"] or not any(key.endswith("_shared_experts") for key in keys):
         return {}
     shapes = {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}
     placed_blocks = arch.components[TEXT].placed_blocks()
     return {
-        f"{family.layer_prefix.format(layer=layer)}{_SHARED_EXPERTS}{name}_proj.weight": shape
+        find_key(f"shared.{name}", family).format(layer=layer): shape
         for layer in (placed.layer for placed in placed_blocks if "router" in placed.block.shapes)
         for name, shape in shapes.items()
     }
@@ -127,8 +132,12 @@ def normalize_keys(tensors: Tensors, family: Family, transposed: Collection[str]
     rules = family_table(family)
     # With n_shared_experts=0, transformers still saves empty shared experts. Drop them.
     tensors = {
-        key: tensor for key, tensor in tensors.items() if tensor.size or _SHARED_EXPERTS not in key
+        key: tensor
+        for key, tensor in tensors.items()
+        if tensor.size or not _SHARED_EXPERTS.search(key)
     }
+    for stored, in_memory in family.names_in_memory.items():
+        tensors = _as_in_files(tensors, stored, in_memory)
     # transformers also loads a model that was saved without its outer class.
     root = family.layer_prefix.partition(".")[0] + "."
     base_model_modules = tuple({key.split(".")[1] + "." for key in rules if key.startswith(root)})
@@ -140,6 +149,21 @@ def normalize_keys(tensors: Tensors, family: Family, transposed: Collection[str]
     if any(rule.is_for_experts and not rule.stacked for rule in rules.values()):
         return _unstack_experts(tensors, family, transposed)
     return tensors
+
+
+def _as_in_files(tensors: Tensors, stored: str, in_memory: tuple[str, ...]) -> Tensors:
+    """Join the tensors whose keys have the parts ``in_memory`` into one whose key has ``stored``.
+
+    Tensors that do not fit together stay as they are, and are reported later.
+    """
+    result = dict(tensors)
+    for first_key in [key for key in tensors if in_memory[0] in key]:
+        stored_key, *keys = (first_key.replace(in_memory[0], part) for part in (stored, *in_memory))
+        parts = [tensors[key] for key in keys if key in tensors and tensors[key].shape]
+        fit_together = len({(part.dtype, part.shape[1:]) for part in parts}) == 1
+        if len(parts) == len(keys) and fit_together and stored_key not in tensors:
+            result[stored_key] = concat([result.pop(key) for key in keys])
+    return result
 
 
 def _rename(tensors: Tensors, new_keys: dict[str, str]) -> Tensors:

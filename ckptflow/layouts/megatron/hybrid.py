@@ -106,9 +106,11 @@ def _write_layer_masks(layers: list[str], args: Args) -> Args:
     masks: Args = {}
     for block in registry.block_classes():
         mapping = block.megatron
-        if not (mapping.layer_mask_arg and mapping.hybrid_symbol):
+        if not mapping.hybrid_symbol:
             continue
-        masks[mapping.layer_mask_arg] = [int(mapping.hybrid_symbol in layer) for layer in layers]
-        if any(masks[mapping.layer_mask_arg]):
+        mask = [int(mapping.hybrid_symbol in layer) for layer in layers]
+        if mapping.layer_mask_arg:
+            masks[mapping.layer_mask_arg] = mask
+        if any(mask):
             masks |= {key: args.get(key) or value for key, value in mapping.switch.items()}
     return masks

@@ -52,7 +52,10 @@ def _model_flags(args: dict[str, Any], options: Options) -> Iterator[str]:
         value = args.get(key)
         if value is not None and value is not False and value != _DEFAULTS.get(key):
             yield format_flag("--" + key.replace("_", "-"), value)
-    yield from ("--no-" + key.replace("_", "-") for key in _UNLESS_OFF if args.get(key) is False)
+    negated = (key for mapping in model_args.list_all_mappings() for key in mapping.negated_flags)
+    for key in dict.fromkeys((*_UNLESS_OFF, *negated)):
+        if args.get(key) is False:
+            yield "--no-" + key.replace("_", "-")
 
 
 def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> list[str]:

@@ -176,9 +176,17 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
         yield "biases on only one of attention and the MLP (attention_bias, mlp_bias)"
     if any(len(layer) < 2 for layer in arch.components[TEXT].layers):
         yield "a layer with only one block (GPTModel's have attention and an MLP)"
-    if arch.mtp_layers:
-        _projection, *mtp_blocks = arch.components[MTP].layers[0]
-        if tuple(mtp_blocks) != arch.components[TEXT].layers[-1]:
-            yield "an MTP layer unlike the last layer (source.skip=[mtp] leaves it out)"
+    if arch.mtp_layers and not _has_last_layers_spec(arch):
+        yield "an MTP layer unlike the last layer (source.skip=[mtp] leaves it out)"
     for block in list_family_blocks(arch):
         yield from block.megatron.unsupported_values(block)
+
+
+def _has_last_layers_spec(arch: Decoder) -> bool:
+    """Return whether the last layer's spec, which GPTModel gives its MTP layers, builds them."""
+    _projection, *mtp_blocks = arch.components[MTP].layers[0]
+    last_blocks = arch.components[TEXT].layers[-1]
+    if list(map(type, mtp_blocks)) != list(map(type, last_blocks)):
+        return False
+    pairs = zip(mtp_blocks, last_blocks, strict=True)
+    return all(block.megatron.has_same_spec(block, other) for block, other in pairs)

@@ -1,5 +1,7 @@
 """Checks a target's TP, PP and EP sizes against a model, and works out what follows from them."""
 
+import itertools
+
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
@@ -9,6 +11,7 @@ from ckptflow.layouts.base import find_undivided
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.megatron import arguments, stacks, stages
 from ckptflow.model.mappings import SLIME
+from ckptflow.model.rule import TEXT
 
 OPTION_NAMES = (
     "tp", "pp", "vpp", "ep", "etp", "pipeline", "first_stage_layers", "last_stage_layers",
@@ -47,11 +50,31 @@ def complete_split(arch: Decoder | Clip, options: Options) -> Options:
     """Return the options with each stage's layers, the experts' TP and the embedding's rows."""
     options = stages.with_stages(options, arch.num_layers, getattr(arch, "mtp_layers", 0))
     rows = arguments.padded_vocab(arch.vocab_size, options.tp)
+    if isinstance(arch, Decoder):
+        _require_independent_stages(arch, options)
     if isinstance(arch, Decoder) and options.stack:
         _require_stages_for_stack(arch, options)
         if not stacks.STACKS[options.stack].is_megatron_lm:
             rows = stacks.padded_rows(arch, options.tp)
     return replace(options, etp=_choose_expert_tp(arch, options), padded_vocab=rows or None)
+
+
+def _require_independent_stages(arch: Decoder, options: Options) -> None:
+    """Refuse a pipeline stage whose first layer needs more of the one before than its output."""
+    reasons = {
+        number: reason
+        for number, layer in enumerate(arch.components[TEXT].layers)
+        for block in layer
+        if (reason := block.megatron.needs_earlier_layer(block))
+    }
+    for first_layer in itertools.accumulate(options.stage_layers):
+        if first_layer in reasons:
+            allowed = (str(n) for n in range(arch.num_layers) if n not in reasons)
+            raise CkptflowError(
+                f"A pipeline stage would start at layer {first_layer}, which "
+                f"{reasons[first_layer]}. Move it with target.pipeline or "
+                f"target.first_stage_layers. Layers that can start one: {', '.join(allowed)}."
+            )
 
 
 def _require_stages_for_stack(arch: Decoder, options: Options) -> None:

@@ -40,7 +40,9 @@ def complete_package(
     assert isinstance(arch, Decoder)
     assert options.stack
     stack, support = stacks.STACKS[options.stack], stacks.get_support(arch, options.stack)
-    package.small_files[hf.CONFIG] = json_bytes(_build_config(description, dtype))
+    package.small_files[hf.CONFIG] = json_bytes(
+        _build_config(description, dtype) | dict(support.config)
+    )
     overrides: Fields = {}
     for ignored in support.list_ignored(arch.settings):
         overrides |= (fields := ignored.overrides(arch.settings))

@@ -24,7 +24,8 @@ _FIXED = {
 _MUST_BE_OFF = (
     "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear",
     "apply_residual_connection_post_layernorm", "attn_logit_softcapping",
-    "custom_model_provider_path", "enable_mhc_connections", "heterogeneous_block_specs",
+    "custom_model_provider_path", "enable_mhc_connections", "experimental_attention_variant",
+    "heterogeneous_block_specs",
     "heterogeneous_layers_config_encoded_json", "heterogeneous_layers_config_path",
     "hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model",
     "moe_apply_probs_on_input", "moe_expert_capacity_factor", "moe_expert_rank_capacity_factor",

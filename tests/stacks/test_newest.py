@@ -1,0 +1,29 @@
+"""The newest text families, saved by each stack from its own import of the Hugging Face model."""
+
+import shutil
+
+import pytest
+
+import ckptflow
+from tests import models
+from tests.layouts.megatron.processes import Split
+from tests.stacks import judges
+from tests.training.reference import tiny_model
+
+pytestmark = pytest.mark.stacks
+IN_BRIDGE = ["hy_v3_mtp", "mimo_mtp", "bailing_mtp", "sarvam_moe", "sarvam_mla", "glm5_mtp"]
+IN_SWIFT = ["hy_v3_mtp", "bailing_mtp", "deepseek_v32", "glm5_mtp"]
+CASES = [*(("bridge", name) for name in IN_BRIDGE), *(("swift", name) for name in IN_SWIFT)]
+
+
+@pytest.mark.parametrize(("judge", "name"), CASES, indirect=["judge"])
+def test_the_stacks_own_import_equals_ours_and_converts_back(judge, name, tmp_path):
+    hf = tiny_model(name, tmp_path / "hf")
+    split = Split(tp=2) if name == "mimo_mtp" else Split(ep=2)
+    ours = ckptflow.convert(hf, tmp_path / "ours", judge.stack, **split.settings).path
+    shutil.copy(ours / "config.json", hf)  # with the publisher's keys, which transformers omits
+    flags = [flag for flag in judges.printed_flags(ours) if str(ours) not in flag]
+    saved = judge.import_and_save(hf, tmp_path / "saved", split, flags)
+    assert ckptflow.diff(saved, ours).same
+    back = ckptflow.convert(saved, tmp_path / "back").path
+    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(hf))
