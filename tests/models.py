@@ -204,6 +204,24 @@ HUNYUAN = {
 }
 # With few heads, many of the indexer's scores would be 0, and ties would choose the tokens.
 INDEXER = {"index_n_heads": 32, "index_head_dim": 18, "index_topk": 7}
+# Mamba has four groups, so that each of two TP ranks has more than one.
+NEMOTRON_H = dict.fromkeys(["rms_norm_eps", "rope_theta"], ABSENT) | {
+    "hybrid_override_pattern": "M-*M",
+    "head_dim": 14,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 18,
+    "n_groups": 4,
+    "ssm_state_size": 10,
+    "chunk_size": 16,
+}
+NEMOTRON_3 = NEMOTRON_H | {
+    "hybrid_override_pattern": "ME*E",  # like pairs of attention and an MLP, but for Mamba
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 20,
+    "moe_shared_expert_intermediate_size": 52,
+    "routed_scaling_factor": 1.75,
+}
 # The families that the release of 0.2.0 refused. Only the newest Megatron runs them.
 NEWEST = {
     "hy_v3": ("hy_v3", HUNYUAN),
@@ -217,6 +235,9 @@ NEWEST = {
     "glm5": ("glm_moe_dsa", LATENT | INDEXER),
     "glm5_shared": ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_pattern": "FSFS"}),
     "glm5_mtp": ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_pattern": "FSFS"}),
+    "nemotron_h": ("nemotron_h", NEMOTRON_H),
+    "nemotron_3": ("nemotron_h", NEMOTRON_3),
+    "nemotron_3_mtp": ("nemotron_h", NEMOTRON_3 | {"moe_latent_size": 44}),
 }
 ALL = DECODERS | NEWER | NEWEST
 # transformers lacks these, and has the same model under another name: its model_type and its class.
@@ -336,6 +357,8 @@ def _mtp_keys(model_type, layers):
     prefix, names = f"model.layers.{layers}.", ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
     if model_type in ("hy_v3", "bailing_moe_v2"):
         names[-1] = "final_layernorm"
+    if model_type == "nemotron_h":
+        prefix, names = "mtp.layers.", ["0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"]
     if model_type == "mimo":
         prefix = "model.mtp_layers.0."
         names = ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"]
@@ -354,12 +377,17 @@ def _add_mtp(folder, config, donor, model_type):
     tensors = {key: tensor.clone() for key, tensor in saved_tensors(folder).items()}
     qwen, layers = model_type.startswith("qwen"), config.num_hidden_layers
     prefix, keys = _mtp_keys(model_type, layers)
-    copied = layers - 2 if model_type == "glm_moe_dsa" else layers - 1  # the last with an indexer
+    copied = {layers - 1: prefix}
+    if model_type == "glm_moe_dsa":  # the last with an indexer
+        copied = {layers - 2: prefix}
+    if model_type == "nemotron_h":  # attention, and experts
+        copied = {layers - 2: f"{prefix}0.", layers - 1: f"{prefix}1."}
     donor.save_pretrained(folder)
     for key, tensor in saved_tensors(folder).items():
-        _, found, rest = key.partition(f".layers.{copied}.")
-        if found:
-            tensors[prefix + rest] = tensor.clone()
+        for layer, new_prefix in copied.items():
+            _, found, rest = key.partition(f".layers.{layer}.")
+            if found:
+                tensors[new_prefix + rest] = tensor.clone()
 
     generator, width = torch.Generator().manual_seed(2), config.hidden_size
     for part, key in keys.items():

@@ -63,7 +63,7 @@ def _kv_size_in_fused_qkv(settings: Settings) -> int:
     return (fused_rows - query_rows) // 2 if fused_rows > query_rows > 0 else 0
 
 
-class _AttentionInMegatron(MegatronMapping["Attention"]):
+class AttentionInMegatron(MegatronMapping["Attention"]):
     def write_args(self, block: "Attention", model: ModelView) -> Args:
         window = block.sliding_window
         # Megatron's window is (tokens before, tokens after), without the current token.
@@ -152,7 +152,7 @@ class Attention(AttentionBase):
             "head_dim": "head_dim",
         },
     )
-    megatron = _AttentionInMegatron(
+    megatron = AttentionInMegatron(
         tensors={
             _FUSED_QKV: _QKV_BY_GROUP,
             "self_attention.linear_proj.weight": Rule("o", COLUMNS),
@@ -194,6 +194,10 @@ class Attention(AttentionBase):
     post_norms: bool = False  # a second norm, on the block's result
 
     @property
+    def has_rope(self) -> bool:
+        return not self.learned_positions
+
+    @property
     def q_size(self) -> int:
         return self.num_heads * self.head_dim
 
@@ -224,6 +228,6 @@ class Attention(AttentionBase):
     def check(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise ValueError(f"{self.num_kv_heads} KV heads do not divide {self.num_heads} heads")
-        rotated = 0 if self.learned_positions else int(self.head_dim * self.rope.rotary_fraction)
+        rotated = int(self.head_dim * self.rope.rotary_fraction) if self.has_rope else 0
         if rotated % 2 or self.q_size > limits.AXIS:
             raise ValueError(f"{self.num_heads} rotary heads of size {rotated} cannot be")

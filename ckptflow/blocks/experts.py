@@ -54,7 +54,7 @@ def _mlp_pattern_setting(in_layers: list[bool]) -> Settings:
     return {"mlp_pattern": "".join(EXPERTS if present else DENSE for present in in_layers)}
 
 
-class _ExpertsInMegatron(MlpInMegatron["Experts"]):
+class ExpertsInMegatron(MlpInMegatron["Experts"]):
     def write_args(self, block: "Experts", model: ModelView) -> Args:
         args = super().write_args(block, model)
         if not block.num_experts:
@@ -181,7 +181,7 @@ class Experts(MlpBase):
             "experts_per_token": "num_experts_per_tok",
         },
     )
-    megatron = _ExpertsInMegatron(
+    megatron = ExpertsInMegatron(
         tensors={
             **with_biases({"mlp.router.weight": "router"}),
             **MEGATRON_POST_NORM,

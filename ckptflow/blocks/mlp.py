@@ -65,12 +65,17 @@ class MlpInMegatron(MegatronMapping[M]):
     """Writes and reads the arguments of the activation."""
 
     def write_args(self, block: M, model: ModelView) -> Args:
-        activation = block.mlp_activation
-        args: Args = {"swiglu": activation == "swiglu", "squared_relu": False}
+        activation: str = block.mlp_activation
+        args: Args = {
+            "swiglu": activation == "swiglu",
+            "squared_relu": activation == "squared_relu",
+        }
         if activation == "clamped_swiglu":
             # The fused activation clamps before it adds the bias, and the model clamps after.
             args |= {"quick_geglu": True, "bias_gelu_fusion": False}
             args |= {_CLAMP: block.swiglu_limit, _OFFSET: 1.0}
+        elif activation == "squared_relu":
+            args["bias_gelu_fusion"] = False
         elif activation != "swiglu":  # only the fused GELU is the tanh approximation
             args["bias_gelu_fusion"] = activation != "gelu"
         if activation == "geglu":
@@ -94,6 +99,8 @@ def _read_activation(args: Args) -> Settings:
         return {"mlp_activation": "clamped_swiglu", "swiglu_limit": args[_CLAMP]}
     if unsupported := [key for key in (_OFFSET, _CLAMP, "openai_gelu") if args.get(key)]:
         refuse_args(args, *unsupported)
+    if not gated and (args.get("squared_relu") or function == "squared_relu"):
+        return {"mlp_activation": "squared_relu"}
     if gated is None and function in (None, "silu"):
         return {}
     if gated and function in (None, "silu"):

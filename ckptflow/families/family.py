@@ -30,6 +30,7 @@ class MtpNames(NamedTuple):
     layer_prefix: str  # without {layer}, there is room for one layer only
     tensors: ShortTable  # whole key -> a tensor of the MTP projection
     copies: Mapping[str, str]  # whole key -> the embedding or head, which a file may store again
+    block_prefixes: Mapping[type[Block], str] = {}  # if each block is numbered as a layer
 
 
 @dataclass(frozen=True, kw_only=True)

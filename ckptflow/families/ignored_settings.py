@@ -69,6 +69,7 @@ def _pattern_by_interval(settings: Settings) -> str:
     return pattern if pattern.lstrip(LINEAR) == FULL else LINEAR * 3 + FULL
 
 
+_, DENSE_LAYERS_FIRST_IN_SWIFT = dense_layers_besides(0, in_swift=True)
 NO_ROPE_SCALING = rope_types_besides(can_be_told=False)
 NO_DENSE_LAYERS = (IgnoredSetting("dense_layers", 0), IgnoredSetting("mlp_pattern", ""))
 UNTIED_HEAD = IgnoredSetting("tied_embeddings", False, "share_embeddings_and_output_weights")

@@ -37,7 +37,8 @@ class StackSupport:
     has_mtp: bool = True
     lists_layers: bool = False  # its config lists the layers' kinds, so torch_dist stacks none
     flags: tuple[str, ...] = ()  # that select the model
-    config: Mapping[str, Any] = field(default_factory=dict)  # that it needs in config.json
+    # Given the settings, returns the keys that it needs in config.json and transformers does not.
+    extra_config: Callable[[Settings], dict[str, Any]] | None = None
     # A pattern for the classes and layer specs, under megatron.bridge.models, that build it.
     bridge_code: str = ""
     needed_file: str = ""  # of the publisher's Python files, if it builds a part from one

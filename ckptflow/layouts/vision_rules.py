@@ -28,7 +28,7 @@ def list_vision_rules(arch: Decoder, support: StackSupport = AS_IN_MEGATRON) -> 
 def _block_table(block: Block, is_rebuilt: bool) -> Table:
     if is_rebuilt:
         return block.megatron.rules(transformer_engine=True)
-    return {name: Rule(name, in_hf_module=True) for name in block.TENSORS}
+    return {name: Rule(name, no_extra_state=True) for name in block.TENSORS}
 
 
 def _in_stack(key: str, support: StackSupport) -> str:

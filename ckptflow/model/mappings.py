@@ -71,11 +71,14 @@ class MegatronMapping(Generic[B]):
     negated_flags: tuple[str, ...] = ()  # those of them that are on unless a --no-... flag is given
     layer_mask_arg: str = ""  # the argument that lists which layers have the block
     hybrid_symbol: str = ""  # its character in a HybridModel's layer pattern
+    # Only a HybridModel has it. Each layer is then one block, as the setting layer_pattern lists.
+    needs_hybrid_model: bool = False
     has_own_layer_spec: bool = False  # Megatron's ordinary layer spec cannot build it
     # Transformer Engine modules, besides linear_* and *_layernorm. Each has an ``_extra_state``.
     te_modules: tuple[str, ...] = ()
     # For fused keys whose logical tensors torch_dist stores apart: the suffix of each.
     torch_dist_suffixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    keys_in_rank_files: Mapping[str, str] = field(default_factory=dict)  # where those differ
     # In place of ``tensors``: the block is transformers' own module, whole on every rank, and its
     # Hugging Face keys follow this prefix.
     hf_module_prefix: str = ""
@@ -154,6 +157,12 @@ def read_layer_mask(args: Args, key: str, odd_one_out: int) -> list[bool]:
 def write_layer_mask(model: ModelView, block: SettingGroup) -> list[int]:
     """Return a 1 for each layer that has a block of this class, and a 0 for each other."""
     return [int(found is not None) for found in model.blocks_by_layer(type(block))]
+
+
+def read_hybrid_pattern(args: Args) -> str:
+    """Return a HybridModel's layer pattern without the bars between stages, or else ""."""
+    key = "hybrid_layer_pattern" if args.get("hybrid_layer_pattern") else "hybrid_override_pattern"
+    return get_typed(args, key, str, ARGS_IN_MESSAGES).replace("|", "")
 
 
 def read_sliding_window(args: Args, where: str = ARGS_IN_MESSAGES) -> int | None:

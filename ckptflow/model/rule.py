@@ -24,11 +24,11 @@ class Rule:
     unit_axes: int = 0  # leading axes of length 1
     offset: int = 0  # added to each value
     widened: bool = False  # to float32
+    no_extra_state: bool = False  # in Megatron: its module is not Transformer Engine's
     # Layouts set the rest, to say where the rule applies.
     component: str = TEXT
     block: type | None = None  # with None, it applies to any block that has its tensors
     repeated_in: str = ""  # a component whose layers each store a copy
-    in_hf_module: bool = False  # in Megatron: its module is transformers', and has no extra state
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -20,6 +20,8 @@ def splits_of(source):
     if model_settings["num_experts"]:
         splits.append(("megatron", {"tp": 2, "ep": 3, "etp": 1}))
     mtp = "m" * model_settings["mtp_layers"]
+    if model_settings.get("layer_pattern"):  # a HybridModel has MTP beside its last layer
+        return [*splits, ("megatron", {"pp": 2, "pipeline": f"Et*3|t{mtp}L"})]
     if model_settings.get("index_topk_pattern"):  # only every other layer can start a stage
         return [*splits[1:], ("megatron", {"pp": 3, "pipeline": f"E|tt||t*2|{mtp}|L"})]
     return [*splits, ("megatron", {"pp": 3, "pipeline": f"E|t||t*2|t{mtp}|L"})]

@@ -5,15 +5,19 @@ import shutil
 import pytest
 
 import ckptflow
-from tests import models
+from tests.layouts.megatron.cases import assert_same_weights
 from tests.layouts.megatron.processes import Split
 from tests.stacks import judges
 from tests.training.reference import tiny_model
 
 pytestmark = pytest.mark.stacks
 IN_BRIDGE = ["hy_v3_mtp", "mimo_mtp", "bailing_mtp", "sarvam_moe", "sarvam_mla", "glm5_mtp"]
-IN_SWIFT = ["hy_v3_mtp", "bailing_mtp", "deepseek_v32", "glm5_mtp"]
-CASES = [*(("bridge", name) for name in IN_BRIDGE), *(("swift", name) for name in IN_SWIFT)]
+# ms-swift looks for the MTP layers of Hunyuan and MiMo under other keys than their files have.
+IN_SWIFT = ["hy_v3", "bailing_mtp", "deepseek_v32", "glm5_mtp"]
+CASES = [
+    *(("bridge", name) for name in (*IN_BRIDGE, "nemotron_3_mtp")),
+    *(("swift", name) for name in (*IN_SWIFT, "nemotron_3_mtp")),
+]
 
 
 @pytest.mark.parametrize(("judge", "name"), CASES, indirect=["judge"])
@@ -26,4 +30,4 @@ def test_the_stacks_own_import_equals_ours_and_converts_back(judge, name, tmp_pa
     saved = judge.import_and_save(hf, tmp_path / "saved", split, flags)
     assert ckptflow.diff(saved, ours).same
     back = ckptflow.convert(saved, tmp_path / "back").path
-    models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(hf))
+    assert_same_weights(back, hf)

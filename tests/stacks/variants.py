@@ -79,6 +79,9 @@ TEXT = {
     "glm5": _TIED | _MLP_TYPES | {"yarn": _YARN["yarn"], "groups": _ROUTED["groups"]},
     "glm5_shared": {},
     "glm5_mtp": {},
+    "nemotron_h": {},
+    "nemotron_3": {"groups": _ROUTED["groups"], "mixed": {"hybrid_override_pattern": "M-E*"}},
+    "nemotron_3_mtp": {},
     "gpt_oss": _TIED | _YARN | _LINEAR | _GPT_OSS | _OTHER_WINDOWS,
     "gemma3": _USUAL | _OTHER_WINDOWS | {"untied": {"tie_word_embeddings": False}},
 }

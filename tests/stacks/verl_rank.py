@@ -14,10 +14,13 @@ for auto_class in (transformers.AutoConfig, transformers.AutoModel, transformers
 transformers.Glm4vMoeTextConfig.partial_rotary_factor = 0.5
 
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.bailing.configuration_bailing_moe_v2 import BailingMoeV2Config
 from megatron.core import dist_checkpointing
 
 from tests.stacks import running
 from tests.training import bridge as _completed  # noqa: F401 (it completes the faked packages)
+
+transformers.CONFIG_MAPPING.register("bailing_moe_v2", BailingMoeV2Config)  # as Bridge would have
 
 _ACTOR = "actor_rollout_ref.actor.megatron."
 

@@ -1,4 +1,4 @@
-"""The arithmetic of Transformer Engine's and fla's GPU kernels, in plain torch.
+"""The arithmetic of Transformer Engine's, fla's and mamba-ssm's GPU kernels, in plain torch.
 
 Their constructors, parameters and state dicts stay their own, and so does the unfused attention.
 """
@@ -125,6 +125,36 @@ def _delta_rule(*arguments, **settings):
     return own.torch_chunk_gated_delta_rule(*arguments, **settings)
 
 
+class _GroupedRmsNorm(torch.nn.Module):
+    def __init__(self, size, eps, group_size, norm_before_gate, **placement):
+        super().__init__()
+        self.eps, self.group_size = eps, group_size
+        self.weight = torch.nn.Parameter(torch.ones(size, **placement))
+
+    def forward(self, hidden):
+        groups = hidden.unflatten(-1, (-1, self.group_size))
+        return (
+            functional.rms_norm(groups, [self.group_size], eps=self.eps).flatten(-2) * self.weight
+        )
+
+
+def _mamba(projected, filters, bias, step_bias, rate, *, D, headdim, ngroups, **_):
+    """The convolution, the scan in its attention-like form, and the gate."""
+    heads, length = len(rate), projected.shape[1]
+    gate, mixed, step = projected.split([heads * headdim, len(filters), heads], dim=-1)
+    mixed, _ = _short_convolution(mixed, filters, bias)
+    x = mixed[..., : heads * headdim].unflatten(-1, (heads, headdim))
+    states = mixed[..., heads * headdim :].unflatten(-1, (2, ngroups, -1))
+    b, c = states.repeat_interleave(heads // ngroups, dim=-2).unbind(2)
+    step = functional.softplus(step + step_bias)
+    total = (step * rate).cumsum(1)
+    is_later = torch.ones(length, length).triu(1).bool()[..., None]
+    decay = (total[:, :, None] - total[:, None]).masked_fill(is_later, -torch.inf).exp()
+    weights = torch.einsum("bqhs,bkhs->bqkh", c, b) * decay * step[:, None]
+    result = torch.einsum("bqkh,bkhd->bqhd", weights, x) + D[:, None] * x
+    return result.flatten(-2) * functional.silu(gate)
+
+
 def supply_forward_passes():
     """Call it once Transformer Engine is imported, and before Megatron is."""
     engine = importlib.import_module("transformer_engine.pytorch")
@@ -134,5 +164,8 @@ def supply_forward_passes():
     engine.GroupedLinear.forward = _grouped_linear
     engine.DotProductAttention.forward = _attention
     importlib.import_module("fla.modules.convolution").causal_conv1d = _short_convolution
+    importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").RMSNorm = _GroupedRmsNorm
+    scans = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+    scans.mamba_split_conv1d_scan_combined = _mamba
     importlib.import_module("fla.modules.l2norm").l2norm = _unit_length
     importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule = _delta_rule

@@ -68,7 +68,10 @@ def train(flags, text=""):
     datasets.is_distributed = True  # every tensor rank then reads the samples itself
     sys.argv = ["pretrain_gpt.py", *flags]
     args = arguments.parse_and_validate_args()
-    model_config = argument_utils.gpt_config_from_args(args)
+    if args.hybrid_layer_pattern:  # as the script for a HybridModel has it
+        model_config = argument_utils.hybrid_config_from_args(args)
+    else:
+        model_config = argument_utils.gpt_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
     global_vars.set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)

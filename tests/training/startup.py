@@ -22,9 +22,8 @@ _UNUSED = (
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 torch.set_num_threads(1)
-import_transformer_engine(
-    _UNUSED if re.search("bridge|swift", os.environ["TE_PATH"]) else (), kernels.OPTIMIZER_KERNELS
-)
+_FAKED = ("mamba_ssm", *(_UNUSED if re.search("bridge|swift", os.environ["TE_PATH"]) else ()))
+import_transformer_engine(_FAKED, kernels.OPTIMIZER_KERNELS)
 kernels.supply_forward_passes()
 
 from tests.training.device import pretend_to_have_a_gpu

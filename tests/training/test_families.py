@@ -54,6 +54,9 @@ SPLITS = {
     "glm5": (EP, TP),
     "glm5_shared": (PP, ONE),
     "glm5_mtp": (ONE, ONE),
+    "nemotron_h": (TP, PP),
+    "nemotron_3": (PP, EP),
+    "nemotron_3_mtp": (EP, TP),
 }
 # No flags express these, so the conversion must say what they need.
 WARNED = {
@@ -87,7 +90,9 @@ def assert_trains_and_comes_back(hf, output, train, tmp_path, split=ONE, *flags)
     assert run.passes == 3
     assert largest_difference(hf, run.first) < TOLERANCE
     assert largest_difference(hf, run.last) > 0.1, "The steps changed nothing."
-    back = ckptflow.convert(tmp_path / "run", tmp_path / "back")
+    # No argument tells MiMo from a Qwen2, whose files have no place for MTP.
+    told = {"model_type": "mimo"} if support.config_of(hf)["model_type"] == "mimo" else {}
+    back = ckptflow.convert(tmp_path / "run", tmp_path / "back", model=told)
     assert largest_difference(back.path, run.last) < TOLERANCE
     assert (back.manifest["assumptions"], back.manifest["warnings"]) == ([], [])
 
@@ -121,6 +126,44 @@ def test_latent_attention_without_experts(name, target, train, tmp_path):
     assert not [key for key in models.saved_tensors(tmp_path / "back") if "expert" in key]
     again = ckptflow.convert(tmp_path / "back", tmp_path / "again", target)
     assert again.manifest["verification"]["verdict"] == "verified"
+
+
+def rotate_the_indexers_halves(output):
+    output.manifest["launch_flags"].remove("--dsa-indexer-rope-interleaved")
+
+
+def exchange_b_and_c(output):
+    def edit(state):
+        for key, weight in state["model"].items():
+            if key.endswith("mixer.in_proj.weight"):
+                b_and_c = weight[-88:-8]
+                b_and_c.copy_(b_and_c.roll(40, 0))
+
+    support.edit_ranks(output.path, edit)
+
+
+def exchange_the_latent_projections(output):
+    def edit(state):
+        into, out_of = (
+            state["model"][f"decoder.layers.1.mlp.fc{n}_latent_proj.weight"] for n in (1, 2)
+        )
+        into.copy_(out_of.T)
+
+    support.edit_ranks(output.path, edit)
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [
+        ("glm5", rotate_the_indexers_halves),
+        ("nemotron_h", exchange_b_and_c),
+        ("nemotron_3_mtp", exchange_the_latent_projections),
+    ],
+)
+def test_a_mistake_in_a_newer_block_changes_the_loss(name, mistake, train, tmp_path):
+    hf = tiny_model(name, tmp_path / "hf")
+    mistake(output := ckptflow.convert(hf, tmp_path / "ours", "megatron"))
+    assert largest_difference(hf, train(output, tmp_path / "run").first) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize("way", ["", "dist"])

@@ -1,8 +1,11 @@
 """Softmax attention with grouped queries."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.nope_attention import NopeAttention
 from ckptflow.checks.reference import rope
 from ckptflow.checks.reference.functions import (
     concatenate_features,
@@ -21,7 +24,7 @@ def forward(block: Attention, layer: LayerWeights, x: Array) -> Array:
     q, k, v, *gate = (part.reshape(by_head) for part in _project(block, layer, x))
     if block.qk_norm:
         q, k = layer.norm(q, "q_norm"), layer.norm(k, "k_norm")
-    if not block.learned_positions:
+    if block.has_rope:
         rotated_size = int(block.head_dim * block.rope.rotary_fraction)
         cos, sin = rope.compute_cos_sin(block.rope, rotated_size, layer.positions)
         q, k = (rope.rotate(part, cos, sin, _rotates_adjacent_pairs(layer)) for part in (q, k))
@@ -105,44 +108,46 @@ _META_KEYS = {
     "attention_norm": "attention_norm.weight",
     **{role: f"attention.w{role}.weight" for role in "qkvo"},
 }
-REFERENCES = [
-    Reference(
-        block=Attention,
-        forward=forward,
-        keys={
-            "hf": {
-                "attention_norm": "input_layernorm.weight",
-                **{role: f"self_attn.{role}_proj.weight" for role in "qkvo"},
-                "q_norm": "self_attn.q_norm.weight",
-                "k_norm": "self_attn.k_norm.weight",
-                "sinks": "self_attn.sinks",
-            },
-            "megatron": {
-                "attention_norm": (
-                    "input_layernorm.weight",
-                    "self_attention.linear_qkv.layer_norm_weight",
-                ),
-                "qkv_by_group": "self_attention.linear_qkv.weight",
-                "o": "self_attention.linear_proj.weight",
-                "q_norm": "self_attention.q_layernorm.weight",
-                "k_norm": "self_attention.k_layernorm.weight",
-                "sinks": "self_attention.core_attention.softmax_offset",
-                "attention_post_norm": "self_attention.linear_proj.post_layernorm.weight",
-            },
-            "meta": _META_KEYS,
-            "mindspore": _META_KEYS,
-            "gguf": {
-                "attention_norm": "attn_norm.weight",
-                **{role: f"attn_{role}.weight" for role in "qkv"},
-                "o": "attn_output.weight",
-                "q_norm": "attn_q_norm.weight",
-                "k_norm": "attn_k_norm.weight",
-            },
+REFERENCE = Reference(
+    block=Attention,
+    forward=forward,
+    keys={
+        "hf": {
+            "attention_norm": "input_layernorm.weight",
+            **{role: f"self_attn.{role}_proj.weight" for role in "qkvo"},
+            "q_norm": "self_attn.q_norm.weight",
+            "k_norm": "self_attn.k_norm.weight",
+            "sinks": "self_attn.sinks",
         },
-        settings=(
-            *rope.SETTINGS, "rotary_fraction", "num_heads", "num_kv_heads", "head_dim",
-            "sliding_window", "qkv_bias", "out_bias", "qk_norm", "attention_gate",
-            "attention_sinks", "query_scalar", "post_norms",
-        ),
-    )
-]  # fmt: skip
+        "megatron": {
+            "attention_norm": (
+                "input_layernorm.weight",
+                "self_attention.linear_qkv.layer_norm_weight",
+            ),
+            "qkv_by_group": "self_attention.linear_qkv.weight",
+            "o": "self_attention.linear_proj.weight",
+            "q_norm": "self_attention.q_layernorm.weight",
+            "k_norm": "self_attention.k_layernorm.weight",
+            "sinks": "self_attention.core_attention.softmax_offset",
+            "attention_post_norm": "self_attention.linear_proj.post_layernorm.weight",
+        },
+        "meta": _META_KEYS,
+        "mindspore": _META_KEYS,
+        "gguf": {
+            "attention_norm": "attn_norm.weight",
+            **{role: f"attn_{role}.weight" for role in "qkv"},
+            "o": "attn_output.weight",
+            "q_norm": "attn_q_norm.weight",
+            "k_norm": "attn_k_norm.weight",
+        },
+    },
+    settings=(
+        *rope.SETTINGS, "rotary_fraction", "num_heads", "num_kv_heads", "head_dim",
+        "sliding_window", "qkv_bias", "out_bias", "qk_norm", "attention_gate",
+        "attention_sinks", "query_scalar", "post_norms",
+    ),
+)  # fmt: skip
+REFERENCES = [
+    REFERENCE,
+    replace(REFERENCE, block=NopeAttention, settings=(*(REFERENCE.settings or ()), "no_rope")),
+]

@@ -181,11 +181,11 @@ class ForwardPass:
         ``prefix_role`` names the entry of the key table that has the prefix of the layer's keys.
         """
         operations = []
-        for block in blocks:
+        for position, block in enumerate(blocks):
             reference = BY_BLOCK[type(block)]
             in_layout = reference.keys.get(self.model.layout, {})
             keys = {**reference.keys.get(self.model.stack or "", in_layout), **self._family_keys}
-            weights = self._layer(number, prefix_role, keys)
+            weights = self._layer(number, prefix_role, keys, position)
             probes = tuple(
                 Operation(f"layer {number}'s {title}", partial(probe, block, weights))
                 for title, probe in reference.probes.items()
@@ -202,8 +202,10 @@ class ForwardPass:
         probes = tuple(probe for operation in operations for probe in operation.probes)
         return [Operation(f"layer {number}", run_in_parallel, is_residual=True, probes=probes)]
 
-    def _layer(self, number: int, prefix_role: str, keys: Keys) -> LayerWeights:
-        prefix = str(self._keys[prefix_role]).format(layer=self.model.local_layer(number))
+    def _layer(self, number: int, prefix_role: str, keys: Keys, position: int = 0) -> LayerWeights:
+        """Return a layer's weights. Its prefix may depend on a block's ``position`` in it."""
+        local_number = self.model.local_layer(number)
+        prefix = str(self._keys[prefix_role]).format(layer=local_number, position=position)
         ranks = self._ranks(self.model.layer_ranks(number), prefix, keys)
         return LayerWeights(self.model, ranks, number, self._positions, self._carried)
 

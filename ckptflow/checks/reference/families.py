@@ -73,6 +73,22 @@ REFERENCES = [
         },
     ),
     FamilyKeys(
+        model_types=("nemotron_h",),
+        keys={
+            "embedding": "backbone.embeddings.weight",
+            "final_norm": "backbone.norm_f.weight",
+            "layer_prefix": "backbone.layers.{layer}.",
+            **dict.fromkeys(("attention_norm", "mlp_norm"), "norm.weight"),
+            **{role: f"mixer.{role}_proj.weight" for role in "qkvo"},
+            "mtp_prefix": "mtp.layers.",
+            "mtp_layer_prefix": "mtp.layers.{position}.",
+            "mtp_embed_norm": "0.enorm.weight",
+            "mtp_hidden_norm": "0.hnorm.weight",
+            "mtp_proj": "0.eh_proj.weight",
+            "mtp_final_norm": "1.final_layernorm.weight",
+        },
+    ),
+    FamilyKeys(
         model_types=("gpt_oss",),
         keys={
             "router": "mlp.router.weight",

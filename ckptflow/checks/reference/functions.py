@@ -43,3 +43,11 @@ def top_k_mask(scores: Array, k: int) -> Array:
     # Sorting twice gives each score its place in the order, with 0 for the highest.
     places = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
     return places < k
+
+
+def convolve(x: Array, filters: Array) -> Array:
+    """Convolve each feature over the last few tokens, with a filter of its own."""
+    padded = np.pad(x, ((0, 0), (filters.shape[1] - 1, 0), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, filters.shape[1], axis=1)
+    convolved: Array = (windows * filters).sum(-1)
+    return convolved

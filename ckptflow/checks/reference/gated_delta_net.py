@@ -8,6 +8,7 @@ import numpy as np
 from ckptflow.blocks.gated_delta_net import GatedDeltaNet
 from ckptflow.checks.reference.functions import (
     concatenate_features,
+    convolve,
     rms_normalize,
     sigmoid,
     silu,
@@ -17,7 +18,6 @@ from ckptflow.checks.reference.registry import Reference
 from ckptflow.checks.reference.weights import LayerWeights, RankWeights, StoredModel
 from ckptflow.tensors.dtypes import Array
 from ckptflow.tensors.operations import shift
-from ckptflow.tensors.recipes import Tensor
 
 _PROJECTIONS = ("query", "key", "value", "z", "beta", "alpha")  # torch_dist's names for the parts
 _FILTERS = _PROJECTIONS[:3]
@@ -39,7 +39,7 @@ def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
     value_heads = block.delta_value_heads // len(layer.ranks)
     results = []
     for rank in layer.ranks:  # each runs its own heads
-        filters = np.concatenate([rank.model.read(part) for part in _parts(rank, "conv", _FILTERS)])
+        filters = np.concatenate([rank.model.read(part) for part in rank.parts("conv", _FILTERS)])
         if layer.model.stack == "swift":
             inputs, filters = _project_by_key_head(block, rank, x, filters[:, 0], value_heads)
         else:
@@ -50,19 +50,12 @@ def forward(block: GatedDeltaNet, layer: LayerWeights, x: Array) -> Array:
     return layer.row_parallel(results, "delta_out")
 
 
-def _parts(rank: RankWeights, role: str, parts: tuple[str, ...]) -> list[Tensor]:
-    """Return a fused tensor, or the parts that torch_dist stores apart and loads in this order."""
-    return (
-        [rank.tensor(role)] if rank.has(role) else [rank.tensor(f"{role}_{part}") for part in parts]
-    )
-
-
 def _project(
     block: GatedDeltaNet, rank: RankWeights, x: Array, qkv_size: int, value_heads: int
 ) -> _Projections:
     """Apply one rank's input projections: fused in Megatron and Qwen3-Next, apart in Qwen3.5."""
     if "in_proj" in rank.keys:
-        weights = _parts(rank, "in_proj", _PROJECTIONS)
+        weights = rank.parts("in_proj", _PROJECTIONS)
         fused = concatenate_features(rank.model.multiply(x, weight) for weight in weights)
         sizes = [qkv_size, value_heads * block.delta_value_dim, value_heads, value_heads]
         return _Projections(*split_grouped_features(fused, 1, sizes))
@@ -115,7 +108,7 @@ def _run_delta_rule(
     ``filters`` has the weights of the short convolution over q, k and v.
     """
     batch, length, heads = inputs.b.shape
-    qkv = silu(_convolve(inputs.qkv, filters))
+    qkv = silu(convolve(inputs.qkv, filters))
     qk, v = np.split(qkv, [-heads * block.delta_value_dim], axis=-1)
     repeats = block.delta_value_heads // block.delta_key_heads
     q, k = (
@@ -133,14 +126,6 @@ def _run_delta_rule(
         state += np.einsum("bhk,bhv->bhkv", k[:, t], delta * sigmoid(inputs.b[:, t, :, None]))
         outputs[:, t] = np.einsum("bhkv,bhk->bhv", state, q[:, t]) * block.delta_key_dim**-0.5
     return outputs
-
-
-def _convolve(x: Array, filters: Array) -> Array:
-    """Convolve each feature over the last few tokens, with a filter of its own."""
-    padded = np.pad(x, ((0, 0), (filters.shape[1] - 1, 0), (0, 0)))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, filters.shape[1], axis=1)
-    convolved: Array = (windows * filters).sum(-1)
-    return convolved
 
 
 def _l2_normalize(x: Array) -> Array:

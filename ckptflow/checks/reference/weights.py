@@ -120,6 +120,11 @@ class RankWeights:
         """Return a tensor without reading it, cast as the conversion would cast it."""
         return self._get(self._find_name(role), keep_float32)
 
+    def parts(self, role: str, parts: tuple[str, ...]) -> list[Tensor]:
+        """Return a fused tensor, or the parts that torch_dist stores apart and loads in order."""
+        roles = [role] if self.has(role) else [f"{role}_{part}" for part in parts]
+        return list(map(self.tensor, roles))
+
     def read(self, role: str, keep_float32: bool = False) -> Array:
         """Read a whole tensor in float32."""
         return self.model.read(self.tensor(role, keep_float32))

@@ -6,7 +6,7 @@ from ckptflow.blocks.mlp import GatedMlp
 from ckptflow.families.built_in import deepseek, glm
 from ckptflow.families.config_mappings import boolean_key
 from ckptflow.families.family import Family
-from ckptflow.families.ignored_settings import rope_types_besides
+from ckptflow.families.ignored_settings import UNROUNDED_YARN, WHOLE_ROPE, rope_types_besides
 from ckptflow.families.stack_support import IgnoredSetting, in_swift
 from ckptflow.model.mappings import BRIDGE, SWIFT, VERL
 from ckptflow.model.rule import with_biases
@@ -70,7 +70,7 @@ V2 = Family(
     mtp=deepseek.MTP_AS_IN_MEGATRON,
     stacks={
         BRIDGE: _IN_BRIDGE,
-        VERL: _IN_BRIDGE,
+        VERL: _IN_BRIDGE.ignoring(WHOLE_ROPE, UNROUNDED_YARN),
         SWIFT: in_swift("bailing_moe", lists_layers=True).ignoring(NO_QKV_BIAS),
     },
 )  # fmt: skip

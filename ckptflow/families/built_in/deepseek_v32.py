@@ -15,7 +15,11 @@ from ckptflow.blocks.sparse_attention import (
 )
 from ckptflow.families.built_in import deepseek, glm
 from ckptflow.families.config_mappings import layer_numbers
-from ckptflow.families.ignored_settings import NO_ROPE_SCALING, UNTIED_HEAD
+from ckptflow.families.ignored_settings import (
+    DENSE_LAYERS_FIRST_IN_SWIFT,
+    NO_ROPE_SCALING,
+    UNTIED_HEAD,
+)
 from ckptflow.families.stack_support import IgnoredSetting, StackSupport, in_swift
 from ckptflow.model.config import Config, ConfigMapping, config_value, read_count
 from ckptflow.model.mappings import BRIDGE, SWIFT
@@ -56,6 +60,11 @@ def _require_indexed_layers(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _in_swift(model_type: str) -> StackSupport:
+    support = in_swift(model_type, lists_layers=True, assumption=_ROUNDING)
+    return support.ignoring(DENSE_LAYERS_FIRST_IN_SWIFT)
+
+
 _INDEXERS = ConfigMapping(
     settings=("index_topk_pattern",),
     keys=("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
@@ -89,7 +98,7 @@ _V3_2 = replace(
     has_remote_code=False,
     required_setting="index_n_heads",
     never_guessed=("index_rope_interleaved",),
-    stacks={SWIFT: in_swift("deepseek_v32", lists_layers=True, assumption=_ROUNDING)},
+    stacks={SWIFT: _in_swift("deepseek_v32")},
 )
 _GLM_5 = replace(
     _V3_2,
@@ -118,7 +127,7 @@ _GLM_5 = replace(
             assumption=_ROUNDING,
             bridge_code=r"glm_moe_dsa\.glm5_(config|provider)\.GLM5Model(Builder|Config|Provider)",
         ),
-        SWIFT: in_swift("glm_moe_dsa", lists_layers=True, assumption=_ROUNDING),
+        SWIFT: _in_swift("glm_moe_dsa"),
     },
 )
 

@@ -5,7 +5,7 @@ from ckptflow.blocks.experts import SHARED, Experts, choose_mlp
 from ckptflow.blocks.mlp import GatedMlp, hf_mlp_names
 from ckptflow.families.built_in import deepseek, glm
 from ckptflow.families.family import Family
-from ckptflow.families.ignored_settings import rope_types_besides
+from ckptflow.families.ignored_settings import DENSE_LAYERS_FIRST_IN_SWIFT, rope_types_besides
 from ckptflow.families.stack_support import WITH_LISTED_LAYERS, in_swift
 from ckptflow.model.mappings import BRIDGE, SWIFT
 
@@ -54,7 +54,7 @@ FAMILIES = [
         mtp=deepseek.MTP_AS_IN_MEGATRON,
         stacks={
             BRIDGE: WITH_LISTED_LAYERS.ignoring(rope_types_besides("yarn")),
-            SWIFT: in_swift("hy_v3", lists_layers=True),
+            SWIFT: in_swift("hy_v3", lists_layers=True).ignoring(DENSE_LAYERS_FIRST_IN_SWIFT),
         },
     )
 ]

@@ -46,6 +46,15 @@ _IN_BRIDGE = deepseek.IN_BRIDGE.ignoring(
         },
     ),
 )
+_MOE_IN_BRIDGE = replace(
+    _IN_BRIDGE.ignoring(bailing.ALWAYS_QK_NORM, bailing.NO_QKV_BIAS, rope_types_besides("yarn")),
+    extra_config=lambda _: {"architectures": [_MOE_CLASS]},
+    bridge_code=r"sarvam\.\w+\.SarvamMoEModel(Config|Provider)",
+)
+_MLA_IN_BRIDGE = replace(
+    _IN_BRIDGE.ignoring(IgnoredSetting("q_rank", 0)),
+    extra_config=lambda _: {"architectures": [_MLA_CLASS]},
+)
 
 FAMILIES = [
     replace(
@@ -72,13 +81,7 @@ FAMILIES = [
             "gate.expert_bias": ("gate.e_score_correction_bias",),
         },
         mtp=None,
-        stacks={
-            BRIDGE: replace(_IN_BRIDGE, config={"architectures": [_MOE_CLASS]}).ignoring(
-                bailing.ALWAYS_QK_NORM,
-                bailing.NO_QKV_BIAS,
-                rope_types_besides("yarn"),
-            )
-        },
+        stacks={BRIDGE: _MOE_IN_BRIDGE},
     ),
     replace(
         deepseek.V3,
@@ -107,10 +110,6 @@ FAMILIES = [
         classifiers=(),
         mtp=None,
         is_preferred=False,
-        stacks={
-            BRIDGE: replace(_IN_BRIDGE, config={"architectures": [_MLA_CLASS]}).ignoring(
-                IgnoredSetting("q_rank", 0)
-            )
-        },
+        stacks={BRIDGE: _MLA_IN_BRIDGE},
     ),
 ]

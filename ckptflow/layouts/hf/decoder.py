@@ -104,7 +104,10 @@ def _measure_mtp(keys: list[str], family: Family) -> Settings:
     own_rules = as_rules(family.mtp.tensors) if family.mtp else {}
     own = (key for key, rule in own_rules.items() if rule.names == ("mtp_proj",))
     projections = (".eh_proj.weight", "mtp.fc.weight", *own)
-    settings: Settings = {"mtp_layers": sum(key.endswith(projections) for key in keys)}
+    layers = sum(key.endswith(projections) for key in keys)
+    if family.mtp and any(key.startswith(family.mtp.layer_prefix) for key in keys):
+        layers = layers or 1  # its projection is then reported as missing
+    settings: Settings = {"mtp_layers": layers}
     may_have_copies = not family.mtp or family.mtp.copies
     if may_have_copies and any(key.endswith(".eh_proj.weight") for key in keys):
         has_embedding = any(key.endswith(".embed_tokens.weight") for key in keys)

@@ -260,7 +260,7 @@ def build_config(arch: Decoder, other_keys: Config) -> Config:
     config |= {"model_type": arch.model_type} | _write_head(arch, other_keys)
     if "swiglu" in arch.settings["mlp_activation"]:
         config.setdefault("hidden_act", "silu")
-    if not arch.learned_positions:
+    if "rope_theta" in family.all_config_keys:
         config |= _write_rope(arch, other_keys)
     if family.mtp:
         config[family.mtp.config_key] = arch.mtp_layers

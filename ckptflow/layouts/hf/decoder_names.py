@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]
 _LLAMA_STYLE_KEY = re.compile(r"(input|post_attention)_layernorm\.|self_attn\.[qkvo]_[pn]|mlp\.")
 _LAYER_NUMBER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 _SHARED_EXPERTS = re.compile(r"\.shared_(experts|mlp)\.")
-_STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
+_STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|up|down)_proj")
 
 
 def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: str) -> Rules:
@@ -74,7 +74,15 @@ def list_rules(arch: Decoder, text_tensor_names: ShortTable | None = None) -> Ru
     rules, mtp = _text_rules(replace(arch.family, tensor_names=tensor_names)), arch.family.mtp
     if mtp is None or not arch.mtp_layers:
         return rules
-    rules += layer_rules(arch.family, mtp.layer_prefix, MTP)
+    if not mtp.block_prefixes:
+        rules += layer_rules(arch.family, mtp.layer_prefix, MTP)
+    for block, prefix in mtp.block_prefixes.items():
+        of_any_block = layer_rules(arch.family, prefix, MTP)
+        rules += (
+            (key, replace(rule, block=block))
+            for key, rule in of_any_block
+            if rule.block in (None, block)
+        )
     rules += in_component(MTP, mtp.tensors).items()
     if arch.mtp_repeats_vocabulary:
         rules += ((key, Rule(name, repeated_in=MTP)) for key, name in mtp.copies.items())
@@ -187,7 +195,7 @@ def _unstack_experts(tensors: Tensors, family: Family, transposed: Collection[st
         limits.enforce("The number of tensors", len(result), limits.TENSORS)
         del result[key]
         layer_prefix, projection = match.groups()
-        matrices = projection.split("_")  # gate and up, or down
+        matrices = projection.split("_")  # gate and up, or one alone
         for expert in range(fused.shape[0]):
             whole = transpose(select(fused, expert)) if key in transposed else select(fused, expert)
             height = whole.shape[0] // len(matrices)

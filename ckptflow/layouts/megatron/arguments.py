@@ -6,7 +6,7 @@ from ckptflow.containers import pickling
 from ckptflow.containers.unpickling import StandIn
 from ckptflow.families import Clip, Decoder
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.layouts.megatron import model_args
+from ckptflow.layouts.megatron import hybrid, model_args
 from ckptflow.layouts.megatron.model_args import SIZE_ARGS, VOCAB_MULTIPLE
 from ckptflow.layouts.megatron.stacks import STACK_ARG
 from ckptflow.model.config import as_config
@@ -25,9 +25,11 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
         args = model_args.write_args(arch)
     else:
         args = as_config(arch.settings, SIZE_ARGS)
+    is_hybrid = isinstance(arch, Decoder) and hybrid.is_needed(arch)
     if args.get("num_experts") and ckpt_format == "torch":
-        # Grouped GEMM has other keys. The stacks use it, and Megatron-LM is told not to.
-        args["moe_grouped_gemm"] = bool(options.stack)
+        # Grouped GEMM has other keys. The stacks use it, and so does a HybridModel whatever its
+        # args say. Megatron-LM's GPTModel is told not to.
+        args["moe_grouped_gemm"] = bool(options.stack) or is_hybrid
     if isinstance(arch, Decoder) and (section := arch.settings.get("mrope_section")):
         args |= {"position_embedding_type": "mrope", "mrope_section": list(section)}
     if args.get("num_experts") and args["add_bias_linear"]:
@@ -45,6 +47,10 @@ def build_args(arch: Decoder | Clip, options: Options, dtype: str, ckpt_format: 
         "decoder_last_pipeline_num_layers": options.last_stage_layers,
         STACK_ARG: options.stack,
     }
+    if isinstance(arch, Decoder) and is_hybrid:
+        # Its pattern gives the stages, and Megatron then refuses any other argument for them.
+        optional = {key: value for key, value in optional.items() if "pipeline" not in key}
+        optional |= hybrid.write_args(arch, options.stage_layers)
     args |= {key: value for key, value in optional.items() if value}
     return args | {
         "norm_epsilon": arch.norm_eps,  # its name in older releases

@@ -30,6 +30,7 @@ from ckptflow.layouts.megatron import (
     arguments,
     bridge_config,
     folders,
+    hybrid,
     key_variants,
     launch,
     reading,
@@ -122,7 +123,8 @@ class MegatronDist(MegatronLayout):
             lambda key: not key.startswith(reading.TRAINING_STATE) and "_extra_state" not in key
         )
         saved = strip_wrappers(stacked, folder)
-        tensors = unstack(_join_gate_and_up(key_variants.as_gpt_model(saved)))
+        is_unpaired = hybrid.has_unpaired_layers(saved, {})
+        tensors = unstack(_join_gate_and_up(key_variants.as_gpt_model(saved, is_unpaired)))
         matches = map(UNSTACKED.fullmatch, tensors)
         layers = {match[2] for match in matches if match and match[2]}  # their numbers, without MTP
         options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
@@ -168,7 +170,7 @@ class MegatronDist(MegatronLayout):
             package.launch_flags = launch.flags(args, options, description.attachments)
             package.warnings = launch.warnings(arch, options, is_torch_dist=True)
             package.notes = launch.notes(arch) + _padding_notes(arch)
-        is_gpt_model = not stacks.get_support(arch, options.stack).is_hybrid
+        is_gpt_model = not stacks.builds_hybrid_model(arch, options.stack)
         if arch.mtp_layers and arch.tied_embeddings and is_gpt_model:
             package.warnings.append(
                 "In a pipeline, give MTP a stage before the last with "
@@ -186,7 +188,8 @@ def _plan_chunks(
     torch_dist stacks a weight over layers and experts, so each of our tensors becomes one chunk of
     a larger one. Every ``_extra_state`` entry points at the same bytes, in __0_0.distcp.
     """
-    stacker, te_weight = Stacker(arch, args, options.stack), tables.te_weight_pattern(arch)
+    stacker = Stacker(arch, args, options.stack)
+    te_weight = tables.te_weight_pattern(arch, options.stack)
     rename = stack_keys.build_renamer(arch, options.stack, is_torch_dist=True)
     weights, chunks_by_file, states = [], [], []
     dtypes: dict[str, str] = {}
@@ -200,7 +203,7 @@ def _plan_chunks(
             offsets = position + (0,) * len(item.shape)
             chunks.append(Chunk(rename(key), stack_shape + item.shape, offsets))
             in_file.append((entry, replace(item, shape=(1,) * len(position) + item.shape)))
-            if not entry.rule.in_hf_module:
+            if not entry.rule.no_extra_state:
                 states += _list_extra_states(te_weight, key, position, stack_shape)
         weights.append(one_file(f"__0_{number}.distcp", "distcp", in_file))
         chunks_by_file.append((weights[-1][0], chunks))

@@ -1,8 +1,13 @@
-"""A HybridModel that gives attention and the MLP a layer each, and the GPTModel that it is."""
+"""Megatron's HybridModel, in which each layer is one block.
+
+Where attention and an MLP alternate, each pair is read as one layer of a GPTModel.
+"""
 
 import re
+from collections.abc import Iterable
 
 from ckptflow.families import Decoder, registry
+from ckptflow.families.decoder import MTP
 from ckptflow.model.mappings import Args
 from ckptflow.model.rule import TEXT
 from ckptflow.tensors.recipes import Tensor
@@ -15,12 +20,28 @@ _OF_AN_MLP = ("mlp.", "pre_mlp_")
 _STOCK_SPEC = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
 
 
-def as_gpt_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def is_needed(arch: Decoder) -> bool:
+    """Return whether the model has a block, such as Mamba, that a GPTModel cannot have."""
+    return any(block.megatron.needs_hybrid_model for block in arch.family.blocks)
+
+
+def has_unpaired_layers(keys: Iterable[object], args: Args) -> bool:
+    """Return whether a checkpoint's keys or args show a block that a GPTModel cannot have."""
+    mappings = [block.megatron for block in registry.block_classes()]
+    mappings = [mapping for mapping in mappings if mapping.needs_hybrid_model]
+    markers = tuple(f".{mapping.marker}" for mapping in mappings)
+    is_selected = any(mapping.is_selected(args) for mapping in mappings)
+    return is_selected or any(str(key).endswith(markers) for key in keys)
+
+
+def as_gpt_tensors(tensors: dict[str, Tensor], is_unpaired: bool) -> dict[str, Tensor]:
     """Rename a HybridModel's tensors to a GPTModel's: layers 2n and 2n + 1 become layer n.
 
-    Unless attention and MLP layers alternate, the keys stay as they are, to be refused later.
+    With ``is_unpaired``, only MTP's layers are joined so. Unless attention and an MLP alternate in
+    the layers to be joined, the keys stay as they are, to be refused later.
     """
-    matches = {key: match for key in tensors if (match := _LAYER.fullmatch(key))}
+    to_join = (key for key in tensors if key.startswith("mtp.") or not is_unpaired)
+    matches = {key: match for key in to_join if (match := _LAYER.fullmatch(key))}
     for match in matches.values():
         _module, number, name = match.groups()
         is_odd_layer = int(number) % 2 == 1
@@ -39,8 +60,8 @@ def _gpt_key(module: str, number: str, name: str) -> str:
     return f"{module}.{name}"  # an MTP module has one pair of layers, which needs no number
 
 
-def as_hybrid_key(key: str) -> str:
-    """Return the HybridModel's key for a GPTModel's."""
+def as_hybrid_key(key: str, is_unpaired: bool) -> str:
+    """Return the HybridModel's key for a GPTModel's. ``is_unpaired``: no layer is to be parted."""
     match = _GPT_LAYER.fullmatch(key)
     if not match:
         return key.replace("decoder.final_layernorm.", "decoder.final_norm.")
@@ -48,7 +69,7 @@ def as_hybrid_key(key: str) -> str:
     position = int(name.startswith(_OF_AN_MLP))
     if mtp_layer:
         return f"{mtp_layer}.mtp_model_layer.layers.{position}.{name}"
-    return f"decoder.layers.{2 * int(number) + position}.{name}"
+    return key if is_unpaired else f"decoder.layers.{2 * int(number) + position}.{name}"
 
 
 def write_pattern(arch: Decoder, stage_layers: tuple[int, ...]) -> str:
@@ -57,6 +78,23 @@ def write_pattern(arch: Decoder, stage_layers: tuple[int, ...]) -> str:
     return "|".join(
         "".join(block.megatron.hybrid_symbol for _ in range(count) for block in next(layers))
         for count in stage_layers
+    )
+
+
+def write_args(arch: Decoder, stage_layers: tuple[int, ...]) -> Args:
+    """Return the argument that lists the blocks of each stage, and then of each MTP layer."""
+    patterns = [write_pattern(arch, stage_layers or (arch.num_layers,))]
+    for _projection, *blocks in arch.components[MTP].layers if arch.mtp_layers else ():
+        patterns.append("".join(block.megatron.hybrid_symbol for block in blocks))
+    return {"hybrid_layer_pattern": "/".join(patterns)}
+
+
+def measure_pattern(layers: list[set[str]]) -> str:
+    """Return the letter of each layer's block, given each layer's keys."""
+    mappings = [block.megatron for block in registry.block_classes()]
+    return "".join(
+        next((mapping.hybrid_symbol for mapping in mappings if mapping.marker in keys), "?")
+        for keys in layers
     )
 
 

@@ -4,6 +4,7 @@ import re
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
+from ckptflow.families import registry
 from ckptflow.layouts.megatron import hybrid
 from ckptflow.layouts.megatron.tables import MTP_NAME
 from ckptflow.tensors.operations import reshape, select, transpose
@@ -14,8 +15,11 @@ _GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(
 _LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")
 
 
-def as_gpt_model(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors under the keys of a GPTModel that is not inside another model."""
+def as_gpt_model(tensors: dict[str, Tensor], is_unpaired: bool) -> dict[str, Tensor]:
+    """Return the tensors under the keys of a GPTModel that is not inside another model.
+
+    ``is_unpaired`` is for a HybridModel whose layers are not pairs of attention and an MLP.
+    """
     for key in tensors:
         if LANGUAGE_MODEL in key and "encoder.layers." in key:
             raise CkptflowError(
@@ -25,16 +29,18 @@ def as_gpt_model(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         key.removeprefix(LANGUAGE_MODEL).replace(".mtp_model_layer.", f".{MTP_NAME}."): tensor
         for key, tensor in tensors.items()
     }
-    return hybrid.as_gpt_tensors(renamed if len(renamed) == len(tensors) else tensors)
+    return hybrid.as_gpt_tensors(renamed if len(renamed) == len(tensors) else tensors, is_unpaired)
 
 
-def normalize_keys(tensors: dict[str, Tensor], local_experts: int) -> dict[str, Tensor]:
+def normalize_keys(
+    tensors: dict[str, Tensor], local_experts: int, is_unpaired: bool = False
+) -> dict[str, Tensor]:
     """Return a rank's tensors without ``_extra_state``, and with SequentialMLP's expert keys.
 
     ``local_experts``, the number on this rank, is needed to split legacy grouped GEMM weights.
     """
     result: dict[str, Tensor] = {}
-    for key, tensor in as_gpt_model(tensors).items():
+    for key, tensor in as_gpt_model(_with_usual_keys(tensors), is_unpaired).items():
         if "_extra_state" in key:
             continue
         legacy = _LEGACY_GROUPED_GEMM.fullmatch(key)
@@ -45,6 +51,15 @@ def normalize_keys(tensors: dict[str, Tensor], local_experts: int) -> dict[str, 
         else:
             result[_GROUPED_GEMM.sub(r"\1.local_experts.\4.\2.\3", key)] = tensor
     return result
+
+
+def _with_usual_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the blocks' ``keys_in_rank_files``. Older releases of Megatron have the usual keys."""
+    for block in registry.block_classes():
+        for usual, other in block.megatron.keys_in_rank_files.items():
+            renamed = {key.replace(other, usual): tensor for key, tensor in tensors.items()}
+            tensors = renamed if len(renamed) == len(tensors) else tensors
+    return tensors
 
 
 def _split_legacy_experts(

@@ -7,7 +7,7 @@ from typing import Any
 from ckptflow.families import Decoder
 from ckptflow.layouts.base import OUTPUT
 from ckptflow.layouts.checkpoint import Attachments, Options
-from ckptflow.layouts.megatron import model_args, tables
+from ckptflow.layouts.megatron import hybrid, model_args, tables
 
 _SPLIT = {
     "tensor_model_parallel_size": "--tensor-model-parallel-size",
@@ -73,7 +73,11 @@ def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> l
 
 
 def notes(arch: Decoder) -> list[str]:
-    """Return a note on the Megatron-LM release that the YaRN flags need, if 0.16 lacks them."""
+    """Return a note on the Megatron-LM release that the flags need, if 0.16 lacks them."""
+    if hybrid.is_needed(arch):
+        return ["It is a HybridModel. Start it with Megatron-LM 0.21's script for those."]
+    if "dsa_indexer_topk" in model_args.write_args(arch):
+        return ["The --dsa-* flags need Megatron-LM 0.21."]
     if arch.rope.rope_type != "yarn":
         return []
     if "rope_type" not in model_args.write_args(arch):  # only latent attention has rope_type

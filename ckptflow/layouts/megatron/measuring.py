@@ -6,7 +6,7 @@ from collections import defaultdict
 from ckptflow.families import Decoder, registry
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.measuring import measure
-from ckptflow.layouts.megatron import tables
+from ckptflow.layouts.megatron import hybrid, tables
 from ckptflow.model.block import Block
 from ckptflow.model.mappings import FoundBlock
 from ckptflow.model.rule import TEXT
@@ -40,6 +40,8 @@ def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
         if mapping.marker in in_layers:  # a key that shows that a layer has this block
             found = _examine_block(block, layers, in_layers, options)
             settings = mapping.measure(found, settings)
+            if mapping.needs_hybrid_model:
+                settings["layer_pattern"] = hybrid.measure_pattern(layers)
     return settings | {"num_layers": sum(options.stage_layers)}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptflow.families import Decoder, registry
 from ckptflow.families.decoder import MTP
-from ckptflow.layouts.megatron import rope_args
+from ckptflow.layouts.megatron import hybrid, rope_args
 from ckptflow.model.block import Block
 from ckptflow.model.config import as_config, pick_settings
 from ckptflow.model.mappings import Args, MegatronMapping, pick_optional_args, refuse_args
@@ -143,7 +143,9 @@ def read_args(args: Args, where: str) -> Settings:
         settings.pop("head_dim", None)
     if (untied := args.get("untie_embeddings_and_output_weights")) is not None:
         settings["tied_embeddings"] = not untied
-    settings |= rope_args.read_args(args, where) | _read_norms_and_biases(args)
+    if "position_embedding_type" not in list_args_of_selected_blocks(args):
+        settings |= rope_args.read_args(args, where)
+    settings |= _read_norms_and_biases(args)
     settings |= pick_optional_args(args, {"mtp_layers": "mtp_num_layers"}, {"mtp_layers": 0})
     # Blocks that an argument switches on are read last, to override those that need no switch.
     for mapping in sorted(list_all_mappings(), key=lambda each: bool(each.switch)):
@@ -174,9 +176,10 @@ def unsupported_values(arch: Decoder) -> Iterator[str]:
     qkv_bias, out_bias, mlp_bias = (arch.settings[f"{n}_bias"] for n in ("qkv", "out", "mlp"))
     if out_bias != mlp_bias or (mlp_bias and not qkv_bias):
         yield "biases on only one of attention and the MLP (attention_bias, mlp_bias)"
-    if any(len(layer) < 2 for layer in arch.components[TEXT].layers):
+    is_gpt_model = not hybrid.is_needed(arch)
+    if is_gpt_model and any(len(layer) < 2 for layer in arch.components[TEXT].layers):
         yield "a layer with only one block (GPTModel's have attention and an MLP)"
-    if arch.mtp_layers and not _has_last_layers_spec(arch):
+    if is_gpt_model and arch.mtp_layers and not _has_last_layers_spec(arch):
         yield "an MTP layer unlike the last layer (source.skip=[mtp] leaves it out)"
     for block in list_family_blocks(arch):
         yield from block.megatron.unsupported_values(block)

@@ -30,6 +30,7 @@ from ckptflow.layouts.megatron import (
     arguments,
     folders,
     grid,
+    hybrid,
     key_variants,
     launch,
     reading,
@@ -88,10 +89,11 @@ class Megatron(MegatronLayout):
         experts = get_typed(args, "num_experts", int, folder)
         experts = experts or get_typed(known, "num_experts", int, "model")
         local_experts = experts // options.ep
+        is_unpaired = hybrid.has_unpaired_layers(_first_chunk(first_state), args)
         stored: StoredTensors = {}
         for name, path in paths.items():
             state = first_state if path == files[0] else children(read_tree(path)) or {}
-            stored[name] = dict(_model_tensors(state, path, options, local_experts))
+            stored[name] = dict(_model_tensors(state, path, options, local_experts, is_unpaired))
         is_tied = args.get("untie_embeddings_and_output_weights") is False
         if is_tied and first_state.get("iteration"):  # saved by training, and not by a converter
             _replace_unused_heads(stored, options)
@@ -124,7 +126,8 @@ class Megatron(MegatronLayout):
                 "Megatron keeps CLIP's vision encoder on one stage. Leave target.pp at 1."
             )
         stack = stacks.STACKS.get(options.stack or "")
-        if stack and not stack.is_megatron_lm and MTP in arch.components:
+        is_hybrid = isinstance(arch, Decoder) and hybrid.is_needed(arch)
+        if (is_hybrid or (stack and not stack.is_megatron_lm)) and MTP in arch.components:
             options = replace(options, mtp_name=options.mtp_name or "mtp_model_layer")
         return self.complete_split(arch, options)
 
@@ -154,7 +157,7 @@ def _plan_rank_files(
 ) -> list[WeightFile]:
     """Plan each rank's file. ``common`` is what Megatron saves beside the weights."""
     folder, weights, files = folders.iteration_name(options.iteration), [], by_file(items)
-    te_weight = tables.te_weight_pattern(arch)
+    te_weight = tables.te_weight_pattern(arch, options.stack)
     for name in grid.rank_files(options):
         tensors_of_rank = files.get(name, [])
         chunks_with_tensors = {item.key[0] for _, item in tensors_of_rank}
@@ -164,7 +167,7 @@ def _plan_rank_files(
         }
         entries = (entry for entry, _ in tensors_of_rank)
         states = tables.list_extra_states(te_weight, entries, options.norms)
-        if isinstance(arch, Decoder) and options.stack:
+        if isinstance(arch, Decoder) and (options.stack or hybrid.is_needed(arch)):
             tensors_of_rank, states = stack_keys.rename_in_rank_file(
                 arch, options.stack, tensors_of_rank, states
             )
@@ -301,7 +304,7 @@ def _first_rank_of_each_stage(stored: StoredTensors, options: Options) -> list[d
 
 
 def _model_tensors(
-    state: dict[Any, Any], path: Place, options: Options, local_experts: int
+    state: dict[Any, Any], path: Place, options: Options, local_experts: int, is_unpaired: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the key and tensor of each weight in one rank file, over all its virtual chunks."""
     version = state.get("checkpoint_version", 3.0)
@@ -312,7 +315,7 @@ def _model_tensors(
             raise CkptflowError(f"{path} has no '{chunk}' entry, so it holds no Megatron model.")
         weights = {key: value for key, value in saved.items() if "_extra_state" not in str(key)}
         tensors = key_variants.normalize_keys(
-            strip_wrappers(flatten(weights, path), path), local_experts
+            strip_wrappers(flatten(weights, path), path), local_experts, is_unpaired
         )
         yield from ((interned(f"{chunk}/{key}"), tensor) for key, tensor in tensors.items())
 

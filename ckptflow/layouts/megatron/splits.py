@@ -52,6 +52,8 @@ def complete_split(arch: Decoder | Clip, options: Options) -> Options:
     rows = arguments.padded_vocab(arch.vocab_size, options.tp)
     if isinstance(arch, Decoder):
         _require_independent_stages(arch, options)
+        if stacks.builds_hybrid_model(arch, options.stack):
+            _require_mtp_beside_last_layer(arch, options)
     if isinstance(arch, Decoder) and options.stack:
         _require_stages_for_stack(arch, options)
         if not stacks.STACKS[options.stack].is_megatron_lm:
@@ -90,9 +92,12 @@ def _require_stages_for_stack(arch: Decoder, options: Options) -> None:
             "slime's spec for this model takes no pipeline layout. Use target.first_stage_layers "
             "and target.last_stage_layers in the place of target.pipeline."
         )
-    if options.mtp_stage is not None and stacks.get_support(arch, options.stack).is_hybrid:
+
+
+def _require_mtp_beside_last_layer(arch: Decoder, options: Options) -> None:
+    if options.mtp_stage is not None or (arch.mtp_layers and not options.stage_layers[-1]):
         raise CkptflowError(
-            f"target={options.stack} builds a HybridModel, which has MTP on its last stage. "
+            "The output is a HybridModel, which has MTP on its last stage, with the last layer. "
             "Move the m there in target.pipeline."
         )
 

@@ -1,4 +1,4 @@
-"""Renames the keys of ckptflow's Megatron tables to a training stack's own, for writing.
+"""Renames the keys of ckptflow's Megatron tables to a stack's or a HybridModel's, for writing.
 
 ``key_variants.py`` undoes each of these changes when it reads.
 """
@@ -19,16 +19,21 @@ _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.(linear_fc[12])\.(weight|bias
 
 def build_renamer(arch: Decoder, stack: str | None, is_torch_dist: bool) -> Callable[[str], str]:
     """Return the function that gives a key as the stack has it."""
-    if stack is None:
+    is_hybrid, is_unpaired = stacks.builds_hybrid_model(arch, stack), hybrid.is_needed(arch)
+    if stack is None and not is_hybrid:
         return lambda key: key
-    is_hybrid = stacks.get_support(arch, stack).is_hybrid
+    in_rank_files = [
+        pair for block in arch.family.blocks for pair in block.megatron.keys_in_rank_files.items()
+    ]
 
     def rename(key: str) -> str:
         if stacks.VISION_KEY.match(key):
             return key
         if is_hybrid:
-            key = hybrid.as_hybrid_key(key)
+            key = hybrid.as_hybrid_key(key, is_unpaired)
         if not is_torch_dist:  # there, experts have the same keys with and without grouped GEMM
+            for usual, other in in_rank_files:
+                key = key.replace(usual, other)
             key = _LOCAL_EXPERT.sub(_as_grouped_gemm, key)
         return LANGUAGE_MODEL + key if arch.vision_family else key
 
@@ -47,7 +52,7 @@ def build_rank_file_renamer(arch: Decoder, stack: str | None) -> Callable[[str],
 
 
 def rename_in_rank_file(
-    arch: Decoder, stack: str, items: Items, extra_states: list[str]
+    arch: Decoder, stack: str | None, items: Items, extra_states: list[str]
 ) -> tuple[Items, list[str]]:
     """Rename one rank's tensors and extra states."""
     rename = build_rank_file_renamer(arch, stack)

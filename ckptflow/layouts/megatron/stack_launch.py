@@ -40,9 +40,8 @@ def complete_package(
     assert isinstance(arch, Decoder)
     assert options.stack
     stack, support = stacks.STACKS[options.stack], stacks.get_support(arch, options.stack)
-    package.small_files[hf.CONFIG] = json_bytes(
-        _build_config(description, dtype) | dict(support.config)
-    )
+    extra_config = support.extra_config(arch.settings) if support.extra_config else {}
+    package.small_files[hf.CONFIG] = json_bytes(_build_config(description, dtype) | extra_config)
     overrides: Fields = {}
     for ignored in support.list_ignored(arch.settings):
         overrides |= (fields := ignored.overrides(arch.settings))
@@ -93,7 +92,7 @@ def _split_fields(arch: Decoder, options: Options) -> Fields:
         "pipeline_model_parallel_layout": options.pipeline,
     }
     uneven = {name: value for name, value in uneven.items() if value}
-    if uneven and stacks.get_support(arch, options.stack).is_hybrid:  # it counts other layers
+    if uneven and stacks.builds_hybrid_model(arch, options.stack):
         return fields | {"hybrid_layer_pattern": hybrid.write_pattern(arch, options.stage_layers)}
     return fields | uneven
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckptflow.base.errors import CkptflowError
 from ckptflow.families import Decoder
 from ckptflow.families.stack_support import AS_IN_MEGATRON, StackSupport
+from ckptflow.layouts.megatron import hybrid
 from ckptflow.layouts.megatron.training_records import SWIFT_ARGS, VERL_CONFIG
 from ckptflow.model.mappings import BRIDGE, MBRIDGE, SLIME, SWIFT, VERL, Args
 from ckptflow.storage import Place
@@ -96,11 +97,16 @@ def get_support(arch: Decoder, stack: str | None) -> StackSupport:
     return arch.support_in(stack) or AS_IN_MEGATRON
 
 
+def builds_hybrid_model(arch: Decoder, stack: str | None) -> bool:
+    return get_support(arch, stack).is_hybrid or hybrid.is_needed(arch)
+
+
 def lists_layers(arch: Decoder, stack: str | None) -> bool:
     """Return whether the stack's config lists each layer's kind, even if all are alike."""
-    support = get_support(arch, stack)
+    if get_support(arch, stack).lists_layers or builds_hybrid_model(arch, stack):
+        return True
     # slime's scripts give every model with experts a --moe-layer-freq.
-    return support.lists_layers or support.is_hybrid or (stack == SLIME and bool(arch.num_experts))
+    return stack == SLIME and bool(arch.num_experts)
 
 
 def list_unsupported_values(arch: Decoder, stack: str) -> Iterator[str]:
@@ -115,7 +121,7 @@ def list_unsupported_values(arch: Decoder, stack: str) -> Iterator[str]:
 
 def has_head_state(arch: Decoder, stack: str | None) -> bool:
     """Return whether the stack saves an extra state for the head, which GPTModel leaves out."""
-    return get_support(arch, stack).is_hybrid or (stack == SWIFT and arch.tied_embeddings)
+    return builds_hybrid_model(arch, stack) or (stack == SWIFT and arch.tied_embeddings)
 
 
 def list_assumptions(arch: Decoder, stack: str) -> list[str]:

@@ -110,7 +110,7 @@ def layer_rules(
 def _hf_module_rules(block: type[Block], family: Family | None) -> Table:
     """Return a block's Hugging Face keys, for a stack that keeps transformers' module."""
     rules = as_rules({**block.hf.tensors, **(family.tensor_names if family else {})})
-    return {key: replace(rule, in_hf_module=True) for key, rule in rules.items()}
+    return {key: replace(rule, no_extra_state=True) for key, rule in rules.items()}
 
 
 def outer_rules() -> Rules:
@@ -187,11 +187,11 @@ def detect_norms(keys: Iterable[str]) -> Any:
     return "te" if any(key.endswith(".layer_norm_weight") for key in keys) else "local"
 
 
-def te_weight_pattern(arch: Architecture) -> re.Pattern[str]:
+def te_weight_pattern(arch: Architecture, stack: str | None = None) -> re.Pattern[str]:
     """Match the weight of a module that Transformer Engine builds. Group 1 is the module."""
     modules = [r"linear_\w+", r"\w+_layernorm", "ln_pre"]
     for block in arch.distinct_blocks():
-        modules += map(re.escape, block.megatron.te_modules)
+        modules += map(re.escape, block.megatron_in(stack).te_modules)
     return re.compile(rf"((?:.*[./])?(?:{'|'.join(dict.fromkeys(modules))})\.)weight(\.\w+)?")
 
 
@@ -202,7 +202,7 @@ def list_extra_states(
 
     Only Transformer Engine's modules (``norms="te"``) have them.
     """
-    keys = (entry.key for entry in entries if not entry.rule.in_hf_module)
+    keys = (entry.key for entry in entries if not entry.rule.no_extra_state)
     matches = map(te_weight.fullmatch, keys) if norms == "te" else ()
     return [f"{match[1]}_extra_state" for match in matches if match]
 

@@ -43,6 +43,7 @@ _SPECS = ("spec", "mtp_layer_spec", "mtp_layer_spec_transform")
 _STOCK_SPECS = re.compile(
     r"megatron\.(core\.models\.gpt\.(gpt_layer|experimental_attention_variant_module)_specs"
     r"|training\.models\.gpt)\.\w+"
+    r"|megatron\.core\.models\.(hybrid|mamba)\.\w+_layer_specs\.(hybrid|mamba)_stack_spec"
     r"|megatron\.bridge\.models\.gpt(_provider|\.gpt_builder)\.\w+"
     # These differ from the stock spec only in having no query norm where there is no query rank.
     r"|megatron\.bridge\.models\.deepseek\.attention\."

@@ -39,7 +39,8 @@ _NEMO_ROPE = {
 }
 # Another class may compute what none of its settings shows. These are compared, never imported.
 _PLAIN_CLASSES = re.compile(
-    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?(GPT|MLA|Hybrid)Model(Builder|Config|Provider)"
+    r"megatron\.(bridge|training)\.models\.[\w.]*\b(Bridge)?(GPT|MLA|GPTMLA|Hybrid)"
+    r"Model(Builder|Config|Provider)"
     r"|megatron\.bridge\.models\.(llama|mistral|qwen)\.[\w.]*"
     r"\b(CodeLlama|Llama(2|3|31|32)?|Mistral\w*|Qwen(2|25|3|3MoE))ModelProvider\w*"
     r"|nemo\.collections\.llm\.gpt\.model\.(base|llama|mistral|mixtral|qwen2|qwen3)"
@@ -208,7 +209,8 @@ def _record_from_run_config(config: dict[str, Any], path: Place) -> TrainingReco
         _require_stock_layers(flat.pop("hybrid_stack_spec", None), path)
         _require_plain_class(config, path)
         return _record_from_config(flat, path)
-    if (builder := config.get("_builder_")) and not model.is_built_by(builder):
+    builder = config.get("_builder_")
+    if builder and not (model.is_built_by(builder) or _PLAIN_CLASSES.fullmatch(str(builder))):
         raise _custom_class_error(str(builder), path)
     for key in ("transformer_layer_spec", "hybrid_stack_spec"):
         if isinstance(flat.get(key), dict) and model.is_built_by(flat[key].get("_target_")):
