@@ -222,6 +222,7 @@ NEMOTRON_3 = NEMOTRON_H | {
     "moe_shared_expert_intermediate_size": 52,
     "routed_scaling_factor": 1.75,
 }
+FEW_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 36}
 # The families that the release of 0.2.0 refused. Only the newest Megatron runs them.
 NEWEST = {
     "hy_v3": ("hy_v3", HUNYUAN),
@@ -238,6 +239,8 @@ NEWEST = {
     "nemotron_h": ("nemotron_h", NEMOTRON_H),
     "nemotron_3": ("nemotron_h", NEMOTRON_3),
     "nemotron_3_mtp": ("nemotron_h", NEMOTRON_3 | {"moe_latent_size": 44}),
+    "minimax_m2": ("minimax_m2", FEW_EXPERTS | {"head_dim": 16, "rotary_dim": 12}),
+    "olmoe": ("olmoe", FEW_EXPERTS | {"head_dim": ABSENT, "num_key_value_heads": 12}),
 }
 ALL = DECODERS | NEWER | NEWEST
 # transformers lacks these, and has the same model under another name: its model_type and its class.

@@ -35,6 +35,7 @@ class StackSupport:
     ignored_settings: tuple[IgnoredSetting, ...] = ()
     is_hybrid: bool = False  # it is a HybridModel, with a layer for each block
     has_mtp: bool = True
+    has_tp: bool = True
     lists_layers: bool = False  # its config lists the layers' kinds, so torch_dist stacks none
     flags: tuple[str, ...] = ()  # that select the model
     # Given the settings, returns the keys that it needs in config.json and transformers does not.

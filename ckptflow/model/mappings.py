@@ -52,6 +52,7 @@ class FoundBlock(NamedTuple):
     tp: int
     sizes: Settings  # by the names of its tensors' axes
     expert_sizes: Settings  # the same, from the tensors that it has for each expert
+    recorded: Settings  # what the records of training say, unchecked
 
 
 @dataclass(frozen=True, kw_only=True)

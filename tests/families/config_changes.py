@@ -13,11 +13,17 @@ VALUES = {
     "_attn_implementation": ["sdpa"],
     "attn_logit_softcapping": [2.0],
     "cache_implementation": ["hybrid"],
+    "clip_qkv": [0.5],
     "dtype": ["float32"],
     "final_logit_softcapping": [2.0],
     "head_dim": [4],
+    "index_topk_pattern": ["FFSF"],
     "is_causal": [False],
+    "mamba_hidden_act": ["relu"],
+    "mamba_ssm_cache_dtype": ["bfloat16"],
+    "mlp_hidden_act": ["silu"],
     "mlp_only_layers": [[1]],
+    "moe_latent_size": [16],
     "n_group": [2],
     "n_inner": [64],
     "partial_rotary_factor": [0.5],
@@ -27,6 +33,7 @@ VALUES = {
     "sliding_window": [5],
     "summary_activation": ["tanh"],
     "summary_type": ["mean"],
+    "time_step_limit": [[0.0, 0.1]],
     "topk_group": [2],
     "topk_method": ["greedy", "group_limited_greedy", "noaux_tc"],
     "transformers_version": ["4.40.0"],
@@ -89,6 +96,8 @@ def _other_values(key, current, by_key):
         return [current + 1, current // 2, None]
     if isinstance(current, float):
         return [current / 2 or 0.25, *([current * 300] if "eps" in key else [])]
+    if key == "time_step_limit":  # a pair, which may have an object for infinity
+        return by_key[key]
     if isinstance(current, list) and len(set(current)) > 1:
         return [current[::-1]]
     if key == "layer_types" and current:

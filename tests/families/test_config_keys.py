@@ -27,9 +27,18 @@ MODEL_OF = {
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "gemma3_text": "gemma3",
+    "mimo": "mimo_mtp",
+    "glm_moe_dsa": "glm5_shared",
+    "nemotron_h": "nemotron_3",
 }
+# transformers has no config class for it, and that of its stand-in has other defaults.
+WITH_A_CONFIG_CLASS = [name for name in FAMILIES if name != "bailing_moe_v2"]
 # Far apart, so that RoPE scaling matters, and more of them than a window holds.
 INPUTS = {"position_ids": torch.arange(24)[None] * 5, "attention_mask": torch.ones(2, 24)}
+
+
+def _decode_infinity(mapping):
+    return float(mapping["__float__"]) if "__float__" in mapping else mapping
 
 
 class Reference:
@@ -38,13 +47,15 @@ class Reference:
     def __init__(self, folder):
         model = models.load_strictly(folder)
         self.model_class, self.weights = type(model), model.state_dict()
+        self.config_class = type(model.config)  # Sarvam has its own, and another family's model
         self.stored = set(self.weights) - set(model.all_tied_weights_keys)
 
     @torch.no_grad()
     def logits(self, config):
         """None if transformers cannot build that model, fill it from the files or run it."""
         try:
-            parsed = self.model_class.config_class.from_dict(json.loads(json.dumps(config)))
+            decoded = json.loads(json.dumps(config), object_hook=_decode_infinity)
+            parsed = self.config_class.from_dict(decoded)
             parsed._attn_implementation = "eager"
             with transformers.initialization.no_init_weights():
                 model = self.model_class(parsed).eval()
@@ -74,13 +85,13 @@ def agree(found, expected):
     return found is not None and torch.allclose(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", WITH_A_CONFIG_CLASS)
 def test_each_key_is_converted_or_refused(hf_model, tmp_path, model_type):
     source = shutil.copytree(hf_model(MODEL_OF.get(model_type, model_type)), tmp_path / "source")
     reference, saved = Reference(source), support.config_of(source)
     logits_by_architecture, faults, effective = {}, [], 0
     original, middle = reference.logits(saved), tmp_path / "megatron"
-    for change, config in changed_configs(reference.model_class.config_class, saved):
+    for change, config in changed_configs(reference.config_class, saved):
         (source / "config.json").write_text(json.dumps(config))
         try:
             arch = described(source, "megatron_dist").arch

@@ -56,6 +56,8 @@ def test_through_megatron_and_back(name, hf_model, tmp_path):
 @pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
 def test_megatrons_args_alone_give_the_same_model(name, target, hf_model, tmp_path):
     there = support.as_foreign(support.convert(hf_model(name), tmp_path, target))
-    back = ckptflow.convert(there, tmp_path / "back")
+    # No argument tells MiMo from a Qwen2, whose files have no place for MTP.
+    told = {"model_type": "mimo"} if name == "mimo_mtp" else {}
+    back = ckptflow.convert(there, tmp_path / "back", model=told)
     assert back.manifest["assumptions"] == []
     assert_same_outputs(back.path, hf_model(name))

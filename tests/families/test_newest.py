@@ -17,7 +17,9 @@ def changed(source, tmp_path, drop=(), **keys):
     return folder
 
 
-@pytest.mark.parametrize("name", ["hy_v3", "sarvam_moe", "sarvam_mla", "glm5", "nemotron_3"])
+@pytest.mark.parametrize(
+    "name", ["hy_v3", "sarvam_moe", "sarvam_mla", "glm5", "nemotron_3", "minimax_m2"]
+)
 def test_transformers_names_in_memory_are_the_same_model(name, hf_model, tmp_path):
     models.decoder(name).save_pretrained(tmp_path / "in", save_original_format=False)
     assert (
@@ -55,6 +57,8 @@ def test_nemotrons_published_config_is_the_same_model(hf_model, tmp_path):
     ("name", "keys", "named"),
     [
         ("sarvam_moe", {"num_experts": 6}, "contradicts num_experts"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("minimax_m2", {"rotary_dim": 4, "partial_rotary_factor": 0.75}, "rotary_dim=4"),
         ("hy_v3", {"route_norm": False}, "route_norm"),
         ("deepseek_v32", {"indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ("glm5", {"layer_types": ["full_attention"] * 4}, "indexed_attention"),
@@ -108,6 +112,15 @@ def test_a_run_that_transformers_would_compute_otherwise_is_refused(
     support.edit_ranks(run, edit)
     message = refusal(run, tmp_path)
     assert key in message or "no supported family" in message
+
+
+@pytest.mark.parametrize("name", ["qwen3", "olmoe"])
+def test_one_head_on_each_rank_keeps_its_kind_of_qk_norm(name, tmp_path):
+    source = models.save(name, tmp_path / "in", num_attention_heads=4, num_key_value_heads=4)
+    ranks = ckptflow.convert(source, tmp_path / "ranks", "megatron", tp=4, verify="logits").path
+    assert ckptflow.diff(ranks, source).same
+    if name == "olmoe":  # nothing else shows it, and the ranks' norms differ
+        assert "layernorm" in refusal(support.as_foreign(ranks), tmp_path)
 
 
 def test_nothing_but_a_record_tells_glm_5_from_deepseek(hf_model, tmp_path):

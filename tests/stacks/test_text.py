@@ -48,6 +48,9 @@ def save(name, folder, variant=None):
 @pytest.mark.parametrize(("judge", "name"), MODELS, indirect=["judge"])
 def test_each_family_runs_at_tp_2(judge, name, tmp_path):
     hf = save(name, tmp_path / "hf")
+    if name == "olmoe" and judge.stack != "swift":  # its variants run at TP 1
+        assert "only at TP 1" in support.refusal(hf, tmp_path, judge.stack, tp=2)
+        return
     output = ckptflow.convert(hf, tmp_path / "out", judge.stack, tp=2).path
     split = Split(tp=2, etp=1 if name == "gpt_oss" else None)  # its experts have biases
     assert judge.largest_difference(output, hf, split) < TOLERANCE

@@ -82,6 +82,10 @@ TEXT = {
     "nemotron_h": {},
     "nemotron_3": {"groups": _ROUTED["groups"], "mixed": {"hybrid_override_pattern": "M-E*"}},
     "nemotron_3_mtp": {},
+    "minimax_m2": _TIED | _LINEAR,
+    "olmoe": _TIED
+    | _LINEAR
+    | {"normalised": {"norm_topk_prob": True}, "grouped": {"num_key_value_heads": 4}},
     "gpt_oss": _TIED | _YARN | _LINEAR | _GPT_OSS | _OTHER_WINDOWS,
     "gemma3": _USUAL | _OTHER_WINDOWS | {"untied": {"tie_word_embeddings": False}},
 }
@@ -91,6 +95,7 @@ _REFUSED_BY_BOTH_BRIDGES = {
     "qwen3_moe": _DENSE,
     "qwen3_next": _DENSE,
     "gpt_oss": ("linear",),
+    "olmoe": ("grouped",),
     "gemma3": (*_ANY_YARN, "llama3"),
 }
 _REFUSED = {

@@ -63,6 +63,8 @@ WARNED = {
     "kimi_k2": "beta_fast=1",
     "moonlight": "adds a norm to linear_q_proj",
     "sarvam_mla": "adds a norm to linear_q_proj",
+    "minimax_m2": "QK norms over all heads",
+    "olmoe": "QK norms over all heads",
     "gemma3": "Megatron-Bridge's Gemma 3",
     "gemma3_vision": "Megatron-Bridge's Gemma 3",
     "llama_reward": "output_layer's place",

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from ckptflow.blocks.attention import Attention
+from ckptflow.blocks.full_norm_attention import FullNormAttention, OlmoeAttention
 from ckptflow.blocks.nope_attention import NopeAttention
 from ckptflow.checks.reference import rope
 from ckptflow.checks.reference.functions import (
     concatenate_features,
+    rms_normalize,
     sigmoid,
     softmax,
     split_grouped_features,
@@ -22,7 +24,9 @@ def forward(block: Attention, layer: LayerWeights, x: Array) -> Array:
     x = layer.norm(x, "attention_norm")
     by_head = (*x.shape[:2], -1, block.head_dim)
     q, k, v, *gate = (part.reshape(by_head) for part in _project(block, layer, x))
-    if block.qk_norm:
+    if isinstance(block, FullNormAttention):
+        q, k = _norm_over_all_heads(layer, q, "q_norm"), _norm_over_all_heads(layer, k, "k_norm")
+    elif block.qk_norm:
         q, k = layer.norm(q, "q_norm"), layer.norm(k, "k_norm")
     if block.has_rope:
         rotated_size = int(block.head_dim * block.rope.rotary_fraction)
@@ -38,6 +42,15 @@ def forward(block: Attention, layer: LayerWeights, x: Array) -> Array:
         heads = heads * sigmoid(gate[0])
     result = project_output(layer, heads)
     return layer.norm(result, "attention_post_norm") if block.post_norms else result
+
+
+def _norm_over_all_heads(layer: LayerWeights, heads: Array, role: str) -> Array:
+    features = heads.reshape(*heads.shape[:2], -1)
+    weight = layer.ranks[0].read(role)
+    if layer.model.layout == "megatron" and layer.model.stack != "swift":  # each rank has a part
+        weight = concatenate_features(rank.read(role) for rank in layer.ranks)
+    result: Array = rms_normalize(features, layer.model.arch.norm_eps) * weight
+    return result.reshape(heads.shape)
 
 
 def _rotates_adjacent_pairs(layer: LayerWeights) -> bool:
@@ -147,7 +160,20 @@ REFERENCE = Reference(
         "attention_sinks", "query_scalar", "post_norms",
     ),
 )  # fmt: skip
+_WITH_FULL_NORMS = replace(
+    REFERENCE,
+    keys={
+        **REFERENCE.keys,
+        "swift": {
+            **REFERENCE.keys["megatron"],
+            **{role: f"self_attention.{role}.weight" for role in ("q_norm", "k_norm")},
+        },
+    },
+    settings=(*(REFERENCE.settings or ()), "full_qk_norm"),
+)
 REFERENCES = [
     REFERENCE,
+    replace(_WITH_FULL_NORMS, block=FullNormAttention),
+    replace(_WITH_FULL_NORMS, block=OlmoeAttention),
     replace(REFERENCE, block=NopeAttention, settings=(*(REFERENCE.settings or ()), "no_rope")),
 ]

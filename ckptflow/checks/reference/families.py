@@ -8,8 +8,9 @@ _QWEN_WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 REFERENCES = [
     FamilyKeys(
-        model_types=("mixtral",),
+        model_types=("mixtral", "minimax_m2"),
         keys={
+            "expert_bias": "block_sparse_moe.e_score_correction_bias",
             "router": "block_sparse_moe.gate.weight",
             **meta_keys("block_sparse_moe.experts.{expert}", "expert_"),
         },

@@ -7,6 +7,13 @@ from ckptflow.families.ignored_settings import rope_types_besides
 from ckptflow.families.stack_support import AS_IN_MEGATRON
 from ckptflow.model.mappings import BRIDGE, VERL
 
+MIXTRAL_NAMES = {
+    "block_sparse_moe.gate.weight": "router",
+    "block_sparse_moe.experts.{expert}.w1.weight": "experts.{expert}.gate",
+    "block_sparse_moe.experts.{expert}.w3.weight": "experts.{expert}.up",
+    "block_sparse_moe.experts.{expert}.w2.weight": "experts.{expert}.down",
+}
+
 FAMILIES = [
     Family(
         model_type="mistral",
@@ -43,12 +50,7 @@ FAMILIES = [
         config_defaults={"num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
         default_context_length=131072,
         config_aliases={"num_experts": "num_experts"},
-        tensor_names={
-            "block_sparse_moe.gate.weight": "router",
-            "block_sparse_moe.experts.{expert}.w1.weight": "experts.{expert}.gate",
-            "block_sparse_moe.experts.{expert}.w3.weight": "experts.{expert}.up",
-            "block_sparse_moe.experts.{expert}.w2.weight": "experts.{expert}.down",
-        },
+        tensor_names=MIXTRAL_NAMES,
         is_preferred=True,
         is_llama_like=True,
     ),

@@ -10,7 +10,15 @@ from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import registry
 from ckptflow.layouts.base import ParsedFiles, existing
 from ckptflow.layouts.checkpoint import Options
-from ckptflow.layouts.megatron import dist, folders, key_variants, reading, tables, training_records
+from ckptflow.layouts.megatron import (
+    dist,
+    folders,
+    hybrid,
+    key_variants,
+    reading,
+    tables,
+    training_records,
+)
 from ckptflow.model.mappings import Args
 from ckptflow.model.rule import RANKS, Rules
 from ckptflow.model.settings import Settings
@@ -59,7 +67,11 @@ class MegatronFsdp(dist.MegatronDist):
             {key.removeprefix(_MODEL): tensor for key, tensor in saved.items()}, folder
         )
         _require_whole_tensors(saved, args, folder)
-        tensors = key_variants.normalize_keys(_with_gate_and_up_joined(saved), local_experts=0)
+        tensors = key_variants.normalize_keys(
+            _with_gate_and_up_joined(saved),
+            local_experts=0,
+            is_unpaired=hybrid.has_unpaired_layers(saved, args),
+        )
         layers = {match[1] for match in map(_LAYER.match, tensors) if match}
         options = Options(norms=tables.detect_norms(tensors), stage_layers=(len(layers),))
         found = reading.FoundFiles(folder, root, args, is_torch_dist=False, is_wrapped=False)

@@ -17,10 +17,11 @@ Tensors = dict[str, Tensor]
 _IN_A_LAYER = re.compile(r"decoder\.layers\.(\d{1,4})\.(.*)")
 
 
-def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
+def measure_decoder(stages: list[Tensors], options: Options, recorded: Settings) -> Settings:
     """Infer a decoder's settings from its keys and shapes.
 
-    ``stages`` has the first rank's tensors of each pipeline stage.
+    ``stages`` has the first rank's tensors of each pipeline stage. ``recorded`` has the settings
+    in the records of training, for what the shapes alone leave open.
     """
     keys_by_layer: dict[tuple[int, int], set[str]] = defaultdict(set)
     in_layers: Tensors = {}  # the first tensor with each key under a layer
@@ -38,7 +39,7 @@ def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
     for block in registry.block_classes():
         mapping = block.megatron_in(options.stack)
         if mapping.marker in in_layers:  # a key that shows that a layer has this block
-            found = _examine_block(block, layers, in_layers, options)
+            found = _examine_block(block, layers, in_layers, options, recorded)
             settings = mapping.measure(found, settings)
             if mapping.needs_hybrid_model:
                 settings["layer_pattern"] = hybrid.measure_pattern(layers)
@@ -46,7 +47,11 @@ def measure_decoder(stages: list[Tensors], options: Options) -> Settings:
 
 
 def _examine_block(
-    block: type[Block], layers: list[set[str]], tensors: Tensors, options: Options
+    block: type[Block],
+    layers: list[set[str]],
+    tensors: Tensors,
+    options: Options,
+    recorded: Settings,
 ) -> FoundBlock:
     """Return which layers have a kind of block, and the sizes that its tensors show.
 
@@ -61,6 +66,7 @@ def _examine_block(
         tp=options.tp,
         sizes=measure(others, Decoder, tensors, options.tp),
         expert_sizes=measure(of_experts, Decoder, tensors, options.expert_tp),
+        recorded=recorded,
     )
 
 

@@ -107,7 +107,7 @@ def parse_decoder(
         merged_args.get("num_experts") and isinstance(merged_args.get("moe_layer_freq"), list)
     )
     settings = _merge_records(records, has_experts, str(folder))
-    measured = measuring.measure_decoder(stages, options)
+    measured = measuring.measure_decoder(stages, options, settings)
     rows = measured.pop("vocab_size", None)  # with any padding, so not yet the vocabulary's size
     if not rows:
         raise CkptflowError(f"{folder} has a {tables.EMBEDDING} that is no matrix.")

@@ -21,6 +21,8 @@ OPTION_NAMES = (
 def find_tp_problem(arch: Decoder, options: Options) -> str | None:
     """Return why Megatron cannot split a decoder that ``options.tp`` divides in other layouts."""
     tp, transformer_engine = options.tp, options.norms != "local"
+    if tp > 1 and not stacks.get_support(arch, options.stack).has_tp:
+        return f"is not possible, since target={options.stack} runs this model only at TP 1"
     for block in arch.distinct_blocks():
         kv_groups = (arch.settings | block.settings)["num_kv_heads"]
         if tp % kv_groups and kv_groups % tp:

@@ -19,7 +19,7 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"  # it has no special tokens of its own
 # The model types for which transformers chooses another class than the generic one.
 CLASSES = {
     "gpt2": "GPT2Tokenizer",
-    "gpt_neox": "GPTNeoXTokenizer",
+    **dict.fromkeys(("gpt_neox", "olmoe"), "GPTNeoXTokenizer"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),

@@ -48,6 +48,8 @@ _STOCK_SPECS = re.compile(
     # These differ from the stock spec only in having no query norm where there is no query rank.
     r"|megatron\.bridge\.models\.deepseek\.attention\."
     r"(get_deepseek_decoder_block_spec|replace_mla_self_attention)"
+    # These have QK norms over all heads, which shows in the shapes.
+    r"|megatron\.bridge\.models\.(minimax_m2|olmoe)\.\w+_provider\.(minimax_m2|olmoe)_layer_spec"
     # These keep transformers' Gated DeltaNet, which shows in the keys.
     r"|slime_plugins\.models\.(qwen3_5|qwen3_next)\.get_(qwen3_5|qwen3_next)_spec"
     r"|slime_plugins\.models\.qwen3_5_vl\.get_qwen3_5_vl_model_provider"
