@@ -75,6 +75,23 @@ def test_a_value_that_cannot_be_carried_is_named(name, keys, named, hf_model, tm
 
 
 @pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("glm5", {"indexer_rope_interleave": False}),
+        ("hy_v3", {"route_norm": False}),
+        ("minimax_m2", {"scoring_func": "softmax"}),
+        ("nemotron_3", {"time_step_limit": [0.0, 0.1], "mlp_hidden_act": "relu"}),
+        ("olmoe", {"clip_qkv": 8.0}),
+    ],
+)
+def test_a_model_that_keeps_its_own_keys_still_needs_every_tensor(name, keys, hf_model, tmp_path):
+    source = changed(hf_model(name), tmp_path, **keys)
+    key = min(key for key in models.saved_tensors(source) if ".layers.1." in key)
+    support.edit_weights(source / support.WEIGHTS, lambda tensors: tensors.pop(key))
+    assert f"{key} is missing" in refusal(source, tmp_path)
+
+
+@pytest.mark.parametrize(
     ("name", "changes", "settings", "named"),
     [
         ("glm5", {"index_topk_pattern": "FSFF"}, {}, "uneven intervals"),

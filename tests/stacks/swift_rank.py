@@ -32,6 +32,7 @@ for field in dataclasses.fields(MLATransformerConfig):
     ):
         setattr(mcore_bridge.ModelConfig, field.name, field.default)
 
+from modelscope.hub.utils.utils import get_cache_dir
 from swift.megatron.arguments import MegatronSftArguments
 from swift.megatron.model import get_mcore_model
 from swift.megatron.utils import load_mcore_checkpoint, save_mcore_checkpoint
@@ -90,4 +91,5 @@ def import_and_save(split, hf, flags, saved):
 
 
 def main(number, split, jobs, scratch):
+    get_cache_dir.return_value = str(scratch)  # of the faked modelscope, for its lock files
     startup.run_job(number, split, jobs, scratch, globals())

@@ -9,13 +9,16 @@ from ckptflow.layouts.hf.rope import Config
 
 # These change what is computed from the tensors, and never the tensors.
 _FORWARD_ONLY = (
-    "attn_logit_softcapping", "final_logit_softcapping", "is_causal", "norm_topk_prob",
-    "partial_rotary_factor", "rope_interleave", "rope_interleaved", "rope_parameters",
-    "rope_scaling", "rotary_pct", "routed_scaling_factor", "scale_attn_by_inverse_layer_idx",
-    "scale_attn_weights", "scoring_func", "sliding_window", "swiglu_alpha", "topk_method",
+    "attn_logit_softcapping", "clip_qkv", "final_logit_softcapping", "indexer_rope_interleave",
+    "is_causal", "norm_topk_prob", "partial_rotary_factor", "rope_interleave", "rope_interleaved",
+    "rope_parameters", "rope_scaling", "rotary_dim", "rotary_pct", "route_norm",
+    "routed_scaling_factor", "scale_attn_by_inverse_layer_idx", "scale_attn_weights",
+    "scoring_func", "sliding_window", "swiglu_alpha", "time_step_limit", "topk_method",
     "use_bidirectional_attention", "use_parallel_residual", "use_sliding_window",
 )  # fmt: skip
-_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
+_ACTIVATIONS = (
+    "hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act", "mamba_hidden_act",
+)  # fmt: skip
 # transformers has other activations that have parameters, and so add tensors.
 _WITHOUT_PARAMETERS = re.compile(
     r"(quick_)?gelu\w*|(leaky_)?relu\d?|silu|(hard)?swish|mish|tanh|sigmoid|linear|laplace"
@@ -43,7 +46,9 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
         plain |= {key: plain.get(other) for key, other in block.hf.redundant_keys.items()}
     if "head_dim" in family.config_aliases:  # in such a family it only sizes RoPE
         plain["head_dim"] = None
-    if "linear_attention" not in str(plain.get("layer_types")):
+    if "layer_types" in family.ignored_config_keys:
+        plain.pop("layer_types", None)
+    elif "linear_attention" not in str(plain.get("layer_types")):
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
     if decoder_names.is_headless(keys, family):  # as embedding models are saved
         base_class = decoder_config.class_stem(family) + "Model"
