@@ -102,7 +102,8 @@ def _key_patterns(description: Description) -> dict[str, str]:
     layout = LAYOUTS[description.layout]
     rename = layout.build_key_renamer(description.arch, description.options)
     for entry in layout.entries_to_write(description.arch, description.options):
-        for kind in {name_pattern(part.name) for part in entry.boxes} - keys.keys():
+        kinds = {name_pattern(part.name) for part in entry.boxes if not part.filler}
+        for kind in kinds - keys.keys():
             # Drop the prefix that names a virtual pipeline chunk.
             keys[kind] = name_pattern(re.sub(r"^model\d*/", "", rename(entry.key)))
     return keys

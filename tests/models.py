@@ -242,7 +242,50 @@ NEWEST = {
     "minimax_m2": ("minimax_m2", FEW_EXPERTS | {"head_dim": 16, "rotary_dim": 12}),
     "olmoe": ("olmoe", FEW_EXPERTS | {"head_dim": ABSENT, "num_key_value_heads": 12}),
 }
-ALL = DECODERS | NEWER | NEWEST
+# As the 31B. Bridge gives the values' norm this epsilon, and pads the vocabulary to this size.
+GEMMA4 = {
+    "vocab_size": 128,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": ABSENT,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 200.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 3000.0},
+    },
+    "head_dim": 14,
+    "global_head_dim": 20,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": True,
+}
+GEMMA4_E2B = GEMMA4 | {
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 18,
+    "vocab_size_per_layer_input": 256,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_MOE = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 36,
+    "rms_norm_eps": 1e-5,  # which Bridge gives the norm after attention
+}
+# verify=logits refuses these.
+WITHOUT_REFERENCE = {
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_e2b": ("gemma4_text", GEMMA4_E2B),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
+}
+ALL = DECODERS | NEWER | NEWEST | WITHOUT_REFERENCE
 # transformers lacks these, and has the same model under another name: its model_type and its class.
 STAND_INS = {
     "kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM"),
@@ -301,6 +344,7 @@ def temper(model, seed):
     """Mends what ``randomise`` leaves without effect, or ill-conditioned."""
     generator = torch.Generator().manual_seed(seed)
     zero_centred = model.config.model_type.startswith(("qwen3_next", "qwen3_5", "gemma3"))
+    is_gemma4 = model.config.model_type.startswith("gemma4")
     for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):  # a buffer
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.2)
@@ -308,6 +352,16 @@ def temper(model, seed):
             tensor.sub_(4)
         elif name.endswith("gate_up_proj_bias"):  # so that gpt-oss reaches its clamp
             tensor.mul_(25)
+        elif name.endswith("layer_scalar"):  # a buffer
+            tensor.uniform_(0.6, 1.2, generator=generator)
+        elif name.endswith(("put_min", "put_max")):  # bounds, which are infinite at first
+            tensor.copy_(tensor.sign() * (2 + torch.rand((), generator=generator)))
+        elif name.endswith("std_bias"):
+            tensor.normal_(generator=generator)
+        elif name.endswith(("router.scale", "per_expert_scale", "std_scale")):
+            tensor.uniform_(0.5, 2, generator=generator)
+        elif is_gemma4 and name.endswith("q_norm.weight"):  # its scores have no other scale
+            tensor.mul_(0.3)
         elif zero_centred and name.endswith("norm.weight") and "linear_attn" not in name:
             tensor.sub_(1)
     return model
@@ -404,6 +458,23 @@ def _add_mtp(folder, config, donor, model_type):
         tensors[prefix + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     _amend_config(folder, **{"mtp_num_hidden_layers" if qwen else "num_nextn_predict_layers": 1})
+
+
+def add_unused_kv(folder):
+    """Gives Gemma 4's layers that share KV the unused keys and values that published files have."""
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(folder).items()}
+    for key in [key for key in tensors if key.endswith("self_attn.q_norm.weight")]:
+        module, head_dim = key.removesuffix("q_norm.weight"), len(tensors[key])
+        if f"{module}k_norm.weight" in tensors:
+            continue
+        config = json.loads((folder / "config.json").read_text())
+        text = config.get("text_config", config)
+        tensors[f"{module}k_norm.weight"] = tensors[key] + 1
+        for name in "kv":
+            shape = (text["num_key_value_heads"] * head_dim, text["hidden_size"])
+            tensors[f"{module}{name}_proj.weight"] = torch.full(shape, 0.5)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def phi3():

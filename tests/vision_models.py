@@ -61,10 +61,32 @@ _VIT = {
     "num_attention_heads": 4,
     "patch_size": 4,
 }
+_GEMMA4 = _TEXT | {"layer_types": [*["sliding_attention"] * 2, "full_attention"] * 2}
+_GEMMA4_ENCODER = _VIT | {
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "pooling_kernel_size": 2,
+    "position_embedding_size": 9,
+}
+_AUDIO_ENCODER = {
+    "num_hidden_layers": 2,
+    "hidden_size": 24,
+    "num_attention_heads": 2,
+    "subsampling_conv_channels": [16, 6],
+    "conv_kernel_size": 3,
+    "output_proj_dims": 28,
+}
+
+
+def _gemma4(own, **more):
+    present = {key: value for key, value in own.items() if value is not models.ABSENT}
+    return _GEMMA4 | present | {"layer_types": _GEMMA4["layer_types"]} | more
+
+
 _IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
 _QWEN_IDS = _IDS | {"vision_start_token_id": START, "vision_end_token_id": END}
 _TIED = {"tie_word_embeddings": True}
-# By model_type: the text config, the vision config, and the keys beside them.
+# By model_type, if that has one model: the text config, the vision config and the outer keys.
 MODELS = {
     "qwen3_5": (_QWEN3_5 | _TIED, _LEARNED, _QWEN_IDS | _TIED),
     "qwen3_5_moe": (
@@ -89,6 +111,16 @@ MODELS = {
         _VIT | {"image_size": 16, "vision_use_head": False},
         {"image_token_index": IMAGE, "mm_tokens_per_image": 4},
     ),
+    "gemma4": (
+        _gemma4(models.GEMMA4_E2B, vocab_size_per_layer_input=128),
+        _GEMMA4_ENCODER | {"use_clipped_linears": True},
+        _IDS | {"audio_token_id": 124, "audio_config": _AUDIO_ENCODER},
+    ),
+    "gemma4_moe": (
+        _gemma4(models.GEMMA4_MOE, use_bidirectional_attention="vision"),
+        _GEMMA4_ENCODER | {"standardize": True},
+        _IDS,
+    ),
     "kimi_k25": (
         _KIMI | {"num_key_value_heads": 6},
         _VIT | {"pos_emb_height": 5, "pos_emb_width": 5},
@@ -106,10 +138,18 @@ _AS_PUBLISHED = {
 }
 
 
+def model_type_of(name):
+    return "gemma4" if name == "gemma4_moe" else name.removesuffix("_mtp")
+
+
+def strongest_check(name):
+    return "exact" if name.startswith("gemma4") else "logits"
+
+
 def build(name, seed=0, text=None, vision=None, **outer):
     own_text, own_vision, own_outer = copy.deepcopy(MODELS[name])
     config = transformers.AutoConfig.for_model(
-        name,
+        model_type_of(name),
         text_config=own_text | (text or {}),
         vision_config=own_vision | (vision or {}),
         **own_outer | outer,
@@ -181,6 +221,13 @@ def prompt(name):
     if name == "gemma3":  # its encoder takes only squares
         pixels = torch.randn(1, 3, 16, 16, generator=generator)
         return {"input_ids": ids, "pixel_values": pixels, "token_type_ids": (ids == IMAGE).long()}
+    if name == "gemma4":
+        return {
+            "input_ids": ids,
+            "pixel_values": torch.rand(1, 6 * 8, 3 * 4 * 4, generator=generator),
+            "image_position_ids": torch.cartesian_prod(torch.arange(6), torch.arange(8))[None],
+            "mm_token_type_ids": (ids == IMAGE).int(),
+        }
     grid = {"input_ids": ids, "image_grid_thw": torch.tensor([[1, 6, 8]])}  # swapped axes show
     if name == "kimi_k25":
         return grid | {"pixel_values": torch.randn(6 * 8, 3, 4, 4, generator=generator)}
@@ -191,7 +238,10 @@ def prompt(name):
 @torch.no_grad()
 def logits(folder):
     name = support.config_of(folder)["model_type"]
-    return models.load_strictly(folder)(**prompt(name)).logits
+    model = models.load_strictly(folder)
+    for weight in model.parameters():  # its alignment in the file could choose another kernel
+        weight.data = weight.clone()
+    return model(**prompt(name)).logits
 
 
 def assert_same_model(folder, expected):

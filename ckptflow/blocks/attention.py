@@ -118,6 +118,11 @@ class AttentionInMegatron(MegatronMapping["Attention"]):
                 "megatron-core 0.16 cannot run a gated attention at a TP above its "
                 f"{block.num_kv_heads} KV groups. Use a newer one, such as 0.21."
             )
+        if block.post_norms:
+            yield (
+                "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
+                "norms, its scaled embedding, its activation or the RoPE base of its windows."
+            )
 
 
 class Attention(AttentionBase):

@@ -1,9 +1,9 @@
 """What lies around a decoder's layers: the embedding, the final norm and the heads."""
 
 from ckptflow.model.block import Block, NormedBlock, TensorSpec, norm_tensors
-from ckptflow.model.mappings import HfMapping, MegatronMapping
+from ckptflow.model.mappings import Args, HfMapping, MegatronMapping, ModelView, pick_optional_args
 from ckptflow.model.rule import ROWS, Rule, with_biases
-from ckptflow.model.settings import Length, Size, SizeOrZero
+from ckptflow.model.settings import Length, PositiveOrZero, Settings, Size, SizeOrZero
 
 
 class Embedding(Block):
@@ -64,3 +64,20 @@ class ScoreHead(Block):
     def check(self) -> None:
         if self.score_bias or self.scores_tokens:
             self.require("num_labels")
+
+
+class _LogitSoftcapInMegatron(MegatronMapping["LogitSoftcap"]):
+    def write_args(self, block: "LogitSoftcap", model: ModelView) -> Args:
+        return {"final_logit_softcapping": block.final_logit_softcap or None}
+
+    def read_args(self, args: Args) -> Settings:
+        return pick_optional_args(args, self.args, LogitSoftcap.neutral_settings())
+
+
+class LogitSoftcap(Block):
+    """Squeezes the logits with a tanh, so that none exceeds the cap."""
+
+    TITLE = "logit soft-capping"
+    megatron = _LogitSoftcapInMegatron(args={"final_logit_softcap": "final_logit_softcapping"})
+
+    final_logit_softcap: PositiveOrZero = 0.0

@@ -1,6 +1,6 @@
 """Dense MLPs, with or without a gate, and their activations."""
 
-from typing import Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from ckptflow.model.block import NormedBlock, TensorSpec, norm_tensors
 from ckptflow.model.mappings import (
@@ -123,7 +123,7 @@ class DenseMlp(MlpBase):
         tensors={"post_attention_layernorm.weight": "mlp_norm", **with_biases(hf_mlp_names("mlp"))},
         config={"ffn_size": "intermediate_size"},
     )
-    megatron = MlpInMegatron(
+    megatron: ClassVar[MegatronMapping[Any]] = MlpInMegatron(
         tensors=with_biases(megatron_mlp_rules("mlp")) | MEGATRON_POST_NORM,
         input_norm=InputNorm("mlp_norm", "pre_mlp_layernorm", "mlp.linear_fc1"),
         marker="mlp.linear_fc1.weight",

@@ -4,7 +4,7 @@ Their tensors' logical names are the keys that the model's publisher uses, since
 stacks keep transformers' module as it is.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -51,10 +51,14 @@ class VisionBlock(Block):
     vision_hidden_size: SizeOrZero = 0
     vision_ffn_size: SizeOrZero = 0
     vision_heads: Count = 1
+    vision_kv_heads: CountOrZero = 0
+    vision_head_dim: SizeOrZero = 0
     vision_activation: str = ""  # by transformers' name
     vision_norm_eps: PositiveOrZero = 0.0
     vision_qkv_bias: bool = False
     vision_pooling_head: bool = False
+    vision_clipped_linears: bool = False  # each has bounds for its input and its output
+    vision_standardize: bool = False  # the encoder's output is shifted and scaled
     vision_window_size: SizeOrZero = 0  # in pixels
     vision_full_attention_layers: Numbers = ()  # those with no window
 
@@ -79,7 +83,25 @@ class VisionBlock(Block):
     tokens_per_image: SizeOrZero = 0
     deepstack_layers: Numbers = ()  # the nth one's output is added after text layer n
 
+    # An audio encoder beside it
+    audio_layers: CountOrZero = 0
+    audio_hidden_size: SizeOrZero = 0
+    audio_heads: Count = 1
+    audio_activation: str = ""
+    audio_norm_eps: PositiveOrZero = 0.0
+    audio_clipped_linears: bool = False
+    audio_conv_channels: Numbers = ()
+    audio_conv_size: SizeOrZero = 0
+    audio_chunk_size: SizeOrZero = 0
+    audio_context_left: SizeOrZero = 0
+    audio_context_right: SizeOrZero = 0
+    audio_logit_cap: PositiveOrZero = 0.0
+    audio_residual_weight: PositiveOrZero = 0.0
+    audio_out_size: SizeOrZero = 0
+    audio_token_id: TokenId = 0
+
     # Images and videos in the text
+    bidirectional_attention: Literal["vision"] | None = None  # among the tokens of one image
     mrope_section: Numbers = ()  # how many RoPE frequencies follow time, height and width
     tokens_per_second: SizeOrZero = 0
     image_token_id: TokenId = 0
@@ -109,7 +131,7 @@ class VisionBlock(Block):
 
     def check(self) -> None:
         self.require("vision_layers", "vision_hidden_size", "vision_ffn_size")
-        if self.vision_hidden_size % self.vision_heads:
+        if not self.vision_head_dim and self.vision_hidden_size % self.vision_heads:
             raise ValueError(
                 f"{self.vision_heads} heads do not divide the vision encoder's hidden size of "
                 f"{self.vision_hidden_size}"

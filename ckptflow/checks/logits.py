@@ -35,7 +35,7 @@ def require_runnable(description: Description) -> None:
             f"Use verify=exact.{advice}"
         )
     implemented_settings, missing_blocks = set(decoder.SETTINGS), []
-    for block in arch.family.blocks:
+    for block in arch.family.all_blocks:
         if reference := BY_BLOCK.get(block):
             implemented_settings.update(reference.settings or block.setting_types())
         else:

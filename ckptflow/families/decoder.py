@@ -160,8 +160,12 @@ class Decoder(ModelWideSettings, Architecture):
             self.family.build_layer(settings, number)
             for number in range(text_layers + self.mtp_layers)
         ]
-        outer_classes = (
-            (Embedding, FinalNorm) if self.num_labels else (Embedding, FinalNorm, LmHead)
+        head: tuple[type[Block], ...] = () if self.num_labels else (LmHead,)
+        outer_classes: tuple[type[Block], ...] = (
+            Embedding,
+            FinalNorm,
+            *head,
+            *self.family.outer_blocks,
         )
         outer = tuple(block_class.from_settings(settings) for block_class in outer_classes)
         components = {TEXT: Component(outer, tuple(layers[:text_layers]))}

@@ -42,6 +42,7 @@ class Family:
     blocks: tuple[type[Block], ...]  # in the order in which a layer runs them
     # Given the settings and a layer's number, returns those of the blocks that the layer has.
     choose_blocks: Callable[[Settings, int], Sequence[type[Block]]] | None = None
+    outer_blocks: tuple[type[Block], ...] = ()  # beside the embedding, on the first pipeline stage
     fixed_settings: Mapping[str, Any] = field(default_factory=dict)  # that all its models have
 
     # config.json
@@ -58,6 +59,7 @@ class Family:
     # Keys that change outputs and are no setting, each with the only value that is supported.
     fixed_config: Mapping[str, Any] = field(default_factory=dict)
     ignored_config_keys: tuple[str, ...] = ()  # they change no output
+    windows_change_shapes: bool = False  # so layer_types says which tensors there must be
     supports_rope_scaling: bool = True
     classifiers: tuple[str, ...] = ("Sequence", "Token")  # its ...Classification classes
     has_remote_code: bool = False  # its publisher ships this very class under auto_map
@@ -69,6 +71,8 @@ class Family:
     outer_tensor_names: ShortTable = field(default_factory=dict)  # outside the layers
     # A part of a key -> what transformers has there in memory. Several tensors are joined by rows.
     names_in_memory: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Given the settings, returns the keys that its files may have and transformers passes over.
+    list_unused_keys: Callable[[Settings], list[str]] = lambda _settings: []
     mtp: MtpNames | None = None
 
     # Checkpoints that name no model_type, such as Megatron's
@@ -80,11 +84,15 @@ class Family:
     stacks: Stacks = field(default_factory=dict)  # the training stacks that have its models
     plugin: str = ""  # the name of the plugin that registered it
 
+    @property
+    def all_blocks(self) -> tuple[type[Block], ...]:
+        return (*self.blocks, *self.outer_blocks)
+
     @cached_property
     def all_config_keys(self) -> dict[str, str]:
         """The key of each setting that config.json stores as one key."""
         keys: dict[str, str | None] = dict(_MODEL_CONFIG_KEYS)
-        for block in self.blocks:
+        for block in self.all_blocks:
             keys |= block.hf.config
         keys |= self.config_keys
         return {name: key for name, key in keys.items() if key}

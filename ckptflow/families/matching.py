@@ -22,7 +22,7 @@ def invisible_settings(family: Family) -> frozenset[str]:
     """Return the optional settings that change outputs but no tensor's presence or shape."""
     common_settings = registry.combine_settings(registry.setting_groups([])).types
     invisible = set(_COMMON_INVISIBLE_SETTINGS)
-    for block in family.blocks:
+    for block in family.all_blocks:
         own_settings = block.neutral_settings().keys() - common_settings.keys()
         invisible |= own_settings - block.settings_shown_by_tensors()
     return frozenset(invisible)

@@ -54,7 +54,7 @@ def find_vision_family(model_type: object) -> VisionFamily | None:
 def block_classes(families: Iterable[Family] | None = None) -> tuple[type[Block], ...]:
     """Return the common blocks, and then the others that these families (or any) have."""
     families = FAMILIES.values() if families is None else families
-    own = (block for family in families for block in family.blocks)
+    own = (block for family in families for block in family.all_blocks)
     return tuple(dict.fromkeys((*COMMON_BLOCKS, *own)))
 
 

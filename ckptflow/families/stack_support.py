@@ -43,7 +43,8 @@ class StackSupport:
     # A pattern for the classes and layer specs, under megatron.bridge.models, that build it.
     bridge_code: str = ""
     needed_file: str = ""  # of the publisher's Python files, if it builds a part from one
-    assumption: str = ""  # for the verdict, if the stack computes slightly otherwise
+    # For the verdict, if the stack computes slightly otherwise. It may depend on the settings.
+    assumption: str | Callable[[Settings], str] = ""
 
     # Each prefix of a vision encoder's keys, the longest first, with the stack's own for it.
     prefixes: Mapping[str, str] = field(default_factory=dict)

@@ -17,7 +17,7 @@ def list_mistakes(family: Family) -> Iterator[str]:
     settings = setting_table(family).types
     named_settings = [*family.fixed_settings, *family.config_settings]
     named_settings += family.config_aliases.values()
-    for block in family.blocks:
+    for block in family.all_blocks:
         named_settings += [*block.megatron.args, *block.megatron.other_settings]
         yield from _list_block_mistakes(block)
     yield from _describe_unknown(named_settings, settings, "is no setting")
@@ -28,10 +28,10 @@ def list_mistakes(family: Family) -> Iterator[str]:
         family.config_defaults, read_keys, "is in config_defaults, and nothing reads it"
     )
     tensors = [family.tensor_names, family.outer_tensor_names]
-    for block in family.blocks:
+    for block in family.all_blocks:
         tensors += [block.hf.tensors, block.megatron.tensors]
     # A block may inherit a mapping with rules for tensors that only another built-in block has.
-    declared = {name for block in (*COMMON_BLOCKS, *family.blocks) for name in block.TENSORS}
+    declared = {name for block in (*COMMON_BLOCKS, *family.all_blocks) for name in block.TENSORS}
     yield from _describe_unknown(_list_tensor_names(tensors), declared, "is in no block's TENSORS")
 
 

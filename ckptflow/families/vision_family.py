@@ -14,7 +14,9 @@ from ckptflow.model.settings import Settings
 from ckptflow.tensors.recipes import Tensor
 
 VISION, PROJECTOR, DEEPSTACK = "vision", "projector", "deepstack"  # the names of components
-VISION_COMPONENTS = (VISION, PROJECTOR, DEEPSTACK)  # source.skip=[vision] means all of them
+AUDIO, AUDIO_PROJECTOR = "audio", "audio_projector"
+# source.skip=[vision] means all of these.
+VISION_COMPONENTS = (VISION, PROJECTOR, DEEPSTACK, AUDIO, AUDIO_PROJECTOR)
 VISION_SETTINGS = tuple(VisionBlock.neutral_settings())
 Tensors = dict[str, Tensor]
 
@@ -31,11 +33,12 @@ class ConfigKey:
         self.default, self.paths = default, paths
 
 
-def vision_keys(**settings: tuple[str, Any]) -> dict[str, ConfigKey]:
-    """Return the keys in ``vision_config``, given each setting's key there and its default."""
+def vision_keys(
+    section: str = "vision_config", /, **settings: tuple[str, Any]
+) -> dict[str, ConfigKey]:
+    """Return the keys in a section of the config, given each setting's key and its default."""
     return {
-        name: ConfigKey(default, f"vision_config.{key}")
-        for name, (key, default) in settings.items()
+        name: ConfigKey(default, f"{section}.{key}") for name, (key, default) in settings.items()
     }
 
 
@@ -102,6 +105,7 @@ class VisionFamily:
 
     # config.json
     config_keys: Mapping[str, ConfigKey]
+    optional_sections: tuple[str, ...] = ()  # without one, the model lacks that encoder
     # Other keys of vision_config, each with the value at which it says nothing new.
     usual_vision_config: Mapping[str, Any] = field(default_factory=dict)
     default_mrope_section: tuple[int, ...] = ()  # empty, with no multimodal RoPE
@@ -121,6 +125,14 @@ class VisionFamily:
     text_tensor_names: ShortTable = field(default_factory=dict)  # if not the text family's
     # Given the encoder's tensors under any keys that transformers loads, returns the publisher's.
     to_published_keys: Callable[[Tensors, Settings], Tensors] = _KEEP_KEYS
+
+    @cached_property
+    def encoder_sections(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(("vision_config", *self.optional_sections)))
+
+    def list_settings_in(self, section: str) -> list[str]:
+        keys = self.config_keys.items()
+        return [name for name, key in keys if key.paths[0].startswith(f"{section}.")]
 
     @cached_property
     def setting_names(self) -> tuple[str, ...]:

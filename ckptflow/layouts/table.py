@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +22,8 @@ class Box(Struct, frozen=True, gc=False):
     start: int
     stop: int
     columns: tuple[int, int] | None = None
+    # Rows that the model never uses: a copy of these, or zeros of their dtype. None are read back.
+    filler: Literal["", "copy", "zeros"] = ""
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -75,10 +77,11 @@ def place_by_tensor_rank(file_name: str) -> Placer:
 
 
 def _find_tensors(rule: Rule, block: Block) -> list[str]:
-    """Return the rule's tensors that the block has."""
+    """Return the rule's tensors that it stores for this block."""
     if rule.block not in (None, type(block)):
         return []
-    return [name for name in rule.names if name in block.shapes]
+    stored = block.TENSORS if rule.keeps_unused_rows else block.shapes
+    return [name for name in rule.names if name in stored]
 
 
 def list_unplaced_tensors(rules: Rules, arch: Architecture) -> dict[str, list[str]]:
@@ -112,13 +115,14 @@ def expand(rules: Rules, arch: Architecture, options: Options, place: Placer) ->
         if rule.stacked:  # one tensor has all the experts, on its first axis
             expert_axis = (placed.block.settings["num_experts"],)
             experts = range(expert_axis[0])
+        own_names = {box.name for shard in shards for box in shard.boxes}
         logical_names = [
-            {name: placed.prefix + name.format(expert=expert) for name in rule.names}
+            {name: placed.prefix + name.format(expert=expert) for name in own_names}
             for expert in experts
         ]
         for tensor_rank, shard in enumerate(shards):
             boxes = tuple(
-                Box(names[box.name], box.start, box.stop, box.columns)
+                Box(names[box.name], box.start, box.stop, box.columns, box.filler)
                 for names in logical_names
                 for box in shard.boxes
             )
@@ -183,7 +187,7 @@ def _fuse(
     If the rule interleaves, each tensor is cut into equal groups of rows, and the groups alternate:
     for Megatron's QKV, q0 k0 v0 q1 k1 v1. ``ranks`` is the TP size.
     """
-    shapes = {name: block.shapes[name] for name in names}
+    shapes = {name: block.shape_of(name) for name in names}
     for name, shape in shapes.items():
         if padded_vocab and block.TENSORS[name].axes[:1] == ("vocab_size",):
             shapes[name] = resized(shape, 0, padded_vocab)
@@ -196,11 +200,22 @@ def _fuse(
         for name, shape in shapes.items()
         for section in range(rule.sections)
     ]
-    boxes = _pair_heads(turns, rule.head_by_head, block)
+    boxes = [
+        box if box.name in block.shapes else _as_filler(box, names, block)
+        for box in _pair_heads(turns, rule.head_by_head, block)
+    ]
     fused_shape, *others = shapes.values()
     if others:
         fused_shape = resized(fused_shape, 0, sum(map(rows, shapes.values())))
     return _Shard(fused_shape, boxes)
+
+
+def _as_filler(box: Box, fused_with: list[str], block: Block) -> Box:
+    """Return what is stored in the place of a tensor that the block lacks."""
+    if (stand_in := block.TENSORS[box.name].stand_in) in block.shapes:
+        return replace(box, name=stand_in, filler="copy")
+    with_its_dtype = next(name for name in (*fused_with, *block.shapes) if name in block.shapes)
+    return replace(box, name=with_its_dtype, filler="zeros")
 
 
 def _cut(length: int, number: int, pieces: int) -> tuple[int, int]:
@@ -228,6 +243,7 @@ def _take_rows(boxes: list[Box], start: int, stop: int) -> list[Box]:
     for box in boxes:
         height = box.stop - box.start
         if start < height and stop > 0:
-            kept.append(Box(box.name, box.start + max(start, 0), box.start + min(stop, height)))
+            first, last = box.start + max(start, 0), box.start + min(stop, height)
+            kept.append(replace(box, start=first, stop=last))
         start, stop = start - height, stop - height  # now relative to the next box
     return kept

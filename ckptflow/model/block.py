@@ -22,6 +22,7 @@ class TensorSpec:
         keeps_float32: Whether ``target.dtype`` leaves it in float32, or an attribute that says so.
         rotary: Whether RoPE fixes the order of its rows within each head.
         never_centred: Whether it is a plain norm's weight, even among zero-centred norms.
+        stand_in: The tensor that fills its unused rows, if the block lacks it. By default, zeros.
     """
 
     def __init__(
@@ -31,9 +32,10 @@ class TensorSpec:
         keeps_float32: bool | str = False,
         rotary: bool = False,
         never_centred: bool = False,
+        stand_in: str = "",
     ) -> None:
         self.axes, self.when, self.keeps_float32 = axes, when, keeps_float32
-        self.rotary, self.never_centred = rotary, never_centred
+        self.rotary, self.never_centred, self.stand_in = rotary, never_centred, stand_in
 
 
 def norm_tensors(name: str) -> dict[str, TensorSpec]:
@@ -81,12 +83,15 @@ class Block(SettingGroup, _FrozenDataclasses):
     def shapes(self) -> dict[str, Shape]:
         """The shape of each tensor that this block has."""
         return {
-            name: tuple(
-                getattr(self, axis) if isinstance(axis, str) else axis for axis in spec.axes
-            )
+            name: self.shape_of(name)
             for name, spec in self.TENSORS.items()
             if not spec.when or getattr(self, spec.when)
         }
+
+    def shape_of(self, name: str) -> Shape:
+        """Return the shape of one of ``TENSORS``, whether or not this block has it."""
+        axes = self.TENSORS[name].axes
+        return tuple(getattr(self, axis) if isinstance(axis, str) else axis for axis in axes)
 
     @classmethod
     def settings_shown_by_tensors(cls) -> set[str]:

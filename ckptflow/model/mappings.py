@@ -67,6 +67,8 @@ class MegatronMapping(Generic[B]):
     # For a subclass: the other settings that it writes, and the other arguments that it reads.
     other_settings: tuple[str, ...] = ()
     other_args: tuple[str, ...] = ()
+    # A setting that a run's args seem to give -> the one that they give in a model with this block.
+    renamed_settings: Mapping[str, str] = field(default_factory=dict)
     llama_values: Mapping[str, Any] = field(default_factory=dict)  # to name what is unlike Llama
     flags: tuple[str, ...] = ()  # arguments that --use-checkpoint-args does not restore
     negated_flags: tuple[str, ...] = ()  # those of them that are on unless a --no-... flag is given
@@ -75,6 +77,9 @@ class MegatronMapping(Generic[B]):
     # Only a HybridModel has it. Each layer is then one block, as the setting layer_pattern lists.
     needs_hybrid_model: bool = False
     has_own_layer_spec: bool = False  # Megatron's ordinary layer spec cannot build it
+    supports_pp: bool = True
+    # In torch_dist, self_attention is _sliding or _global, and each is stacked over its own layers.
+    stacks_by_window: bool = False
     # Transformer Engine modules, besides linear_* and *_layernorm. Each has an ``_extra_state``.
     te_modules: tuple[str, ...] = ()
     # For fused keys whose logical tensors torch_dist stores apart: the suffix of each.

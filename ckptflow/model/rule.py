@@ -24,6 +24,8 @@ class Rule:
     unit_axes: int = 0  # leading axes of length 1
     offset: int = 0  # added to each value
     widened: bool = False  # to float32
+    # It has rows even for those of its tensors that the block lacks. The model never uses them.
+    keeps_unused_rows: bool = False
     no_extra_state: bool = False  # in Megatron: its module is not Transformer Engine's
     # Layouts set the rest, to say where the rule applies.
     component: str = TEXT

@@ -24,7 +24,7 @@ from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.padding import pad
-from ckptflow.tensors.recipes import Extent, Tensor, interned
+from ckptflow.tensors.recipes import Extent, Tensor, Zeros, interned, resized
 from ckptflow.tokenizers import extra_files
 
 _COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays small in memory too
@@ -187,16 +187,21 @@ class _Copies:
     def _list_ranges(self, entry: Entry) -> list[_Range]:
         """Return the ranges of tensors that make up a stored tensor, in order."""
         if not entry.rule.rearranges:
-            return [self._range_of_box(box) for box in entry.boxes]
+            return [self._range_of_box(box, entry) for box in entry.boxes]
         copies = [Copy(tensor, []) for tensor in build_rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
         return [_Range(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 
-    def _range_of_box(self, box: Box) -> _Range:
+    def _range_of_box(self, box: Box, entry: Entry) -> _Range:
         """Return the byte range of a slice of a logical tensor, and record the rows it needs.
 
         A slice may end past the tensor's last row. ``to_list`` then pads the tensor that far.
         """
+        if box.filler == "zeros":
+            shape = resized(entry.shape, 0, box.stop - box.start)
+            zeros = Copy(Zeros(self._tensors[box.name].dtype, shape), [])
+            self._rearranged[box.name].append(zeros)
+            return _Range(zeros.writes, 0, zeros.tensor.nbytes)
         name = self._ties.get(box.name, box.name)
         self._rows[name] = max(self._rows[name], box.stop)
         tensor = self._tensors[name]

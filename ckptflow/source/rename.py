@@ -88,6 +88,8 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
             continue
         assert stored is not None
         for box, piece in split_into_boxes(entry, stored):
+            if box.filler:
+                continue
             if entry.rule.offset:
                 offsets[box.name] = entry.rule.offset
             first = boxes.setdefault(box.name, {}).setdefault(box, piece)

@@ -57,7 +57,7 @@ def _find_problem(layout: Layout, parsed: ParsedFiles, outside: OutsideSettings)
 
 
 def is_of_vision_encoder(setting: UnknownSetting) -> bool:
-    return setting.text.startswith(f"{VISION_CONFIG}.")
+    return setting.text.startswith((f"{VISION_CONFIG}.", "audio_config."))
 
 
 def warn_of_ignored_settings(description: Description) -> list[str]:

@@ -6,6 +6,7 @@ through Megatron's layout and comes back without the config that it started with
 
 import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -27,6 +28,7 @@ MODEL_OF = {
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "mimo": "mimo_mtp",
     "glm_moe_dsa": "glm5_shared",
     "nemotron_h": "nemotron_3",
@@ -62,6 +64,8 @@ class Reference:
             model.tie_weights()
             stored = {key: self.weights[key] for key in self.stored}
             missing, unexpected = model.load_state_dict(stored, strict=False)
+            ignored = getattr(model.base_model, "_keys_to_ignore_on_load_unexpected", None) or ()
+            unexpected = [key for key in unexpected if not any(re.search(i, key) for i in ignored)]
             if unexpected or set(missing) - set(model.all_tied_weights_keys):
                 return None
             return model(models.TOKENS, **INPUTS, use_cache=False, return_dict=True).logits

@@ -46,12 +46,13 @@ def test_a_model_whose_shared_experts_are_empty(tmp_path):
 
 @pytest.mark.parametrize("name", vision_models.MODELS)
 def test_a_vision_language_model(name, vision_model, tmp_path):
-    family = VISION_FAMILIES[name]
+    family = VISION_FAMILIES[vision_models.model_type_of(name)]
     for stack in filter(family.stacks.get, STACKS):
         if (name, stack) == ("gemma3", "verl"):  # which takes only the published sizes
             continue
+        pp = 1 if (name, stack) == ("gemma4", "bridge") else 2
         ranks, _ = convert_and_report(
-            vision_model(name), tmp_path / stack, "megatron", stack=stack, tp=2, pp=2
+            vision_model(name), tmp_path / stack, "megatron", stack=stack, tp=2, pp=pp
         )
         _, mapping = convert_and_report(ranks, tmp_path / f"{stack}.hf", "hf")
         assert f"to {family.text_prefix}embed_tokens.weight" in mapping

@@ -228,7 +228,7 @@ def test_a_wrong_model_of_the_release_is_not_called_up_to_date(releases, hf_mode
 
 
 def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(release, hf_model, tmp_path):
-    sources = {name: hf_model(name) for name in models.NEWER | models.NEWEST}
+    sources = {name: hf_model(name) for name in models.ALL.keys() - models.DECODERS.keys()}
     for name, change in {
         "parallel": ("gpt_neox", {"use_parallel_residual": True}),
         "halves": ("deepseek_v3", {"rope_interleave": False}),

@@ -28,8 +28,10 @@ def run_in_transformers(hf, stack=None):
     inputs = {"input_ids": models.TOKENS[:1]}
     if model_type in vision_models.MODELS:
         inputs = vision_models.prompt(model_type)
+    if (stack, model_type) == ("swift", "gemma4"):  # images are then causal, as the verdict allows
+        del inputs["mm_token_type_ids"]
     positions = torch.arange(inputs["input_ids"].shape[1])[None]
-    if "mm_token_type_ids" in inputs:
+    if "image_grid_thw" in inputs and "mm_token_type_ids" in inputs:
         grid = {key: value for key, value in inputs.items() if key != "pixel_values"}
         positions = model.model.get_rope_index(**grid)[0]
     return inputs | {"position_ids": positions}, model(**inputs).logits

@@ -108,7 +108,7 @@ def forward(model, inputs):
             hidden := [None], parallel_state.get_pipeline_model_parallel_prev_rank()
         )
         model.set_input_tensor(hidden)
-    output = model.eval()(**inputs, attention_mask=None, runtime_gather_output=True)
+    output = model.eval()(**{"attention_mask": None} | inputs, runtime_gather_output=True)
     output = output[0] if isinstance(output, tuple) else output
     if model.post_process:
         return output

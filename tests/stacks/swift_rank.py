@@ -37,7 +37,7 @@ from swift.megatron.arguments import MegatronSftArguments
 from swift.megatron.model import get_mcore_model
 from swift.megatron.utils import load_mcore_checkpoint, save_mcore_checkpoint
 from swift.utils import parse_args
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, Gemma4Model, PreTrainedConfig
 
 from tests.stacks import running
 
@@ -56,6 +56,17 @@ class BailingMoeV2Config(PreTrainedConfig):
 
 
 AutoConfig.register("bailing_moe_v2", BailingMoeV2Config)
+_split_image_features = Gemma4Model.get_image_features
+
+
+def _join_image_features(*arguments, **settings):
+    """As in the transformers that mcore-bridge 1.8 is written for."""
+    output = _split_image_features(*arguments, **settings)
+    output.pooler_output = torch.cat(output.pooler_output)
+    return output
+
+
+Gemma4Model.get_image_features = _join_image_features
 
 
 def _build(flags, output_dir):
@@ -79,7 +90,11 @@ def load_and_run(split, output, flags, inputs, save_rank_files=None):
         running.load_rank_file(model, output, split)
     if save_rank_files:
         running.save_rank_file(model, save_rank_files, split)
-    return running.forward(model, torch.load(inputs))
+    inputs = torch.load(inputs)
+    if "image_position_ids" in inputs:  # Gemma 4 edits the mask that the data loader makes
+        length = inputs["input_ids"].shape[1]
+        inputs["attention_mask"] = torch.ones(1, 1, length, length).triu(1).bool()
+    return running.forward(model, inputs)
 
 
 def import_and_save(split, hf, flags, saved):

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.stacks
 QWENS = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_mtp", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl")
 # Both stacks build Kimi's encoder from its publisher's Python files.
 MODELS = {
-    "bridge": (*QWENS, "glm4v_moe", "gemma3"),
-    "swift": (*QWENS, "glm4v_moe"),
+    "bridge": (*QWENS, "glm4v_moe", "gemma3", "gemma4", "gemma4_moe"),
+    "swift": (*QWENS, "glm4v_moe", "gemma4", "gemma4_moe"),
     "verl": (*QWENS, "glm4v_moe"),
 }
 EVERY_MODEL = [(stack, name) for stack, names in MODELS.items() for name in names]
@@ -33,6 +33,7 @@ OTHER_SPLITS = [
     ("qwen3_5_moe_mtp", Split(pp=2)),
     ("qwen3_vl_moe", Split(ep=2)),
     ("glm4v_moe", Split(tp=2, ep=2, etp=1)),
+    ("gemma4_moe", Split(pp=2, ep=2)),
 ]
 
 
@@ -45,6 +46,8 @@ def saved_by(judge, hf, tmp_path, split):
     ours = ckptflow.convert(hf, tmp_path / "for_its_flags", judge.stack, **split.settings)
     flags = [flag for flag in judges.printed_flags(ours.path) if str(ours.path) not in flag]
     copy = shutil.copytree(hf, tmp_path / "copy")
+    if hf.name == "gemma4":  # Bridge's import needs them
+        models.add_unused_kv(copy)
     saved = judge.import_and_save(copy, tmp_path / "saved", split, flags)
     shutil.rmtree(copy)
     return saved

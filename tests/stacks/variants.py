@@ -42,6 +42,13 @@ _GPT_OSS = {
 _PLAIN_GLM = {"plain": {"attention_bias": False, "use_qk_norm": False}}
 _FUSED_QKV = {"biases": {"attention_bias": True}, "no_qk_norm": {"use_qk_norm": False}}
 _MLP_TYPES = {"dense_between": {"mlp_layer_types": ["sparse", "dense"] * 2}}
+_GEMMA4 = {
+    "untied": {"tie_word_embeddings": False},
+    "own_values": {"attention_k_eq_v": False},
+    "no_cap": {"final_logit_softcapping": None},
+    "full_first": {"layer_types": ["full_attention", *["sliding_attention"] * 2, "full_attention"]},
+    "unpadded": {"vocab_size": 200},
+}
 
 # By the name of a test model: the changes in all of its variants, and those of each.
 COMMON = {
@@ -88,6 +95,9 @@ TEXT = {
     | {"normalised": {"norm_topk_prob": True}, "grouped": {"num_key_value_heads": 4}},
     "gpt_oss": _TIED | _YARN | _LINEAR | _GPT_OSS | _OTHER_WINDOWS,
     "gemma3": _USUAL | _OTHER_WINDOWS | {"untied": {"tie_word_embeddings": False}},
+    "gemma4": _GEMMA4 | {"eps": {"rms_norm_eps": 1e-5}},
+    "gemma4_e2b": {"narrow": {"use_double_wide_mlp": False}},
+    "gemma4_moe": _GEMMA4,
 }
 
 _ANY_YARN, _DENSE = ("yarn", "yarn_betas", "unrounded"), ("dense_first", "dense_between")
@@ -96,6 +106,7 @@ _REFUSED_BY_BOTH_BRIDGES = {
     "qwen3_next": _DENSE,
     "gpt_oss": ("linear",),
     "olmoe": ("grouped",),
+    "gemma4": ("eps",),
     "gemma3": (*_ANY_YARN, "llama3"),
 }
 _REFUSED = {

@@ -15,7 +15,7 @@ CASES = [
     (name, stack)
     for name in (*vision_models.MODELS, "qwen3_5_mtp", "qwen3_5_moe_mtp")
     for stack in STACKS
-    if stack in VISION_FAMILIES[name.removesuffix("_mtp")].stacks
+    if stack in VISION_FAMILIES[vision_models.model_type_of(name)].stacks
     if (name, stack) != ("gemma3", "verl")  # which takes only the published sizes
 ]
 
@@ -23,12 +23,16 @@ CASES = [
 @pytest.mark.parametrize(("name", "stack"), CASES)
 def test_both_formats_come_back_with_no_hint(name, stack, vision_model, tmp_path):
     hf = vision_model(name)
-    dist = ckptflow.convert(hf, tmp_path / "dist", stack, verify="logits").path
+    verify = vision_models.strongest_check(name)
+    dist = ckptflow.convert(hf, tmp_path / "dist", stack, verify=verify).path
     support.as_foreign(dist)
     split = {"tp": 2, "pp": 2} | ({"ep": 2, "etp": 1} if "moe" in name else {})
+    if (name, stack) == ("gemma4", "bridge"):
+        assert "only at PP 1" in support.refusal(hf, tmp_path, stack, **split)
+        del split["pp"]
     ranks = ckptflow.convert(dist, tmp_path / "ranks", "megatron", stack=stack, **split).path
     support.as_foreign(ranks)
-    assert_same_model(ckptflow.convert(ranks, tmp_path / "back", verify="logits").path, hf)
+    assert_same_model(ckptflow.convert(ranks, tmp_path / "back", verify=verify).path, hf)
 
 
 @pytest.mark.parametrize("target", ["megatron", "megatron_dist"])

@@ -65,12 +65,22 @@ def read(family: Family, config: Config, saved: Tensors, known: Settings) -> Par
         parsed.settings |= vision_settings
         parsed.multimodal_config = outer_config
         parsed.unknown_settings += multimodal_config.list_unknown_vision_keys(outer_config, vision)
+    _drop_unused(parsed, family.list_unused_keys(known | parsed.settings))
     mtp = decoder_names.mtp_keys(tensors, (known | parsed.settings).get("num_layers"), family)
     if tensors:
         parsed.measured |= _measure_mtp(mtp, family)
     encoder = multimodal_names.list_vision_keys(tensors) if vision or family.multimodal_type else []
     parsed.components = {MTP: [("", key) for key in mtp], VISION: [("", key) for key in encoder]}
     return parsed
+
+
+def _drop_unused(parsed: ParsedFiles, keys: list[str]) -> None:
+    tensors = parsed.stored[""]
+    if dropped := [key for key in keys if tensors.pop(key, None)]:
+        parsed.renamed = True
+        parsed.notes.append(
+            f"Dropped {len(dropped)} tensors that the model never uses, such as {dropped[0]}."
+        )
 
 
 def _normalize_keys(

@@ -85,7 +85,9 @@ def read(config: Config) -> ParsedConfig:
     _require_supported(config, family, read_keys)
     if "window_rope_theta" in keys:
         config = rope.flatten_rope_parameters(config)
-    scaling = rope.get_scaling(config, family.config_defaults.get("rope_parameters", {}))
+    scaling: Config = {}
+    if "rope_parameters" not in read_keys:  # or else the family has a RoPE of its own
+        scaling = rope.get_scaling(config, family.config_defaults.get("rope_parameters", {}))
     rope_settings, unknown = _read_rope(scaling, family)
     settings = _read_settings(config, family) | rope_settings | _read_head(config, family)
     _require_aliases_agree(config, family, settings)

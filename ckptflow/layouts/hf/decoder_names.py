@@ -60,6 +60,7 @@ def _text_rules(family: Family) -> Rules:
         for component, blocks in OUTER_BLOCKS.items()
         for rule in _block_rules(blocks, overrides, component)
     ]
+    rules += _block_rules(family.outer_blocks, overrides, TEXT)
     return rules + list(overrides.items()) + layer_rules(family, family.layer_prefix, TEXT)
 
 

@@ -76,11 +76,20 @@ def _without_mrope(rope: Any) -> Any:
 def read_vision_settings(config: Config, vision: VisionFamily) -> Settings:
     """Return the settings of the vision encoder and projector. Their types are checked later."""
     settings = {name: _read_key(config, key) for name, key in vision.config_keys.items()}
+    for section in vision.optional_sections:
+        if config.get(section) is None:
+            settings |= _settings_without(section, vision)
     if vision.default_mrope_section:
         inner = _get_inner_config(config, vision)
         in_each_dict = (_look_up(inner, f"{key}.mrope_section") for key in _ROPE_DICTS)
         settings["mrope_section"] = next(filter(None, in_each_dict), vision.default_mrope_section)
     return {"vision_type": vision.model_type} | settings
+
+
+def _settings_without(section: str, vision: VisionFamily) -> Settings:
+    """Return what a model has for an optional encoder's settings if it lacks that encoder."""
+    neutral = Decoder.neutral_settings()
+    return {name: neutral[name] for name in vision.list_settings_in(section)}
 
 
 def _read_key(config: Config, key: ConfigKey) -> Any:
@@ -97,18 +106,26 @@ def _look_up(config: Any, path: str) -> Any:
 def list_unknown_vision_keys(
     config: Config, vision: VisionFamily, where: str = CONFIG
 ) -> list[UnknownSetting]:
-    """Return the keys of ``vision_config`` that are neither settings nor known to be harmless."""
-    vision_config = config.get(VISION_CONFIG)
-    if not isinstance(vision_config, dict):
-        return []
+    """Return the keys of the encoders' configs that are neither settings nor known as harmless."""
+    return [
+        unknown
+        for section in vision.encoder_sections
+        if isinstance(config.get(section), dict)
+        for unknown in _list_unknown_keys(config[section], section, vision, where)
+    ]
+
+
+def _list_unknown_keys(
+    encoder_config: Config, section: str, vision: VisionFamily, where: str
+) -> list[UnknownSetting]:
     paths = (path.split(".") for key in vision.config_keys.values() for path in key.paths)
-    known = {path[1] for path in paths if path[0] == VISION_CONFIG}
+    known = {path[1] for path in paths if path[0] == section}
     known |= {*generic_keys.IGNORED_CONFIG_KEYS, *_ONLY_FOR_TRAINING}
     usual = vision.usual_vision_config
-    known |= {key for key, value in usual.items() if vision_config.get(key) == value}
+    known |= {key for key, value in usual.items() if encoder_config.get(key) == value}
     return [
         UnknownSetting(each.text, each.config, each.may_change_outputs, kept_in_hf=True)
-        for each in unknown_settings(vision_config, known, where, f"{VISION_CONFIG}.")
+        for each in unknown_settings(encoder_config, known, where, f"{section}.")
     ]
 
 
@@ -129,7 +146,14 @@ def build_config(arch: Decoder, text: Config, source: Config) -> Config:
     config |= {key: text[key] for key in TOKEN_IDS if key in source and key in text}
     config |= {"model_type": vision.model_type, _TIE: arch.tied_embeddings}
     config["architectures"] = source.get("architectures") or [vision.hf_class]
-    for name, key in vision.config_keys.items():
+    keys = dict(vision.config_keys)
+    for section in vision.optional_sections:
+        if _settings_without(section, vision).items() <= arch.settings.items():
+            keys = {
+                name: keys[name] for name in keys if name not in vision.list_settings_in(section)
+            }
+            config[section] = None
+    for name, key in keys.items():
         config = _write_key(config, key, arch.settings[name], is_patch=bool(source))
     return config
 

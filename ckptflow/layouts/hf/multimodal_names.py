@@ -10,7 +10,8 @@ from ckptflow.layouts.vision_rules import list_vision_rules
 from ckptflow.model.rule import Rules, as_rules
 
 _VISION_ENCODER = re.compile(
-    r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector)\."
+    r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector"
+    r"|audio_tower|embed_vision|embed_audio)\."
 )
 _TO_TEXT_MODEL = {
     r"language_model\.model\.blocks\.": "model.layers.",  # as transformers saves Kimi K2.5

@@ -48,7 +48,7 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
         plain["head_dim"] = None
     if "layer_types" in family.ignored_config_keys:
         plain.pop("layer_types", None)
-    elif "linear_attention" not in str(plain.get("layer_types")):
+    elif not family.windows_change_shapes and "linear_" not in str(plain.get("layer_types")):
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
     if decoder_names.is_headless(keys, family):  # as embedding models are saved
         base_class = decoder_config.class_stem(family) + "Model"

@@ -8,7 +8,7 @@ from ckptflow.families.family import Family
 from ckptflow.families.registry import FAMILIES, VISION_FAMILIES
 from ckptflow.families.vision_family import VisionFamily
 from ckptflow.layouts.hf import multimodal_config
-from ckptflow.layouts.hf.multimodal_config import VISION_CONFIG
+from ckptflow.layouts.hf.multimodal_config import TEXT_CONFIG
 from ckptflow.model.config import config_value, get_typed
 from ckptflow.model.mappings import BRIDGE
 from ckptflow.model.settings import Count, CountOrZero, Length, Positive, Settings
@@ -46,16 +46,27 @@ def build_multimodal_config(config: Config, vision: VisionFamily, where: str) ->
 
     The sizes beside ``vision_config`` are stale defaults, which the vision encoder does not use.
     """
-    recorded = get_typed(config, VISION_CONFIG, dict, where)
-    vision_config = {
+    sections = {
+        section: _as_json_config(get_typed(config, section, dict, where))
+        for section in vision.encoder_sections
+        if config.get(section) or section not in vision.optional_sections
+    }
+    if names := vision.list_settings_in(TEXT_CONFIG):  # they say how the text model sees images
+        text_config = _as_json_config(get_typed(config, TEXT_CONFIG, dict, where))
+        keys = (vision.config_keys[name].paths[0].partition(".")[2] for name in names)
+        sections[TEXT_CONFIG] = {key: text_config.get(key) for key in keys}
+    outer = {key: config.get(key) for key in multimodal_config.list_outer_keys(vision)}
+    outer = {key: value for key, value in outer.items() if isinstance(value, int | float)}
+    return outer | {"model_type": vision.model_type} | sections
+
+
+def _as_json_config(recorded: Config) -> Config:
+    return {
         key: value
         for key, value in recorded.items()
         if isinstance(key, str) and key not in ("_target_", "dtype", "torch_dtype")
         if value is not None and _is_json(value)
     }
-    outer = {key: config.get(key) for key in multimodal_config.list_outer_keys(vision)}
-    outer = {key: value for key, value in outer.items() if isinstance(value, int | float)}
-    return outer | {"model_type": vision.model_type, VISION_CONFIG: vision_config}
 
 
 def _is_json(value: Any, depth: int = 3) -> bool:

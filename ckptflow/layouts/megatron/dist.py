@@ -43,7 +43,7 @@ from ckptflow.layouts.megatron import (
 )
 from ckptflow.layouts.megatron.base import MegatronLayout
 from ckptflow.layouts.megatron.model_args import VOCAB_MULTIPLE
-from ckptflow.layouts.megatron.stacking import UNSTACKED, Stacker, unstack
+from ckptflow.layouts.megatron.stacking import UNSTACKED, Stacker, unstack, unstack_by_window
 from ckptflow.layouts.table import Entry, expand
 from ckptflow.model.mappings import SWIFT
 from ckptflow.model.rule import Rules
@@ -124,13 +124,14 @@ class MegatronDist(MegatronLayout):
         )
         saved = strip_wrappers(stacked, folder)
         is_unpaired = hybrid.has_unpaired_layers(saved, {})
-        tensors = unstack(_join_gate_and_up(key_variants.as_gpt_model(saved, is_unpaired)))
-        matches = map(UNSTACKED.fullmatch, tensors)
-        layers = {match[2] for match in matches if match and match[2]}  # their numbers, without MTP
-        options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         args = training_records.read_args(state)
         is_wrapped = any(key.startswith(key_variants.LANGUAGE_MODEL) for key in saved)
         found = reading.FoundFiles(folder, root, args, is_torch_dist=True, is_wrapped=is_wrapped)
+        tensors = _join_gate_and_up(key_variants.as_gpt_model(saved, is_unpaired))
+        tensors = unstack(unstack_by_window(tensors, lambda: reading.read_pattern(found, known)))
+        matches = map(UNSTACKED.fullmatch, tensors)
+        layers = {match[2] for match in matches if match and match[2]}  # their numbers, without MTP
+        options = Options(norms=_detect_norms(tensors), stage_layers=(len(layers),))
         parsed = reading.parse_decoder({"": tensors}, [tensors], options, found)
         parsed.notes += reading.training_notes([*state, *index.shapes])
         return parsed

@@ -11,7 +11,7 @@ from ckptflow.tensors.operations import reshape, select, transpose
 from ckptflow.tensors.recipes import Stored, Tensor
 
 LANGUAGE_MODEL = "language_model."  # in a vision-language model
-_GROUPED_GEMM = re.compile(r"(.*\.mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")
+_GROUPED_GEMM = re.compile(r"(.*mlp\.experts)\.(linear_fc[12])\.(weight|bias)(\d+)")
 _LEGACY_GROUPED_GEMM = re.compile(r"(.*\.mlp\.)experts\.weight([12])")
 
 

@@ -97,11 +97,6 @@ def warnings(arch: Decoder, options: Options, is_torch_dist: bool = False) -> li
         messages += _warn_of_local_layers(arch, may_be_split=is_torch_dist or options.tp > 1)
     for block in model_args.list_family_blocks(arch):
         messages += block.megatron.warnings(block, arch, options.tp, options.norms)
-    if arch.settings["post_norms"]:
-        messages.append(
-            "Build it with Megatron-Bridge's Gemma 3. Megatron-LM has no flags for its second "
-            "norms, its scaled embedding, its activation or the RoPE base of its windows."
-        )
     if arch.num_labels:
         messages.append(
             f"Your trainer must put an unsplit linear layer of {arch.num_labels} outputs in "

@@ -46,6 +46,17 @@ def measure_decoder(stages: list[Tensors], options: Options, recorded: Settings)
     return settings | {"num_layers": sum(options.stage_layers)}
 
 
+def rename_settings(recorded: Settings, keys: set[str], stack: str | None) -> Settings:
+    """Return a run's settings as they are meant for the blocks that its keys show."""
+    settings = dict(recorded)
+    for mapping in (block.megatron_in(stack) for block in registry.block_classes()):
+        for seeming, meant in mapping.renamed_settings.items():
+            is_present = tables.LAYER.format(layer=0) + mapping.marker in keys
+            if is_present and seeming in settings and meant not in settings:
+                settings[meant] = settings.pop(seeming)
+    return settings
+
+
 def _examine_block(
     block: type[Block],
     layers: list[set[str]],

@@ -69,7 +69,7 @@ def list_all_mappings() -> list[MegatronMapping[Any]]:
 def list_family_blocks(arch: Decoder) -> Iterator[Block]:
     """Yield one of each block that the model's family has, with the model's own settings."""
     for block_class in registry.block_classes([arch.family]):
-        if block_class in arch.family.blocks:
+        if block_class in arch.family.all_blocks:
             yield block_class.from_settings(arch.settings)
 
 

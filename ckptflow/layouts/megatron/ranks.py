@@ -199,7 +199,7 @@ def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
         if key.startswith(tables.FINAL_NORM) and (has_mtp or options.mtp_stage is not None):
             stage_of_last_layer, _ = stage_and_index[-1]
             return {stage_of_last_layer}
-        return {last_stage}
+        return {last_stage} if key.startswith((tables.FINAL_NORM, "output_layer.")) else {0}
 
     def place(template: str, numbers: dict[str, int], shard: int) -> Iterator[tuple[str, str]]:
         local, expert_rank = dict(numbers), None

@@ -107,6 +107,7 @@ def parse_decoder(
         merged_args.get("num_experts") and isinstance(merged_args.get("moe_layer_freq"), list)
     )
     settings = _merge_records(records, has_experts, str(folder))
+    settings = measuring.rename_settings(settings, keys, options.stack)
     measured = measuring.measure_decoder(stages, options, settings)
     rows = measured.pop("vocab_size", None)  # with any padding, so not yet the vocabulary's size
     if not rows:
@@ -145,6 +146,13 @@ def parse_decoder(
         vocabulary=_describe_vocabulary(stored, options, rows, merged_args, folder),
         options=replace(options, padded_vocab=rows),
     )
+
+
+def read_pattern(found: FoundFiles, known: Settings) -> str:
+    """Return the ``attention_pattern`` in the records of training, or else the ``known`` one."""
+    records = training_records.list_training_records(found.args, found.folder, found.root)
+    settings = known | _merge_records(records, has_experts=False, where=str(found.folder))
+    return get_typed(settings, "attention_pattern", str, found.folder)
 
 
 def _list_defaults(keys: set[str], records: list[TrainingRecord]) -> Settings:

@@ -27,7 +27,8 @@ def find_tp_problem(arch: Decoder, options: Options) -> str | None:
         kv_groups = (arch.settings | block.settings)["num_kv_heads"]
         if tp % kv_groups and kv_groups % tp:
             return f"neither divides nor is a multiple of the {kv_groups} KV groups"
-        if problem := find_undivided(block.megatron.tp_dimensions(block, transformer_engine), tp):
+        sizes = block.megatron_in(options.stack).tp_dimensions(block, transformer_engine)
+        if problem := find_undivided(sizes, tp):
             return problem
     splits_experts = arch.num_experts and not arch.settings["mlp_bias"] and not options.etp
     if splits_experts and arch.settings["ffn_size"] % tp:
@@ -65,6 +66,11 @@ def complete_split(arch: Decoder | Clip, options: Options) -> Options:
 
 def _require_independent_stages(arch: Decoder, options: Options) -> None:
     """Refuse a pipeline stage whose first layer needs more of the one before than its output."""
+    for block in arch.distinct_blocks():
+        if options.pp > 1 and not block.megatron_in(options.stack).supports_pp:
+            raise CkptflowError(
+                f"The layer spec for this {block.TITLE} runs only at PP 1. Leave target.pp out."
+            )
     reasons = {
         number: reason
         for number, layer in enumerate(arch.components[TEXT].layers)

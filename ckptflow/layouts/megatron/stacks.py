@@ -35,7 +35,7 @@ STACK_ARG = "target_stack"  # in an output's args, since rank files may not show
 
 VISION_KEY = re.compile(
     r"(vision_model|vision_projection|vision_tower|(model\.)?visual|multi_modal_projector"
-    r"|mm_projector)\."
+    r"|mm_projector|audio_tower|embed_vision|embed_audio)\."
 )
 _STACK_BY_KEY = {
     SWIFT: re.compile(r"visual\.(visual|vision_tower)\."),
@@ -125,9 +125,9 @@ def has_head_state(arch: Decoder, stack: str | None) -> bool:
 
 
 def list_assumptions(arch: Decoder, stack: str) -> list[str]:
-    return [
-        each for each in (STACKS[stack].assumption, get_support(arch, stack).assumption) if each
-    ]
+    own = get_support(arch, stack).assumption
+    assumptions = STACKS[stack].assumption, own(arch.settings) if callable(own) else own
+    return list(filter(None, assumptions))
 
 
 def padded_rows(arch: Decoder, tp: int) -> int:

@@ -135,7 +135,8 @@ def decoder_rules(arch: Decoder, options: Options, torch_dist: bool) -> Rules:
         stack=options.stack,
         family=arch.family,
     )
-    rules = outer_rules() + _with_prefix(LAYER, rules_of_layer(TEXT))
+    rules = outer_rules() + layer_rules(arch.family.outer_blocks, norms, stack=options.stack)
+    rules += _with_prefix(LAYER, rules_of_layer(TEXT))
     if arch.mtp_layers:
         first_mtp_layer = arch.components[MTP].layers[0]
         projection = type(first_mtp_layer[0])  # the block before its transformer layer
