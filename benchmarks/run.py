@@ -12,10 +12,21 @@ from tempfile import TemporaryDirectory
 from benchmarks.buckets import buckets
 from benchmarks.commands import ROOT
 from benchmarks.options import Options
-from benchmarks.samples import cold, deepseek, experts, moe, quick, reads, scripts, vision, warm
+from benchmarks.samples import (
+    cold,
+    deepseek,
+    experts,
+    moe,
+    nemotron,
+    quick,
+    reads,
+    scripts,
+    vision,
+    warm,
+)
 from benchmarks.trainers import dcp, lora, zero
 
-ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, vision, reads, quick)
+ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, nemotron, vision, reads, quick)
 SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, zero, dcp, lora, buckets)}
 
 

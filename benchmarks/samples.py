@@ -25,6 +25,13 @@ vision_temporal_patch_size=2 vision_rope_theta=1e4 vision_positions=2304 vision_
 deepstack_layers=[8,16,24] mrope_section=[24,20,20] image_token_id=151655 video_token_id=151656
 vision_start_token_id=151652 vision_end_token_id=151653
 """
+_NEMOTRON_3_NANO = """
+model_type=nemotron_h hidden_size=2688 vocab_size=131072 context_length=262144 norm_eps=1e-5
+num_heads=32 num_kv_heads=2 head_dim=128 mamba_num_heads=64 mamba_head_dim=64 mamba_num_groups=8
+mamba_state_dim=128 mamba_conv_size=4 num_experts=128 experts_per_token=6 ffn_size=1856
+shared_ffn_size=3712 router_score=sigmoid router_scale=2.5 rope_theta=1e4
+num_layers=9 layer_pattern=MEMEM*EME
+"""
 
 
 def _llama(folder: Path, layers: int = 6) -> Path:
@@ -167,6 +174,20 @@ def vision(work: Path, options: Options) -> None:
     runs = {"Qwen3-VL-8B": whole.with_suffix(".bridge"), "Qwen3-8B": text.with_suffix(".bridge")}
     commands = {name: (run, convert(run, output, "target=hf")) for name, run in runs.items()}
     print_cold("Back to hf", commands, output, options)
+
+
+def nemotron(work: Path, options: Options) -> None:
+    """The first nine of Nemotron 3 Nano's layers, at their real widths."""
+    source, output = work / "nemotron", work / "out"
+    settings = (f"model.{setting}" for setting in _NEMOTRON_3_NANO.split())
+    measure(flows("sample", *settings, f"output.path={source}"))
+    split = ("target=megatron", "target.tp=2", "target.ep=2", "target.etp=1")
+    commands = {
+        COPY: _copies(source, output)[COPY],
+        "to megatron_dist": (source, convert(source, output, "target=megatron_dist")),
+        "to TP 2, EP 2 and ETP 1": (source, convert(source, output, *split)),
+    }
+    print_cold("Nemotron 3 Nano", commands, output, options)
 
 
 def reads(work: Path, options: Options) -> None:

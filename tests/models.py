@@ -241,6 +241,9 @@ NEWEST = {
     "nemotron_3_mtp": ("nemotron_h", NEMOTRON_3 | {"moe_latent_size": 44}),
     "minimax_m2": ("minimax_m2", FEW_EXPERTS | {"head_dim": 16, "rotary_dim": 12}),
     "olmoe": ("olmoe", FEW_EXPERTS | {"head_dim": ABSENT, "num_key_value_heads": 12}),
+    "smollm3": ("smollm3", TOKEN_IDS | {"head_dim": ABSENT, "no_rope_layers": [1, 0, 0, 1]}),
+    "seed_oss": ("seed_oss", {"head_dim": 14}),
+    "glm": ("glm", TOKEN_IDS | {"head_dim": 16, "partial_rotary_factor": 0.75}),
 }
 # As the 31B. Bridge gives the values' norm this epsilon, and pads the vocabulary to this size.
 GEMMA4 = {
@@ -267,7 +270,7 @@ GEMMA4 = {
 }
 GEMMA4_E2B = GEMMA4 | {
     "attention_k_eq_v": False,
-    "hidden_size_per_layer_input": 18,
+    "hidden_size_per_layer_input": 16,
     "vocab_size_per_layer_input": 256,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
@@ -279,11 +282,39 @@ GEMMA4_MOE = GEMMA4 | {
     "moe_intermediate_size": 36,
     "rms_norm_eps": 1e-5,  # which Bridge gives the norm after attention
 }
+# Its layer with the ratio 128 matters only in a longer text, such as LONG_TOKENS.
+DEEPSEEK_V4 = INDEXER | {
+    "rms_norm_eps": 1e-6,
+    "intermediate_size": ABSENT,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 44,
+    "o_groups": 3,
+    "o_lora_rank": 14,
+    "index_head_dim": 16,
+    "index_topk": 3,
+    "sliding_window": 11,
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rope_theta": 3000.0,
+    "rope_parameters": YARN,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 1.75,
+    "num_hash_layers": 1,
+    "swiglu_limit": 2.0,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 5,
+    "num_nextn_predict_layers": 0,
+}
 # verify=logits refuses these.
 WITHOUT_REFERENCE = {
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4_e2b": ("gemma4_text", GEMMA4_E2B),
     "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
+    "deepseek_v4": ("deepseek_v4", DEEPSEEK_V4),
+    "deepseek_v4_mtp": ("deepseek_v4", DEEPSEEK_V4),
 }
 ALL = DECODERS | NEWER | NEWEST | WITHOUT_REFERENCE
 # transformers lacks these, and has the same model under another name: its model_type and its class.
@@ -325,6 +356,7 @@ MTP_PARTS = {
     "shared_head.norm.weight": "mtp.norm.weight",
 }
 TOKENS = torch.randint(101, (2, 24), generator=torch.Generator().manual_seed(0))
+LONG_TOKENS = torch.randint(101, (1, 160), generator=torch.Generator().manual_seed(0))
 
 
 def randomise(model, seed=0):
@@ -356,6 +388,9 @@ def temper(model, seed):
             tensor.uniform_(0.6, 1.2, generator=generator)
         elif name.endswith(("put_min", "put_max")):  # bounds, which are infinite at first
             tensor.copy_(tensor.sign() * (2 + torch.rand((), generator=generator)))
+        elif name.endswith("tid2eid"):  # each token's experts, all different
+            scores = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator)
+            tensor.copy_(scores.argsort()[:, : tensor.shape[1]])
         elif name.endswith("std_bias"):
             tensor.normal_(generator=generator)
         elif name.endswith(("router.scale", "per_expert_scale", "std_scale")):
@@ -390,7 +425,10 @@ def save(name, folder, **changes):
     model = decoder(name, **changes)
     model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
     model_type = "kimi_k2" if name == "kimi_k2" else ALL[name][0]
-    if name.endswith("_mtp"):
+    if model_type == "deepseek_v4":
+        donor = decoder(name, seed=1, **changes) if name.endswith("_mtp") else None
+        _use_deepseek_v4s_keys(folder, donor)
+    elif name.endswith("_mtp"):
         _add_mtp(folder, model.config, decoder(name, seed=1, **changes), model_type)
     if model_type in STAND_INS:
         _amend_config(folder, model_type=model_type, architectures=[STAND_INS[model_type][1]])
@@ -405,6 +443,44 @@ def _use_bailings_keys(folder):
     config["num_shared_experts"] = config.pop("n_shared_experts")
     config["use_qkv_bias"] = config.pop("attention_bias")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _as_deepseek_v4_has_them(folder):
+    """transformers saves a mixture of the release's keys and its own."""
+    renames = {
+        r"^model\.": "",
+        r"^embed_tokens\.": "embed.",
+        r"^lm_head\.": "head.",
+        r"^hc_head\.hc_": "hc_head_",
+        r"\.attn\.norm\.": ".attn.kv_norm.",
+    }
+    tensors = {}
+    for key, tensor in saved_tensors(folder).items():
+        for pattern, replacement in renames.items():
+            key = re.sub(pattern, replacement, key)
+        tensors[key] = tensor.int() if key.endswith("tid2eid") else tensor.clone()
+    return tensors
+
+
+def _use_deepseek_v4s_keys(folder, donor):
+    """The MTP layer has the first layer's attention of ``donor``, and its last layer's experts."""
+    tensors = _as_deepseek_v4_has_them(folder)
+    if donor:
+        donor.save_pretrained(folder)
+        last, width = donor.config.num_hidden_layers - 1, donor.config.hidden_size
+        for key, tensor in _as_deepseek_v4_has_them(folder).items():
+            taken = rf"layers\.0\.(?=\w*attn)|layers\.{last}\.(?=\w*ffn)|(?=hc_head|norm)"
+            if match := re.match(taken, key):
+                tensors["mtp.0." + key[match.end() :]] = tensor
+        generator = torch.Generator().manual_seed(2)
+        for letter in "eh":
+            noise = torch.randn(width + 1, width, generator=generator)
+            tensors[f"mtp.0.{letter}norm.weight"] = 1 + 0.3 * noise[0]
+            tensors[f"mtp.0.{letter}_proj.weight"] = noise[1:] * width**-0.5
+        tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"].clone()
+        tensors["mtp.0.head.weight"] = tensors["head.weight"].clone()
+        _amend_config(folder, num_nextn_predict_layers=1)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def _mtp_keys(model_type, layers):

@@ -15,10 +15,20 @@ from ckptflow.model.mappings import (
     pick_optional_args,
     refuse_args,
 )
+from ckptflow.model.rope import Rope
 from ckptflow.model.rule import COLUMNS, ROWS, Rule, Table, with_prefix
 from ckptflow.model.settings import Settings, SizeOrZero
 
 L = TypeVar("L", bound="LatentAttention")
+
+
+def warn_of_yarn_betas(rope: Rope) -> Iterator[str]:
+    fast, slow = rope.yarn_beta_fast, rope.yarn_beta_slow
+    if (fast, slow) != (32, 1):
+        yield (
+            f"Make sure that your script sets beta_fast={fast:g} and beta_slow={slow:g} in "
+            "MLATransformerConfig. They have no flag."
+        )
 
 
 class LatentAttentionInMegatron(MegatronMapping[L]):
@@ -71,12 +81,7 @@ class LatentAttentionInMegatron(MegatronMapping[L]):
             yield f"this {rope.rope_type} RoPE scaling with latent attention"
 
     def warnings(self, block: L, model: ModelView, tp: int, norms: str | None) -> Iterator[str]:
-        fast, slow = block.rope.yarn_beta_fast, block.rope.yarn_beta_slow
-        if (fast, slow) != (32, 1):
-            yield (
-                f"Make sure that your script sets beta_fast={fast:g} and beta_slow={slow:g} in "
-                "MLATransformerConfig. They have no flag."
-            )
+        yield from warn_of_yarn_betas(block.rope)
         if not block.q_rank and norms == "te":
             yield (
                 "megatron-core 0.21 adds a norm to linear_q_proj that this model does not have. "

@@ -172,7 +172,8 @@ class Decoder(ModelWideSettings, Architecture):
         if self.num_labels:
             components[SCORE] = Component((ScoreHead.from_settings(settings),))
         if self.mtp_layers:
-            projection = MtpProjection.from_settings(settings)
+            projection_class = self.family.mtp.projection if self.family.mtp else MtpProjection
+            projection = projection_class.from_settings(settings)
             mtp_layers = tuple((projection, *layer) for layer in layers[text_layers:])
             components[MTP] = Component(layers=mtp_layers, first_layer=text_layers)
         if self.vision_family:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptflow.blocks.mtp import MtpProjection
 from ckptflow.families.stack_support import Stacks
 from ckptflow.model.block import Block
 from ckptflow.model.component import Layer
@@ -31,6 +32,7 @@ class MtpNames(NamedTuple):
     tensors: ShortTable  # whole key -> a tensor of the MTP projection
     copies: Mapping[str, str]  # whole key -> the embedding or head, which a file may store again
     block_prefixes: Mapping[type[Block], str] = {}  # if each block is numbered as a layer
+    projection: type[Block] = MtpProjection  # what it has besides an ordinary layer's blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class Family:
     blocks: tuple[type[Block], ...]  # in the order in which a layer runs them
     # Given the settings and a layer's number, returns those of the blocks that the layer has.
     choose_blocks: Callable[[Settings, int], Sequence[type[Block]]] | None = None
-    outer_blocks: tuple[type[Block], ...] = ()  # beside the embedding, on the first pipeline stage
+    outer_blocks: tuple[type[Block], ...] = ()  # besides the embedding, final norm and head
     fixed_settings: Mapping[str, Any] = field(default_factory=dict)  # that all its models have
 
     # config.json
@@ -71,6 +73,7 @@ class Family:
     outer_tensor_names: ShortTable = field(default_factory=dict)  # outside the layers
     # A part of a key -> what transformers has there in memory. Several tensors are joined by rows.
     names_in_memory: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    normalize_key: Callable[[str], str] = str  # restates any other key that transformers loads
     # Given the settings, returns the keys that its files may have and transformers passes over.
     list_unused_keys: Callable[[Settings], list[str]] = lambda _settings: []
     mtp: MtpNames | None = None
@@ -102,6 +105,11 @@ class Family:
         """The settings that its config.json can store."""
         mapped = (name for mapping in self.config_mappings for name in mapping.settings)
         return frozenset({*self.all_config_keys, *mapped})
+
+    @cached_property
+    def has_own_rope(self) -> bool:
+        """Whether one of its ``config_mappings`` reads and writes RoPE."""
+        return any("rope_parameters" in mapping.keys for mapping in self.config_mappings)
 
     def build_layer(self, settings: Settings, layer: int) -> Layer:
         """Return the blocks, such as attention and an MLP, of the layer with this number."""

@@ -130,6 +130,10 @@ class Architecture(SettingGroup):
                     names.append(name)
         return frozenset(names)
 
+    @cached_property
+    def integer_tensors(self) -> frozenset[str]:
+        return frozenset(name for name, spec, _ in self.logical_tensors() if spec.has_integers)
+
     def cast(self, name: str, tensor: Tensor, dtype: str) -> Tensor:
         exempt = tensor.dtype == "float32" and self.keeps_float32(name)
         return tensor if exempt else cast(tensor, dtype, name)

@@ -22,6 +22,7 @@ class TensorSpec:
         keeps_float32: Whether ``target.dtype`` leaves it in float32, or an attribute that says so.
         rotary: Whether RoPE fixes the order of its rows within each head.
         never_centred: Whether it is a plain norm's weight, even among zero-centred norms.
+        has_integers: Whether it is a table of whole numbers, and no weight.
         stand_in: The tensor that fills its unused rows, if the block lacks it. By default, zeros.
     """
 
@@ -32,10 +33,12 @@ class TensorSpec:
         keeps_float32: bool | str = False,
         rotary: bool = False,
         never_centred: bool = False,
+        has_integers: bool = False,
         stand_in: str = "",
     ) -> None:
         self.axes, self.when, self.keeps_float32 = axes, when, keeps_float32
         self.rotary, self.never_centred, self.stand_in = rotary, never_centred, stand_in
+        self.has_integers = has_integers
 
 
 def norm_tensors(name: str) -> dict[str, TensorSpec]:

@@ -48,6 +48,7 @@ class FoundBlock(NamedTuple):
     """What a Megatron checkpoint's tensors show of one class of block."""
 
     in_layers: list[bool]  # whether each layer has it
+    layer_keys: list[set[str]]  # of each layer, whatever its blocks
     shapes: dict[str, Shape]  # on the first rank, by key under a layer
     tp: int
     sizes: Settings  # by the names of its tensors' axes
@@ -67,15 +68,19 @@ class MegatronMapping(Generic[B]):
     # For a subclass: the other settings that it writes, and the other arguments that it reads.
     other_settings: tuple[str, ...] = ()
     other_args: tuple[str, ...] = ()
+    # Arguments that have another meaning if it is selected. No other block then sees them.
+    claimed_args: tuple[str, ...] = ()
     # A setting that a run's args seem to give -> the one that they give in a model with this block.
     renamed_settings: Mapping[str, str] = field(default_factory=dict)
     llama_values: Mapping[str, Any] = field(default_factory=dict)  # to name what is unlike Llama
     flags: tuple[str, ...] = ()  # arguments that --use-checkpoint-args does not restore
     negated_flags: tuple[str, ...] = ()  # those of them that are on unless a --no-... flag is given
     layer_mask_arg: str = ""  # the argument that lists which layers have the block
-    hybrid_symbol: str = ""  # its character in a HybridModel's layer pattern
+    hybrid_symbol: str = ""  # its character in a HybridModel's layer pattern, or each that it has
     # Only a HybridModel has it. Each layer is then one block, as the setting layer_pattern lists.
     needs_hybrid_model: bool = False
+    # Only a HybridModel has it too, but a layer here is still two there: attention, and an MLP.
+    needs_hybrid_pairs: bool = False
     has_own_layer_spec: bool = False  # Megatron's ordinary layer spec cannot build it
     supports_pp: bool = True
     # In torch_dist, self_attention is _sliding or _global, and each is stacked over its own layers.
@@ -113,6 +118,9 @@ class MegatronMapping(Generic[B]):
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
         """Return the settings measured so far, with those that this block's tensors show."""
         return found.sizes | measured
+
+    def hybrid_symbol_of(self, block: B) -> str:
+        return self.hybrid_symbol
 
     def tp_dimensions(self, block: B, transformer_engine: bool) -> dict[str, int]:
         """Return the sizes that TP must divide in Megatron, besides the block's own."""

@@ -1,4 +1,4 @@
-"""Decodes block FP8, MXFP4, and compressed-tensors' FP8 and INT4."""
+"""Decodes block FP8, MXFP4, a mixture of the two, and compressed-tensors' FP8 and INT4."""
 
 import math
 import re
@@ -17,6 +17,7 @@ from ckptflow.tensors.stream import Reader
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
 _CONFIG_KEYS = ("quantization_config", "compression_config")
+_EXPERT_DTYPE = "expert_dtype"  # beside an fp8 method, it may say that the experts are in MXFP4
 _METHODS = ("fp8", "mxfp4", "compressed-tensors")
 _SCALE_DTYPES = (*FLOATS, "uint8", "float8_e8m0fnu")
 _QUANTISATION_TENSOR = re.compile(
@@ -41,7 +42,7 @@ def settings_in(config: Config, where: str) -> Config:
 
 
 def without_quantisation(config: Config) -> Config:
-    plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    plain = {key: config[key] for key in config if key not in (*_CONFIG_KEYS, _EXPERT_DTYPE)}
     if isinstance(text := plain.get("text_config"), dict):
         plain["text_config"] = {
             key: value for key, value in text.items() if key not in _CONFIG_KEYS
@@ -67,6 +68,7 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
     settings = settings_in(config, where)
     method = method_of(settings, where)
     schemes = _read_schemes(method, settings, where)
+    has_fp4 = method == "fp8" and settings.get(_EXPERT_DTYPE, config.get(_EXPERT_DTYPE)) == "fp4"
     remaining = dict(saved)  # decoding a weight removes it, and its scales, from here
     decoded: Tensors = {}
     module_lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
@@ -84,6 +86,9 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
                 experts = _decode_mxfp4(key, codes, scales)
                 # Unquantised, the fused experts are stored inputs by outputs.
                 decoded[name] = stack([transpose(cast(expert, dtype, name)) for expert in experts])
+            elif has_fp4 and codes.dtype == "int8" and ".experts." in key:
+                scales = _pop_required(remaining, key, *_list_scale_keys(key))
+                decoded[name] = cast(_decode_fp4_matrix(key, codes, scales), dtype, name)
             elif method == "compressed-tensors" and key.endswith("weight_packed"):
                 decoded[name] = cast(
                     _decode_int4(name, remaining, find_schemes(name), reader), dtype, name
@@ -163,6 +168,11 @@ def _pop_required(remaining: Tensors, weight_name: str, *keys: str) -> Tensor:
     raise CkptflowError(f"{weight_name} is quantised, but its {keys[0]} is missing.")
 
 
+def _list_scale_keys(name: str) -> tuple[str, ...]:
+    """Return the keys that a weight's scales may have. The last is DeepSeek-V4's."""
+    return f"{name}_scale_inv", f"{name}_scale", name.removesuffix("weight") + "scale"
+
+
 def _count_blocks(shape: Shape, block: Shape) -> Shape:
     """Return the number of blocks along each axis, counting a partial last block."""
     return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=True))
@@ -216,7 +226,7 @@ def _decode_fp8(
         return cast(decoded, dtype, name)
 
     codes = remaining[name]
-    scales = _pop_required(remaining, name, f"{name}_scale_inv", f"{name}_scale")
+    scales = _pop_required(remaining, name, *_list_scale_keys(name))
     if len(codes.shape) == 3 and codes.size and scales.shape[:1] == codes.shape[:1]:
         experts = _list_experts(name, codes)
         return stack(
@@ -268,6 +278,18 @@ def _decode_int4(name: str, remaining: Tensors, schemes: set[Scheme], reader: Re
             raise CkptflowError(f"{name}_zero_point is not {list(expected)} of packed int32.")
     matrix = Decoded("int4", codes, scales, scheme.block, zero_points)
     return _round_to_scale_dtype(scales, Computed("float32", shape, matrix), name)
+
+
+def _decode_fp4_matrix(key: str, codes: Tensor, scales: Tensor) -> Tensor:
+    """Decode one MXFP4 matrix, which has two codes in each byte and a scale for every 32."""
+    fits = len(scales.shape) == 2 and codes.shape == (scales.shape[0], 16 * scales.shape[1])
+    if not (fits and codes.size and scales.dtype in _SCALE_DTYPES):
+        raise CkptflowError(
+            f"{key} is {list(codes.shape)} of int8, with {list(scales.shape)} scales of "
+            f"{scales.dtype}; FP4 has 16 bytes of a row for each scale."
+        )
+    shape = (codes.shape[0], 2 * codes.shape[1])
+    return Computed("float32", shape, Decoded("mxfp4", codes, scales, (1, 32)))
 
 
 def _decode_mxfp4(key: str, codes: Tensor, scales: Tensor) -> list[Tensor]:

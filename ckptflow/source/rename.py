@@ -12,6 +12,7 @@ from ckptflow.layouts.base import Layout
 from ckptflow.layouts.checkpoint import Checkpoint, Model, Replica, in_rank
 from ckptflow.layouts.entries import split_into_boxes
 from ckptflow.layouts.table import Box, Entry
+from ckptflow.model.architecture import Architecture
 from ckptflow.model.rule import COLUMNS
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.operations import concat, narrow, rotary, shift
@@ -83,7 +84,7 @@ def _cut_into_pieces(checkpoint: Checkpoint) -> _Pieces:
         stored = unclaimed.get(entry.rank, {}).pop(entry.key, None)
         if stored is None and entry.name in omittable_tied:
             continue
-        if problem := _find_problem(entry, stored, is_supported=not isinstance(arch, Unsupported)):
+        if problem := _find_problem(entry, stored, arch):
             problems.append(in_rank(entry.rank, f"{entry.key} {problem}"))
             continue
         assert stored is not None
@@ -147,7 +148,7 @@ def _build_replica_check(
     return replace(replica, must_equal=conflict)
 
 
-def _find_problem(entry: Entry, stored: Tensor | None, is_supported: bool) -> str | None:
+def _find_problem(entry: Entry, stored: Tensor | None, arch: Architecture) -> str | None:
     """Describe what is wrong with a stored tensor, or return None."""
     if stored is None and entry.name == "head":
         return "is missing, although the embeddings are not said to be tied"
@@ -155,7 +156,11 @@ def _find_problem(entry: Entry, stored: Tensor | None, is_supported: bool) -> st
         return "is missing"
     if stored.shape != entry.shape:
         return f"has the shape {list(stored.shape)}; expected {list(entry.shape)}"
-    if is_supported and stored.dtype not in FLOATS:
+    if isinstance(arch, Unsupported):
+        return None
+    if entry.name in arch.integer_tensors:
+        return None if stored.dtype in ("int32", "int64") else f"is {stored.dtype}; expected int32"
+    if stored.dtype not in FLOATS:
         return f"is {stored.dtype}; quantised weights are not supported"
     return None
 

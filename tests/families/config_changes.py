@@ -14,6 +14,7 @@ VALUES = {
     "attn_logit_softcapping": [2.0],
     "cache_implementation": ["hybrid"],
     "clip_qkv": [0.5],
+    "compress_rates": [{"compressed_sparse_attention": 8, "heavily_compressed_attention": 128}],
     "dtype": ["float32"],
     "final_logit_softcapping": [2.0],
     "head_dim": [4],
@@ -33,6 +34,7 @@ VALUES = {
     "problem_type": ["regression"],
     "q_lora_rank": [16],
     "rope_theta": [700.0],
+    "scoring_func": ["sigmoid"],
     "sliding_window": [5],
     "summary_activation": ["tanh"],
     "summary_type": ["mean"],
@@ -81,7 +83,7 @@ def _changed_rope(saved, path):
     for key in path:
         rope = rope[key]
     yield _changed(saved, path, REMOVED)
-    if "full_attention" in rope:
+    if "full_attention" in rope or "compress" in rope:
         for layer_type in rope:
             yield from _changed_rope(saved, [*path, layer_type])
         return

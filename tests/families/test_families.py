@@ -52,6 +52,21 @@ def test_through_megatron_and_back(name, hf_model, tmp_path):
         models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(source))
 
 
+@pytest.mark.parametrize("name", models.WITHOUT_REFERENCE)
+def test_through_each_split_and_back_without_a_forward_pass(name, hf_model, tmp_path):
+    source, tp = hf_model(name), 1 if name.startswith("deepseek") else 4
+    splits = [("megatron_dist", {}), ("megatron", {"tp": tp})]
+    if name not in ("gemma4", "gemma4_e2b"):
+        splits.append(("megatron", {"pp": 2, "vpp": 2, "ep": 3}))
+    for number, (target, settings) in enumerate(splits):
+        there = ckptflow.convert(source, tmp_path / f"{number}", target, **settings)
+        back = ckptflow.convert(support.as_foreign(there.path), tmp_path / f"{number} back")
+        assert there.manifest["assumptions"] == back.manifest["assumptions"] == []
+        assert ckptflow.diff(source, back.path).fields == {}
+        models.assert_same_tensors(models.saved_tensors(back.path), models.saved_tensors(source))
+    assert_same_outputs(back.path, source)
+
+
 @pytest.mark.parametrize("name", [name for name in TEXT_ONLY if name != "gemma3"])
 @pytest.mark.parametrize("target", ["megatron", "megatron_dist"])
 def test_megatrons_args_alone_give_the_same_model(name, target, hf_model, tmp_path):

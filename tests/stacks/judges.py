@@ -25,7 +25,7 @@ def run_in_transformers(hf, stack=None):
         for module in model.modules():
             if isinstance(module, torch.nn.GELU):
                 module.approximate = "tanh"
-    inputs = {"input_ids": models.TOKENS[:1]}
+    inputs = {"input_ids": models.LONG_TOKENS if model_type == "deepseek_v4" else models.TOKENS[:1]}
     if model_type in vision_models.MODELS:
         inputs = vision_models.prompt(model_type)
     if (stack, model_type) == ("swift", "gemma4"):  # images are then causal, as the verdict allows

@@ -15,14 +15,12 @@ from mcore_bridge.model.gpts import nemotron_h
 from mcore_bridge.model.modules import gated_delta_net
 from megatron.core.ssm.gated_delta_net.common import torch_l2norm
 from megatron.core.transformer import MLATransformerConfig
-from megatron.core.transformer.experimental_attention_variant import dsa
 from megatron.core.utils import unwrap_model
 
 # ms-swift 4.6 imports these from where older releases of the two had them.
 mcore_bridge.unwrap_model = unwrap_model
 sys.modules["megatron.core.dist_checkpointing.strategies.async_utils"] = mock.MagicMock()
 gated_delta_net.l2norm = torch_l2norm
-dsa.rotate_activation = lambda x: x  # it turns queries and keys alike, and needs a GPU
 del nemotron_h.NemotronHMambaMixer._ssm_training  # it only casts, with an older signature
 # megatron-core 0.21 reads these from the config of sparse attention, and this one lacks them.
 for field in dataclasses.fields(MLATransformerConfig):

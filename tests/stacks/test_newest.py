@@ -1,10 +1,14 @@
 """The newest text families, saved by each stack from its own import of the Hugging Face model."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import ckptflow
+from ckptflow.blocks.gemma4_attention import Gemma4Attention
+from ckptflow.blocks.gemma4_mlp import Gemma4Experts, Gemma4Mlp
+from ckptflow.model.rule import as_rules
 from tests import models, support
 from tests.layouts.megatron.cases import assert_same_weights
 from tests.layouts.megatron.processes import Split
@@ -14,7 +18,7 @@ from tests.training.reference import tiny_model
 pytestmark = pytest.mark.stacks
 IN_BOTH = ["nemotron_3_mtp", "minimax_m2", "olmoe"]
 IN_BRIDGE = ["hy_v3_mtp", "mimo_mtp", "bailing_mtp", "sarvam_moe", "sarvam_mla", "glm5_mtp"]
-IN_BRIDGE += ["gemma4", "gemma4_e2b", "gemma4_moe"]
+IN_BRIDGE += ["gemma4", "gemma4_e2b", "gemma4_moe", "deepseek_v4_mtp"]
 # ms-swift looks for the MTP layers of Hunyuan and MiMo under other keys than their files have.
 IN_SWIFT = ["hy_v3", "bailing_mtp", "deepseek_v32", "glm5_mtp"]
 CASES = [
@@ -37,6 +41,52 @@ def test_the_stacks_own_import_equals_ours_and_converts_back(judge, name, tmp_pa
     assert ckptflow.diff(saved, ours).same
     back = ckptflow.convert(saved, tmp_path / "back").path
     assert_same_weights(back, hf)
+
+
+@pytest.mark.parametrize(
+    ("judge", "name", "block", "keys"),
+    [
+        ("bridge", "gemma4", Gemma4Attention, ("input_layernorm", "post_self_attn_layernorm")),
+        ("bridge", "gemma4", Gemma4Mlp, ("pre_mlp_layernorm", "post_mlp_layernorm")),
+        (
+            "bridge",
+            "gemma4_moe",
+            Gemma4Experts,
+            ("pre_mlp_layernorm", "pre_shared_expert_layernorm"),
+        ),
+    ],
+    indirect=["judge"],
+)
+def test_two_of_gemma_4s_norms_cannot_change_places(
+    judge, name, block, keys, tmp_path, monkeypatch
+):
+    rules = as_rules({f"{key}.weight": block.megatron.tensors[f"{key}.weight"] for key in keys})
+    for key, rule in zip(rules, reversed(rules.values()), strict=True):
+        monkeypatch.setitem(block.megatron.tensors, key, replace(rules[key], tensors=rule.tensors))
+    hf = tiny_model(name, tmp_path / "hf")
+    output = ckptflow.convert(hf, tmp_path / "out", judge.stack).path
+    assert judge.largest_difference(output, hf) > 0.1
+
+
+@pytest.mark.parametrize("judge", ["bridge"], indirect=True)
+def test_only_the_unused_rows_of_gemma_4_may_be_anything(judge, tmp_path):
+    hf = tiny_model("gemma4_e2b", tmp_path / "hf")
+    ours = ckptflow.convert(hf, tmp_path / "ours", "megatron", stack="bridge").path
+
+    def fill_the_unused_rows(state):
+        for key, weight in state["model"].items():
+            if key.endswith(("linear_qkv.weight", "k_layernorm.weight")):
+                weight.masked_fill_(weight == 0, 3.0)
+
+    def reverse_the_layers_inputs(state):
+        weight = state["model"]["per_layer_embedding.weight"]
+        weight.copy_(weight.unflatten(1, (4, -1)).flip(1).flatten(1))
+
+    support.edit_ranks(ours, fill_the_unused_rows)
+    assert judge.largest_difference(ours, hf) < judges.TOLERANCE
+    assert ckptflow.diff(support.as_foreign(ours), hf).same
+    support.edit_ranks(ours, reverse_the_layers_inputs)
+    assert judge.largest_difference(ours, hf, flags=[]) > 0.1
 
 
 @pytest.mark.parametrize("judge", ["bridge"], indirect=True)

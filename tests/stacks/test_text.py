@@ -51,8 +51,11 @@ def test_each_family_runs_at_tp_2(judge, name, tmp_path):
     if name == "olmoe" and judge.stack != "swift":  # its variants run at TP 1
         assert "only at TP 1" in support.refusal(hf, tmp_path, judge.stack, tp=2)
         return
-    output = ckptflow.convert(hf, tmp_path / "out", judge.stack, tp=2).path
     split = Split(tp=2, etp=1 if name == "gpt_oss" else None)  # its experts have biases
+    if name.startswith("deepseek_v4"):
+        assert "Valid sizes: 1." in support.refusal(hf, tmp_path, judge.stack, tp=2)
+        split = Split(ep=2)
+    output = ckptflow.convert(hf, tmp_path / "out", judge.stack, tp=split.tp, ep=split.ep).path
     assert judge.largest_difference(output, hf, split) < TOLERANCE
 
 

@@ -98,6 +98,14 @@ TEXT = {
     "gemma4": _GEMMA4 | {"eps": {"rms_norm_eps": 1e-5}},
     "gemma4_e2b": {"narrow": {"use_double_wide_mlp": False}},
     "gemma4_moe": _GEMMA4,
+    "deepseek_v4": _TIED
+    | {
+        "no_hashes": {"num_hash_layers": 0},
+        "no_yarn": {"rope_parameters": None},
+        "yarn_betas": {"rope_parameters": _YARN["yarn_betas"]["rope_scaling"]},
+        "alike": {"compress_ratios": [4] * 4, "num_hash_layers": 0},
+    },
+    "deepseek_v4_mtp": {},
 }
 
 _ANY_YARN, _DENSE = ("yarn", "yarn_betas", "unrounded"), ("dense_first", "dense_between")
@@ -111,7 +119,8 @@ _REFUSED_BY_BOTH_BRIDGES = {
 }
 _REFUSED = {
     "bridge": _REFUSED_BY_BOTH_BRIDGES
-    | {"qwen3_5": ("linear", "llama3"), "glm5": ("yarn",), "sarvam_mla": ("q_rank",)},
+    | {"qwen3_5": ("linear", "llama3"), "glm5": ("yarn",), "sarvam_mla": ("q_rank",)}
+    | {"deepseek_v4": ("no_yarn",)},
     "verl": _REFUSED_BY_BOTH_BRIDGES
     | {"mistral": _ANY_YARN, "gemma3": (*_ANY_YARN, "llama3", "other_windows")},
     "swift": {"qwen3_next": _DENSE},

@@ -9,7 +9,7 @@ from tests.layouts.megatron.processes import Split, with_transformer_engine
 # None of these flags describes the model.
 CPU_FLAGS = (
     "--distributed-backend gloo", "--no-gradient-accumulation-fusion", "--no-rope-fusion",
-    "--no-masked-softmax-fusion", "--no-one-logger", "--num-workers 0",
+    "--no-masked-softmax-fusion", "--no-one-logger", "--num-workers 0", "--dsa-kernel-backend none",
 )  # fmt: skip
 # Two steps, a checkpoint, and then one more forward pass.
 RUN_FLAGS = (

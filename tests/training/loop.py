@@ -62,7 +62,8 @@ def train(flags, text=""):
             return total, count, {"lm loss": torch.tensor([total.item(), count])}
 
         counted = torch.ones(labels.shape)
-        output = model(tokens, positions, hidden[None, None], labels=labels, loss_mask=counted)
+        mask = hidden[None, None] if args.create_attention_mask_in_dataloader else None
+        output = model(tokens, positions, mask, labels=labels, loss_mask=counted)
         return output, loss_function
 
     datasets.is_distributed = True  # every tensor rank then reads the samples itself

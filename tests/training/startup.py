@@ -19,6 +19,7 @@ _UNUSED = (
     "aiohttp", "dacite", "datasets", "diffusers", "json_repair", "modelopt", "modelscope", "pandas",
     "torch.utils.tensorboard", "trl", "webdataset",
 )  # fmt: skip
+_VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 torch.set_num_threads(1)
@@ -31,6 +32,10 @@ from tests.training.device import pretend_to_have_a_gpu
 pretend_to_have_a_gpu()
 # The router then multiplies with torch.
 importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_gemm = None
+# The Hadamard rotation turns an indexer's queries and keys alike, and needs a GPU.
+importlib.import_module(f"{_VARIANTS}.dsa").rotate_activation = lambda x: x
+if csa := sys.modules.get(f"{_VARIANTS}.csa"):
+    csa.rotate_activation = lambda x: x
 
 
 def run_job(number, split, jobs, scratch, functions):

@@ -57,6 +57,11 @@ SPLITS = {
     "nemotron_h": (TP, PP),
     "nemotron_3": (PP, EP),
     "nemotron_3_mtp": (EP, TP),
+    "smollm3": (TP, PP),
+    "seed_oss": (TP, ONE),
+    "glm": (ONE, TP),
+    "deepseek_v4": (EP, PP),
+    "deepseek_v4_mtp": (PP, EP),
 }
 # No flags express these, so the conversion must say what they need.
 WARNED = {
@@ -67,6 +72,7 @@ WARNED = {
     "olmoe": "QK norms over all heads",
     "gemma3": "Megatron-Bridge's Gemma 3",
     "gemma3_vision": "Megatron-Bridge's Gemma 3",
+    **dict.fromkeys(("gemma4", "gemma4_e2b", "gemma4_moe"), "no flags for Gemma 4"),
     "llama_reward": "output_layer's place",
     "qwen2_value": "output_layer's place",
 }
@@ -154,12 +160,48 @@ def exchange_the_latent_projections(output):
     support.edit_ranks(output.path, edit)
 
 
+def rotate_in_every_layer(output):
+    output.manifest["launch_flags"].remove("--no-rope-freq '[0,1,1,0]'")
+
+
+def rotate_halves(output):
+    support.edit_ranks(
+        output.path, lambda state: setattr(state["args"], "rotary_interleaved", False)
+    )
+
+
+def _flip(output, suffix):
+    def edit(state):
+        for key, weight in state["model"].items():
+            if key.endswith(suffix):
+                weight.copy_(weight.flip(0))
+
+    support.edit_ranks(output.path, edit)
+
+
+def reverse_the_compressors_positions(output):
+    _flip(output, "core_attention.compressor.ape")
+
+
+def reverse_the_hash_table(output):
+    _flip(output, "tid2eid")
+
+
+def reverse_the_hyper_connections_biases(output):
+    _flip(output, "hyper_connection.bias")
+
+
 @pytest.mark.parametrize(
     ("name", "mistake"),
     [
         ("glm5", rotate_the_indexers_halves),
         ("nemotron_h", exchange_b_and_c),
         ("nemotron_3_mtp", exchange_the_latent_projections),
+        ("smollm3", rotate_in_every_layer),
+        ("glm", rotate_halves),
+        ("deepseek_v4", reverse_the_compressors_positions),
+        ("deepseek_v4", reverse_the_hash_table),
+        ("deepseek_v4", reverse_the_hyper_connections_biases),
     ],
 )
 def test_a_mistake_in_a_newer_block_changes_the_loss(name, mistake, train, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.full_norm_attention import FullNormAttention, OlmoeAttention
 from ckptflow.blocks.nope_attention import NopeAttention
+from ckptflow.blocks.rope_variants import InterleavedRopeAttention, PartlyNopeAttention
 from ckptflow.checks.reference import rope
 from ckptflow.checks.reference.functions import (
     concatenate_features,
@@ -31,7 +32,8 @@ def forward(block: Attention, layer: LayerWeights, x: Array) -> Array:
     if block.has_rope:
         rotated_size = int(block.head_dim * block.rope.rotary_fraction)
         cos, sin = rope.compute_cos_sin(block.rope, rotated_size, layer.positions)
-        q, k = (rope.rotate(part, cos, sin, _rotates_adjacent_pairs(layer)) for part in (q, k))
+        in_pairs = block.settings.get("rope_interleaved") or _rotates_adjacent_pairs(layer)
+        q, k = (rope.rotate(part, cos, sin, in_pairs) for part in (q, k))
     k, v = (np.repeat(part, q.shape[2] // part.shape[2], axis=2) for part in (k, v))
     sinks = None
     if block.attention_sinks:
@@ -175,5 +177,12 @@ REFERENCES = [
     REFERENCE,
     replace(_WITH_FULL_NORMS, block=FullNormAttention),
     replace(_WITH_FULL_NORMS, block=OlmoeAttention),
-    replace(REFERENCE, block=NopeAttention, settings=(*(REFERENCE.settings or ()), "no_rope")),
+    *(
+        replace(REFERENCE, block=block, settings=(*(REFERENCE.settings or ()), setting))
+        for block, setting in (
+            (NopeAttention, "no_rope"),
+            (PartlyNopeAttention, "rope_pattern"),
+            (InterleavedRopeAttention, "rope_interleaved"),
+        )
+    ),
 ]

@@ -27,6 +27,7 @@ REFERENCES = [
         model_types=("phi3",),
         keys={"qkv": "self_attn.qkv_proj.weight", "gate_up": "mlp.gate_up_proj.weight"},
     ),
+    FamilyKeys(model_types=("glm",), keys={"gate_up": "mlp.gate_up_proj.weight"}),
     FamilyKeys(
         model_types=("qwen2_moe", *_QWEN_WITH_MTP), keys=hf_keys("mlp.shared_expert", "shared_")
     ),

@@ -13,6 +13,7 @@ _ROPE_SETTINGS = (
     "rope_theta",
     "window_rope_theta",
     "rotary_fraction",
+    "rope_head_dim",
     *SCALING_SETTINGS,
 )
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "original_max_position_embeddings")
@@ -42,6 +43,9 @@ def patch_decoder(source: Config, written: Config, arch: Decoder) -> Config:
         patched["hidden_act"] = "swish"
     if arch.num_experts:
         patched |= {key: arch.num_experts for key in _EXPERT_COUNTS if key in source}
+    if unchanged(_ROPE_SETTINGS) and arch.family.has_own_rope:
+        others = {key: value for key, value in patched.items() if key not in _ROPE_KEYS}
+        return others | {key: source[key] for key in _ROPE_KEYS if key in source}
     if unchanged(_ROPE_SETTINGS):
         return patched | _rope_with_source_keys(source, written)
     stale = [key for key in _ROPE_KEYS if key not in written]

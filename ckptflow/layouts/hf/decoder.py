@@ -119,7 +119,9 @@ def _measure_mtp(keys: list[str], family: Family) -> Settings:
         layers = layers or 1  # its projection is then reported as missing
     settings: Settings = {"mtp_layers": layers}
     may_have_copies = not family.mtp or family.mtp.copies
-    if may_have_copies and any(key.endswith(".eh_proj.weight") for key in keys):
-        has_embedding = any(key.endswith(".embed_tokens.weight") for key in keys)
+    if may_have_copies and any(key.endswith((".eh_proj.weight", ".e_proj.weight")) for key in keys):
+        has_embedding = any(
+            key.endswith((".embed_tokens.weight", ".tok_emb.weight")) for key in keys
+        )
         settings["mtp_repeats_vocabulary"] = has_embedding
     return settings

@@ -86,10 +86,12 @@ def read(config: Config) -> ParsedConfig:
     if "window_rope_theta" in keys:
         config = rope.flatten_rope_parameters(config)
     scaling: Config = {}
-    if "rope_parameters" not in read_keys:  # or else the family has a RoPE of its own
+    if not family.has_own_rope:
         scaling = rope.get_scaling(config, family.config_defaults.get("rope_parameters", {}))
     rope_settings, unknown = _read_rope(scaling, family)
-    settings = _read_settings(config, family) | rope_settings | _read_head(config, family)
+    settings = _read_settings(config, family)
+    settings = rope_settings | settings if family.has_own_rope else settings | rope_settings
+    settings |= _read_head(config, family)
     _require_aliases_agree(config, family, settings)
 
     regenerated = {*_REWRITTEN, *keys.values()}  # build_config writes these afresh

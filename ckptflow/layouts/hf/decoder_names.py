@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]
 _LLAMA_STYLE_KEY = re.compile(r"(input|post_attention)_layernorm\.|self_attn\.[qkvo]_[pn]|mlp\.")
 _LAYER_NUMBER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 _SHARED_EXPERTS = re.compile(r"\.shared_(experts|mlp)\.")
-_STACKED_EXPERTS = re.compile(r"(\w+\.layers\.\d+\.)\w+\.experts\.(gate_up|up|down)_proj")
+_STACKED_EXPERTS = re.compile(r"((?:\w+\.)?layers\.\d+\.)\w+\.experts\.(gate_up|up|down)_proj")
 
 
 def _block_rules(blocks: Collection[type[Block]], overrides: Table, component: str) -> Rules:
@@ -145,6 +145,7 @@ def normalize_keys(tensors: Tensors, family: Family, transposed: Collection[str]
         for key, tensor in tensors.items()
         if tensor.size or not _SHARED_EXPERTS.search(key)
     }
+    tensors = _rename(tensors, {key: family.normalize_key(key) for key in tensors})
     for stored, in_memory in family.names_in_memory.items():
         tensors = _as_in_files(tensors, stored, in_memory)
     # transformers also loads a model that was saved without its outer class.

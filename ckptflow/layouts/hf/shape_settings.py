@@ -42,6 +42,8 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
     config = _without_activations(config)
     plain = {key: value for key, value in config.items() if key not in _FORWARD_ONLY}
     plain |= _PLAIN_ROUTING | _PLAIN_ROPE
+    if any("experts_per_token" in block.settings_shown_by_tensors() for block in family.blocks):
+        plain["num_experts_per_tok"] = config.get("num_experts_per_tok")
     for block in family.blocks:
         plain |= {key: plain.get(other) for key, other in block.hf.redundant_keys.items()}
     if "head_dim" in family.config_aliases:  # in such a family it only sizes RoPE

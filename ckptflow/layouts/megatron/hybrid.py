@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from ckptflow.families import Decoder, registry
 from ckptflow.families.decoder import MTP
+from ckptflow.model.block import Block
 from ckptflow.model.mappings import Args
 from ckptflow.model.rule import TEXT
 from ckptflow.tensors.recipes import Tensor
@@ -16,12 +17,21 @@ _LAYER = re.compile(r"(decoder|mtp\.layers\.\d+\.transformer_layer)\.layers\.(\d
 _GPT_LAYER = re.compile(
     r"(?:decoder\.layers\.(\d+)|(mtp\.layers\.\d+)\.(?:transformer_layer|mtp_model_layer))\.(.*)"
 )
-_OF_AN_MLP = ("mlp.", "pre_mlp_")
+_OF_AN_MLP = ("mlp.", "pre_mlp_", "mlp_hyper_connection.")
+# With hyper-connections, a HybridModel wraps each block. A GPTModel has these two in each layer.
+_INNER, _CONNECTION = "inner_layer.", "hyper_connection."
+_GPT_CONNECTIONS = (f"self_attention_{_CONNECTION}", f"mlp_{_CONNECTION}")
 _STOCK_SPEC = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
 
 
 def is_needed(arch: Decoder) -> bool:
-    """Return whether the model has a block, such as Mamba, that a GPTModel cannot have."""
+    """Return whether the model has a block that a GPTModel cannot have."""
+    mappings = (block.megatron for block in arch.family.blocks)
+    return is_unpaired(arch) or any(mapping.needs_hybrid_pairs for mapping in mappings)
+
+
+def is_unpaired(arch: Decoder) -> bool:
+    """Return whether each of the model's layers is one block, as with Mamba."""
     return any(block.megatron.needs_hybrid_model for block in arch.family.blocks)
 
 
@@ -41,13 +51,15 @@ def as_gpt_tensors(tensors: dict[str, Tensor], is_unpaired: bool) -> dict[str, T
     the layers to be joined, the keys stay as they are, to be refused later.
     """
     to_join = (key for key in tensors if key.startswith("mtp.") or not is_unpaired)
-    matches = {key: match for key in to_join if (match := _LAYER.fullmatch(key))}
-    for match in matches.values():
-        _module, number, name = match.groups()
-        is_odd_layer = int(number) % 2 == 1
-        if is_odd_layer != name.startswith(_OF_AN_MLP):
+    names = {}
+    for match in filter(None, map(_LAYER.fullmatch, to_join)):
+        module, number, name = match.groups()
+        position, name = int(number) % 2, name.removeprefix(_INNER)
+        if name.startswith(_CONNECTION):
+            name = _GPT_CONNECTIONS[position] + name.removeprefix(_CONNECTION)
+        if position != name.startswith(_OF_AN_MLP):
             return tensors
-    names = {key: _gpt_key(*match.groups()) for key, match in matches.items()}
+        names[match.string] = _gpt_key(module, number, name)
     names["decoder.final_norm.weight"] = "decoder.final_layernorm.weight"
     renamed = {names.get(key, key): tensor for key, tensor in tensors.items()}
     return renamed if len(renamed) == len(tensors) else tensors
@@ -60,13 +72,20 @@ def _gpt_key(module: str, number: str, name: str) -> str:
     return f"{module}.{name}"  # an MTP module has one pair of layers, which needs no number
 
 
-def as_hybrid_key(key: str, is_unpaired: bool) -> str:
-    """Return the HybridModel's key for a GPTModel's. ``is_unpaired``: no layer is to be parted."""
+def as_hybrid_key(key: str, is_unpaired: bool, is_wrapped: bool) -> str:
+    """Return the HybridModel's key for a GPTModel's.
+
+    With ``is_unpaired``, no layer is to be parted. ``is_wrapped`` is for hyper-connections.
+    """
     match = _GPT_LAYER.fullmatch(key)
     if not match:
         return key.replace("decoder.final_layernorm.", "decoder.final_norm.")
     number, mtp_layer, name = match.groups()
     position = int(name.startswith(_OF_AN_MLP))
+    if name.startswith(_GPT_CONNECTIONS):
+        name = _CONNECTION + name.removeprefix(_GPT_CONNECTIONS[position])
+    elif is_wrapped:
+        name = _INNER + name
     if mtp_layer:
         return f"{mtp_layer}.mtp_model_layer.layers.{position}.{name}"
     return key if is_unpaired else f"decoder.layers.{2 * int(number) + position}.{name}"
@@ -76,17 +95,21 @@ def write_pattern(arch: Decoder, stage_layers: tuple[int, ...]) -> str:
     """Return the ``hybrid_layer_pattern`` of the text model, with a bar between stages."""
     layers = iter(arch.components[TEXT].layers)
     return "|".join(
-        "".join(block.megatron.hybrid_symbol for _ in range(count) for block in next(layers))
-        for count in stage_layers
+        "".join(_write_symbols(next(layers)) for _ in range(count)) for count in stage_layers
     )
 
 
+def _write_symbols(blocks: Iterable[Block]) -> str:
+    return "".join(block.megatron.hybrid_symbol_of(block) for block in blocks)
+
+
 def write_args(arch: Decoder, stage_layers: tuple[int, ...]) -> Args:
-    """Return the argument that lists the blocks of each stage, and then of each MTP layer."""
+    """Return the arguments that list the blocks of each stage, and then of each MTP layer."""
     patterns = [write_pattern(arch, stage_layers or (arch.num_layers,))]
     for _projection, *blocks in arch.components[MTP].layers if arch.mtp_layers else ():
-        patterns.append("".join(block.megatron.hybrid_symbol for block in blocks))
-    return {"hybrid_layer_pattern": "/".join(patterns)}
+        patterns.append(_write_symbols(blocks))
+    layers = len(patterns[0].replace("|", ""))
+    return {"hybrid_layer_pattern": "/".join(patterns), "num_layers": layers}
 
 
 def measure_pattern(layers: list[set[str]]) -> str:
@@ -146,7 +169,7 @@ def _write_layer_masks(layers: list[str], args: Args) -> Args:
         mapping = block.megatron
         if not mapping.hybrid_symbol:
             continue
-        mask = [int(mapping.hybrid_symbol in layer) for layer in layers]
+        mask = [int(any(symbol in layer for symbol in mapping.hybrid_symbol)) for layer in layers]
         if mapping.layer_mask_arg:
             masks[mapping.layer_mask_arg] = mask
         if any(mask):

@@ -26,10 +26,15 @@ def as_gpt_model(tensors: dict[str, Tensor], is_unpaired: bool) -> dict[str, Ten
                 f"{key} is a name of Megatron's legacy (non-Core) models, which are not supported."
             )
     renamed = {
-        key.removeprefix(LANGUAGE_MODEL).replace(".mtp_model_layer.", f".{MTP_NAME}."): tensor
-        for key, tensor in tensors.items()
+        _as_usual(key.removeprefix(LANGUAGE_MODEL)): tensor for key, tensor in tensors.items()
     }
     return hybrid.as_gpt_tensors(renamed if len(renamed) == len(tensors) else tensors, is_unpaired)
+
+
+def _as_usual(key: str) -> str:
+    # The grouped output projection is a module only with a newer Transformer Engine.
+    key = key.replace(".linear_o_group_proj.weight", ".linear_o_group_proj")
+    return key.replace(".mtp_model_layer.", f".{MTP_NAME}.")
 
 
 def normalize_keys(

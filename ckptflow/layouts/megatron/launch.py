@@ -65,6 +65,8 @@ def flags(args: dict[str, Any], options: Options, attachments: Attachments) -> l
     may_be_split = options.tp > 1 or args["ckpt_format"] == "torch_dist"
     if args.get("num_experts") and may_be_split and options.norms != "local":
         arguments.append("--sequence-parallel")
+    if args.get("moe_num_hash_layers"):  # it sizes their tables
+        arguments.append(f"--vocab-size {args['vocab_size']}")
     if options.iteration:  # or else Megatron resumes: it skips that many steps and their data
         arguments += ["--finetune", "--no-load-optim", "--no-load-rng"]
     if "tokenizer_config.json" in attachments.extra_files and not options.tokenizer_model:

@@ -73,6 +73,7 @@ def _examine_block(
     others = {key: rule for key, rule in rules if not rule.is_for_experts}
     return FoundBlock(
         in_layers=[block.megatron_in(options.stack).marker in keys for keys in layers],
+        layer_keys=layers,
         shapes={key: tensor.shape for key, tensor in tensors.items()},
         tp=options.tp,
         sizes=measure(others, Decoder, tensors, options.tp),
@@ -85,7 +86,9 @@ def _measure_outer(tensors: Tensors, options: Options) -> Settings:
     """Infer settings from the tensors outside the layers: embedding, head, final norm and MTP."""
     rules = {key: rule for key, rule in tables.outer_rules() if rule.component == TEXT}
     settings = measure(rules, Decoder, tensors, options.tp) | _measure_score_head(tensors)
-    settings["mtp_layers"] = sum(key.endswith(".eh_proj.weight") for key in tensors)
+    settings["mtp_layers"] = sum(
+        key.endswith((".eh_proj.weight", ".e_proj.weight")) for key in tensors
+    )
     if tables.FINAL_NORM + "bias" in tensors:
         settings["norm_type"] = "layer"
     return settings

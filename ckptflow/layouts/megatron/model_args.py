@@ -93,7 +93,7 @@ def llama_values() -> Args:
 def list_args_that_are_read() -> set[str]:
     names = {*_BASIC_ARGS.values(), *rope_args.KEYS, *llama_values()}
     for mapping in list_all_mappings():
-        names |= {*mapping.args.values(), *mapping.other_args}
+        names |= {*mapping.args.values(), *mapping.other_args, *mapping.claimed_args}
     return names | {"group_query_attention", "norm_epsilon", "untie_embeddings_and_output_weights"}
 
 
@@ -103,6 +103,7 @@ def list_args_of_selected_blocks(args: Args) -> set[str]:
     for mapping in list_all_mappings():
         if mapping.is_selected(args):
             names |= {*mapping.switch, *mapping.args.values(), *mapping.other_args}
+            names |= set(mapping.claimed_args)
     return names
 
 
@@ -133,8 +134,13 @@ def write_args(arch: Decoder) -> Args:
     return args | block_args
 
 
-def read_args(args: Args, where: str) -> Settings:
+def read_args(all_args: Args, where: str) -> Settings:
     """Return the settings in a run's args. Raise UnsupportedError to name unsupported args."""
+    claimants = [
+        each for each in list_all_mappings() if each.claimed_args and each.is_selected(all_args)
+    ]
+    claimed = {key for mapping in claimants for key in mapping.claimed_args}
+    args = {key: value for key, value in all_args.items() if key not in claimed}
     settings = pick_settings(args, _BASIC_ARGS)
     # num_query_groups may be a stale default, and kv_channels is not a latent head's size.
     if args.get("group_query_attention") is False:
@@ -143,13 +149,13 @@ def read_args(args: Args, where: str) -> Settings:
         settings.pop("head_dim", None)
     if (untied := args.get("untie_embeddings_and_output_weights")) is not None:
         settings["tied_embeddings"] = not untied
-    if "position_embedding_type" not in list_args_of_selected_blocks(args):
+    if "position_embedding_type" not in list_args_of_selected_blocks(all_args):
         settings |= rope_args.read_args(args, where)
     settings |= _read_norms_and_biases(args)
     settings |= pick_optional_args(args, {"mtp_layers": "mtp_num_layers"}, {"mtp_layers": 0})
     # Blocks that an argument switches on are read last, to override those that need no switch.
     for mapping in sorted(list_all_mappings(), key=lambda each: bool(each.switch)):
-        settings |= mapping.read_args(args)
+        settings |= mapping.read_args(all_args if mapping in claimants else args)
     return settings
 
 

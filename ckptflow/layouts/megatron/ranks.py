@@ -196,10 +196,10 @@ def _build_placer(arch: Decoder | Clip, options: Options) -> Placer:
         if key.startswith("embedding."):  # MTP embeds the next token itself
             return {0, mtp_stage} if has_mtp else {0}
         # With MTP the final norm is on the last layer's stage, even if source.skip dropped MTP.
-        if key.startswith(tables.FINAL_NORM) and (has_mtp or options.mtp_stage is not None):
+        if key.startswith("decoder.") and (has_mtp or options.mtp_stage is not None):
             stage_of_last_layer, _ = stage_and_index[-1]
             return {stage_of_last_layer}
-        return {last_stage} if key.startswith((tables.FINAL_NORM, "output_layer.")) else {0}
+        return {last_stage} if key.startswith(("decoder.", "output_layer.")) else {0}
 
     def place(template: str, numbers: dict[str, int], shard: int) -> Iterator[tuple[str, str]]:
         local, expert_rank = dict(numbers), None

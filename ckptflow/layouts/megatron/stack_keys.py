@@ -19,7 +19,8 @@ _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.(linear_fc[12])\.(weight|bias
 
 def build_renamer(arch: Decoder, stack: str | None, is_torch_dist: bool) -> Callable[[str], str]:
     """Return the function that gives a key as the stack has it."""
-    is_hybrid, is_unpaired = stacks.builds_hybrid_model(arch, stack), hybrid.is_needed(arch)
+    is_hybrid, is_unpaired = stacks.builds_hybrid_model(arch, stack), hybrid.is_unpaired(arch)
+    is_wrapped = bool(arch.settings.get("hc_streams"))
     if stack is None and not is_hybrid:
         return lambda key: key
     in_rank_files = [
@@ -30,7 +31,7 @@ def build_renamer(arch: Decoder, stack: str | None, is_torch_dist: bool) -> Call
         if stacks.VISION_KEY.match(key):
             return key
         if is_hybrid:
-            key = hybrid.as_hybrid_key(key, is_unpaired)
+            key = hybrid.as_hybrid_key(key, is_unpaired, is_wrapped)
         if not is_torch_dist:  # there, experts have the same keys with and without grouped GEMM
             for usual, other in in_rank_files:
                 key = key.replace(usual, other)
