@@ -180,7 +180,7 @@ def nemotron(work: Path, options: Options) -> None:
     """The first nine of Nemotron 3 Nano's layers, at their real widths."""
     source, output = work / "nemotron", work / "out"
     settings = (f"model.{setting}" for setting in _NEMOTRON_3_NANO.split())
-    measure(flows("sample", *settings, f"output.path={source}"))
+    measure(flows("sample", "model=tiny", *settings, f"output.path={source}"))
     split = ("target=megatron", "target.tp=2", "target.ep=2", "target.etp=1")
     commands = {
         COPY: _copies(source, output)[COPY],

@@ -35,7 +35,8 @@ def require_runnable(description: Description) -> None:
             f"Use verify=exact.{advice}"
         )
     implemented_settings, missing_blocks = set(decoder.SETTINGS), []
-    for block in arch.family.all_blocks:
+    missing_blocks += (block.__name__ for block in arch.family.outer_blocks)
+    for block in arch.family.blocks:
         if reference := BY_BLOCK.get(block):
             implemented_settings.update(reference.settings or block.setting_types())
         else:
