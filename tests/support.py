@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,11 @@ TARGETS = {
     "openai_clip": (CLIP, "hf", {}),
     "codegeex": (CODEGEEX, "codegeex", {"tp": 2}),
 }
+
+
+def is_drawn(*case):
+    """Whether a case is among the one in ``SPREAD`` that are run."""
+    return zlib.crc32(str(case).encode()) % SPREAD == 0
 
 
 def write_sample(folder, model_settings, layout="hf", dtype="float32", **settings):

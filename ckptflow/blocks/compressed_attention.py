@@ -259,5 +259,10 @@ class CompressedAttention(AttentionBase):
         self.require("index_n_heads", "index_head_dim", "index_topk")
         if self.num_kv_heads != 1 or self.q_size % self.o_groups or self.q_size > limits.AXIS:
             raise ValueError("it needs one KV head, and o_groups that divide its heads' features")
+        is_plain_yarn = self.rope.yarn_truncate and self.settings.items() >= UNIT_GAIN.items()
+        if self.rope.rope_type != "default" and not (
+            self.rope.rope_type == "yarn" and is_plain_yarn
+        ):
+            raise ValueError("its only RoPE scaling is YaRN, with both of its mscales at 1")
         if self.rope_head_dim % 2:
             raise ValueError(f"RoPE cannot rotate {self.rope_head_dim} features of each head")

@@ -8,12 +8,20 @@ from ckptflow.blocks.attention import Attention, AttentionInMegatron
 from ckptflow.blocks.patterns import WINDOW, attention_type
 from ckptflow.model.block import TensorSpec
 from ckptflow.model.config import as_config, pick_settings
-from ckptflow.model.mappings import SWIFT, Args, FoundBlock, HfMapping, InputNorm, ModelView
+from ckptflow.model.mappings import (
+    SWIFT,
+    Args,
+    FoundBlock,
+    HfMapping,
+    InputNorm,
+    ModelView,
+    refuse_args,
+)
 from ckptflow.model.rope import Rope
 from ckptflow.model.rule import COLUMNS, ROWS, Rule
 from ckptflow.model.settings import CountOrZero, Settings, SizeOrZero
 
-# What every Gemma 4 has, and no argument of Megatron's says.
+# What every Gemma 4 has.
 FIXED_SETTINGS = {
     "value_norm": True,
     "qk_norm": True,
@@ -38,6 +46,7 @@ _MOE_ARGS = _IN_BOTH | {
     "rotary_fraction": "global_rotary_percent",
 }
 SWITCH = {"scale_embeddings_by_hidden_size": True}
+_FIXED_ARGS = SWITCH | {"softmax_scale": 1}
 _QKV_KEY, _K_NORM_KEY = "self_attention.linear_qkv.weight", "self_attention.k_layernorm.weight"
 _QKV = Rule(("q", "k", "v"), ROWS, interleave="num_kv_heads")
 _IN_EVERY_STACK = {
@@ -73,8 +82,14 @@ class _Gemma4AttentionInMegatron(AttentionInMegatron):
     def read_args(self, args: Args) -> Settings:
         if not self.is_selected(args):
             return {}
-        settings = {"kv_shared_layers": 0} | pick_settings(args, _MOE_ARGS)
-        return FIXED_SETTINGS | settings | pick_settings(args, _DENSE_ARGS)
+        if others := [
+            key for key, usual in _FIXED_ARGS.items() if args.get(key) not in (None, usual)
+        ]:
+            refuse_args(args, *others)
+        # Bridge's attention has these two, whatever the args say.
+        settings: Settings = {"qk_norm": True, "query_scalar": 1.0}
+        settings |= {"value_norm": True, "kv_shared_layers": 0} | pick_settings(args, _MOE_ARGS)
+        return settings | pick_settings(args, _DENSE_ARGS)
 
     def measure(self, found: FoundBlock, measured: Settings) -> Settings:
         """Drop the sizes of the first layer's heads, which may be those of either kind."""
@@ -171,6 +186,8 @@ class Gemma4Attention(Attention):
         return cls.from_settings(block.settings | heads | {"sliding_window": None})
 
     def check(self) -> None:
+        if self.rope.rope_type != "default":
+            raise ValueError(f"a Gemma 4 has no {self.rope.rope_type} RoPE scaling")
         # Proportional RoPE pairs all of a head's features, whatever share of them turns.
         Attention.check(replace(self, rope=Rope(rope_theta=self.rope.rope_theta)))
 

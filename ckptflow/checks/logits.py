@@ -34,8 +34,8 @@ def require_runnable(description: Description) -> None:
             f"verify=logits covers the decoder families, and this is a {arch.TITLE}. "
             f"Use verify=exact.{advice}"
         )
-    implemented_settings, missing_blocks = set(decoder.SETTINGS), []
-    missing_blocks += (block.__name__ for block in arch.family.outer_blocks)
+    implemented_settings = set(decoder.SETTINGS)
+    missing_blocks = [block.__name__ for block in arch.family.outer_blocks]
     for block in arch.family.blocks:
         if reference := BY_BLOCK.get(block):
             implemented_settings.update(reference.settings or block.setting_types())

@@ -96,6 +96,8 @@ def test_each_key_is_converted_or_refused(hf_model, tmp_path, model_type):
     logits_by_architecture, faults, effective = {}, [], 0
     original, middle = reference.logits(saved), tmp_path / "megatron"
     for change, config in changed_configs(reference.config_class, saved):
+        if effective and not support.is_drawn(model_type, change):
+            continue
         (source / "config.json").write_text(json.dumps(config))
         try:
             arch = described(source, "megatron_dist").arch

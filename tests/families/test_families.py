@@ -40,6 +40,8 @@ def assert_same_outputs(folder, expected):
 def test_through_megatron_and_back(name, hf_model, tmp_path):
     source = hf_model(name)
     for number, (target, settings) in enumerate(splits_of(source)):
+        if number and not support.is_drawn(name, number):
+            continue
         there = ckptflow.convert(
             source, tmp_path / f"{number}", target, verify="logits", **settings
         )

@@ -84,3 +84,19 @@ def test_infinite_bounds_and_the_audio_encoder_survive_a_cast(tmp_path):
 def test_logits_are_refused_by_name(name, hf_model, tmp_path):
     message = refusal(hf_model(name), tmp_path, "megatron_dist", verify="logits")
     assert ("Gemma4Attention" if "gemma" in name else "CompressedAttention") in message
+
+
+@pytest.mark.parametrize("name", ["gemma4", "deepseek_v4"])
+def test_another_rope_scaling_is_refused(name, hf_model, tmp_path):
+    linear = {"rope_type": "linear", "rope_factor": 2.0}
+    assert "RoPE scaling" in refusal(hf_model(name), tmp_path, "megatron", override=linear)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("softmax_scale", 0.5), ("scale_embeddings_by_hidden_size", False), ("swiglu", True)],
+)
+def test_a_run_that_transformers_would_compute_otherwise_is_refused(key, value, hf_model, tmp_path):
+    run = support.as_foreign(support.convert(hf_model("gemma4"), tmp_path, "megatron"))
+    support.edit_ranks(run, lambda state: setattr(state["args"], key, value))
+    assert "no supported family" in refusal(run, tmp_path)

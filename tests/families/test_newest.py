@@ -162,3 +162,20 @@ def test_logits_see_an_indexer_that_a_short_input_does_not_use(name, tmp_path):
     support.edit_ranks(output, reverse_rows)
     with pytest.raises(ckptflow.CkptflowError, match="layer 2's indexer"):
         check_logits(support.read(source)[0], support.read(output)[0], "keep")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "config"),
+    [
+        ("no_rope_freq", 2, {"model_type": "smollm3", "no_rope_layers": [1, 0, 1, 0]}),
+        ("no_rope_freq", [1, 0, 0, 0], {"model_type": "smollm3", "no_rope_layers": [0, 1, 1, 1]}),
+        ("rotary_interleaved", True, {"model_type": "glm", "partial_rotary_factor": 1.0}),
+    ],
+)
+def test_a_llama_run_with_another_rope_is_another_family(key, value, config, hf_model, tmp_path):
+    run = support.as_foreign(support.convert(hf_model("llama"), tmp_path, "megatron"))
+    support.edit_ranks(run, lambda state: setattr(state["args"], key, value))
+    assert "not of model_type llama" in refusal(run, tmp_path, base=hf_model("llama"))
+    back = ckptflow.convert(run, tmp_path / "back", verify="logits").path
+    assert support.config_of(back).items() >= config.items()
+    models.load_strictly(back)

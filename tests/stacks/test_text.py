@@ -1,7 +1,5 @@
 """Text models in the real stacks, with each config value that a stack might not follow."""
 
-import zlib
-
 import pytest
 import torch
 
@@ -22,10 +20,6 @@ def has_model(stack, name):
     return stack in FAMILIES[models.ALL[name][0]].stacks
 
 
-def is_drawn(*case):
-    return zlib.crc32(str(case).encode()) % support.SPREAD == 0
-
-
 MODELS = [
     (stack, name)
     for stack in ("bridge", "swift", "verl")
@@ -36,7 +30,7 @@ VARIANTS = [
     (stack, name, variant)
     for stack, name in MODELS
     for variant in variants.TEXT[name]
-    if is_drawn(stack, name, variant)
+    if support.is_drawn(stack, name, variant)
 ]
 
 

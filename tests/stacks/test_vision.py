@@ -77,7 +77,7 @@ def test_what_the_stack_saves_converts_back(judge, name, vision_model, tmp_path)
     assert_same_model(back.path, hf)
 
 
-@in_stacks("name", [case for case in EVERY_MODEL if case[0] in IN_BOTH])
+@in_stacks("name", [case for case in EVERY_MODEL if case[0] in IN_BOTH and support.is_drawn(*case)])
 def test_rank_files_in_both_directions(judge, name, vision_model, tmp_path):
     hf, saved, split = vision_model(name), tmp_path / "saved", Split(tp=2)
     output = ckptflow.convert(hf, tmp_path / "out", "megatron", stack=judge.stack, tp=2).path

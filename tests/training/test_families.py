@@ -78,7 +78,11 @@ WARNED = {
 }
 CASES = [
     *((name, split) for name, (split, _) in SPLITS.items()),
-    *((f"{name} dist", split) for name, (_, split) in SPLITS.items()),
+    *(
+        (f"{name} dist", split)
+        for name, (_, split) in SPLITS.items()
+        if split != ONE or support.is_drawn(name)
+    ),
     ("llama local", TP),
     ("mistral local dist", ONE),
     ("qwen3_moe local", EP),

@@ -193,7 +193,7 @@ _MAPPINGS = (
         _write_experts,
     ),
     ConfigMapping(
-        ("window_rope_theta", "rope_theta", "rope_head_dim", "rope_type", *_YARN_KEYS),
+        ("window_rope_theta", "rope_theta", "rope_head_dim", *_YARN_KEYS),
         (
             "rope_parameters", "rope_scaling", "rope_theta", "compress_rope_theta",
             "qk_rope_head_dim", "partial_rotary_factor",
