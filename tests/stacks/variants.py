@@ -122,7 +122,8 @@ _REFUSED = {
     | {"qwen3_5": ("linear", "llama3"), "glm5": ("yarn",), "sarvam_mla": ("q_rank",)}
     | {"deepseek_v4": ("no_yarn",)},
     "verl": _REFUSED_BY_BOTH_BRIDGES
-    | {"mistral": _ANY_YARN, "gemma3": (*_ANY_YARN, "llama3", "other_windows")},
+    | {"mistral": _ANY_YARN, "gemma3": (*_ANY_YARN, "llama3", "other_windows")}
+    | {"sarvam_mla": ("q_rank",)},
     "swift": {"qwen3_next": _DENSE},
 }
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckptflow.families.built_in import bailing, deepseek
-from ckptflow.families.ignored_settings import rope_types_besides
+from ckptflow.families.ignored_settings import WHOLE_ROPE, rope_types_besides
 from ckptflow.families.stack_support import IgnoredSetting
 from ckptflow.model.config import get_typed
-from ckptflow.model.mappings import BRIDGE
+from ckptflow.model.mappings import BRIDGE, VERL
 
 _MOE_CLASS, _MLA_CLASS = "SarvamMoEForCausalLM", "SarvamMLAForCausalLM"
 # transformers runs them with other families' classes, and saves those names and these keys.
@@ -55,6 +55,19 @@ _MLA_IN_BRIDGE = replace(
     _IN_BRIDGE.ignoring(IgnoredSetting("q_rank", 0)),
     extra_config=lambda _: {"architectures": [_MLA_CLASS]},
 )
+# verl's Bridge reads nothing of RoPE but its base.
+_MOE_IN_VERL = _MOE_IN_BRIDGE.ignoring(
+    WHOLE_ROPE,
+    IgnoredSetting("rope_type", lambda each: each["rope_type"].replace("yarn", "default")),
+)
+_MLA_IN_VERL = _MLA_IN_BRIDGE.ignoring(
+    IgnoredSetting("rope_factor", 40, "rotary_scaling_factor"),
+    IgnoredSetting("rope_original_context", 4096, "original_max_position_embeddings"),
+    IgnoredSetting("yarn_beta_fast", 32, "beta_fast"),
+    IgnoredSetting("yarn_beta_slow", 1, "beta_slow"),
+    IgnoredSetting("yarn_mscale", 1, "mscale"),
+    IgnoredSetting("yarn_mscale_all_dim", 1, "mscale_all_dim"),
+)
 
 FAMILIES = [
     replace(
@@ -81,7 +94,7 @@ FAMILIES = [
             "gate.expert_bias": ("gate.e_score_correction_bias",),
         },
         mtp=None,
-        stacks={BRIDGE: _MOE_IN_BRIDGE},
+        stacks={BRIDGE: _MOE_IN_BRIDGE, VERL: _MOE_IN_VERL},
     ),
     replace(
         deepseek.V3,
@@ -110,6 +123,6 @@ FAMILIES = [
         classifiers=(),
         mtp=None,
         is_preferred=False,
-        stacks={BRIDGE: _MLA_IN_BRIDGE},
+        stacks={BRIDGE: _MLA_IN_BRIDGE, VERL: _MLA_IN_VERL},
     ),
 ]
