@@ -57,9 +57,9 @@ TARGETS = {
 }
 
 
-def is_drawn(*case):
-    """Whether a case is among the one in ``SPREAD`` that are run."""
-    return zlib.crc32(str(case).encode()) % SPREAD == 0
+def is_drawn(*case, one_in=SPREAD):
+    """Whether a case is among those that are run."""
+    return zlib.crc32(str(case).encode()) % one_in == 0
 
 
 def write_sample(folder, model_settings, layout="hf", dtype="float32", **settings):

@@ -43,6 +43,10 @@ class _HashedExpertsInMegatron(ExpertsInMegatron):
         hash_layers = sum(_TABLE in keys for keys in found.layer_keys)
         return measured | FIXED_SETTINGS | {"hash_layers": hash_layers}
 
+    def hybrid_symbol_of(self, block: Experts) -> str:
+        """Return that of any experts. As its ``hybrid_symbol``, each E would select this block."""
+        return Experts.megatron.hybrid_symbol
+
     def needs_earlier_layer(self, block: Experts) -> str:
         if not block.settings["hash_layers"]:
             return ""
@@ -82,7 +86,6 @@ class HashedExperts(Experts):
         other_settings=("hash_layers",),
         claimed_args=(*_ROUTER_ARGS, _CLAMP, _HASH_LAYERS),
         flags=(_HASH_LAYERS,),
-        hybrid_symbol="E",
     )
 
     vocab_size: Size

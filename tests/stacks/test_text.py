@@ -30,7 +30,7 @@ VARIANTS = [
     (stack, name, variant)
     for stack, name in MODELS
     for variant in variants.TEXT[name]
-    if support.is_drawn(stack, name, variant)
+    if support.is_drawn(stack, name, variant, one_in=support.SPREAD**2)  # each starts a stack
 ]
 
 
