@@ -48,9 +48,10 @@ def shape_settings(config: Config, keys: Collection[str]) -> Config:
         plain |= {key: plain.get(other) for key, other in block.hf.redundant_keys.items()}
     if "head_dim" in family.config_aliases:  # in such a family it only sizes RoPE
         plain["head_dim"] = None
+    has_linear_attention = "linear_attention" in str(plain.get("layer_types"))
     if "layer_types" in family.ignored_config_keys:
         plain.pop("layer_types", None)
-    elif not family.windows_change_shapes and "linear_" not in str(plain.get("layer_types")):
+    elif not family.windows_change_shapes and not has_linear_attention:
         plain["layer_types"] = _all_full_attention(plain.get("layer_types"))
     if decoder_names.is_headless(keys, family):  # as embedding models are saved
         base_class = decoder_config.class_stem(family) + "Model"
