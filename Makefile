@@ -47,7 +47,8 @@ test-stacks: .venv/installed-dev .judges/installed .judges/megatron-bridge-0.8.0
 	$(BIN)/python -m pytest -m stacks --numprocesses $(WORKERS) --dist loadfile
 
 # Checkpoints that the real trainers and quantisers write.
-test-trainers: .venv/installed-dev .judges/trainers/installed
+test-trainers: .venv/installed-dev .judges/trainers/installed .judges/torchao/installed \
+		.judges/megatron-bridge-0.8.0/installed
 	$(BIN)/python -m pytest -m trainers --numprocesses $(WORKERS) --dist loadfile
 
 # Buckets, in a SeaweedFS that the tests start on loopback. Installing it needs micromamba.
@@ -76,12 +77,12 @@ test-wheel: .venv/installed-dev
 
 # All that the checks above install.
 environments: .venv/installed-dev .venv-mindspore/installed .venv-oldest/installed .judges/installed \
-		.judges/megatron-bridge-0.8.0/installed .judges/trainers/installed \
+		.judges/megatron-bridge-0.8.0/installed .judges/trainers/installed .judges/torchao/installed \
 		.judges/ms-swift/installed .judges/megatron-bridge-0.5.1/installed \
 		.judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
 
-benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/installed \
-		.judges/seaweedfs/bin/weed
+benchmark: .venv/installed-dev .venv-baseline/installed .venv-llm-compressor/installed \
+		.judges/trainers/installed .judges/seaweedfs/bin/weed
 	$(BIN)/python -m benchmarks.run --baseline-python .venv-baseline/bin/python $(ARGS)
 
 # pip compiles no editable install, and under PYTHONDONTWRITEBYTECODE each command would do it anew.
@@ -121,6 +122,11 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 		--no-build-isolation --target $(@D) --requirement tests/stores/producers/requirements.txt
 	touch $@
 
+# Apart from the trainers, which would all import it.
+.judges/torchao/installed: | .venv/installed
+	$(UNPACK) --target $(@D) torchao==0.18.0
+	touch $@
+
 .judges/seaweedfs/bin/weed:
 	$(CONDA) --prefix $(CURDIR)/.judges/seaweedfs seaweedfs=4.18
 
@@ -142,4 +148,9 @@ benchmark: .venv/installed-dev .venv-baseline/installed .judges/trainers/install
 	$(PYTHON) -m venv .venv-baseline
 	.venv-baseline/bin/python -m pip install --quiet torch==2.13.0 transformers==4.47.1 \
 		accelerate tiktoken blobfile sentencepiece protobuf
+	touch $@
+
+.venv-llm-compressor/installed:
+	$(PYTHON) -m venv .venv-llm-compressor
+	.venv-llm-compressor/bin/python -m pip install --quiet torch==2.13.0 llmcompressor==0.15.0
 	touch $@

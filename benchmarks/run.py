@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.buckets import buckets
 from benchmarks.commands import ROOT
 from benchmarks.options import Options
+from benchmarks.quantizing import average, quantize
 from benchmarks.samples import (
     cold,
     deepseek,
@@ -27,7 +28,8 @@ from benchmarks.samples import (
 from benchmarks.trainers import dcp, lora, zero
 
 ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, nemotron, vision, reads, quick)
-SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, zero, dcp, lora, buckets)}
+OTHERS = (quantize, average, zero, dcp, lora, buckets)
+SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, *OTHERS)}
 
 
 def main() -> None:

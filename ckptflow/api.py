@@ -19,13 +19,18 @@ from ckptflow.base.units import count, show_size
 from ckptflow.checks.diff import Diff, diff_models
 from ckptflow.checks.fingerprint import canonical, fingerprint
 from ckptflow.checks.published import verify_folder
-from ckptflow.layouts.checkpoint import Model
+from ckptflow.layouts import LAYOUTS
+from ckptflow.layouts.checkpoint import Model, Options
+from ckptflow.layouts.entries import build_stored
+from ckptflow.layouts.table import Entry
 from ckptflow.model.settings import Settings
 from ckptflow.output.settings import Level, Request, make_target
 from ckptflow.plugin_loader import load_plugins
 from ckptflow.source import hub
 from ckptflow.source.locate import Locator
+from ckptflow.source.quantised import find_quantisation
 from ckptflow.source.settings import RAW, REPLICA_TOLERANCE, Source
+from ckptflow.source.transform import Transform, as_torch
 from ckptflow.storage import Place, existing_place
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
@@ -34,6 +39,15 @@ if TYPE_CHECKING:
     import torch
 
 PathLike = str | os.PathLike[str]
+Average = int | Sequence[PathLike] | None
+_INTERNAL_FIELDS = (
+    "base_hub",
+    "keep_source_keys",
+    "quantize",
+    "resharding",
+    "target_dtype",
+    "unfetched",
+)
 
 
 class OpenCheckpoint:
@@ -56,21 +70,36 @@ class OpenCheckpoint:
         return f"<OpenCheckpoint {description.path!r}: {self.layout}, {description.arch.summary()}>"
 
     def tensor(self, name: str) -> "torch.Tensor":
-        """Read one tensor: whole, unpadded, and in Hugging Face's rotary order."""
-        import torch
+        """Read one tensor, by its logical or its Hugging Face name.
 
-        recipe = self._tensors.get(name) or self._by_key.get(name)
+        It is whole, unpadded, and in Hugging Face's rotary order.
+        """
+        recipe = self._tensors.get(name) or self._by_own_key.get(name)
+        if recipe is None and name in self._hf_entries:
+            recipe = build_stored(self._hf_entries[name], self._tensors)
         if recipe is None:
             raise CkptflowError(
-                f"{self._model.description.path} has no tensor {name}; see .shapes."
+                f"{self._model.description.path} has no tensor {name}; see .shapes and .hf_shapes."
             )
         with Reader() as reader:
-            return torch.from_numpy(reader.read(recipe)).view(getattr(torch, recipe.dtype))
+            return as_torch(reader.read(recipe), recipe.dtype)
+
+    @property
+    def hf_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor that the model has in Hugging Face's layout, by its key."""
+        return {key: entry.shape for key, entry in self._hf_entries.items()}
 
     @cached_property
-    def _by_key(self) -> dict[str, Tensor]:
-        """A Hugging Face model's tensors by their own keys, which ``tensor`` accepts too."""
-        if not self.layout.startswith("hf"):
+    def _hf_entries(self) -> dict[str, Entry]:
+        layout, arch = LAYOUTS["hf"], self._model.description.arch
+        if not isinstance(arch, layout.architectures):
+            return {}
+        return {entry.key: entry for entry in layout.entries_to_write(arch, Options())}
+
+    @cached_property
+    def _by_own_key(self) -> dict[str, Tensor]:
+        """A Hugging Face folder's tensors by the keys in its files, which may be unusual ones."""
+        if not self.layout.startswith("hf") or self._source.average:
             return {}
         raw = replace(self._source, treat_as=RAW, settings={}, override={}, skip=(), from_base=())
         return conversion.read(raw, self._locator).tensors
@@ -165,8 +194,18 @@ def _make_source(
 
 
 def read_model(source: Source) -> Model:
+    """Read one side of a comparison. Quantised weights are decoded without being asked."""
     locator = Locator()
-    return conversion.read(hub.fetch(source, locator), locator)
+    source = hub.fetch(source, locator)
+    if find_quantisation(locator.find_weights(source)):
+        source = replace(source, dequantize=True)
+    return conversion.read(source, locator)
+
+
+def _steps_or_paths(average: Average) -> Any:
+    if isinstance(average, list | tuple):
+        return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in average]
+    return average
 
 
 def open_checkpoint(
@@ -181,8 +220,11 @@ def open_checkpoint(
     override: Settings | None = None,
     dequantize: bool = False,
     stream: bool = False,
+    state_dict: str | None = None,
+    average: Average = None,
 ) -> OpenCheckpoint:
     others = {"treat_as": treat_as, "dequantize": dequantize, "stream": stream}
+    others |= {"state_dict": state_dict, "average": _steps_or_paths(average)}
     source = _make_source(
         path, model, base, skip, ignore, override, from_base=_as_tuple(from_base), **others
     )
@@ -237,6 +279,9 @@ def convert(
     override: Settings | None = None,
     dequantize: bool = False,
     stream: bool = False,
+    state_dict: str | None = None,
+    average: Average = None,
+    transform: Transform | None = None,
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
@@ -252,6 +297,8 @@ def convert(
     """
     if workers is not None and (type(workers) is not int or workers < 1):
         raise CkptflowError("workers must be a whole number, 1 or more.")
+    if transform is not None and not callable(transform):
+        raise CkptflowError("transform must be a function of a tensor's name and the tensor.")
     origin = _make_source(
         source,
         model,
@@ -264,6 +311,8 @@ def convert(
         treat_as=treat_as,
         dequantize=dequantize,
         stream=stream,
+        state_dict=state_dict,
+        average=_steps_or_paths(average),
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )
@@ -274,9 +323,10 @@ def convert(
         output=os.fspath(output),
         overwrite=overwrite,
         verify=verify,
+        transform=transform,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),
     )
-    for internal in ("base_hub", "keep_source_keys", "resharding", "target_dtype", "unfetched"):
+    for internal in _INTERNAL_FIELDS:
         del request.config["source"][internal]
     if dry_run:
         planned = conversion.dry_run(request)

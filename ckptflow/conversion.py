@@ -1,6 +1,7 @@
 """The order of a conversion. A runner carries out each step: on plain threads, or as a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from ckptflow import steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import printable, shell_word
-from ckptflow.base.threads import spread_apart
+from ckptflow.base.threads import split_into_batches, spread_apart
 from ckptflow.checks import loading, logits, published, read_back
 from ckptflow.checks.fingerprint import batch_for_digests, pair_with_digests
 from ckptflow.checks.source import drift_warnings
@@ -28,8 +29,10 @@ from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verific
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
+from ckptflow.source.average import list_inputs
 from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
+from ckptflow.source.transform import transformed
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import require_unchanged, stamps, write_small
 from ckptflow.storage.place import require_utf8
@@ -54,18 +57,39 @@ def convert(
     if hub.is_remote(request.source, request.locator):
         fetched = runner.call(steps.fetch, request.source, request.locator)
         request = replace(request, source=fetched)
-    conversion = Conversion(request, runner, read(request.source, request.locator, runner))
-    with conversion.destination.locked():
-        if manifest := conversion.confirm_up_to_date():
-            return Outcome(conversion.folder, manifest, True)
-        before_writing(conversion.plan)
-        return Outcome(conversion.folder, conversion.execute(), False)
+    model = read(request.source, request.locator, runner)
+    with _apply_transform(request, runner, model) as model:
+        conversion = Conversion(request, runner, model)
+        with conversion.destination.locked():
+            if manifest := conversion.confirm_up_to_date():
+                return Outcome(conversion.folder, manifest, True)
+            before_writing(conversion.plan)
+            return Outcome(conversion.folder, conversion.execute(), False)
 
 
 def read(source: Source, locator: Locator | None = None, runner: Runner | None = None) -> Model:
     """Return the source's logical tensors. Only headers and configs are read."""
-    runner = runner or Runner()
-    return runner.call(steps.rename, runner.call(steps.load, source, locator or Locator()))
+    runner, locator = runner or Runner(), locator or Locator()
+    models = [
+        runner.call(steps.rename, runner.call(steps.load, each, locator))
+        for each in list_inputs(source, locator)
+    ]
+    return runner.call(steps.average, models, source) if source.average else models[0]
+
+
+@contextmanager
+def _apply_transform(request: Request, runner: Runner, model: Model) -> Iterator[Model]:
+    """Yield the model after the user's function, if there is one."""
+    if not request.transform:
+        yield model
+        return
+    folder = Conversion(request, runner, model).folder  # planning raises any error first
+    with ExitStack() as stack:
+        with runner.progress(
+            "transform", sum(each.nbytes for each in model.tensors.values())
+        ) as tick:
+            model = stack.enter_context(transformed(model, request.transform, folder, tick))
+        yield model
 
 
 def adapt_source_to_target(request: Request) -> Request:
@@ -73,7 +97,8 @@ def adapt_source_to_target(request: Request) -> Request:
     source = replace(
         request.source,
         target_dtype=request.target.dtype,
-        resharding=LAYOUTS[request.target.layout].group == "hf",
+        quantize=request.target.options.quantize,
+        resharding=LAYOUTS[request.target.layout].group == "hf" and not request.computes_weights,
         keep_source_keys=source_keys.output_has_source_keys(request),
     )
     return replace(request, source=source)
@@ -85,7 +110,8 @@ def require_verifiable(request: Request, source: Description) -> None:
         loading.require_loadable(request.target.layout)
     if request.verify == "logits":
         if isinstance(source.arch, Unsupported):  # it may only be re-sharded with its own keys
-            source = load_with_architecture(request.source, request.locator).description
+            *_, last_input = list_inputs(request.source, request.locator)
+            source = load_with_architecture(last_input, request.locator).description
         logits.require_runnable(source)
 
 
@@ -98,9 +124,10 @@ def output_folder(request: Request, source: Description) -> Place:
     contains_source = any(
         path.is_relative_to(folder) or path.resolve().is_relative_to(folder) for path in read_paths
     )
-    for base in (source.computed.base, source.computed.from_base_path):  # which is read too
-        if base and folder.is_relative_to(Place(base)):
-            source_path = Place(base)
+    computed = source.computed
+    for also_read in (computed.base, computed.from_base_path, *computed.averaged):
+        if also_read and folder.is_relative_to(Place(also_read)):
+            source_path = Place(also_read)
     if source.files and (contains_source or folder.is_relative_to(source_path)):
         raise CkptflowError(
             f"{folder} overlaps the source {source_path}, which is never written to. "
@@ -253,8 +280,16 @@ class Conversion:
             WorkItem(steps.digest, (batch,), sum(tensor.nbytes for tensor in batch), input_stamps)
             for batch in batches
         ]
-        results = runner.map("verify" if comparison else "checksum", jobs)
-        checksums, batch_digests = results[: len(file_groups)], results[len(file_groups) :]
+        lossy = comparison.lossy if comparison else []
+        for batch in split_into_batches(lossy, lambda each: each.source.nbytes, request.slab_bytes):
+            nbytes = sum(each.source.nbytes for each in batch)
+            jobs.append(WorkItem(steps.decode, (batch,), nbytes, input_stamps))
+        results = iter(runner.map("verify" if comparison else "checksum", jobs))
+        checksums, batch_digests = (
+            [next(results) for _ in file_groups],
+            [next(results) for _ in batches],
+        )
+        losses = [loss for batch_losses in results for loss in batch_losses]
         files = {name: file for each in checksums for name, file in each.files.items()}
         if comparison is None:
             return files, Verification("none", "unverified")
@@ -263,7 +298,7 @@ class Conversion:
             [file_group.tensors for file_group in file_groups], [each.digests for each in checksums]
         )
         return files, runner.call(
-            steps.verify, request, folder, comparison, digests_so_far, runner.tick
+            steps.verify, request, folder, comparison, digests_so_far, losses, runner.tick
         )
 
     def _manifest(
@@ -290,6 +325,7 @@ class Conversion:
             model_summary=output.arch.summary(),
             random_weights=output.attachments.random_weights,
             verification=verification,
+            quantisation_rule=self.plan.quantisation_rule,
             config_changes=self.plan.config_changes,
             launch_flags=self.launch_flags,
             left_out=self.plan.left_out,

@@ -16,6 +16,7 @@ from ckptflow.layouts.checkpoint import Checkpoint
 from ckptflow.layouts.hf.sharded import Sharded
 from ckptflow.source import from_base
 from ckptflow.source.completeness import check_completeness
+from ckptflow.source.computed import read_base_quantization
 from ckptflow.source.coverage import account_for_files
 from ckptflow.source.describe import describe_source, read_own_sidecar
 from ckptflow.source.locate import Locator, SourceFiles
@@ -35,6 +36,8 @@ def load(source: Source, locator: Locator | None = None) -> Checkpoint:
         checkpoint = _open_copied_output(located, source)
     else:
         checkpoint = _load_and_check(located, source)
+    if source.quantize == "base":
+        checkpoint = checkpoint.described_with(base_quantization=read_base_quantization(source))
     return account_for_files(checkpoint, located, source)
 
 

@@ -8,15 +8,17 @@ from ckptflow.checks import exact, loading, logits
 from ckptflow.checks.crcs import check_crcs
 from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
+from ckptflow.checks.quantised import Loss, decode
 from ckptflow.checks.read_back import checksum
 from ckptflow.checks.source import check_source
 from ckptflow.families import Unsupported
-from ckptflow.layouts.checkpoint import Model
+from ckptflow.layouts.checkpoint import Checkpoint, Model
 from ckptflow.load import load, load_with_architecture
-from ckptflow.output.manifest import Verification
+from ckptflow.output.manifest import Logits, Verification
 from ckptflow.output.plan import Plan, split_tp
 from ckptflow.output.settings import Request
 from ckptflow.output.slabs import Receipt, save, write_headers_and_small_files
+from ckptflow.source.average import average, list_inputs
 from ckptflow.source.hub import fetch
 from ckptflow.source.rename import permute_heads, rename
 from ckptflow.source.settings import Source
@@ -24,8 +26,8 @@ from ckptflow.storage import Destination, Place
 from ckptflow.tensors.digest import Digests
 
 __all__ = [
-    "check_source", "checksum", "digest", "fetch", "load", "permute_heads", "rename", "reopen",
-    "save", "seal", "split_tp", "stage", "verify",
+    "average", "check_source", "checksum", "decode", "digest", "fetch", "load", "permute_heads",
+    "rename", "reopen", "save", "seal", "split_tp", "stage", "verify",
 ]  # fmt: skip
 
 
@@ -41,17 +43,34 @@ def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: 
 
 
 def verify(
-    request: Request, folder: str, comparison: Comparison, digests: Digests, tick: Tick
+    request: Request,
+    folder: str,
+    comparison: Comparison,
+    digests: Digests,
+    losses: list[Loss],
+    tick: Tick,
 ) -> Verification:
     """Give the verdict, after the load or the forward pass that was asked for."""
-    verification = comparison.conclude(digests)
+    verification = comparison.conclude(digests, losses)
     if request.verify == "exact":
         return verification
-    output = exact.read_output(Place(folder))[0]
+    output, _ = exact.read_output(Place(folder), decoded_to="float32")
     if request.verify == "load":
         return replace(verification, level="load", loaded_as=loading.check_load(output))
     if isinstance(output.description.arch, Unsupported):
-        output = load_with_architecture(Source(path=folder))
-    source = load_with_architecture(request.source, request.locator)
-    figures = logits.check_logits(source, output, request.target.dtype, tick)
+        output = load_with_architecture(Source(path=folder, dequantize=bool(comparison.lossy)))
+    figures = _compare_logits(request, output, comparison, tick)
     return replace(verification, level="logits", logits=figures)
+
+
+def _compare_logits(
+    request: Request, output: Checkpoint, comparison: Comparison, tick: Tick
+) -> Logits:
+    dtype, arch = request.target.dtype, output.description.arch
+    *_, last_input = list_inputs(request.source, request.locator)
+    source = load_with_architecture(last_input, request.locator)
+    if request.source.average or request.transform:
+        source = logits.with_tensors(source, comparison.source)
+    encoded = {each.name: arch.cast(each.name, each.source, dtype) for each in comparison.lossy}
+    unquantised = logits.with_tensors(output, encoded) if encoded else None
+    return logits.check_logits(source, output, dtype, tick, unquantised)

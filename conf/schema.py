@@ -60,6 +60,8 @@ class SourceConfig:
     override: dict[str, Any] = field(default_factory=dict)
     dequantize: bool = False
     stream: bool = False
+    state_dict: str | None = None
+    average: Any = None  # a number of steps, or a list of paths
     replica_tolerance: float = REPLICA_TOLERANCE
     checklist: bool = False
 
@@ -69,6 +71,7 @@ class TargetConfig:
     layout: str = "hf"
     stack: str | None = None
     dtype: str | None = None
+    quantize: str | None = None
     tp: int | None = None
     pp: int | None = None
     vpp: int | None = None

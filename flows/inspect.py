@@ -25,19 +25,62 @@ from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.output.outline import stacks_of, targets_of, valid_sizes, valid_tp_sizes
 from ckptflow.report import words
 from ckptflow.source import hub
-from ckptflow.source.locate import Locator
+from ckptflow.source.locate import Locator, SourceFiles
+from ckptflow.source.quantised import Quantisation, find_quantisation
 from ckptflow.source.settings import Source
-from ckptflow.storage import Place
+from ckptflow.storage import Place, short_path
 from flows.cli import command, terminal
 
 
-def _read_source(source: Source, with_weights: bool) -> Model:
-    """Read a checkpoint. From the Hub, its weights are downloaded only if they are needed."""
-    locator = Locator()
-    source = hub.fetch(source if with_weights else replace(source, stream=True), locator)
+def _read_source(source: Source, locator: Locator) -> Model:
     model = conversion.read(source, locator)
     path = source.hub or model.description.path
     return replace(model, description=replace(model.description, path=path))
+
+
+def _format_dtypes(dtypes: dict[str, int]) -> str:
+    return ", ".join(f"{count(number, 'tensor')} of {dtype}" for dtype, number in dtypes.items())
+
+
+def _format_quantisation(quantisation: Quantisation) -> words.Lines:
+    settings = (f"{key}={value}" for key, value in quantisation.settings.items())
+    return [
+        ("Quantised", " ".join([quantisation.method, *settings])),
+        ("Stored as", _format_dtypes(quantisation.stored_dtypes)),
+    ]
+
+
+def _report_undecodable(path: str, located: SourceFiles, quantisation: Quantisation) -> None:
+    """Print what the headers say of weights that cannot be decoded, and so not be checked."""
+    note = "source.dequantize cannot decode this, so it was not checked, and cannot be converted."
+    size = sum(stamp.size for stamp in located.weights.values())
+    terminal.answer(
+        {
+            "path": path,
+            "layout": located.layout,
+            "architecture": quantisation.architecture,
+            "dtypes": quantisation.stored_dtypes,
+            "tensors": sum(quantisation.stored_dtypes.values()),
+            "parameters": quantisation.parameters,
+            "bytes": size,
+            "files": len(located.weights),
+            "targets": [],
+            "quantisation": quantisation,
+            "notes": [note],
+            "error": None,
+        }
+    )
+    parameters = f"{quantisation.parameters:,} parameters; " if quantisation.parameters else ""
+    settings = (f"{name}={value}" for name, value in quantisation.architecture.items())
+    terminal.print_lines(
+        [
+            ("Checkpoint", f"{short_path(path)} ({located.layout})"),
+            ("Architecture", " ".join(settings)),
+            *_format_quantisation(quantisation),
+            ("Size", f"{parameters}{show_size(size)} in {count(len(located.weights), 'file')}"),
+            ("Note", note),
+        ]
+    )
 
 
 def _count_components(model: Model) -> dict[str, dict[str, int]]:
@@ -121,7 +164,7 @@ def _format_report(
         for name, value in report["architecture"].items()
         if value and value != neutral.get(name) and name != "shared"
     ]
-    dtypes = [f"{count(number, 'tensor')} of {dtype}" for dtype, number in report["dtypes"].items()]
+    dtypes = [("Dtypes", _format_dtypes(report["dtypes"]))]
     on_disk = f"{show_size(report['bytes'])} in {count(report['files'], 'file')}"
     components = [
         f"{name} ({counts['parameters']:,} parameters)"
@@ -133,7 +176,7 @@ def _format_report(
         ("Family", report["family"]),
         ("Architecture", " ".join(settings)),
         *words.name_list("Assuming", description.assumptions),
-        ("Dtypes", ", ".join(dtypes)),
+        *(_format_quantisation(report["quantisation"]) if report["quantisation"] else dtypes),
         ("Size", f"{report['parameters']:,} parameters; {on_disk}"),
         *words.name_list("Components", components),
         ("Targets", ", ".join(report["targets"])),
@@ -152,6 +195,8 @@ def _format_report(
     if description.unsupported_reason:
         notes.insert(0, f"Unsupported architecture: {description.unsupported_reason}.")
         notes.insert(1, Unsupported.ADVICE)
+    if report["quantisation"]:
+        notes.append("To convert it, set source.dequantize=true.")
     if description.vision_problem:
         notes.append(f"Its vision encoder cannot be converted. {description.vision_problem}.")
     elif isinstance(description.arch, Decoder) and description.arch.vision_family:
@@ -166,8 +211,17 @@ def inspect() -> int:
     parser.add_argument("--fingerprint", action="store_true", help="also hash all the weights")
     arguments = command.parse(parser)
     source = command.parse_source(arguments.path, arguments, "inspect")
-    model = _read_source(source, with_weights=arguments.fingerprint)
+    locator = Locator()
+    # From the Hub, the weights are downloaded only if they are needed.
+    source = hub.fetch(source if arguments.fingerprint else replace(source, stream=True), locator)
+    located = locator.find_weights(source)
+    quantisation = find_quantisation(located)
+    if quantisation and not (quantisation.decodable or arguments.fingerprint or source.dequantize):
+        _report_undecodable(source.hub or located.path, located, quantisation)
+        return 0
+    model = _read_source(replace(source, dequantize=True) if quantisation else source, locator)
     report = _build_report(model)
+    report["quantisation"] = quantisation
     if arguments.fingerprint:
         with terminal.Progress("fingerprint", report["bytes"]) as tick:
             report["fingerprint"] = fingerprint(model, tick)

@@ -31,6 +31,8 @@ def _source_path(manifest: Manifest) -> str:
     source = manifest.source
     if source.hub:
         return source.hub
+    if manifest.computed.averaged:
+        return manifest.computed.averaged[-1]
     step = next((find_step_of_weights(Place(file)) for file in source.files), None)
     if step and Place(source.path) in step.parents:
         return str(step)
@@ -57,6 +59,8 @@ def _recorded_keys(manifest: Manifest) -> dict[str, Any]:
             keys[key] = str(Place(manifest.working_folder, path))
     if manifest.computed.base.startswith(hub.SCHEME):
         keys["source.base"] = manifest.computed.base
+    if manifest.computed.averaged and not isinstance(keys.get("source.average"), int):
+        keys["source.average"] = list(manifest.computed.averaged)
     keys["verify"] = manifest.verification.level
     replayable_keys = set(config.all_keys()) - {"model.name", "model.hub"}
     return {
@@ -87,6 +91,11 @@ def replay() -> int:
     manifest = read_manifest(folder)
     if manifest.source.layout == "random":
         raise CkptflowError(f"{folder} is a sample, and was converted from nothing.")
+    if manifest.computed.transformed is not None:
+        raise CkptflowError(
+            f"{folder} was written with a transform, and a manifest holds no code. "
+            "Run the program that wrote it again."
+        )
     require_plugin(read_sidecar(folder), str(folder))
     # Choosing a group again, as in target=hf, drops the keys that were recorded under it.
     replaced_groups = tuple(f"{each.partition('=')[0]}." for each in arguments.overrides)

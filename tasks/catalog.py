@@ -26,7 +26,7 @@ from tasks import logs  # noqa: F401 (so that Dask's workers filter theirs too)
 # Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.
 CACHED = {
     steps.load, steps.rename, steps.permute_heads, steps.split_tp, steps.save, steps.checksum,
-    steps.digest,
+    steps.digest, steps.decode,
 }  # fmt: skip
 
 

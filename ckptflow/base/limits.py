@@ -14,6 +14,7 @@ ELEMENTS = 1 << 40
 AXIS = 1 << 22
 REPEATS = 4096
 RANKS = 1 << 16
+AVERAGED = 1000  # checkpoints
 EXTRA_FILES = 1000  # in one subfolder
 
 

@@ -57,8 +57,8 @@ _LATENT_EPSILON = "attention_latent_norm_epsilon"
 
 def _compressor_tensors(name: str, width: str, size: str, when: str) -> dict[str, TensorSpec]:
     return {
-        f"{name}_kv": TensorSpec(width, "hidden_size", when=when),
-        f"{name}_gate": TensorSpec(width, "hidden_size", when=when),
+        f"{name}_kv": TensorSpec(width, "hidden_size", when=when, never_quantized=True),
+        f"{name}_gate": TensorSpec(width, "hidden_size", when=when, never_quantized=True),
         f"{name}_positions": TensorSpec("ratio", width, when=when, keeps_float32=True),
         f"{name}_norm": TensorSpec(size, when=when),
     }
@@ -144,7 +144,9 @@ class CompressedAttention(AttentionBase):
         "sinks": TensorSpec("num_heads", keeps_float32=True),
         **_compressor_tensors("compress", "compressor_size", "head_dim", when="ratio"),
         "index_q": TensorSpec("index_q_size", "q_rank", when="has_indexer"),
-        "index_weights": TensorSpec("index_n_heads", "hidden_size", when="has_indexer"),
+        "index_weights": TensorSpec(
+            "index_n_heads", "hidden_size", when="has_indexer", never_quantized=True
+        ),
         **_compressor_tensors(
             "index_compress", "index_compressor_size", "index_head_dim", when="has_indexer"
         ),

@@ -157,14 +157,16 @@ class Experts(MlpBase):
     TENSORS = {
         **MLP_NORMS,
         # Rounding a sigmoid router changes which experts it chooses, so publishers keep float32.
-        "router": TensorSpec("num_experts", "hidden_size", keeps_float32="has_sigmoid_router"),
+        "router": TensorSpec(
+            "num_experts", "hidden_size", keeps_float32="has_sigmoid_router", never_quantized=True
+        ),
         "router_bias": TensorSpec("num_experts", when="mlp_bias"),
         "router_balance": TensorSpec("num_experts", when="has_sigmoid_router", keeps_float32=True),
         **mlp_tensors(EXPERT),
         "shared.gate": TensorSpec("shared_ffn_size", "hidden_size", when="shared_ffn_size"),
         "shared.up": TensorSpec("shared_ffn_size", "hidden_size", when="shared_ffn_size"),
         "shared.down": TensorSpec("hidden_size", "shared_ffn_size", when="shared_ffn_size"),
-        "shared_router": TensorSpec(1, "hidden_size", when="shared_gate"),
+        "shared_router": TensorSpec(1, "hidden_size", when="shared_gate", never_quantized=True),
     }
     hf = HfMapping(
         tensors={

@@ -117,8 +117,8 @@ class HyperMtpProjection(_Streams):
     TENSORS = {
         "mtp_embed_norm": TensorSpec("hidden_size"),
         "mtp_hidden_norm": TensorSpec("hidden_size"),
-        "mtp_embed_proj": TensorSpec("hidden_size", "hidden_size"),
-        "mtp_hidden_proj": TensorSpec("hidden_size", "hidden_size"),
+        "mtp_embed_proj": TensorSpec("hidden_size", "hidden_size", never_quantized=True),
+        "mtp_hidden_proj": TensorSpec("hidden_size", "hidden_size", never_quantized=True),
         "mtp_final_norm": TensorSpec("hidden_size"),
         **HyperHead.TENSORS,
     }

@@ -12,7 +12,7 @@ class MtpProjection(Block):
     TENSORS = {
         "mtp_embed_norm": TensorSpec("hidden_size"),
         "mtp_hidden_norm": TensorSpec("hidden_size"),
-        "mtp_proj": TensorSpec("hidden_size", "input_size"),
+        "mtp_proj": TensorSpec("hidden_size", "input_size", never_quantized=True),
         "mtp_final_norm": TensorSpec("hidden_size"),
     }
     megatron = MegatronMapping(

@@ -131,7 +131,9 @@ class SparseAttention(LatentAttention):
         "index_k": TensorSpec("index_head_dim", "hidden_size", when="has_indexer"),
         "index_k_norm": TensorSpec("index_head_dim", when="has_indexer", never_centred=True),
         "index_k_norm_bias": TensorSpec("index_head_dim", when="has_indexer"),
-        "index_weights": TensorSpec("index_n_heads", "hidden_size", when="has_indexer"),
+        "index_weights": TensorSpec(
+            "index_n_heads", "hidden_size", when="has_indexer", never_quantized=True
+        ),
     }
     hf = HfMapping(
         tensors={

@@ -57,7 +57,12 @@ def _find_zip_members(model: Model) -> dict[tuple[str, Extent, int], str]:
     """Map each zip member with model weights, as (path, extent, crc_at), to a tensor's name."""
     replicas = ((replica.name, replica.copy) for replica in model.replicas)
     members = {}
-    for name, tensor in (*model.tensors.items(), *model.padding.items(), *replicas):
+    for name, tensor in (
+        *model.tensors.items(),
+        *model.padding.items(),
+        *model.replaced.items(),
+        *replicas,
+    ):
         for stored in stored_in(tensor):
             if stored.checksummed:
                 crc_at = stored.remote.crc_at if stored.remote else 0

@@ -88,6 +88,10 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
         return Diff(False, 0, {"family": (family_a, family_b)}, [], [], reasons)
     fields, notes = _compare_settings(a, b)
     for side, model in (("A", a), ("B", b)):
+        if (computed := model.description.computed).decoded:
+            notes.append(
+                f"{side} was decoded from {computed.quantisation} to {computed.decoded_to}."
+            )
         if assumptions := model.description.assumptions:
             notes.append(f"For {side}, assumed {', '.join(assumptions)}.")
 

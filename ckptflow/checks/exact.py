@@ -9,18 +9,20 @@ from safetensors import SafetensorError, safe_open
 
 from ckptflow.base.encoding import as_json_dict
 from ckptflow.base.errors import CkptflowError, MissingPluginError, VerificationError, bullets
-from ckptflow.checks import offsets
+from ckptflow.checks import offsets, quantised
 from ckptflow.checks.fingerprint import canonical, combine
+from ckptflow.checks.quantised import Loss, LossyTensor
 from ckptflow.compat import revisions
 from ckptflow.families import Decoder
-from ckptflow.layouts import hf
+from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Checkpoint, Description, Model, in_rank
 from ckptflow.layouts.hf import decoder_config, multimodal_config
 from ckptflow.model.architecture import Architecture
 from ckptflow.output.manifest import Verification
+from ckptflow.quantization.quantize import quantize
 from ckptflow.source.describe import describe_written_output
 from ckptflow.source.locate import locate_weights
-from ckptflow.source.rename import rename
+from ckptflow.source.rename import permute_heads, rename
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.tensors.digest import Digests
@@ -64,16 +66,22 @@ class Comparison(NamedTuple):
     expectations: list[Expectation]
     offset: list[tuple[Tensor, Tensor]]  # the logical tensors that only one side stores shifted
     kept_float32: int  # the number of tensors that are exempt from the cast
+    lossy: list[LossyTensor]
 
     def tensors(self) -> Iterator[Tensor]:
-        """Yield every tensor whose digest ``conclude`` needs."""
-        return itertools.chain(
-            compared_in(self.expectations), self.source.values(), self.output.values()
-        )
+        """Yield every tensor whose digest ``conclude`` needs, and that decoding does not give."""
+        lossy_names = {tensor.name for tensor in self.lossy}
+        logical = itertools.chain(self.source.items(), self.output.items())
+        others = (tensor for name, tensor in logical if name not in lossy_names)
+        return itertools.chain(compared_in(self.expectations), others)
 
-    def conclude(self, digests: Digests) -> Verification:
-        """Return the verdict, or raise an error that lists the tensors that differ."""
+    def conclude(self, digests: Digests, losses: list[Loss]) -> Verification:
+        """Return the verdict, or raise an error that lists the tensors that differ.
+
+        ``losses`` has the result of decoding each of the ``lossy`` tensors.
+        """
         _fail_if_any(list_unmet(self.expectations, digests))
+        digests = digests | quantised.list_digests(self.lossy, losses)
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification(
             "exact",
@@ -82,10 +90,11 @@ class Comparison(NamedTuple):
             *fingerprints,
             offsets=offsets.measure_rounding(self.offset),
             kept_float32=self.kept_float32,
+            quantisation=quantised.summarise(self.lossy, losses),
         )
 
 
-def read_output(folder: Place) -> tuple[Checkpoint, Model]:
+def read_output(folder: Place, decoded_to: str = "bfloat16") -> tuple[Checkpoint, Model]:
     """Read an output's headers, and return its stored tensors and its logical model.
 
     The layout and the architecture come from the output's own files, not from the plan.
@@ -93,7 +102,7 @@ def read_output(folder: Place) -> tuple[Checkpoint, Model]:
     whole_sidecar = revisions.needs_whole_sidecar(folder)
     try:
         located = locate_weights(Source(path=str(folder)))
-        checkpoint = describe_written_output(located, whole_sidecar)
+        checkpoint = describe_written_output(located, whole_sidecar, decoded_to)
         for name in checkpoint.description.files:
             if name.endswith(".safetensors") and folder.is_local:
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
@@ -149,8 +158,11 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         for name in sorted(output_tensors.keys() ^ planned.arch.shapes().keys())
     ]
     _fail_if_any(problems)
-    expectations, shifted_pairs, kept_float32 = [], [], 0
+    expectations, lossy = _compare_quantised(Place(folder), source, output, planned, dtype)
+    shifted_pairs, kept_float32, lossy_names = [], 0, {tensor.name for tensor in lossy}
     for name, tensor in output_tensors.items():
+        if name in lossy_names:
+            continue
         expected = planned.arch.cast(name, source_tensors[name], dtype)
         complaint = f"{name} differs from the source"
         expectations.append(Expectation(*offsets.as_stored(expected, tensor), complaint))
@@ -164,7 +176,34 @@ def reopen(folder: str, source: Model, planned: Description, dtype: str) -> Comp
         expectations + replica_expectations(output, Place(folder)),
         shifted_pairs,
         kept_float32,
+        lossy,
     )
+
+
+def _compare_quantised(
+    folder: Place, source: Model, output: Model, planned: Description, dtype: str
+) -> tuple[list[Expectation], list[LossyTensor]]:
+    """Return the checks of the quantised weights' bytes, and the logical tensors that they hold."""
+    if not planned.options.quantize:
+        return [], []
+    arch, layout = planned.arch, LAYOUTS[planned.layout]
+    ordered = permute_heads(source, layout.rotary_order(arch)).tensors
+    weights = quantize(
+        planned, {name: arch.cast(name, ordered[name], dtype) for name in arch.shapes()}
+    ).weights
+    saved = layout.saved_tensors(list(map(Place, output.description.files)), folder, [])
+    expectations = [
+        Expectation(expected, found, f"{key} differs from the encoded source")
+        for key, weight in weights.items()
+        for expected, found in quantised.pair_with_stored_bytes(weight, saved)
+    ]
+    forms = {box.name: each.encoding.form for each in weights.values() for box in each.entry.boxes}
+    forms |= {name: forms[original] for name, original in arch.ties().items() if original in forms}
+    _, exact_output = read_output(folder, decoded_to="float32")
+    sides = [canonical(model) for model in (source, output, exact_output)]
+    return expectations, [
+        LossyTensor(name, form, *(side[name] for side in sides)) for name, form in forms.items()
+    ]
 
 
 def _check_stack_config(folder: Place, arch: Architecture) -> list[str]:

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from ckptflow.base.errors import CkptflowError, VerificationError, bullets
 from ckptflow.layouts import LAYOUTS, hf
 from ckptflow.layouts.checkpoint import Checkpoint
+from ckptflow.quantization import dequantize
 from ckptflow.storage import Place
 
 _PROGRAM = Place(__file__).parent / "load_on_meta.py"
@@ -40,6 +41,10 @@ def check_load(output: Checkpoint) -> str:
     layout = LAYOUTS[description.layout]
     assert isinstance(layout, hf.HuggingFace)
     saved = layout.saved_tensors(list(map(Place, description.files)), Place(description.path), [])
+    is_quantised = bool(dequantize.settings_in(config, description.path))
+    if is_quantised:  # transformers' quantisers need a GPU
+        saved, _ = dequantize.decode(saved, config, "bfloat16", description.path)
+        config = dequantize.without_quantisation(config)
     tensors = {key: (tensor.dtype, tensor.shape) for key, tensor in saved.items()}
     request = {"config": config, "tensors": tensors}
     try:
@@ -69,7 +74,9 @@ def check_load(output: Checkpoint) -> str:
             f"Verification failed: the model is incomplete for {answer['loader']}."
             f"{bullets(answer['problems'])}"
         )
-    return str(answer["loader"])
+    return (
+        f"{answer['loader']}, given the decoded weights," if is_quantised else str(answer["loader"])
+    )
 
 
 def _cannot_check_error(reason: str) -> CkptflowError:

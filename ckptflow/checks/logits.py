@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError, VerificationError
 from ckptflow.base.runner import Tick, no_tick
@@ -15,8 +16,11 @@ from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Checkpoint, Description
+from ckptflow.layouts.entries import build_stored
 from ckptflow.output.manifest import Logits
 from ckptflow.tensors.dtypes import Array
+from ckptflow.tensors.operations import rotary
+from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
 TOKENS = 16
@@ -63,17 +67,40 @@ def forward(model: StoredModel, tokens: Array, positions: Array) -> Array:
     return forward_pass.logits(hidden[0])
 
 
+def with_tensors(checkpoint: Checkpoint, logical: dict[str, Tensor]) -> Checkpoint:
+    """Return the checkpoint as it would be with these logical tensors, in Hugging Face's order.
+
+    Only the stored tensors that are made of these are replaced. A mistake in the layout's table
+    cancels out here if they were read through that table, and so still shows in the logits.
+    """
+    description = checkpoint.description
+    layout, arch = LAYOUTS[description.layout], description.stored_arch
+    if layout.rotary_order(arch) == "pairs":
+        heads = {name: size for name, size in arch.rotary_tensors().items() if name in logical}
+        logical = logical | {name: rotary(logical[name], heads[name], False) for name in heads}
+    stored = {rank: dict(tensors) for rank, tensors in checkpoint.stored.items()}
+    for entry in layout.entries(arch, description.options):
+        if entry.name in logical and entry.key in stored.get(entry.rank, {}):
+            stored[entry.rank][entry.key] = build_stored(entry, logical)
+    return replace(checkpoint, stored=stored)
+
+
 def check_logits(
-    source: Checkpoint, output: Checkpoint, dtype: str, tick: Tick = no_tick
+    source: Checkpoint,
+    output: Checkpoint,
+    dtype: str,
+    tick: Tick = no_tick,
+    unquantised: Checkpoint | None = None,
 ) -> Logits:
     """Run source and output on the same tokens, and return how far their logits are apart.
 
     Raise an error at the first operation on which they differ. For that comparison the source is
-    cast to ``dtype``, and rounded as the output's layout rounds.
+    cast to ``dtype``, and rounded as the output's layout rounds. A quantised output would differ
+    at once, so ``unquantised`` stands in for it there. It has the weights that were encoded.
     """
     with Reader() as reader, np.errstate(all="ignore"):
         source_model = open_model(source, reader, dtype, tick)
-        output_model = open_model(output, reader, "keep", tick)
+        output_model = open_model(unquantised or output, reader, "keep", tick)
         source_model.rounds_like = output_model
         tokens, positions = _make_inputs(source_model.arch)
         source_logits, output_logits = _compare(
@@ -87,6 +114,8 @@ def check_logits(
         layouts = {(model.layout, model.stack) for model in (source_model, output_model)}
         if dtype != "keep" or (layout_may_round and len(layouts) > 1):
             source_logits = forward(open_model(source, reader, "keep", tick), tokens, positions)
+        if unquantised:
+            output_logits = forward(open_model(output, reader, "keep", tick), tokens, positions)
         ran = list(source_model.arch.components)
         return Logits(
             components=ran,

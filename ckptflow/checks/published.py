@@ -158,11 +158,14 @@ def up_to_date(
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.
     recorded = manifest.verification.source_fingerprint
-    same_source = manifest.source.files == model.description.files or (
-        recorded is not None and recorded == fingerprint(model, tick)
+    # Equal files say nothing of what a user's function made of them.
+    has_transform = any(
+        each.computed.transformed is not None for each in (manifest, model.description)
     )
+    same_files = manifest.source.files == model.description.files and not has_transform
+    same_source = same_files or (recorded is not None and recorded == fingerprint(model, tick))
     audit = audit_files(folder, manifest, trust_stamps=True, tick=tick) if same_source else None
-    if audit and not audit.missing and not audit.changed:
+    if audit and not (audit.missing or audit.changed or has_transform):
         source = replace(
             manifest.source, path=model.description.path, files=model.description.files
         )

@@ -69,7 +69,12 @@ def output_has_source_keys(request: Request) -> bool:
     output, source = user_place(request.output), request.source
     output.storage.forget()  # drop cached listings
     needs_family = source.settings or source.override or source.skip or source.assumed_model_type
-    if needs_family or source.from_base or not (output / MANIFEST).is_file():
+    if (
+        needs_family
+        or source.from_base
+        or request.computes_weights
+        or not (output / MANIFEST).is_file()
+    ):
         return False
     if request.overwrite:  # the output may then be of any other model
         try:

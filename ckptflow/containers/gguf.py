@@ -16,16 +16,22 @@ from ckptflow.containers.base import (
     damage_reported,
 )
 from ckptflow.storage import Place
-from ckptflow.tensors.recipes import Stored, dense_strides, remote_of
+from ckptflow.tensors.formats import FORMATS
+from ckptflow.tensors.recipes import Shape, Stored, dense_strides, remote_of
 
 SUFFIX, MAGIC = ".gguf", b"GGUF"
 _VERSION, _ALIGNMENT = 3, 32
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 30}
-_DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
+Q8_0 = "uint8"  # a Q8_0 tensor is read and written as its bytes, 34 for every 32 values of a row
+_ALL_CODES = DTYPE_CODES | {Q8_0: 8}
+_DTYPE_NAMES = {code: name for name, code in _ALL_CODES.items()}
 _QUANTISED = {
-    2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
-    13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 39: "MXFP4",
+    2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS",
+    19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0",
+    35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
+_GROUP_VALUES, _GROUP_BYTES = FORMATS["q8_0"].unit_values, FORMATS["q8_0"].unit_bytes
 _U32, _I32, _F32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
 _STRUCT_FORMATS = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
@@ -39,6 +45,23 @@ Value = bool | int | float | str | list[int] | list[float] | list[str]
 class Header(NamedTuple):
     keys: dict[str, Any]
     tensors: dict[str, Stored]
+
+
+class Record(NamedTuple):
+    """What the header says of one tensor."""
+
+    name: str
+    code: int  # of its type
+    shape: Shape
+    offset: int  # from the start of the data
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.code not in DTYPE_CODES.values()
+
+    @property
+    def type_name(self) -> str:
+        return _QUANTISED.get(self.code) or _DTYPE_NAMES.get(self.code, f"type {self.code}")
 
 
 class _Parser:
@@ -84,6 +107,17 @@ class _Parser:
 
 def read(path: Place) -> Header:
     """Return a GGUF file's metadata keys, and each tensor's place in the file."""
+    keys, records, header_size = read_records(path)
+    with damage_reported(path, "GGUF file"):
+        alignment = keys.get("general.alignment", _ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise MalformedError("its alignment is no power of two")
+        items = [(_as_item(record, path), record.offset) for record in records]
+        return Header(keys, _locate_tensors(items, header_size, alignment, path))
+
+
+def read_records(path: Place) -> tuple[dict[str, Any], list[Record], int]:
+    """Return the metadata keys, the records of tensors of any type, and the header's size."""
     with damage_reported(path, "GGUF file"), path.open() as file:
         parser = _Parser(file, path)
         if parser.read_bytes(4) != MAGIC:
@@ -95,18 +129,15 @@ def read(path: Place) -> Header:
         for count in (tensor_count, key_count):
             limits.enforce(f"The number of tensors or keys in {path}", count, limits.TENSORS)
         keys = {parser.read_text(): parser.read_value() for _ in range(key_count)}
-        records = [_read_tensor_record(parser, path) for _ in range(tensor_count)]
-        alignment = keys.get("general.alignment", _ALIGNMENT)
-        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise MalformedError("its alignment is no power of two")
-        tensors = _locate_tensors(records, parser.position, alignment, path)
-        if len(keys) != key_count or len(tensors) != tensor_count:
+        records = [_read_tensor_record(parser) for _ in range(tensor_count)]
+        if len(keys) != key_count or len({record.name for record in records}) != tensor_count:
             raise MalformedError("its header has a name twice")
-        return Header(keys, tensors)
+        if parser.position + max((record.offset for record in records), default=0) > path.size():
+            raise MalformedError(f"its tensors reach past its {path.size():,} bytes")
+        return keys, records, parser.position
 
 
-def _read_tensor_record(parser: _Parser, path: Place) -> tuple[Item, int]:
-    """Read one tensor's description, and its offset from the start of the data."""
+def _read_tensor_record(parser: _Parser) -> Record:
     name = parser.read_text()
     (ndim,) = parser.read_numbers("I")
     # One axis above the limit is enough for checked_shape to refuse a damaged count.
@@ -114,13 +145,26 @@ def _read_tensor_record(parser: _Parser, path: Place) -> tuple[Item, int]:
     shape = checked_shape(innermost_first[::-1])
     (code,) = parser.read_numbers("I")
     (offset,) = parser.read_numbers("Q")
-    dtype = _DTYPE_NAMES.get(code)
+    return Record(name, code, shape, offset)
+
+
+def _as_item(record: Record, path: Place) -> Item:
+    dtype, shape = _DTYPE_NAMES.get(record.code), record.shape
     if dtype is None:
         raise CkptflowError(
-            f"{path} is quantised ({name:.80} is {_QUANTISED.get(code, f'of type {code}')}). Only "
-            "F32, F16 and BF16 are read. Use the model that it was made from."
+            f"{path} is quantised ({record.name:.80} is {record.type_name}). Only F32, F16, BF16 "
+            "and Q8_0 are read. Use the model that it was made from."
         )
-    return Item((name,), dtype, shape), offset
+    if dtype == Q8_0:
+        if len(shape) not in (2, 3) or not all(shape) or shape[-1] % _GROUP_VALUES:
+            raise MalformedError(f"{record.name} is Q8_0, which cannot have the shape {shape}")
+        shape = (*shape[:-1], shape[-1] // _GROUP_VALUES * _GROUP_BYTES)
+    return Item((record.name,), dtype, shape)
+
+
+def shape_in_values(dtype: str, shape: Shape) -> Shape:
+    """Return a tensor's shape as the header has it, given that of its bytes if it is Q8_0."""
+    return (*shape[:-1], shape[-1] // _GROUP_BYTES * _GROUP_VALUES) if dtype == Q8_0 else shape
 
 
 def _locate_tensors(
@@ -185,10 +229,10 @@ def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
     items, offset = [*file.items, *vectors], 0
     header = bytearray(MAGIC + struct.pack("<IQ", _VERSION, len(items)) + file.extras)
     for item in items:
-        ndim, dtype_code = len(item.shape), DTYPE_CODES[item.dtype]
+        shape, dtype_code = shape_in_values(item.dtype, item.shape), _ALL_CODES[item.dtype]
         header += _encode_text(item.key[0])
         # GGUF lists the innermost axis first.
-        header += struct.pack(f"<I{ndim}QIQ", ndim, *item.shape[::-1], dtype_code, offset)
+        header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], dtype_code, offset)
         offset += item.nbytes + -item.nbytes % _ALIGNMENT
     yield bytes(header) + bytes(-len(header) % _ALIGNMENT)
     for index, item in enumerate(items):

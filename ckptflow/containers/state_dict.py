@@ -71,17 +71,20 @@ def flatten(tree: Any, path: Place, separator: str = ".") -> dict[str, Stored]:
     return tensors
 
 
-def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
+def read_state_dict(path: Place, notes: list[str], entry: str = "") -> dict[str, Stored]:
     """Return the model's tensors in a file, descending into keys such as ``state_dict``.
 
-    Messages for the user about skipped entries are appended to ``notes``.
+    ``entry`` names another dict to take, such as "ema" or "app.ema". Messages for the user about
+    skipped entries are appended to ``notes``.
     """
-    tree = read_tree(path)
+    tree, wanted = read_tree(path), entry.split(".") if entry else []
     for _ in range(limits.NESTING):
         entries = tree if isinstance(tree, dict) else {}
-        model_key = next((key for key in NESTS if children(entries.get(key))), None)
+        model_key = next((key for key in (*wanted[:1], *NESTS) if children(entries.get(key))), None)
         if model_key is None:
             break
+        if [model_key] == wanted[:1]:
+            del wanted[0]
         others = [key for key in entries if key != model_key and isinstance(key, str)]
         if others:
             notes.append(
@@ -89,10 +92,20 @@ def read_state_dict(path: Place, notes: list[str]) -> dict[str, Stored]:
             )
             notes += skipped_tensors_note({key: entries[key] for key in others})
         tree = entries[model_key]
+    if wanted:
+        outermost = children(read_tree(path)) or {}
+        raise no_such_entry_error(path, entry, map(str, outermost))
     tensors = flatten(tree, path)
     if not tensors:
         raise CkptflowError(f"{path} holds no named tensors. Set source.path to a state dict.")
     return tensors
+
+
+def no_such_entry_error(path: Place, entry: str, entries: Iterable[str]) -> CkptflowError:
+    return CkptflowError(
+        f"source.state_dict={entry} is no dict of tensors in {path}, which has "
+        f"{join_first_few(dict.fromkeys(entries), 8)}."
+    )
 
 
 def skipped_tensors_note(entries: dict[Any, Any]) -> list[str]:

@@ -1,8 +1,9 @@
 """What a layout must define, and the checks that all layouts share."""
 
+import copy
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -77,6 +78,7 @@ class ParsedFiles(Struct, kw_only=True):
     components: dict[str, list[tuple[str, str]]] = {}
     renamed: bool = False  # this and the next are as in ``Checkpoint``
     replicas: list[Replica] = []
+    decoded_keys: list[str] = []  # the tensors in ``stored`` that the file has quantised
     extras: bytes = b""
     unsupported_reason: str = ""
     notes: list[str] = []
@@ -101,6 +103,9 @@ class Layout:
     rotary: ClassVar[RotaryOrder] = "halves"
     latent_norm_eps: ClassVar[float | None] = None  # if its loader has one of its own for these
     default_dtype: ClassVar[str] = "keep"
+    quantize_choices: ClassVar[tuple[str, ...]] = ()  # for target.quantize
+    can_choose_state_dict: ClassVar[bool] = False
+    state_dict = ""  # the entry of the files to read, if the user chose one
     launch_label: ClassVar[str] = "Launch with"
     # The settings that its files store, as ``name`` or ``name=value``, and those that only
     # ckptflow.json keeps. A model with any other setting that is not neutral is refused.
@@ -148,6 +153,19 @@ class Layout:
 
     # Reading
 
+    def choosing(self, state_dict: str | None) -> Self:
+        """Return a reader of this layout that takes that entry of the files, such as "ema"."""
+        if not state_dict:
+            return self
+        if not self.can_choose_state_dict:
+            raise CkptflowError(
+                f"source.state_dict cannot choose among the entries of the {self.name} layout. "
+                "Leave it out, or save that state dict by itself."
+            )
+        reader = copy.copy(self)
+        reader.state_dict = state_dict
+        return reader
+
     def find(self, folder: Place) -> list[Place]:
         """Return this layout's weight files in a folder, or [] if it is in another layout."""
         raise NotImplementedError
@@ -178,6 +196,10 @@ class Layout:
         ``known`` has the settings from outside the weight files: the user's, the base model's and
         ckptflow.json's. The caller merges them into the result.
         """
+        raise NotImplementedError
+
+    def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> dict[str, Tensor]:
+        """Return the tensors as the files have them. Only a layout that quantises needs this."""
         raise NotImplementedError
 
     def recognizes_vision_encoder(

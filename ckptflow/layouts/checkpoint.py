@@ -11,7 +11,7 @@ from ckptflow.families.vision_family import VISION
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Stamp
-from ckptflow.tensors.recipes import Tensor
+from ckptflow.tensors.recipes import Encoding, Tensor
 
 SIDECAR = "ckptflow.json"
 SUMS = "SHA256SUMS"
@@ -42,6 +42,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     iteration: int | None = None  # Megatron's; None is a release
     tokenizer_model: str | None = None  # for Megatron's args
     tokenizer_pre: str | None = None  # llama.cpp's name for how text is split
+    quantize: str | None = None
     # Values to write in place of the source's. Every layout takes these.
     context_length: int | None = None
     bos_token_id: int | None = None
@@ -54,6 +55,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     mtp_stage: int | None = None  # if it is not the last
     # The checkpoint has only the rank files that Megatron saves, and not all those that it loads.
     only_savers: bool = False
+    separate_experts: bool = False  # each has its own keys, although the publisher stacks them
 
     @property
     def expert_tp(self) -> int:
@@ -79,6 +81,7 @@ class Attachments(Struct, frozen=True, kw_only=True):
     hf_config_text: str = "{}"  # as text, since strict JSON would turn Infinity into null
     whole_config_text: str = "{}"  # the config.json that a Hugging Face output's is a patch of
     multimodal_config_text: str = "{}"  # with a vision encoder, the config around that one
+    quantization_keys: dict[str, Any] = {}  # what a quantised output adds to its config.json
     extras: bytes = b""  # CodeGeeX's other top-level keys, pickled
     random_weights: bool = False
     # With source.treat_as: the config's own model_type, architectures and auto_map.
@@ -120,6 +123,30 @@ class Computations(Struct, frozen=True, omit_defaults=True):
     decoded_to: str = ""
     from_base: tuple[str, ...] = ()  # the components that source.from_base added
     from_base_path: str = ""
+    state_dict: str = ""  # the one that the user chose, of several in the files
+    averaged: tuple[str, ...] = ()  # the checkpoints whose mean it is
+    transformed: int | None = None  # tensors that the user's function changed, if one ran
+
+
+class WeightFormat(Struct, frozen=True, array_like=True, gc=False):
+    """How a quantised weight is stored.
+
+    In a key, {key} stands for the key that the weight has in floats, and {module} for that
+    without its ".weight".
+    """
+
+    encoding: Encoding
+    codes_key: str
+    codes_dtype: str
+    scales_key: str = ""
+    shape_dtype: str = ""  # of the ``weight_shape`` beside it, if it has one
+
+
+class BaseQuantization(Struct, frozen=True):
+    """How source.base is quantised, for target.quantize=base."""
+
+    config_keys: dict[str, Any]  # of its config.json
+    formats: dict[str, WeightFormat]  # by the key that each weight has in floats
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -141,6 +168,7 @@ class Description(Struct, frozen=True, kw_only=True):
     padding_multiples: list[int] = []  # what the vocabulary may have been padded to a multiple of
     unproven_vocab_size: int | None = None  # a smaller size that the source gives, with no proof
     computed: Computations = Computations()
+    base_quantization: BaseQuantization | None = None
     vision_problem: str = ""  # why its vision encoder is no part of the architecture
     skipped: list[str] = []  # the components that source.skip left out, in words
     unsupported_reason: str = ""  # if the architecture is ``Unsupported``
@@ -225,6 +253,7 @@ class Model(Struct, frozen=True):
     rotary: RotaryOrder = "halves"
     replicas: list[Replica] = []
     padding: dict[str, Tensor] = {}
+    replaced: dict[str, Tensor] = {}  # as they were before the user's transform changed them
 
     def tensor_names_by_component(self) -> dict[str, list[str]]:
         arch = self.description.arch

@@ -12,8 +12,10 @@ from ckptflow.tensors.operations import (
     narrow,
     select,
     shift,
+    stack,
     transpose,
 )
+from ckptflow.tensors.padding import pad
 from ckptflow.tensors.recipes import Tensor
 
 
@@ -59,6 +61,18 @@ def _swap_halves(matrix: Tensor) -> Tensor:
 def _read_box(tensor: Tensor, box: Box) -> Tensor:
     rows = narrow(tensor, 0, box.start, box.stop)
     return narrow(rows, COLUMNS, *box.columns) if box.columns else rows
+
+
+def build_stored(entry: Entry, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Return a stored tensor as one recipe, made of the logical ``tensors``."""
+    padded = {box.name: tensors[box.name] for box in entry.boxes}
+    for box in entry.boxes:
+        padded[box.name] = pad(padded[box.name], box.stop)
+    matrices = list(build_rearranged(entry, padded))
+    stored = stack(matrices) if entry.rule.stacked else matrices[0]
+    for _ in range(entry.rule.unit_axes):
+        stored = stack([stored])
+    return stored
 
 
 def build_rearranged(entry: Entry, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:

@@ -164,6 +164,7 @@ class Meta(Layout):
     name = "meta"
     group = "meta"
     architectures = (Decoder,)
+    can_choose_state_dict = True
     layer_blocks = (Attention, GatedMlp)
     option_names: ClassVar[tuple[str, ...]] = ("tp", "embedding_split")
     rotary = "pairs"
@@ -192,7 +193,9 @@ class Meta(Layout):
         ckptflow.json's.
         """
         notes: list[str] = []
-        ranks = [strip_wrappers(read_state_dict(path, notes), path) for path in files]
+        ranks = [
+            strip_wrappers(read_state_dict(path, notes, self.state_dict), path) for path in files
+        ]
         params = read_params(root)
         options = _detect_split(ranks[0], files)
         measured = measure(self.table(None, options), Decoder, ranks[0], len(files))

@@ -74,6 +74,7 @@ class MindSpore(Layout):
     name = "mindspore"
     group = "mindspore"
     architectures = (Decoder,)
+    can_choose_state_dict = True
     layer_blocks = (Attention, GatedMlp)
     supported_settings = frozenset({*KEYS, *LLAMA3_KEYS, "head_dim", "rope_type=llama3"})
     sidecar_settings = frozenset({"model_type", "tied_embeddings"})
@@ -94,7 +95,7 @@ class MindSpore(Layout):
         ckptflow.json's.
         """
         notes: list[str] = []
-        tensors = strip_wrappers(read_state_dict(files[0], notes), files[0])
+        tensors = strip_wrappers(read_state_dict(files[0], notes, self.state_dict), files[0])
         # Training appends scalars such as epoch_num, and the optimizer's moments.
         if state := [key for key in tensors if not key.startswith(("model.", "lm_head."))]:
             notes.append(f"Skipped {len(state)} entries of training state, such as {state[0]}.")

@@ -99,6 +99,7 @@ class OpenAIClip(Layout):
     name = "openai_clip"
     group = "openai_clip"
     architectures = (Clip,)
+    can_choose_state_dict = True
     supported_settings = VISION_ENCODER_SETTINGS | {
         "post_norm", "embed_size", "text_num_layers", "text_hidden_size", "text_ffn_size",
         "text_num_heads", "vocab_size", "context_length",
@@ -115,7 +116,7 @@ class OpenAIClip(Layout):
 
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         notes: list[str] = []
-        saved = strip_wrappers(read_state_dict(files[0], notes), files[0])
+        saved = strip_wrappers(read_state_dict(files[0], notes, self.state_dict), files[0])
         prefix = "visual." if "class_embedding" in saved else ""  # a vision encoder saved alone
         tensors = {
             prefix + key.removeprefix("text."): tensor

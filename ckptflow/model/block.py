@@ -23,6 +23,7 @@ class TensorSpec:
         rotary: Whether RoPE fixes the order of its rows within each head.
         never_centred: Whether it is a plain norm's weight, even among zero-centred norms.
         has_integers: Whether it is a table of whole numbers, and no weight.
+        never_quantized: Whether servers need this matrix in floats, as they do a router.
         stand_in: The tensor that fills its unused rows, if the block lacks it. By default, zeros.
     """
 
@@ -34,11 +35,12 @@ class TensorSpec:
         rotary: bool = False,
         never_centred: bool = False,
         has_integers: bool = False,
+        never_quantized: bool = False,
         stand_in: str = "",
     ) -> None:
         self.axes, self.when, self.keeps_float32 = axes, when, keeps_float32
         self.rotary, self.never_centred, self.stand_in = rotary, never_centred, stand_in
-        self.has_integers = has_integers
+        self.has_integers, self.never_quantized = has_integers, never_quantized
 
 
 def norm_tensors(name: str) -> dict[str, TensorSpec]:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ckptflow.base.encoding import as_json_dict
+from ckptflow.base.encoding import as_json_dict, digest_of
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.version import __version__
 from ckptflow.families.registry import PLUGIN_VERSIONS
@@ -53,6 +53,15 @@ class Offsets(Struct, frozen=True):
     largest: float  # difference, among those
 
 
+class QuantisationLoss(Struct, frozen=True):
+    """What quantising cost: the L2 norm of decoded minus source, over that of the source."""
+
+    tensors: int  # that are quantised
+    relative_error: float  # over all of them
+    worst_tensor: str
+    worst_error: float
+
+
 class Verification(Struct, frozen=True):
     level: Level
     verdict: str  # "verified" or "unverified"; a failed output is never published
@@ -63,6 +72,7 @@ class Verification(Struct, frozen=True):
     offsets: Offsets | None = None
     kept_float32: int = 0  # tensors that were exempt from the cast
     loaded_as: str = ""  # the class that verify=load built, with its transformers release
+    quantisation: QuantisationLoss | None = None
 
     def covers(self, level: Level) -> bool:
         """Return whether this result includes the checks of a ``verify`` level."""
@@ -88,6 +98,7 @@ class OutputSettings(Struct, frozen=True):
     architecture: Settings  # the source's
     extra_files: dict[str, str] = field(name="side_files")
     carried: str  # digest of the config keys and other values that are copied with the weights
+    state_dict: str = ""
 
     def list_differences(self, earlier: "OutputSettings") -> list[str]:
         """Name what differs from an earlier output's settings, apart from settings added since."""
@@ -125,6 +136,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     random_weights: bool
     verification: Verification
     computed: Computations = Computations()
+    quantisation_rule: str = ""
     assumptions: list[str] = []
     overrides: Settings = {}  # source.override
     completeness_unchecked: str = ""  # why nothing shows that the source is a whole model
@@ -154,6 +166,8 @@ def settings_of(conversion: SourceAndOutput) -> OutputSettings:
     copied_values = json_bytes(attachments.hf_config | attachments.original_class)
     if attachments.multimodal_config:
         copied_values += json_bytes(attachments.multimodal_config)
+    if base := conversion.source.base_quantization:
+        copied_values += digest_of(base).encode()
     return OutputSettings(
         layout=conversion.output.layout,
         options=as_json_dict(conversion.output.options),
@@ -163,6 +177,7 @@ def settings_of(conversion: SourceAndOutput) -> OutputSettings:
             name: file.sha256 for name, file in attachments.extra_files.items() if file.sha256
         },
         carried=hashlib.sha256(copied_values + attachments.extras).hexdigest(),
+        state_dict=conversion.source.computed.state_dict,
     )
 
 

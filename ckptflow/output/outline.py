@@ -45,6 +45,13 @@ def describe_output(source: Description, target: Target) -> Description:
             f"{bullets(source.unaccounted)}"
         )
     _require_supported(source, layout, target.options.stack)
+    if target.options.quantize not in (None, "base") and not isinstance(source.arch, Decoder):
+        why = f" ({source.unsupported_reason})" if source.unsupported_reason else ""
+        raise CkptflowError(
+            f"target.quantize={target.options.quantize} knows the linear layers of the decoder "
+            f"families, and {source.path} is a {source.arch.TITLE}{why}. If it has a quantised "
+            "release, set source.base to that, and target.quantize=base."
+        )
     arch, options = layout.select_components(source.arch), target.options
     source.require_settings(but=layout.optional_settings(options))
     if problem := layout.tp_problem(arch, options):
@@ -63,7 +70,10 @@ def describe_output(source: Description, target: Target) -> Description:
         layout=layout.name,
         arch=arch,
         options=replace(
-            layout.complete_options(arch, options), **changes.requested_changes(options)
+            layout.complete_options(arch, options),
+            quantize=options.quantize,
+            separate_experts=_needs_separate_experts(source, options),
+            **changes.requested_changes(options),
         ),
         attachments=replace(
             source.attachments,
@@ -75,6 +85,16 @@ def describe_output(source: Description, target: Target) -> Description:
         | _stack_assumption(arch, options.stack),
         notes=notes,
     )
+
+
+def _needs_separate_experts(source: Description, options: Options) -> bool:
+    """Return whether experts that their publisher stacks are quantised under a key for each."""
+    arch, base = source.arch, source.base_quantization
+    if not (
+        isinstance(arch, Decoder) and arch.vision_family and arch.vision_family.text_tensor_names
+    ):
+        return False
+    return any(".experts.0." in key for key in base.formats) if base else options.quantize == "int4"
 
 
 def _require_supported(source: Description, layout: Layout, stack: str | None) -> None:

@@ -20,6 +20,7 @@ from ckptflow.layouts.table import Box, Entry
 from ckptflow.model.architecture import name_pattern
 from ckptflow.output.outline import SourceAndOutput, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
+from ckptflow.quantization.quantize import Quantised, QuantisedWeight, quantize
 from ckptflow.source.rename import permute_heads
 from ckptflow.source.sidecar import sidecar_bytes
 from ckptflow.tensors.dtypes import ITEM_SIZE
@@ -66,6 +67,7 @@ class Plan(SourceAndOutput, frozen=True):
     left_out: list[str]
     launch_flags: list[str]
     config_changes: list[str]
+    quantisation_rule: str
 
     @property
     def nbytes(self) -> int:
@@ -84,18 +86,21 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         name: output.arch.cast(name, model.tensors[name], target.dtype)
         for name in output.arch.shapes()
     }
+    quantised = quantize(output, tensors)
+    attachments = replace(output.attachments, quantization_keys=quantised.config_keys)
+    output = replace(output, attachments=attachments, warnings=output.warnings + quantised.warnings)
     omitted = layout.omitted(output)
     all_entries = layout.entries_to_write(output.arch, output.options)
     entries = (entry for entry in all_entries if entry.name not in omitted)
-    package = layout.package(output, output.options, _build_items(entries, tensors))
+    package = layout.package(output, output.options, _build_items(entries, tensors, quantised))
     small_files = package.small_files | {SIDECAR: sidecar_bytes(output)}
     sizes = {name: extra_files.size(file) for name, file in output.attachments.extra_files.items()}
     sizes |= {name: len(data) for name, data in small_files.items()}
-    copies = _Copies(tensors, output.arch.ties())
+    copies = _Copies(tensors, output.arch.ties(), quantised)
     for file, entries_of_file in package.weights:
         holes, sizes[file.name] = _locate_items(file)
         for number, entry in enumerate(entries_of_file):
-            copies.add(entry, file.name, number, holes[number])
+            copies.add(entry, file, number, holes[number])
     return Plan(
         source=model.description,
         output=replace(
@@ -115,6 +120,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         ],
         launch_flags=package.launch_flags,
         config_changes=package.config_changes,
+        quantisation_rule=quantised.describe_rule(),
     )
 
 
@@ -123,14 +129,20 @@ def _slab_cost(copy: Copy) -> int:
     return sum(write.length + _COST_OF_A_WRITE for write in copy.writes)
 
 
-def _build_items(entries: Iterable[Entry], tensors: dict[str, Tensor]) -> Items:
+def _build_items(
+    entries: Iterable[Entry], tensors: dict[str, Tensor], quantised: Quantised
+) -> Items:
     """Pair each entry with the key, dtype and shape of its stored tensor. Refuse mixed dtypes."""
-    items, mixed = [], []
+    items: Items = []
+    mixed = []
     for entry in entries:
         dtypes = {tensors[box.name].dtype for box in entry.boxes}
         if len(dtypes) > 1:
             mixed.append(f"{entry.key}: {' and '.join(sorted(dtypes))}")
-        items.append((entry, interned(Item((entry.key,), dtypes.pop(), entry.shape))))
+        if weight := quantised.weights.get(entry.key):
+            items += ((entry, item) for item in weight.items)
+        else:
+            items.append((entry, interned(Item((entry.key,), dtypes.pop(), entry.shape))))
     if mixed:
         raise CkptflowError(
             f"Tensors of different dtypes would be fused. Set target.dtype.{bullets(mixed)}"
@@ -158,15 +170,18 @@ class _Range(NamedTuple):
 
 
 class _Copies:
-    """Collects the writes of each tensor. A transposed or interleaved one is a separate tensor."""
+    """Collects the writes of each tensor. A rearranged or quantised one is a separate tensor."""
 
-    def __init__(self, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
-        self._tensors, self._ties = tensors, ties
+    def __init__(
+        self, tensors: dict[str, Tensor], ties: dict[str, str], quantised: Quantised
+    ) -> None:
+        self._tensors, self._ties, self._quantised = tensors, ties, quantised.weights
+        self._copies_of_pieces: dict[str, list[Copy]] = {}  # by a quantised weight's key
         self._plain: dict[str, list[Write]] = defaultdict(list)
         self._rearranged: dict[str, list[Copy]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)  # with padding
 
-    def add(self, entry: Entry, file: str, item: int, holes: list[Extent]) -> None:
+    def add(self, entry: Entry, file: FileSpec, item: int, holes: list[Extent]) -> None:
         """Add the writes that fill one stored tensor of an output file.
 
         ``item`` is the tensor's index in the file, and ``holes`` are its byte ranges there, in
@@ -174,23 +189,35 @@ class _Copies:
         """
         unfilled_holes, bytes_after = iter(holes), sum(hole.length for hole in holes)
         offset = left_in_hole = 0
-        for writes, start, stop, columns in self._list_ranges(entry):
+        for writes, start, stop, columns in self._list_ranges(entry, file.items[item]):
             while start < stop:
                 if not left_in_hole:
                     hole = next(unfilled_holes)
                     offset, left_in_hole = hole.offset, hole.length
                 length = min(stop - start, left_in_hole)
                 bytes_after -= length
-                writes.append(Write(file, item, offset, start, length, bytes_after, columns))
+                writes.append(Write(file.name, item, offset, start, length, bytes_after, columns))
                 start, offset, left_in_hole = start + length, offset + length, left_in_hole - length
 
-    def _list_ranges(self, entry: Entry) -> list[_Range]:
+    def _list_ranges(self, entry: Entry, item: Item) -> list[_Range]:
         """Return the ranges of tensors that make up a stored tensor, in order."""
+        if entry.key in self._quantised:
+            return list(self._list_quantised_ranges(self._quantised[entry.key], item.key[0]))
         if not entry.rule.rearranges:
             return [self._range_of_box(box, entry) for box in entry.boxes]
         copies = [Copy(tensor, []) for tensor in build_rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
         return [_Range(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
+
+    def _list_quantised_ranges(self, weight: QuantisedWeight, key: str) -> Iterator[_Range]:
+        """Yield the ranges of a weight's codes, or of its scales. The two share their copies."""
+        entry = weight.entry
+        if entry.key not in self._copies_of_pieces:
+            self._copies_of_pieces[entry.key] = [Copy(piece.tensor, []) for piece in weight.pieces]
+            self._rearranged[entry.name] += self._copies_of_pieces[entry.key]
+        for copy, piece in zip(self._copies_of_pieces[entry.key], weight.pieces, strict=True):
+            if columns := piece.columns_by_key.get(key):
+                yield _Range(copy.writes, 0, piece.count_bytes(key), columns)
 
     def _range_of_box(self, box: Box, entry: Entry) -> _Range:
         """Return the byte range of a slice of a logical tensor, and record the rows it needs.

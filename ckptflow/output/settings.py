@@ -1,5 +1,6 @@
 """What to write, and how to check it: the ``target.*`` keys and the whole of a request."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from ckptflow.layouts.megatron.stacks import STACK_LAYOUT, STACKS
 from ckptflow.output import changes
 from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
+from ckptflow.source.transform import Transform
 
 Level = Literal["none", "exact", "load", "logits"]
 LEVELS: tuple[Level, ...] = ("none", "exact", "load", "logits")  # the last two each add to exact
@@ -43,10 +45,16 @@ class Request(Struct, frozen=True, kw_only=True):
     verify: Level = "exact"
     slab_bytes: int = SLAB_BYTES
     config: dict[str, Any] = {}  # as the user's front end resolved it, for the manifest
+    transform: Transform | None = None
     locator: Locator = field(default_factory=Locator)
 
     def __post_init__(self) -> None:
         one_of("verify", self.verify, LEVELS)
+
+    @property
+    def computes_weights(self) -> bool:
+        """Whether it averages, transforms or quantises, which go by the logical tensors."""
+        return bool(self.source.average or self.transform or self.target.options.quantize)
 
 
 def make_target(layout: str, **settings: Any) -> Target:
@@ -61,6 +69,7 @@ def make_target(layout: str, **settings: Any) -> Target:
     given = {key: value for key, value in settings.items() if value is not None}
     if isinstance(given.get("dtype"), str):
         given["dtype"] = SHORT_DTYPES.get(given["dtype"], given["dtype"])
+    quantize = given.pop("quantize", None)
     for key, value in given.items():
         # A parallel size of 1 is accepted even by a layout that has no such key.
         is_unsplit = key in ("tp", "pp", "vpp", "ep", "etp") and value == 1
@@ -84,5 +93,18 @@ def make_target(layout: str, **settings: Any) -> Target:
             raise CkptflowError(f"target.{key}={value} must be a whole number, 1 or more.")
     if "etp" not in accepted:
         given.pop("etp", None)
+    if quantize is not None:
+        given["quantize"] = _check_quantize(str(quantize).lower(), layout, name_in_messages)
     dtype = given.pop("dtype", LAYOUTS[layout].default_dtype)
     return Target(layout, msgspec.convert(given, Options), dtype)
+
+
+def _check_quantize(choice: str, layout: str, target: str) -> str:
+    """Return the value of target.quantize, or say where else that format can be had."""
+    if choice in LAYOUTS[layout].quantize_choices:
+        return choice
+    offers = {name: LAYOUTS[name].quantize_choices for name in ("hf", "gguf")}
+    advice = "; ".join(f"target={name} has {', '.join(each)}" for name, each in offers.items())
+    if re.match(r"[it]?q\d_", choice) and choice not in offers["gguf"]:
+        advice = "K-quants and the like stay with llama-quantize: write target=gguf, and run that"
+    raise CkptflowError(f"target={target} has no target.quantize={choice}. {advice}.")

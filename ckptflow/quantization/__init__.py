@@ -1,1 +1,1 @@
-"""Reads quantised weights, and decodes them to floats."""
+"""Quantised weights in files: their keys and their quantization_config, in both directions."""

@@ -16,9 +16,11 @@ from ckptflow.tensors.stream import Reader
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
-_CONFIG_KEYS = ("quantization_config", "compression_config")
-_EXPERT_DTYPE = "expert_dtype"  # beside an fp8 method, it may say that the experts are in MXFP4
+CONFIG_KEYS = ("quantization_config", "compression_config")
+EXPERT_DTYPE = "expert_dtype"  # beside an fp8 method, it may say that the experts are in MXFP4
 _METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_KINDS = ("float8", "int4")  # of compressed-tensors
+_CANNOT_UNDO = ("sparsity_config", "moe_sparsity_config", "transform_config")
 _SCALE_DTYPES = (*FLOATS, "uint8", "float8_e8m0fnu")
 _QUANTISATION_TENSOR = re.compile(
     r".*(_scale|_scale_inv|_scales|_blocks|_zero_point|_packed|_g_idx|weight_shape)"
@@ -35,18 +37,16 @@ class Scheme(NamedTuple):
 def settings_in(config: Config, where: str) -> Config:
     """Return the config's quantization_config, or an empty dict if it has none."""
     for section in (config, get_typed(config, "text_config", dict, where)):
-        for key in _CONFIG_KEYS:
+        for key in CONFIG_KEYS:
             if settings := get_typed(section, key, dict, where):
                 return settings
     return {}
 
 
 def without_quantisation(config: Config) -> Config:
-    plain = {key: config[key] for key in config if key not in (*_CONFIG_KEYS, _EXPERT_DTYPE)}
+    plain = {key: config[key] for key in config if key not in (*CONFIG_KEYS, EXPERT_DTYPE)}
     if isinstance(text := plain.get("text_config"), dict):
-        plain["text_config"] = {
-            key: value for key, value in text.items() if key not in _CONFIG_KEYS
-        }
+        plain["text_config"] = {key: value for key, value in text.items() if key not in CONFIG_KEYS}
     return plain
 
 
@@ -60,6 +60,18 @@ def method_of(settings: Config, where: str) -> str:
     return str(method)
 
 
+def is_decodable(settings: Config) -> bool:
+    """Return whether a quantization_config names only methods and types that can be decoded."""
+    if any(is_enabled(settings.get(key)) for key in _CANNOT_UNDO):
+        return False
+    groups = settings.get("config_groups")
+    schemes = groups.values() if isinstance(groups, dict) else ()
+    weights = (each.get("weights") for each in schemes if isinstance(each, dict))
+    kinds = {_kind_of(each) for each in weights if isinstance(each, dict)}
+    has_cache_scales = is_enabled(settings.get("kv_cache_scheme"))
+    return settings.get("quant_method") in _METHODS and kinds <= {*_KINDS} and not has_cache_scales
+
+
 def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tensors, int]:
     """Return the tensors with the quantised weights decoded, and the number of those weights.
 
@@ -68,7 +80,7 @@ def decode(saved: Tensors, config: Config, dtype: str, where: str) -> tuple[Tens
     settings = settings_in(config, where)
     method = method_of(settings, where)
     schemes = _read_schemes(method, settings, where)
-    has_fp4 = method == "fp8" and settings.get(_EXPERT_DTYPE, config.get(_EXPERT_DTYPE)) == "fp4"
+    has_fp4 = method == "fp8" and settings.get(EXPERT_DTYPE, config.get(EXPERT_DTYPE)) == "fp4"
     remaining = dict(saved)  # decoding a weight removes it, and its scales, from here
     decoded: Tensors = {}
     module_lists = CompressedLists(settings, where) if method == "compressed-tensors" else None
@@ -132,7 +144,7 @@ def _read_schemes(method: str, settings: Config, where: str) -> dict[str, Scheme
             settings, "weight_block_size", tuple[Size, Size] | None, where=where
         )
         return {method: Scheme("fp8", block_size or (_WHOLE_AXIS, _WHOLE_AXIS))}
-    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
+    for key in _CANNOT_UNDO:
         if is_enabled(settings.get(key)):
             raise CkptflowError(f"{where} has a {key}, which source.dequantize cannot undo.")
     groups = config_value(settings, "config_groups", dict[str, dict[str, Any]], {}, where)
@@ -140,12 +152,15 @@ def _read_schemes(method: str, settings: Config, where: str) -> dict[str, Scheme
     return {name: _parse_scheme(each, where) for name, each in weights.items() if each}
 
 
+def _kind_of(weights: Config) -> str:
+    """Return a name such as "float8" or "int4". Its length is capped, since messages quote it."""
+    return f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.9}"
+
+
 def _parse_scheme(weights: Config, where: str) -> Scheme:
     """Return the scheme that the ``weights`` entry of a compressed-tensors group describes."""
-    # Such as "float8" or "int4". The lengths are capped because the message quotes it.
-    kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.9}"
-    strategy = weights.get("strategy")
-    if kind not in ("float8", "int4") or strategy not in ("tensor", "channel", "group", "block"):
+    kind, strategy = _kind_of(weights), weights.get("strategy")
+    if kind not in _KINDS or strategy not in ("tensor", "channel", "group", "block"):
         raise CkptflowError(
             f"{where} has {kind} weights with {format_setting('strategy', strategy)}. "
             "source.dequantize decodes compressed-tensors' FP8 and INT4, by tensor, channel, "

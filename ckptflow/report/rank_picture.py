@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from html import escape
 
 from ckptflow.base.text import printable
@@ -25,6 +26,7 @@ _GROUPS = {
     "MLP": r"\.(gate|up|down)$",
 }
 _ITERATION = re.compile(r"^(release|iter_\d+)/")
+_CODES_SUFFIX = re.compile(r"_(packed|blocks)$")
 _MAX_FILES = 64
 _WIDTH = 600  # as wide as the UI shows it, so it is not shrunk
 _ROW_HEIGHT = 48
@@ -76,11 +78,14 @@ def rank_picture(plan: Plan) -> str:
         (entry.rank, rename(entry.key)): entry.name for entry in entries if entry.rank in ranks
     }
 
-    def logical_name(file: FileSpec, key: tuple[str, ...]) -> str:
-        """Return ckptflow's layout-independent name for the tensor at ``key`` in a file."""
-        joined = "/".join(key)
-        rank = _ITERATION.sub("", file.name)
-        return logical_names.get((rank, joined)) or logical_names["", joined]
+    def list_logical_names(file: FileSpec) -> Iterator[str]:
+        """Yield ckptflow's layout-independent name for each tensor of a file."""
+        rank, name = _ITERATION.sub("", file.name), ""
+        for item in file.items:
+            key = _CODES_SUFFIX.sub("", "/".join(item.key))
+            # A quantised weight's scales have no entry, and follow its codes.
+            name = logical_names.get((rank, key)) or logical_names.get(("", key)) or name
+            yield name
 
     pixels_per_byte = (_WIDTH - 2 * _MARGIN) / max(plan.sizes[file.name] for file in files)
     truncation_note = (
@@ -96,10 +101,7 @@ def rank_picture(plan: Plan) -> str:
     for row, file in enumerate(files):
         y, left = 108 + row * _ROW_HEIGHT, float(_MARGIN)
         sizes, names = dict.fromkeys(_COLOURS, 0), set()
-        for item in file.items:
-            if not item.nbytes:  # such as the shared experts of a model that has none
-                continue
-            name = logical_name(file, item.key)
+        for item, name in zip(file.items, list_logical_names(file), strict=True):
             names.add(name)
             sizes[_colour_group(name)] += item.nbytes
         for group, size in sizes.items():

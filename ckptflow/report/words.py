@@ -23,6 +23,8 @@ def layout_text(layout: str, options: Options) -> str:
     parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
     if options.etp:
         parts.append(f"ETP {options.etp}")
+    if options.quantize:
+        parts.append("quantised as its base" if options.quantize == "base" else options.quantize)
     if options.norms and layout != "megatron_dist":
         parts.append(f"{options.norms} norms")
     return ", ".join([f"{layout} for {options.stack}" if options.stack else layout, *parts])
@@ -34,7 +36,7 @@ def verdict(manifest: Manifest) -> str:
     assuming = f", assuming {', '.join(manifest.assumptions)}" if manifest.assumptions else ""
     caveats = assuming + "".join(f"; {text}" for text in _verdict_caveats(manifest))
     if result.level == "none":
-        return f"not verified (checksums only){caveats}"
+        return f"not verified (checksums only){_describe_unverified(manifest)}{caveats}"
     cast_text = "" if dtype == "keep" else f" cast to {dtype}"
     if result.kept_float32:
         cast_text += f" ({result.kept_float32:,} stay float32)"
@@ -43,8 +45,29 @@ def verdict(manifest: Manifest) -> str:
         # Tensors that the layout stores with a constant added are not bit-identical.
         identical -= result.offsets.tensors
         offsets_text = f", and {offsets.describe(result.offsets)}"
-    tensors, reference = count(identical, "tensor"), _describe_reference(manifest.computed)
-    return f"verified: {tensors} bit-identical to {reference}{cast_text}{offsets_text}{caveats}"
+    computed = manifest.computed
+    reference = _describe_reference(computed) + cast_text
+    if loss := result.quantisation:
+        return (
+            f"verified: {count(loss.tensors, 'tensor')} equal to {reference} quantised to "
+            f"{manifest.quantisation_rule}, with a relative error of {loss.relative_error:.2%} (at "
+            f"worst {loss.worst_error:.2%}, in {loss.worst_tensor}), and "
+            f"{identical - loss.tensors:,} equal to it in floats{offsets_text}{caveats}"
+        )
+    relation = "equal" if computed.averaged or computed.transformed is not None else "bit-identical"
+    return (
+        f"verified: {count(identical, 'tensor')} {relation} to {reference}{offsets_text}{caveats}"
+    )
+
+
+def _describe_unverified(manifest: Manifest) -> str:
+    """Name the steps that made an unverified output differ from its source."""
+    computed = manifest.computed
+    is_changed = computed.averaged or computed.transformed is not None
+    text = f"; {_describe_reference(computed)}" if is_changed else ""
+    return (
+        f"{text}; quantised to {manifest.quantisation_rule}" if manifest.quantisation_rule else text
+    )
 
 
 def _verdict_caveats(manifest: Manifest) -> list[str]:
@@ -57,8 +80,8 @@ def _verdict_caveats(manifest: Manifest) -> list[str]:
 
 
 def _describe_reference(computed: Computations) -> str:
-    """Describe what the output was compared with: the source, merged or dequantised if it was."""
-    text = "the source"
+    """Describe what the output was compared with: the source, after each step that ran."""
+    text = f"the source's {computed.state_dict}" if computed.state_dict else "the source"
     if computed.base:
         text = f"the adapter merged into {computed.base} ({computed.merged:,} changed)"
     if computed.decoded:
@@ -66,6 +89,11 @@ def _describe_reference(computed: Computations) -> str:
         text += f" with {computed.decoded:,} decoded {dtypes}"
     if computed.from_base:
         text += f" with {' and '.join(computed.from_base)} from {computed.from_base_path}"
+    if computed.averaged:
+        each = "" if text == "the source" else f" (of each, {text})"
+        text = f"the mean of {count(len(computed.averaged), 'checkpoint')}{each}"
+    if computed.transformed is not None:
+        text += f" after a transform that changed {count(computed.transformed, 'tensor')}"
     return text
 
 
@@ -76,8 +104,9 @@ def verification(manifest: Manifest) -> Lines:
     if result.loaded_as:
         lines.append(("Load", f"{result.loaded_as} finds every key and shape"))
     if result.logits:
+        stage = " before quantising; after it," if result.quantisation else ";"
         figures = (
-            f"same forward pass; logits up to {result.logits.largest:.3g} differ by at most "
+            f"same forward pass{stage} logits up to {result.logits.largest:.3g} differ by at most "
             f"{result.logits.max_difference:.1e}; same top token at "
             f"{result.logits.same_top_token:.0%} of positions"
         )
@@ -143,6 +172,7 @@ def summary(
     return [
         ("Model", manifest.model_summary or manifest.model),
         ("Source", f"{source_path} ({source.layout}{_iteration_suffix(source.iteration)})"),
+        *name_list("Mean of", list(map(format_path, manifest.computed.averaged))),
         ("Output", f"{format_path(folder)} ({output_text(manifest)}){state}"),
         *verification(manifest),
         *_config_lines(manifest.config_changes),
@@ -192,6 +222,7 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
     return [
         ("Model", description.arch.summary()),
         ("Source", source_text(plan.source)),
+        *name_list("Mean of", list(map(short_path, description.computed.averaged))),
         ("Output", f"{short_path(folder)} ({layout})"),
         ("Plan", f"{tensors} in {slabs}, dtype {plan.dtype}"),
         *files,

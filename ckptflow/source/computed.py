@@ -11,20 +11,22 @@ from ckptflow.adapters.merge import adapt
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.layouts import LAYOUTS, hf
-from ckptflow.layouts.checkpoint import Computations
+from ckptflow.layouts.base import ParsedFiles
+from ckptflow.layouts.checkpoint import BaseQuantization, Computations
 from ckptflow.layouts.hf.adapter import LoraAdapter
-from ckptflow.quantization import dequantize
-from ckptflow.source.locate import SourceFiles, locate_base
+from ckptflow.quantization import dequantize, like_base
+from ckptflow.source.locate import SourceFiles, locate_base, locate_weights
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import stamps
+from ckptflow.tensors.operations import cast
 
 Config = dict[str, Any]
 
 
 def needs_base_weights(located: SourceFiles) -> bool:
     """Return whether the files are an adapter that does not include its base's weights."""
-    layout, root = LAYOUTS[located.layout], Place(located.root)
+    layout, root = located.reader, Place(located.root)
     if isinstance(layout, LoraAdapter):
         return True
     if not isinstance(layout, hf.HuggingFace):
@@ -44,7 +46,7 @@ class WeightRewriter:
 
     def __init__(self, located: SourceFiles, source: Source) -> None:
         self._located, self._source = located, source
-        self.done = Computations()
+        self.done = Computations(state_dict=source.state_dict or "")
         self.files: dict[str, Stamp] = {}  # besides the source's own weights
         self.notes: list[str] = []
 
@@ -95,14 +97,45 @@ class WeightRewriter:
         if not (settings := dequantize.settings_in(config, str(where))):
             return saved, config
         method = dequantize.method_of(settings, str(where))
+        dtype = self._choose_decoded_dtype(method, where)
+        tensors, count = dequantize.decode(saved, config, dtype, str(root))
+        self.done = replace(self.done, decoded=count, quantisation=method, decoded_to=dtype)
+        self.files |= stamps([where] if where.is_file() else [])
+        return tensors, dequantize.without_quantisation(config)
+
+    def round_decoded(self, parsed: ParsedFiles) -> None:
+        """Round, in place, the weights that a layout's own reader decoded: GGUF's Q8_0."""
+        if not parsed.decoded_keys:
+            return
+        dtype = self._choose_decoded_dtype("q8_0", Place(next(iter(self._located.weights))))
+        tensors = parsed.stored[""]
+        tensors |= {
+            key: cast(tensors[key], dtype, key) for key in parsed.decoded_keys if key in tensors
+        }
+        count = len(parsed.decoded_keys)
+        self.done = replace(self.done, decoded=count, quantisation="q8_0", decoded_to=dtype)
+
+    def _choose_decoded_dtype(self, method: str, where: Place) -> str:
+        """Return the dtype to decode to, or raise an error if the user did not ask to decode."""
         if not self._source.dequantize:
             raise CkptflowError(
                 f"{where} describes quantised weights ({method}). Set source.dequantize=true to "
                 "decode them."
             )
         # Quantised weights have no float dtype to keep.
-        dtype = self._source.target_dtype.replace("keep", "bfloat16")
-        tensors, count = dequantize.decode(saved, config, dtype, str(root))
-        self.done = replace(self.done, decoded=count, quantisation=method, decoded_to=dtype)
-        self.files |= stamps([where] if where.is_file() else [])
-        return tensors, dequantize.without_quantisation(config)
+        return self._source.target_dtype.replace("keep", "bfloat16")
+
+
+def read_base_quantization(source: Source) -> BaseQuantization:
+    """Return how source.base is quantised. From the Hub, only its headers are fetched."""
+    if not source.base:
+        raise CkptflowError("target.quantize=base needs source.base: the quantised release.")
+    has_weights_here = not source.base_hub or any(Place(source.base).glob("*.safetensors"))
+    base = locate_weights(Source(path=source.base if has_weights_here else str(source.base_hub)))
+    if base.layout != hf.HuggingFace.name:
+        raise CkptflowError(
+            f"target.quantize=base needs a Hugging Face folder, and {base.path} is {base.layout}."
+        )
+    root = Place(base.root)
+    saved = base.reader.saved_tensors(list(map(Place, base.weights)), root, [])
+    return like_base.read_base_quantization(saved, hf.read_config(root), base.path)

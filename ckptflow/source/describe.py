@@ -50,11 +50,14 @@ def describe_source(located: SourceFiles, source: Source) -> Checkpoint:
     return checkpoint
 
 
-def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkpoint:
+def describe_written_output(
+    located: SourceFiles, whole_sidecar: bool, decoded_to: str
+) -> Checkpoint:
     """Read an output of ckptflow in order to verify it, from its layout's own config.
 
     The sidecar, ckptflow.json, gives only the settings that the layout cannot store, so it cannot
     hide a config that was written wrongly. With ``whole_sidecar``, it gives all of its settings.
+    Quantised weights are decoded to the dtype ``decoded_to``.
     """
     layout, sidecar = LAYOUTS[located.layout], read_own_sidecar(located)
     require_plugin(sidecar, located.path)
@@ -64,12 +67,19 @@ def describe_written_output(located: SourceFiles, whole_sidecar: bool) -> Checkp
         if whole_sidecar or name in layout.sidecar_settings
     }
 
+    rewriter = WeightRewriter(
+        located, Source(path=located.path, dequantize=True, target_dtype=decoded_to)
+    )
+
     def translate_class(saved: Tensors, config: Config) -> tuple[Tensors, Config]:
+        if sidecar.quantize:
+            saved, config = rewriter(saved, config)
         translated, _original_class = treat_as.translate_config(config, "", sidecar)
         return saved, translated
 
     has_source_keys = sidecar.category == Unsupported.category
     parsed = _read_files(located, trusted, NO_BASE, has_source_keys, translate_class)
+    rewriter.round_decoded(parsed)
     if parsed.vocabulary and parsed.vocabulary.recorded_size:
         parsed.settings["vocab_size"] = parsed.vocabulary.recorded_size
     # The other recorded settings are compared with the config, and never replace it.
@@ -115,6 +125,7 @@ def _describe_with_base(located: SourceFiles, source: Source, base: Base) -> Che
     outside_values = base.settings | source.settings | sidecar.architecture | source.override
     parsed = _read_files(located, outside_values, base, source.keep_source_keys, preparation)
     rewriter = preparation.rewriter
+    rewriter.round_decoded(parsed)
     parsed.notes += rewriter.notes
     refuse_special_tensors(parsed.stored, path)
     from_deepspeed = any(name.endswith("model_states.pt") for name in located.weights)
@@ -262,7 +273,7 @@ def _read_files(
     reads the model as an unsupported architecture. ``rewrite`` is applied to Hugging Face tensors
     and config before they are parsed.
     """
-    layout, root = LAYOUTS[located.layout], Place(located.root)
+    layout, root = located.reader, Place(located.root)
     files = list(map(Place, located.weights))
     if not isinstance(layout, hf.HuggingFace):
         return layout.read(files, root, outside_values)

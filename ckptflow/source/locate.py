@@ -44,6 +44,12 @@ class SourceFiles(Struct, frozen=True):
     notes: list[str]
     surroundings: Surroundings = Surroundings()
     others: dict[str, Stamp] = {}  # configs and tokenizer files
+    state_dict: str | None = None
+
+    @property
+    def reader(self) -> Layout:
+        """The layout, set to read the state dict that the user chose."""
+        return LAYOUTS[self.layout].choosing(self.state_dict)
 
 
 class _Found(NamedTuple):
@@ -69,7 +75,7 @@ class Locator:
     def find_files(self, source: Source) -> SourceFiles:
         """Return the weight files, with the configs and tokenizer files that go with them."""
         located, source = self.find_weights(source), self.with_default_base(source)
-        key = (*_weights_key(source), source.base, source.tokenizer, source.hub)
+        key = (*_weights_key(source), source.base, source.tokenizer, source.hub, source.quantize)
         if key not in self._files:
             self._files[key] = _add_other_files(located, source)
         return self._files[key]
@@ -86,7 +92,8 @@ class Locator:
 
 
 def _weights_key(source: Source) -> tuple[object, ...]:
-    return str(user_place(source.path).resolve()), source.layout, tuple(source.ignore)
+    path = str(user_place(source.path).resolve())
+    return path, source.layout, tuple(source.ignore), source.state_dict
 
 
 def locate(source: Source) -> SourceFiles:
@@ -116,6 +123,7 @@ def _add_other_files(located: SourceFiles, source: Source) -> SourceFiles:
     others += (file for file in unread if file.is_local and file.is_file())
     if layout.group == "hf":  # it may be an adapter, which is read with its config and its base
         others += (file for file in list_adapter_configs(root, weights[0]) if file.is_file())
+    if layout.group == "hf" or source.quantize == "base":
         with suppress(CkptflowError):
             others += map(Place, locate_base(source, located.path).weights)
     other_stamps = stamps(file for file in others if file.name != MANIFEST)
@@ -149,12 +157,13 @@ def locate_weights(source: Source) -> SourceFiles:
     ]
     layouts = layouts_in_group or [LAYOUTS[source.layout]]
     if path.is_dir():
-        place, found = _search_folder(path, layouts, source.ignore)
+        place, found = _search_folder(path, layouts, source)
     else:
-        place, found = path, _identify_file(path, layouts)
+        place, found = path, _identify_file(path, layouts, source)
     map_on_threads(_require_weights, found.files, REQUESTS_AT_ONCE if path.is_remote else 1)
     root = found.layout.root(place)
-    return SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
+    located = SourceFiles(str(path), found.layout.name, str(root), stamps(found.files), found.notes)
+    return replace(located, state_dict=source.state_dict)
 
 
 def _require_weights(file: Place) -> None:
@@ -165,7 +174,7 @@ def _require_weights(file: Place) -> None:
         reject_other_formats(file, reject_placeholder(file))
 
 
-def _search_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple[Place, _Found]:
+def _search_folder(folder: Place, layouts: list[Layout], source: Source) -> tuple[Place, _Found]:
     """Find weights in a folder, in a trainer's subfolder, or in the last step of a run."""
     places = list_weight_folders(folder)
     # Where a trainer saved consolidated weights beside its shards, prefer the consolidated ones.
@@ -176,10 +185,12 @@ def _search_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> tuple
             if any(layout.find(candidate) for layout in unsharded):
                 place = candidate
                 break
-    if found := _identify_folder(place, layouts, ignore):
+    if found := _identify_folder(place, layouts, source):
         return place, found
-    if not _list_top_level_weight_files(places[0], ignore) and (step := runs.last_step(places[0])):
-        place, found = _search_folder(step, layouts, ignore)
+    if not _list_top_level_weight_files(places[0], source.ignore) and (
+        step := runs.last_step(places[0])
+    ):
+        place, found = _search_folder(step, layouts, source)
         return place, found._replace(
             notes=[f"Took the run's latest step, {step.name}.", *found.notes]
         )
@@ -212,21 +223,21 @@ def _find_unless_ignored(layout: Layout, folder: Place, ignore: Globs) -> list[P
     return [] if ignored else files
 
 
-def _identify_folder(folder: Place, layouts: list[Layout], ignore: Globs) -> _Found | None:
+def _identify_folder(folder: Place, layouts: list[Layout], source: Source) -> _Found | None:
     """Return the weights of the first layout that the folder has, or else its only weight file."""
-    top_level = _list_top_level_weight_files(folder, ignore)
+    top_level = _list_top_level_weight_files(folder, source.ignore)
     for layout in layouts:
-        if files := _find_unless_ignored(layout, folder, ignore):
+        if files := _find_unless_ignored(layout, folder, source.ignore):
             unused = [path for path in top_level if path not in files]
             shards_not_asked_for = isinstance(layout, Sharded) and len(layouts) > 1
             if shards_not_asked_for and unused == top_level and _is_a_whole_model(top_level, files):
                 note = f"Took {top_level[0].name}, and not the shards beside it."
-                return _identify_file(top_level[0], layouts)._replace(notes=[note])
+                return _identify_file(top_level[0], layouts, source)._replace(notes=[note])
             taken = join_first_few((str(path.relative_to(folder)) for path in files), 2)
             not_taken = join_first_few((path.name for path in unused), 2)
             note = f"Took the {layout.name} weights ({taken}), and not {not_taken}."
             return _Found(layout, files, [note] if unused else [])
-    return _identify_file(top_level[0], layouts) if len(top_level) == 1 else None
+    return _identify_file(top_level[0], layouts, source) if len(top_level) == 1 else None
 
 
 def _is_a_whole_model(other_files: list[Place], shards: list[Place]) -> bool:
@@ -250,7 +261,7 @@ def _no_checkpoint_error(folder: Place, layouts: list[Layout]) -> CkptflowError:
     )
 
 
-def _identify_file(file: Place, layouts: list[Layout]) -> _Found:
+def _identify_file(file: Place, layouts: list[Layout], source: Source) -> _Found:
     """Tell the layout of one file by its name and its neighbours, or else by its keys."""
     for layout in layouts:
         with suppress(CkptflowError):  # other weights in the folder may be broken
@@ -258,7 +269,8 @@ def _identify_file(file: Place, layouts: list[Layout]) -> _Found:
                 return _Found(layout, [file], [])
             if not isinstance(layout, Sharded) and layout.owns(file):
                 return _Found(layout, [file], [])
-    keys = strip_wrappers(read_state_dict(file, []), file, is_supported=False).keys()
+    tensors = read_state_dict(file, [], source.state_dict or "")
+    keys = strip_wrappers(tensors, file, is_supported=False).keys()
     keys_without_ddp = {key.replace("module.", "") for key in keys}
     # Hugging Face takes any state dict, so it is asked last.
     for layout in sorted(layouts, key=lambda each: each.group == "hf"):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.families.registry import FAMILIES
 from ckptflow.layouts import LAYOUTS
@@ -28,12 +29,15 @@ class Source(Struct, frozen=True, kw_only=True):
     override: Settings = {}
     dequantize: bool = False
     stream: bool = False
+    state_dict: str | None = None
+    average: int | list[str] | None = None
     # ckptflow sets the rest.
     hub: str | None = None  # hf://org/name@commit, once ``path`` is its place in the Hub cache
     base_hub: str | None = None  # the same for ``base``
     unfetched: list[str] = []  # the repository's files that were not downloaded
     keep_source_keys: bool = False  # read it as an unsupported architecture
     target_dtype: str = "keep"  # so that computed tensors are rounded once
+    quantize: str | None = None  # target.quantize
     resharding: bool = False  # the target is Hugging Face's, so the tensors may keep their keys
 
     def __post_init__(self) -> None:
@@ -58,6 +62,10 @@ class Source(Struct, frozen=True, kw_only=True):
                 f"model must be a dict of settings, such as {{'num_heads': 40}}, "
                 f"not {self.settings!r:.60}. Presets are for the commands."
             )
+        if not isinstance(self.state_dict, str | None):
+            raise CkptflowError("source.state_dict must be the name of an entry, such as ema.")
+        if self.average is not None:
+            _require_average(self.average)
         if not isinstance(self.replica_tolerance, int | float) or not self.replica_tolerance >= 0:
             raise CkptflowError("source.replica_tolerance must be 0 or more.")
 
@@ -71,6 +79,16 @@ class Source(Struct, frozen=True, kw_only=True):
         """Whether the user adds to, or replaces, what the source's own files say."""
         added = self.settings or self.base or self.from_base
         return bool(added or self.override or self.assumed_model_type)
+
+
+def _require_average(value: object) -> None:
+    is_paths = isinstance(value, list) and all(isinstance(path, str) and path for path in value)
+    count = len(value) if isinstance(value, list) and is_paths else value
+    if type(count) is not int or count < 1:
+        raise CkptflowError(
+            "source.average must be a number of steps, 1 or more, or a list of checkpoints."
+        )
+    limits.enforce("source.average", count, limits.AVERAGED)
 
 
 def _is_dict_by_name(value: object) -> bool:

@@ -16,7 +16,11 @@ from ckptflow.storage.files import json_bytes, read_json
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
-_WRITTEN_ONLY_IF_SET = ("original_class", "plugin")  # so that other outputs keep their bytes
+_WRITTEN_ONLY_IF_SET = (
+    "original_class",
+    "plugin",
+    "quantize",
+)  # so that other outputs keep their bytes
 
 
 class Sidecar(Struct, frozen=True, kw_only=True):
@@ -29,6 +33,7 @@ class Sidecar(Struct, frozen=True, kw_only=True):
     random_weights: bool = False
     original_class: dict[str, Any] = {}  # as in ``Attachments``
     plugin: str = ""  # that its family is from. It is only ever named in a message.
+    quantize: str = ""  # target.quantize
 
 
 def read_versioned(path: Place, struct_type: type[T]) -> T:
@@ -69,6 +74,7 @@ def sidecar_bytes(description: Description) -> bytes:
         random_weights=attachments.random_weights,
         original_class=attachments.original_class,
         plugin=arch.plugin,
+        quantize=description.options.quantize or "",
     )
     content = msgspec.to_builtins(sidecar)
     for key in _WRITTEN_ONLY_IF_SET:

@@ -9,7 +9,7 @@ from ckptflow.base.errors import CkptflowError, join_first_few
 from ckptflow.base.units import count
 from ckptflow.containers.base import KeyPath
 from ckptflow.containers.distributed import INDEX, Index
-from ckptflow.containers.state_dict import NESTS, skipped_names_note
+from ckptflow.containers.state_dict import NESTS, no_such_entry_error, skipped_names_note
 from ckptflow.storage import Place
 from ckptflow.storage.files import optional_json
 from ckptflow.stores.base import COPY_AGAIN, OPTIMIZER_NOTE, Store
@@ -23,6 +23,9 @@ _TRAINING_STATE = {"lr_scheduler", "scheduler", "dataloader", "train_state", "rn
 
 
 class Dcp(Store):
+    def __init__(self, entry: str = "") -> None:
+        self._entry = entry  # the state dict to take, if it is not the model's
+
     def find(self, folder: Place) -> list[Place]:
         """Return a DCP checkpoint's ``.metadata`` files, then its chunk files; [] if none."""
         for candidate in (folder, folder / "pytorch_model_fsdp_0", folder / "model"):
@@ -53,8 +56,9 @@ class Dcp(Store):
         indexes = [file for file in files if file.name.endswith(INDEX)]
         index = Index(folder) if files[0].name == INDEX else RankIndexes(indexes)
         optimizer_keys = _find_optimizer_keys(index)
+        paths = {key: index.path_of(key) for key in index.shapes if key not in optimizer_keys}
         name_by_key = _find_model_names(
-            {key: index.path_of(key) for key in index.shapes if key not in optimizer_keys}
+            _under(self._entry, paths, folder) if self._entry else paths
         )
         if not name_by_key:
             raise CkptflowError(
@@ -123,6 +127,17 @@ def _list_other_entries(
                 depth += 1
             entries.add(".".join(path[:depth]))
     return sorted(entries)
+
+
+def _under(entry: str, paths: dict[str, KeyPath], folder: Place) -> dict[str, KeyPath]:
+    """Return the paths within the dict that ``entry`` names, such as "app.ema", from there on."""
+    wanted = tuple(entry.split("."))
+    found = {
+        key: path[len(wanted) :] for key, path in paths.items() if path[: len(wanted)] == wanted
+    }
+    if not found or not all(found.values()):
+        raise no_such_entry_error(folder, entry, (path[0] for path in paths.values()))
+    return found
 
 
 def _find_model_names(paths: dict[str, KeyPath]) -> dict[str, str]:

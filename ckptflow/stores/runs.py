@@ -47,6 +47,14 @@ def last_step(run: Place) -> Place | None:
     return steps[latest]
 
 
+def list_steps_up_to(last: Place) -> list[Place]:
+    """Return a step's folder and those of the earlier steps beside it, in the order of training."""
+    numbers = {path: iteration_of(path) for path in last.parent.iterdir() if path.is_dir()}
+    steps = {number: path for path, number in numbers.items() if number is not None}
+    earlier = (number for number in sorted(steps) if number < (iteration_of(last) or 0))
+    return [*(steps[number] for number in earlier), last]
+
+
 def _read_latest_step(run: Place) -> int | None:
     """Return the step that the run's LATEST link or tracker file names, if any."""
     if (run / _LINK).is_dir():

@@ -59,6 +59,16 @@ def _float16_to_bfloat16(out: Array, bits: Array) -> None:
     out.flat[unusual] = _cast_table("float16", "bfloat16")[bits.flat[unusual]]
 
 
+def as_floats(bits: Array, dtype: str) -> Array:
+    """Return the exact values of floating-point bits, in float32 unless they are float64."""
+    if dtype == "bfloat16":
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    if dtype == "float16":
+        singles: Array = _cast_table(dtype, "float32").take(bits, mode="wrap").view(np.float32)
+        return singles
+    return values(bits, dtype)
+
+
 def round_to_bits(numbers: Array, dtype: str) -> Array:
     """Round numbers to a dtype, and return their bits.
 

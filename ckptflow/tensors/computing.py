@@ -1,22 +1,24 @@
 """Computes dequantised and LoRA-merged matrices, alike for any block size, thread or machine."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
 
 import numpy as np
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.tensors.blas import one_blas_thread
-from ckptflow.tensors.dtypes import Array, numpy_dtype, values
+from ckptflow.tensors.casting import as_floats, round_to_bits
+from ckptflow.tensors.dtypes import ITEM_SIZE, Array, numpy_dtype, values
+from ckptflow.tensors.formats import FORMATS, fp8
+from ckptflow.tensors.formats.base import scales_from_bits
 from ckptflow.tensors.operations import narrow
 from ckptflow.tensors.recipes import Computed, Decoded, Merged, Tensor, stored_in
 
 Read = Callable[[Tensor], Array]  # returns a tensor's bits
 _TILE = 1 << 17  # values at a time, so that intermediate results stay in the CPU's cache
-_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_EXPONENT_DTYPES = ("uint8", "float8_e8m0fnu")
+_WORTH_A_TABLE = 2048  # values for each scale
 
 
 class MatrixEvaluator:
@@ -32,12 +34,10 @@ class MatrixEvaluator:
 
     def fill(self, tensor: Computed, out: Array, read: Read) -> None:
         """Compute the tensor's float32 values into ``out``, a tile of rows at a time."""
+        if look_up_decoded(tensor, "float32", out, read):
+            return
         rows, columns = _matrix_indices(tensor, 0), _matrix_indices(tensor, 1)
-        # View the output with the matrix's own two axes, in their order.
-        numbers = out.view(np.float32)
-        if tensor.axes == (1, 0):
-            numbers = numbers.T
-        numbers = np.expand_dims(numbers, [axis for axis in (0, 1) if axis not in tensor.axes])
+        numbers = _as_matrix(tensor, out).view(np.float32)
         height = max(_TILE // len(columns), 1)
         with np.errstate(all="ignore"):
             for top in range(0, len(rows), height):
@@ -120,6 +120,12 @@ def list_operands(tensor: Computed) -> list[Tensor]:
     return [*slices, *read_whole]
 
 
+def _as_matrix(tensor: Computed, out: Array) -> Array:
+    """View a tensor's output with its underlying matrix's own two axes, in their order."""
+    ordered = out.T if tensor.axes == (1, 0) else out
+    return np.expand_dims(ordered, [axis for axis in (0, 1) if axis not in tensor.axes])
+
+
 def _matrix_indices(tensor: Computed, axis: int) -> range:
     """Return the indices that a view selects along one axis of its underlying matrix."""
     length = tensor.shape[tensor.axes.index(axis)] if axis in tensor.axes else 1
@@ -172,45 +178,70 @@ def _expand_cells(cells: Array, rows: range, columns: range, cell: tuple[int, in
     ``cells`` has a value for each block of ``cell`` (rows, columns), from the first block that they
     touch. A single row of blocks is left for the caller to broadcast.
     """
-    row_cells, column_cells = (
-        np.arange(indices.start, indices.stop, indices.step) // size - indices[0] // size
-        for indices, size in zip((rows, columns), cell, strict=True)
-    )
-    expanded: Array = cells.take(column_cells, axis=1)
-    return expanded if len(cells) == 1 else expanded.take(row_cells, axis=0)
+    expanded: Array = cells.take(_number_cells(columns, cell[1]), axis=1)
+    return expanded if len(cells) == 1 else expanded.take(_number_cells(rows, cell[0]), axis=0)
+
+
+def _number_cells(indices: range, size: int) -> Array:
+    """Return the number of each index's cell, counted from that of the first."""
+    return np.arange(indices.start, indices.stop, indices.step) // size - indices[0] // size
 
 
 def _dequantise_tile(matrix: Decoded, rows: range, columns: range, read: Read) -> Array:
     """Return these rows and columns of a quantised matrix as (code - zero point) * scale."""
-    codes_per_element = {"fp8": 1, "mxfp4": 2, "int4": 8}[matrix.form]
-    codes = _read_bounding_box(matrix.codes, rows, columns, read, (1, codes_per_element))
-    packed = codes.view(np.uint8)[:: rows.step]
-    table = _decoding_table(matrix.form, matrix.codes.dtype)
-    numbers = table.take(packed, axis=0).reshape(len(rows), -1)
-    # Whole elements were unpacked, so drop the columns that were not asked for.
-    numbers = numbers[:, columns.start % codes_per_element :: columns.step][:, : len(columns)]
+    form = FORMATS[matrix.form]
+    # A unit is the fewest elements that hold whole codes, such as an int32 with eight of them.
+    first_unit, last_unit = columns[0] // form.unit_values, columns[-1] // form.unit_values
+    unit_size = form.unit_bytes // ITEM_SIZE[matrix.codes.dtype]
+    elements = range(first_unit * unit_size, (last_unit + 1) * unit_size)
+    codes = _read_bounding_box(matrix.codes, rows, elements, read, (1, 1))
+    numbers = form.unpack(codes.view(np.uint8)[:: rows.step], matrix.codes.dtype)
+    numbers = numbers[:, columns.start % form.unit_values :: columns.step][:, : len(columns)]
+    if matrix.scales is None:
+        return numbers
     if matrix.zero_points is not None:  # 4 bits each, with 8 rows in one word
         words = _read_bounding_box(matrix.zero_points, rows, columns, read, (8, matrix.cell[1]))
         shifts = 4 * (np.arange(rows.start, rows.stop, rows.step, dtype=np.uint32) % 8)
         nibbles = _expand_cells(words, rows, columns, (8, matrix.cell[1])) >> shifts[:, None] & 15
         numbers = numbers - (nibbles.astype(np.float32) - 8)
-    bits = _read_bounding_box(matrix.scales, rows, columns, read, matrix.cell)
-    if matrix.scales.dtype in _EXPONENT_DTYPES:  # powers of two, with a bias of 127
-        scales = np.ldexp(np.float32(1), bits.astype(np.int32) - 127)
-    else:
-        scales = values(bits, matrix.scales.dtype).astype(np.float32)
+    scales = _read_scales(matrix, rows, columns, read)
     decoded: Array = numbers * _expand_cells(scales, rows, columns, matrix.cell)
     return decoded
 
 
-@cache
-def _decoding_table(form: str, dtype: str) -> Array:
-    """Return the one or two numbers that each byte encodes, the low nibble first."""
-    every_byte = np.arange(256, dtype=np.uint8)
-    if form == "fp8":
-        return values(every_byte, dtype).astype(np.float32)
-    if form == "mxfp4":
-        nibbles = np.array([*_FP4_VALUES, *(-float(value) for value in _FP4_VALUES)])
-    else:
-        nibbles = np.arange(-8, 8)
-    return np.stack([nibbles[every_byte & 15], nibbles[every_byte >> 4]], 1).astype(np.float32)
+def _read_scales(matrix: Decoded, rows: range, columns: range, read: Read) -> Array:
+    assert matrix.scales is not None
+    bits = _read_bounding_box(matrix.scales, rows, columns, read, matrix.cell)
+    return scales_from_bits(bits, matrix.scales.dtype)
+
+
+def look_up_decoded(tensor: Computed, dtype: str, out: Array, read: Read) -> bool:
+    """Decode FP8 straight to ``dtype``, through a table of the 256 results for each scale.
+
+    Return False, with nothing done, if this is no FP8 matrix with large cells, or if rounding
+    would turn some result into zero or infinity, which the usual cast counts or refuses.
+    """
+    matrix = tensor.matrix
+    if not isinstance(matrix, Decoded) or matrix.form != "fp8" or dtype == "float64":
+        return False
+    rows, columns = _matrix_indices(tensor, 0), _matrix_indices(tensor, 1)
+    if min(matrix.cell[0], len(rows)) * min(matrix.cell[1], len(columns)) < _WORTH_A_TABLE:
+        return False
+    with np.errstate(all="ignore"):
+        scales = _read_scales(matrix, rows, columns, read)
+        exact = scales[:, :, None] * fp8.list_values(matrix.codes.dtype)
+        tables = round_to_bits(exact, dtype)
+    rounded = as_floats(tables, dtype)
+    if (np.isinf(rounded) != np.isinf(exact)).any() or ((rounded == 0) != (exact == 0)).any():
+        return False
+    codes = _read_bounding_box(matrix.codes, rows, columns, read, (1, 1))
+    codes, result = codes[:: rows.step, :: columns.step], _as_matrix(tensor, out)
+    table_starts = (256 * _number_cells(columns, matrix.cell[1])).astype(np.uint32)
+    band_of_row = _number_cells(rows, matrix.cell[0])
+    band_starts = np.searchsorted(band_of_row, range(len(tables) + 1))
+    height = max(_TILE // len(columns), 1)
+    for table, (start, stop) in zip(tables, itertools.pairwise(band_starts), strict=True):
+        for top in range(start, stop, height):
+            tile = slice(top, min(top + height, stop))
+            table.take(codes[tile] + table_starts, out=result[tile], mode="wrap")
+    return True

@@ -14,6 +14,8 @@ from ckptflow.tensors.recipes import (
     Cast,
     Computed,
     Concat,
+    Encoded,
+    Mean,
     MeanRows,
     Noise,
     Rotary,
@@ -46,6 +48,12 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
     return Stack(parts[0].dtype, (len(parts), *parts[0].shape), tuple(parts))
 
 
+def mean(parts: Sequence[Tensor]) -> Tensor:
+    """Return the elementwise mean of floating-point tensors, in float32 unless one is float64."""
+    dtype = "float64" if any(part.dtype == "float64" for part in parts) else "float32"
+    return Mean(dtype, parts[0].shape, tuple(parts))
+
+
 def every(tensor: Tensor, step: int, first: int) -> Tensor:
     """Return ``tensor[first::step]``. Only the recipes that a source produces are supported."""
     shape = resized(tensor.shape, 0, len(range(first, tensor.shape[0], step)))
@@ -58,6 +66,8 @@ def every(tensor: Tensor, step: int, first: int) -> Tensor:
             return tensor.sliced(0, first, shape[0], step)
         case Cast():
             return replace(tensor, shape=shape, base=every(tensor.base, step, first))
+        case Mean():
+            return mean([every(part, step, first) for part in tensor.parts])
         case Concat() if tensor.axis:
             return concat([every(part, step, first) for part in tensor.parts], tensor.axis)
         case Concat():
@@ -94,6 +104,13 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
             return replace(tensor, shape=shape, parts=tensor.parts[start:stop])
         case Stack():
             return stack([narrow(part, axis - 1, start, stop) for part in tensor.parts])
+        case Mean():
+            return mean([narrow(part, axis, start, stop) for part in tensor.parts])
+        case Encoded() if axis:
+            raise ValueError("a quantised matrix can be cut only between its bands")
+        case Encoded():
+            first_row = tensor.first_row + start * tensor.band_rows
+            return replace(tensor, shape=shape, first_row=first_row)
         case Computed():
             return tensor.sliced(axis, start, stop - start)
         case Alternate() if tensor.axis == axis:
@@ -122,6 +139,20 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
             return Zeros(tensor.dtype, shape)
 
 
+def row_multiple(tensor: Tensor) -> int:
+    """Return the number of rows between the places where a tensor can be cut, such as a head's."""
+    match tensor:
+        case Alternate(axis=0):
+            return len(tensor.parts)
+        case Rotary():
+            return math.lcm(tensor.head_dim, row_multiple(tensor.base))
+        case Mean():
+            return math.lcm(*map(row_multiple, tensor.parts))
+        case Cast():
+            return row_multiple(tensor.base)
+    return 1
+
+
 def select(tensor: Tensor, index: int) -> Tensor:
     """Return ``tensor[index]``."""
     row = narrow(tensor, 0, index, index + 1)
@@ -142,8 +173,10 @@ def select(tensor: Tensor, index: int) -> Tensor:
             return replace(row, shape=row.shape[1:])
         case Rotary():
             raise ValueError("a rotary tensor cannot be cut through a head")
-        case MeanRows():
-            raise ValueError("padding rows stay a matrix")
+        case Mean():
+            return mean([select(part, 0) for part in row.parts])
+        case MeanRows() | Encoded():
+            raise ValueError(f"a {type(row).__name__} stays a matrix")
 
 
 def transpose(tensor: Tensor) -> Tensor:
@@ -164,7 +197,9 @@ def transpose(tensor: Tensor) -> Tensor:
             return replace(tensor, shape=shape, base=transpose(tensor.base))
         case Zeros() | Noise():
             return replace(tensor, shape=shape)
-        case Rotary() | MeanRows():
+        case Mean():
+            return mean([transpose(part) for part in tensor.parts])
+        case Rotary() | MeanRows() | Encoded():
             raise ValueError(f"a {type(tensor).__name__} cannot be transposed")
 
 

@@ -11,12 +11,15 @@ from ckptflow.storage.place import remote_storage
 from ckptflow.storage.remote import PIECE_BYTES, RemoteFile, file_changed_error, request_pool
 from ckptflow.tensors.computing import list_operands
 from ckptflow.tensors.dtypes import ITEM_SIZE
+from ckptflow.tensors.quantizing import find_operand
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
     Computed,
     Concat,
+    Encoded,
     Extent,
+    Mean,
     MeanRows,
     Rotary,
     Shifted,
@@ -70,12 +73,15 @@ def _remote_ranges(block: Tensor) -> Iterator[_Range]:
             start = min([start, *(header.offset for header in headers)])
             stop = max([stop, *(header.offset + header.length for header in headers)])
             yield _Range(block.path, block.remote.version, start, stop)
-        case Concat() | Alternate() | Stack():
+        case Concat() | Alternate() | Stack() | Mean():
             for part in block.parts:
                 yield from _remote_ranges(part)
         case Computed():
             for operand in list_operands(block):
                 yield from _remote_ranges(operand)
+        case Encoded():
+            operand, _ = find_operand(block)
+            yield from _remote_ranges(operand)
         case Rotary() | Cast() | Shifted() | MeanRows():
             yield from _remote_ranges(block.base)
 

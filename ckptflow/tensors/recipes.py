@@ -18,6 +18,7 @@ from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import ITEM_SIZE
 
 Shape = tuple[int, ...]
+Form = Literal["fp8", "int4", "mxfp4", "q8_0"]
 T = TypeVar("T")
 
 
@@ -133,12 +134,40 @@ class Stack(Recipe, frozen=True):
     parts: tuple[Tensor, ...]
 
 
+class Mean(Recipe, frozen=True):
+    """The elementwise mean of tensors of one shape, summed in their order in float64."""
+
+    parts: tuple[Tensor, ...]
+
+
+class Encoding(Struct, frozen=True, array_like=True, gc=False):
+    """How a matrix is quantised."""
+
+    form: Form
+    cell: tuple[int, int]  # the rows and columns that share one scale
+    scale_dtype: str  # empty if the scales are stored among the codes
+    power_of_two: bool = False  # each scale is rounded up to one
+
+
+class Encoded(Recipe, frozen=True):
+    """Some rows of a matrix, quantised. Each of its own rows is the bytes of one band of cells.
+
+    A band's codes come first and then its scales, so that one read of the matrix gives both.
+    """
+
+    base: Tensor  # the whole matrix
+    encoding: Encoding
+    first_row: int
+    band_rows: int
+    name: str  # for the message when a value cannot be encoded
+
+
 class Decoded(Struct, frozen=True, tag=True, array_like=True, gc=False):
     """A quantised matrix: (code's value - zero point) * the scale of the code's cell."""
 
-    form: Literal["fp8", "int4", "mxfp4"]
+    form: Form
     codes: Tensor
-    scales: Tensor
+    scales: Tensor | None  # None if they are stored among the codes
     cell: tuple[int, int]  # the rows and columns that share one scale
     zero_points: Tensor | None = None
 
@@ -207,6 +236,8 @@ Tensor = (
     | Zeros
     | Noise
     | MeanRows
+    | Mean
+    | Encoded
 )
 
 
@@ -220,14 +251,14 @@ def stored_in(tensor: Tensor) -> Iterator[Stored]:
     match tensor:
         case Stored():
             yield tensor
-        case Concat() | Alternate() | Stack():
+        case Concat() | Alternate() | Stack() | Mean():
             for part in tensor.parts:
                 yield from stored_in(part)
         case Computed():
             for operand in astuple(tensor.matrix):
                 if isinstance(operand, Tensor):
                     yield from stored_in(operand)
-        case Rotary() | Cast() | Shifted() | MeanRows():
+        case Rotary() | Cast() | Shifted() | MeanRows() | Encoded():
             yield from stored_in(tensor.base)
 
 

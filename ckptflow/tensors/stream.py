@@ -8,23 +8,26 @@ from typing import Self
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick
 from ckptflow.storage import Place
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
-from ckptflow.tensors.casting import cast_into
-from ckptflow.tensors.computing import MatrixEvaluator
+from ckptflow.tensors import quantizing
+from ckptflow.tensors.blocking import blocks
+from ckptflow.tensors.casting import as_floats, cast_into
+from ckptflow.tensors.computing import MatrixEvaluator, look_up_decoded
 from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.dtypes import ITEM_SIZE, RAW_BITS_DTYPE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.noise import generate_noise
-from ckptflow.tensors.operations import narrow, select
+from ckptflow.tensors.operations import narrow
 from ckptflow.tensors.prefetch import Prefetcher, Step, headers_to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
     Computed,
     Concat,
+    Encoded,
+    Mean,
     MeanRows,
     Noise,
     Rotary,
@@ -38,55 +41,6 @@ from ckptflow.tensors.recipes import (
 )
 
 _WORTH_A_SEEK = 16 << 10
-# Each block of a transposed matrix has values from all over its file, so those blocks are few.
-_TRANSPOSED_BLOCK_BYTES = 8 << 20
-
-
-def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Cut tensors of one shape into matching blocks, in row-major order.
-
-    A matrix within ``limits.AXIS`` keeps its rows whole, so that columns can be cut from a block.
-    """
-    shape, largest = tensors[0].shape, max(tensor.nbytes for tensor in tensors)
-    if largest <= BLOCK_BYTES:
-        if largest:
-            yield tensors
-        return
-    row_bytes = largest // shape[0]
-    if row_bytes > BLOCK_BYTES and (len(shape) > 2 or shape[-1] > limits.AXIS):
-        for index in range(shape[0]):
-            yield from blocks(*(select(tensor, index) for tensor in tensors))
-        return
-    multiple = math.lcm(*map(_row_multiple, tensors))
-    block_bytes = _TRANSPOSED_BLOCK_BYTES if any(map(_is_transposed, tensors)) else BLOCK_BYTES
-    rows_per_block = max(block_bytes // row_bytes // multiple, 1) * multiple
-    for start in range(0, shape[0], rows_per_block):
-        yield tuple(
-            narrow(tensor, 0, start, min(start + rows_per_block, shape[0])) for tensor in tensors
-        )
-
-
-def _is_transposed(tensor: Tensor) -> bool:
-    """Return whether a matrix is stored or computed in column-major order."""
-    match tensor:
-        case Stored():
-            return len(tensor.shape) == 2 and tensor.strides[0] < tensor.strides[1]
-        case Computed():
-            return tensor.axes == (1, 0)
-        case Concat() | Alternate():
-            return _is_transposed(tensor.parts[0])
-        case Cast():
-            return _is_transposed(tensor.base)
-    return False
-
-
-def _row_multiple(tensor: Tensor) -> int:
-    """Return the number that a block's row count must be a multiple of, such as a head's size."""
-    if isinstance(tensor, Alternate) and tensor.axis == 0:
-        return len(tensor.parts)
-    if isinstance(tensor, Rotary):
-        return math.lcm(tensor.head_dim, _row_multiple(tensor.base))
-    return _row_multiple(tensor.base) if isinstance(tensor, Cast) else 1
 
 
 def _unwrap_block(block: Tensor) -> Tensor:
@@ -227,15 +181,33 @@ class Reader:
                 permuted = base.reshape(-1, *head_shape, *tensor.shape[1:]).swapaxes(1, 2)
                 out.reshape(permuted.shape)[...] = permuted  # splitting an axis always gives a view
             case Cast():
-                self.underflows += cast_into(
-                    out, self.borrow(tensor.base, depth, depth + 1), tensor
-                )
+                self._fill_cast(tensor, out, depth)
+            case Mean():
+                self._fill_mean(tensor, out, depth)
+            case Encoded():
+                operand, skipped_rows = quantizing.find_operand(tensor)
+                quantizing.fill(tensor, out, self.borrow(operand, depth, depth + 1)[skipped_rows:])
             case Zeros():
                 out[...] = 0
             case Noise():
                 out[...] = generate_noise(tensor)
             case MeanRows():
                 out[...] = self._mean_row(tensor.base, depth)
+
+    def _fill_cast(self, tensor: Cast, out: Array, depth: int) -> None:
+        base, read = tensor.base, partial(self._read_operand, depth)
+        if not (isinstance(base, Computed) and look_up_decoded(base, tensor.dtype, out, read)):
+            self.underflows += cast_into(out, self.borrow(base, depth, depth + 1), tensor)
+
+    def _fill_mean(self, tensor: Mean, out: Array, depth: int) -> None:
+        """Add the parts up one at a time, so that memory does not grow with their number."""
+        total = np.full(tensor.shape, -0.0)  # unlike 0, this keeps the sign of a sum of zeros
+        with np.errstate(all="ignore"):
+            for part in tensor.parts:
+                total += as_floats(self.borrow(part, depth, depth + 1), part.dtype)
+            total /= len(tensor.parts)
+            total[np.isnan(total)] = np.nan  # processors differ in the bits of a computed NaN
+            values(out, tensor.dtype)[...] = total
 
     def _mean_row(self, matrix: Tensor, depth: int) -> Array:
         """Return the mean of a matrix's rows. They are added in order, so any machine agrees."""

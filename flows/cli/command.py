@@ -18,6 +18,7 @@ from tasks import meter
 
 _FOR_READING = (
     "base", "skip", "from_base", "ignore", "treat_as", "override", "dequantize", "stream",
+    "state_dict", "average",
 )  # fmt: skip
 
 

@@ -183,6 +183,11 @@ class Composer:
         # Refuse a URL with credentials now, before Prefect stores this config with the run.
         for group, name in (key.split(".") for key in interpolation.PATHS):
             require_valid_path(config[group][name] or "")
+        if isinstance(averaged := config["source"]["average"], list):
+            for path in averaged:
+                require_valid_path(str(path))
+            if averaged and not config["source"]["path"]:
+                config["source"]["path"] = str(averaged[-1])
         return config
 
     def _compose_with_hydra(self, overrides: tuple[tuple[str, str], ...]) -> Resolved:

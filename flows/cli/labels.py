@@ -28,7 +28,7 @@ _SETTING_NAMES = {
     "tokenizer_pre": "pre",
     "context_length": "context",
     **{key: key.removesuffix("_token_id") for key in TOKEN_IDS},
-    **dict.fromkeys(("stack", "norms", "embedding_split", "mtp_name", "dtype"), ""),
+    **dict.fromkeys(("stack", "norms", "embedding_split", "mtp_name", "dtype", "quantize"), ""),
 }
 _GENERIC_FILE_STEMS = ("model", "pytorch_model", "merged", "consolidated", "consolidated.00")
 
@@ -100,6 +100,11 @@ def target(config: dict[str, Any]) -> str:
         parts.append(key + _format_setting(key, value))
     if source.get("treat_as"):
         parts.append(_format_setting("treat_as", source["treat_as"]))
+    if source.get("state_dict"):
+        parts.append(_format_setting("state_dict", source["state_dict"]))
+    if average := source.get("average"):
+        number = len(average) if isinstance(average, list) else average
+        parts.append("average" + _format_setting("average", number))
     return "_".join([name, *parts])
 
 

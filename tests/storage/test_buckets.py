@@ -91,6 +91,15 @@ def test_files_of_many_parts(bucket, relay, large, tmp_path, target, settings):
     assert relay.bytes_read(f"{bucket.name}/out/") < 1.35 * size_of(fetched)
 
 
+@pytest.mark.parametrize(("target", "choice"), [("hf", "fp8"), ("hf", "int4"), ("gguf", "q8_0")])
+def test_a_quantised_average(bucket, large, tmp_path, target, choice):
+    run = tmp_path / "run"
+    for step in ("step-1", "step-2"):
+        shutil.copytree(large, run / step)
+    remote = bucket.upload(run, "in")
+    assert_as_on_disk(bucket, tmp_path, run, remote, target, quantize=choice, average=2)
+
+
 def test_little_memory_and_small_copies_give_the_same_bytes(
     bucket, relay, large, tmp_path, monkeypatch
 ):

@@ -1,4 +1,4 @@
-"""GGUF in floats, as llama.cpp loads it."""
+"""GGUF in floats or Q8_0, as llama.cpp loads it."""
 
 import dataclasses
 import re
@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, is_retryable, join_first_few
 from ckptflow.blocks.attention import Attention
 from ckptflow.blocks.experts import Experts
@@ -20,8 +21,8 @@ from ckptflow.model.config import get_typed
 from ckptflow.model.rule import Rule, Table, as_rules, with_biases, with_prefix
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
-from ckptflow.tensors.operations import cast
-from ckptflow.tensors.recipes import Tensor
+from ckptflow.tensors.operations import cast, select, stack
+from ckptflow.tensors.recipes import Computed, Decoded, Tensor
 
 FILE = "model.gguf"
 _MATRICES = ("gate", "up", "down")
@@ -47,7 +48,7 @@ TABLE = {
     for key, rule in _RULES.items()
 }
 _WIDENED = "ckptflow.widened_from."
-_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
+_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32, gguf.Q8_0: 7}
 _QUANTISE = f"llama-quantize {OUTPUT}/{FILE} model-Q4_K_M.gguf Q4_K_M"
 
 
@@ -57,6 +58,7 @@ class Gguf(Layout):
     layer_blocks = (Attention, GatedMlp, Experts)
     option_names = ("tokenizer_pre",)
     supported_settings = metadata.SUPPORTED_SETTINGS
+    quantize_choices = ("q8_0",)
     launch_label = "Quantise with"
 
     def table(self, arch: Decoder, options: Options) -> Table:
@@ -86,10 +88,16 @@ class Gguf(Layout):
     def owns(self, file: Place) -> bool:
         return file.suffix == gguf.SUFFIX
 
+    def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> dict[str, Tensor]:
+        return dict(gguf.read(files[0]).tensors)
+
     def read(self, files: list[Place], root: Place, known: Settings) -> ParsedFiles:
         path = files[0]
         keys, stored = gguf.read(path)
-        tensors: dict[str, Tensor] = dict(stored)
+        decoded = {
+            key: _decode(key, each) for key, each in stored.items() if each.dtype == gguf.Q8_0
+        }
+        tensors = stored | decoded
         architecture = metadata.read_architecture(keys, path)
         architecture_keys, unknown = model_keys.select_keys(keys, architecture, path)
         unknown += pooling.check_stored_pooling(
@@ -106,6 +114,7 @@ class Gguf(Layout):
             architecture_class=Decoder,
             replicas=_restore_dtypes(tensors, keys, path),
             stored={"": tensors},
+            decoded_keys=list(decoded),
             measured=off_unless_measured | measure(TABLE, Decoder, tensors),
             settings=settings,
             config=path.name,
@@ -119,11 +128,13 @@ class Gguf(Layout):
     def package(self, description: Description, options: Options, items: Items) -> Package:
         arch = description.arch
         assert isinstance(arch, Decoder)
-        if unsupported := {item.dtype for _, item in items} - gguf.DTYPE_CODES.keys():
+        if unsupported := {item.dtype for _, item in items} - {*gguf.DTYPE_CODES, gguf.Q8_0}:
             raise CkptflowError(
                 f"target=gguf does not support {unsupported.pop()}. Set target.dtype."
             )
         keys = metadata.build_keys(arch) | {"general.file_type": _FILE_TYPES[main_dtype(items)]}
+        if options.quantize:
+            keys |= {"general.file_type": _FILE_TYPES[gguf.Q8_0], "general.quantization_version": 2}
         # Norms, biases and routers are stored as float32. Record their dtypes, to cast them back.
         for dtype in ("float16", "bfloat16"):
             names = [
@@ -138,7 +149,17 @@ class Gguf(Layout):
         ]
         extras, vectors = gguf.encoded(keys | tokenizer_keys), metadata.build_rope_freqs(arch)
         weights = one_file(FILE, "gguf", stored, extras=extras, vectors=vectors)
-        return Package([weights], warnings=warnings, launch_flags=[_QUANTISE])
+        next_step = [] if options.quantize else [_QUANTISE]
+        return Package([weights], warnings=warnings, launch_flags=next_step)
+
+
+def _decode(key: str, stored: Tensor) -> Tensor:
+    """Return the float32 values of a Q8_0 matrix, or of a stack of experts."""
+    if len(stored.shape) == 3:
+        limits.enforce(f"The number of experts in {key:.80}", stored.shape[0], limits.REPEATS)
+        return stack([_decode(key, select(stored, expert)) for expert in range(stored.shape[0])])
+    shape = gguf.shape_in_values(stored.dtype, stored.shape)
+    return Computed("float32", shape, Decoded("q8_0", stored, None, (1, 32)))
 
 
 def _require_whole_first_layer(tensors: Collection[str], path: Place) -> None:

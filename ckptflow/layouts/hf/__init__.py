@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -42,6 +42,7 @@ from ckptflow.model.rule import Rule, Rules
 from ckptflow.model.settings import Settings
 from ckptflow.storage import Place
 from ckptflow.storage.files import json_bytes, read_json
+from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.recipes import Tensor, rows
 
 CONFIG = decoder.CONFIG
@@ -63,6 +64,7 @@ class HuggingFace(HfFiles):
     group = "hf"
     architectures = (Decoder, Clip, Unsupported)
     option_names = ("max_shard_size", "shards")
+    quantize_choices: ClassVar[tuple[str, ...]] = ("fp8", "int4", "mxfp4", "base")
     latent_norm_eps = 1e-6
     layer_blocks = None
     sidecar_settings = frozenset({"post_norm", "shared"})
@@ -88,7 +90,7 @@ class HuggingFace(HfFiles):
 
     def entries_to_write(self, arch: Any, options: Options) -> Iterable[Entry]:
         if isinstance(arch, Decoder) and arch.vision_family:
-            rules = multimodal_names.list_published_rules(arch)
+            rules = multimodal_names.list_published_rules(arch, options.separate_experts)
             return expand(rules, arch, options, place_in_one_file)
         return self.entries(arch, options)
 
@@ -156,9 +158,10 @@ class HuggingFace(HfFiles):
             warnings = warn_of_missing_parts(clip.TABLE, arch)
         if isinstance(arch, Decoder) and description.attachments.original_class:
             config, warnings = _restore_class(config, description.attachments.original_class, arch)
-        if isinstance(arch, Decoder):
+        if isinstance(arch, Decoder) and not options.separate_experts:
             warnings += multimodal_names.warn_of_square_experts(arch)
-        dtype = main_dtype(items)
+        config = config_patch.merge_nested(config, description.attachments.quantization_keys)
+        dtype = main_dtype(_list_unquantised(items) if options.quantize else items)
         if config and "float" in dtype:
             set_dtype(config, dtype)
         shard_items = shards.divide(items, options)
@@ -193,6 +196,14 @@ class HuggingFace(HfFiles):
 class HuggingFaceBin(HuggingFace):
     name = "hf_bin"
     stem, suffix, container = "pytorch_model", ".bin", "torch"
+    quantize_choices = ()
+
+
+def _list_unquantised(items: Items) -> Items:
+    """Return the tensors that are in floats, and are no scales. config.json gives their dtype."""
+    return [
+        (entry, item) for entry, item in items if item.key == (entry.key,) and item.dtype in FLOATS
+    ]
 
 
 def output_config(description: Description) -> dict[str, Any]:

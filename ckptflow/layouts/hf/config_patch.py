@@ -74,17 +74,17 @@ def _rope_with_source_keys(source: Config, written: Config) -> Config:
 def patch_clip(source: Config, written: Config) -> Config:
     """Return the source's config, with the keys that we write in place of its own."""
     return (
-        _merge_nested(source, written)
+        merge_nested(source, written)
         if source.get("model_type") == written["model_type"]
         else written
     )
 
 
-def _merge_nested(source: Config, written: Config) -> Config:
+def merge_nested(source: Config, written: Config) -> Config:
     merged = source | written
     for key, value in written.items():
         if isinstance(value, dict) and isinstance(source.get(key), dict):
-            merged[key] = _merge_nested(source[key], value)
+            merged[key] = merge_nested(source[key], value)
     return merged
 
 
@@ -95,7 +95,8 @@ def list_changes(before: Config, after: Config, prefix: str = "") -> Iterator[st
         if key not in after:
             yield f"{name} removed"
         elif key not in before:
-            yield f"{name}={_as_json(new)} added"
+            is_long = name.endswith("quantization_config")  # it names every module
+            yield f"{name} added" if is_long else f"{name}={_as_json(new)} added"
         elif isinstance(old, dict) and isinstance(new, dict):
             yield from list_changes(old, new, f"{name}.")
         elif old != new and _as_json(old) != _as_json(new):  # NaN is not equal to itself

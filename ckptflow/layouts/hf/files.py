@@ -12,6 +12,7 @@ from ckptflow.tensors.recipes import Tensor
 
 class HfFiles(Layout):
     stem, suffix, container = "model", ".safetensors", "safetensors"
+    can_choose_state_dict = True
 
     @property
     def index_name(self) -> str:
@@ -35,4 +36,4 @@ class HfFiles(Layout):
         return True
 
     def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> dict[str, Tensor]:
-        return dict(shards.read(files, root / self.index_name, notes))
+        return dict(shards.read(files, root / self.index_name, notes, self.state_dict))

@@ -62,11 +62,13 @@ def to_published_key(key: str, vision: VisionFamily) -> str:
     return vision.head_prefix + key if key.startswith("lm_head.") else key
 
 
-def list_published_rules(arch: Decoder) -> Rules:
+def list_published_rules(arch: Decoder, separate_experts: bool = False) -> Rules:
     """Return the rules for all of a vision-language model, under its publisher's keys."""
     vision = arch.vision_family
     assert vision is not None
-    text_rules = decoder_names.list_rules(arch, vision.text_tensor_names)
+    text_rules = decoder_names.list_rules(
+        arch, None if separate_experts else vision.text_tensor_names
+    )
     published = [(to_published_key(key, vision), rule) for key, rule in text_rules]
     return published + list_vision_rules(arch)
 

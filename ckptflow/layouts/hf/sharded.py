@@ -38,6 +38,7 @@ class _JoinedTensors(HuggingFace):
 class Sharded(HuggingFace):
     architectures = ()  # type: ignore[assignment]
     store: ClassVar[Store]
+    can_choose_state_dict = False
 
     @property
     def allowed_settings(self) -> frozenset[str]:
@@ -113,6 +114,10 @@ class Sharded(HuggingFace):
 class Dcp(Sharded):
     name = "dcp"
     store = dcp.Dcp()
+    can_choose_state_dict = True
+
+    def saved_tensors(self, files: list[Place], root: Place, notes: list[str]) -> Tensors:
+        return dcp.Dcp(self.state_dict).read(files, notes)
 
     def find(self, folder: Place) -> list[Place]:
         return self.store.find(iteration_folder(folder) if any(folder.glob("iter_*")) else folder)

@@ -51,14 +51,19 @@ def numbered_files(folder: Place, stem: str, suffix: str) -> list[Place]:
     return files
 
 
-def read(files: list[Place], index: Place, notes: list[str]) -> dict[str, Stored]:
-    """Return the tensors of one file or of all shards, checked against the index if it exists."""
+def read(files: list[Place], index: Place, notes: list[str], entry: str = "") -> dict[str, Stored]:
+    """Return the tensors of one file or of all shards, checked against the index if it exists.
+
+    ``entry`` names the state dict to take, where a file has several.
+    """
     if len(files) == 1 and not (index.is_file() and _lists_only(index, files[0])):
         if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", files[0].name):  # "of" 2 or more
             raise CkptflowError(
                 f"{files[0]} is one shard of several. Set source.path to its folder."
             )
-        return read_state_dict(files[0], notes)
+        return read_state_dict(files[0], notes, entry)
+    if entry:
+        raise CkptflowError(f"{index.parent} has one state dict, so leave out source.state_dict.")
     if not index.is_file():
         return _read_unindexed_shards(files, notes)
     listed = {key: index.parent / name for key, name in weight_map(index).items()}
@@ -92,22 +97,32 @@ def _lists_only(index: Place, file: Place) -> bool:
 
 def divide(items: Items, options: Options) -> list[Items]:
     """Split the tensors, in order, into ``shards`` files or files of up to ``max_shard_size``."""
-    offsets = list(itertools.accumulate((item.nbytes for _, item in items), initial=0))
+    # A quantised weight is several tensors, which stay in one file.
+    weights = [list(group) for _, group in itertools.groupby(items, lambda pair: pair[0].key)]
+    sizes = [sum(item.nbytes for _, item in weight) for weight in weights]
+    return [
+        [pair for weight in weights[start:stop] for pair in weight]
+        for start, stop in itertools.pairwise(_choose_boundaries(sizes, options))
+    ]
+
+
+def _choose_boundaries(sizes: list[int], options: Options) -> list[int]:
+    """Return the index of each shard's first weight, and then the number of weights."""
+    offsets = list(itertools.accumulate(sizes, initial=0))
 
     def find_boundaries(limit: int) -> list[int]:
         """Return the shard boundaries that filling each shard up to ``limit`` bytes gives."""
         boundaries = [0]
-        while boundaries[-1] < len(items):
+        while boundaries[-1] < len(sizes):
             furthest = bisect.bisect_right(offsets, offsets[boundaries[-1]] + limit) - 1
             boundaries.append(max(furthest, boundaries[-1] + 1))
         return boundaries
 
     count = options.shards
     if count is None:
-        boundaries = find_boundaries(options.max_shard_size or offsets[-1])
-        return [items[start:stop] for start, stop in itertools.pairwise(boundaries)]
-    if count > len(items):
-        raise CkptflowError(f"target.shards={count} is more than the model's {len(items)} tensors.")
+        return find_boundaries(options.max_shard_size or offsets[-1])
+    if count > len(sizes):
+        raise CkptflowError(f"target.shards={count} is more than the model's {len(sizes)} tensors.")
 
     def shard_bytes(bounds: tuple[int, int]) -> int:
         start, stop = bounds
@@ -126,7 +141,7 @@ def divide(items: Items, options: Options) -> list[Items]:
         middle = (offsets[start] + offsets[stop]) / 2
         nearest = min(range(start + 1, stop), key=lambda i: abs(offsets[i] - middle))
         bisect.insort(boundaries, nearest)
-    return [items[start:stop] for start, stop in itertools.pairwise(boundaries)]
+    return boundaries
 
 
 def file_names(stem: str, suffix: str, count: int) -> list[str]:

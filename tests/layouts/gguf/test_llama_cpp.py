@@ -12,7 +12,9 @@ from llama_models.llama3 import tokenizer as llama3
 from tokenizers import Tokenizer
 
 import ckptflow
+from ckptflow.containers import gguf
 from ckptflow.layouts.gguf import Gguf
+from ckptflow.storage import Place
 from tests import models, support
 from tests.layouts.gguf import judge
 from tests.layouts.gguf.small_tokenizers import KINDS, SMOL, model_with
@@ -110,12 +112,7 @@ def test_embeddings(program, tmp_path, mode):
     torch.testing.assert_close(judge.embedding(program, out, TOKENS), pooled, atol=1e-4, rtol=0)
 
 
-def test_smollm2_from_megatron_is_quantised_answers_and_stops(tmp_path):
-    there = ckptflow.convert(f"hf://{SMOL}", tmp_path / "megatron", "megatron", tp=3).path
-    done = ckptflow.convert(there, tmp_path / "my model", "gguf")
-    assert done.manifest["warnings"] == []
-    assert ckptflow.diff(f"hf://{SMOL}", done.path).same
-    judge.run("sh", "-c", *done.manifest["launch_flags"], cwd=tmp_path)
+def assert_answers(file):
     question = (
         "-p",
         "What is the capital of France?",
@@ -124,11 +121,18 @@ def test_smollm2_from_megatron_is_quantised_answers_and_stops(tmp_path):
         "--no-display-prompt",
     )
     settings = ("--temp", "0", "-n", "200", "-t", "2", "-c", "512")
-    reply = judge.run(
-        "llama-completion", "-m", tmp_path / "model-Q4_K_M.gguf", *question, *settings
-    )
+    reply = judge.run("llama-completion", "-m", file, *question, *settings)
     print(reply)
     assert "Paris" in reply and "[end of text]" in reply
+
+
+def test_smollm2_from_megatron_is_quantised_answers_and_stops(tmp_path):
+    there = ckptflow.convert(f"hf://{SMOL}", tmp_path / "megatron", "megatron", tp=3).path
+    done = ckptflow.convert(there, tmp_path / "my model", "gguf")
+    assert done.manifest["warnings"] == []
+    assert ckptflow.diff(f"hf://{SMOL}", done.path).same
+    judge.run("sh", "-c", *done.manifest["launch_flags"], cwd=tmp_path)
+    assert_answers(tmp_path / "model-Q4_K_M.gguf")
     assert "is quantised" in support.refusal(tmp_path / "model-Q4_K_M.gguf", tmp_path)
     shutil.rmtree(tmp_path)
 
@@ -139,3 +143,16 @@ def test_a_file_that_llama_cpp_wrote_is_read(hf_model, tmp_path):
     judge.run("llama-quantize", ours / "model.gguf", theirs := tmp_path / "theirs.gguf", "F32")
     back = ckptflow.convert(theirs, tmp_path / "back", dtype="float16").path
     support.assert_same_model(back, source)
+
+
+def test_smollm2_in_q8_0_has_llama_quantizes_tensors_and_answers(tmp_path):
+    there = ckptflow.convert(f"hf://{SMOL}", tmp_path / "megatron", "megatron", tp=3).path
+    ours = ckptflow.convert(there, tmp_path / "ours", "gguf", quantize="q8_0").path / "model.gguf"
+    floats = ckptflow.convert(there, tmp_path / "floats", "gguf").path / "model.gguf"
+    judge.run("llama-quantize", floats, theirs := tmp_path / "theirs.gguf", "Q8_0")
+    found, expected = (gguf.read(Place(path)).tensors for path in (ours, theirs))
+    assert found.keys() == expected.keys()
+    assert all(support.bytes_of(found[key]) == support.bytes_of(expected[key]) for key in found)
+    assert ckptflow.diff(ours, theirs).same
+    assert_answers(ours)
+    shutil.rmtree(tmp_path)
