@@ -66,6 +66,8 @@ def _print_speed_of_one_core(floats: str, encoded: str) -> None:
         return [each for name, each in tensors.items() if "." in name and len(each.shape) == 2]
 
     def print_row(label: str, nbytes: int, tensors: list[Tensor]) -> None:
+        with Reader() as reader:  # so that no import is timed
+            reader.read(tensors[-1])
         started = time.process_time()
         with Reader() as reader:
             for tensor in tensors:

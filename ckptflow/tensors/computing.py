@@ -236,10 +236,11 @@ def look_up_decoded(tensor: Computed, dtype: str, out: Array, read: Read) -> boo
         return False
     codes = _read_bounding_box(matrix.codes, rows, columns, read, (1, 1))
     codes, result = codes[:: rows.step, :: columns.step], _as_matrix(tensor, out)
-    table_starts = (256 * _number_cells(columns, matrix.cell[1])).astype(np.uint32)
+    index_dtype = np.min_scalar_type(tables[0].size)
+    table_starts = (256 * _number_cells(columns, matrix.cell[1])).astype(index_dtype)
     band_of_row = _number_cells(rows, matrix.cell[0])
     band_starts = np.searchsorted(band_of_row, range(len(tables) + 1))
-    height = max(_TILE // len(columns), 1)
+    height = max(_TILE // 4 // len(columns), 1)  # numpy widens each index to 8 bytes
     for table, (start, stop) in zip(tables, itertools.pairwise(band_starts), strict=True):
         for top in range(start, stop, height):
             tile = slice(top, min(top + height, stop))
