@@ -251,10 +251,12 @@ def diff(
     return diff_models(first, second, tolerance=tolerance)
 
 
-def verify(path: PathLike) -> Verified:
+def verify(path: PathLike, *, allow_extra: bool = False) -> Verified:
     """Check an output folder against its checksums and its manifest."""
     load_plugins()
-    manifest, problems = verify_folder(existing_place(os.fspath(path), "the path"))
+    manifest, problems = verify_folder(
+        existing_place(os.fspath(path), "the path"), allow_extra=allow_extra
+    )
     return Verified(not problems, problems, as_json_dict(manifest))
 
 
@@ -282,6 +284,7 @@ def convert(
     state_dict: str | None = None,
     average: Average = None,
     transform: Transform | None = None,
+    on_nan: Literal["warn", "fail"] = "warn",
     replica_tolerance: float = REPLICA_TOLERANCE,
     checklist: bool = False,
     verify: Level = "exact",
@@ -313,6 +316,7 @@ def convert(
         stream=stream,
         state_dict=state_dict,
         average=_steps_or_paths(average),
+        on_nan=on_nan,
         replica_tolerance=replica_tolerance,
         checklist=checklist,
     )

@@ -12,8 +12,8 @@ from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import split_into_batches, spread_apart
-from ckptflow.checks import loading, logits, published, read_back
-from ckptflow.checks.fingerprint import batch_for_digests, pair_with_digests
+from ckptflow.checks import divergence, loading, logits, published, read_back
+from ckptflow.checks.fingerprint import batch_for_digests, canonical, pair_with_digests
 from ckptflow.checks.source import drift_warnings
 from ckptflow.compat import outputs as earlier_outputs
 from ckptflow.compat import revisions, source_keys
@@ -25,7 +25,7 @@ from ckptflow.layouts.megatron.folders import TRACKER
 from ckptflow.load import load_with_architecture
 from ckptflow.output import manifest as manifests
 from ckptflow.output import slabs
-from ckptflow.output.manifest import FileRecord, Manifest, SourceRecord, Verification
+from ckptflow.output.manifest import FileRecord, Manifest, NonFinite, SourceRecord, Verification
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
@@ -50,7 +50,10 @@ class Outcome(NamedTuple):
 
 
 def convert(
-    request: Request, runner: Runner, before_writing: Callable[[Plan], None] = lambda _: None
+    request: Request,
+    runner: Runner,
+    before_writing: Callable[[Plan], None] = lambda _: None,
+    before_publishing: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """Convert, verify and publish, unless the output is up to date."""
     request = adapt_source_to_target(request)
@@ -64,7 +67,7 @@ def convert(
             if manifest := conversion.confirm_up_to_date():
                 return Outcome(conversion.folder, manifest, True)
             before_writing(conversion.plan)
-            return Outcome(conversion.folder, conversion.execute(), False)
+            return Outcome(conversion.folder, conversion.execute(before_publishing), False)
 
 
 def read(source: Source, locator: Locator | None = None, runner: Runner | None = None) -> Model:
@@ -182,6 +185,10 @@ class Conversion:
         drift = max(manifest.source.replica_drift.values(), default=0)
         if request.source.checklist or drift > request.source.replica_tolerance:
             runner.call(steps.check_source, self.model, request.source, runner.tick)
+        if manifest.non_finite is None and request.source.on_nan == "fail":
+            found = divergence.scan(canonical(self.model), runner.tick)
+            manifest = replace(manifest, non_finite=found)
+        divergence.enforce(manifest.non_finite or {}, request.source.on_nan)
         verification, plugins = manifest.verification, manifests.plugin_versions(plan.output.arch)
         if manifest.plugins != plugins:  # another version may map the tensors differently
             verification = Verification("none", "unverified")
@@ -212,20 +219,21 @@ class Conversion:
             return replace(reported, warnings=[*reported.warnings, advice])
         return reported
 
-    def execute(self) -> Manifest:
+    def execute(self, before_publishing: Callable[[], None] = lambda: None) -> Manifest:
         """Write the output into a staging folder, verify it there, and publish it."""
         drift = self.runner.call(
             steps.check_source, self.model, self.request.source, self.runner.tick
         )
         staging = self.runner.call(steps.stage, self.destination, self.plan)
-        digests, warnings = self._write(staging)
+        digests, non_finite, warnings = self._write(staging)
         self._free_write_plan()
         files, verification = self._check(staging, list(self.plan.sizes), digests)
-        manifest = self._manifest(verification, drift, warnings)
+        manifest = replace(self._manifest(verification, drift, warnings), non_finite=non_finite)
+        before_publishing()
         return self._publish(Place(staging), manifest, files)
 
-    def _write(self, staging: str) -> tuple[Digests, list[str]]:
-        """Write every file. Return the digests of the tensors that were read, and warnings."""
+    def _write(self, staging: str) -> tuple[Digests, NonFinite, list[str]]:
+        """Write every file. Return the digests of what was read, its NaNs, and warnings."""
         plan, runner = self.plan, self.runner
         jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
         if runner.across_hosts and self.folder.is_local:
@@ -237,11 +245,13 @@ class Conversion:
         require_unchanged(plan.source.files)
         # Check the source's CRCs, and write the headers and small files.
         runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)
-        warnings = []
+        non_finite = divergence.from_receipts(self.model, plan.slabs, receipts, runner.tick)
+        divergence.enforce(non_finite, self.request.source.on_nan)
+        warnings = divergence.describe(non_finite)
         if underflows := sum(receipt.underflows for receipt in receipts):
             cast = "Rounding" if plan.dtype == "keep" else f"The cast to {plan.dtype}"
             warnings.append(f"{cast} turned {underflows:,} tiny values into zero.")
-        return slabs.source_digests(plan.slabs, receipts), warnings
+        return slabs.source_digests(plan.slabs, receipts), non_finite, warnings
 
     def _free_write_plan(self) -> None:
         """Drop every tensor's file offsets. With hundreds of ranks, verifying needs that memory."""

@@ -60,6 +60,7 @@ class SourceConfig:
     override: dict[str, Any] = field(default_factory=dict)
     dequantize: bool = False
     stream: bool = False
+    on_nan: str = "warn"
     state_dict: str | None = None
     average: Any = None  # a number of steps, or a list of paths
     replica_tolerance: float = REPLICA_TOLERANCE
@@ -112,12 +113,21 @@ class RunnerConfig:
 
 
 @dataclass
+class HooksConfig:
+    on_success: list[str] | None = field(default=None, repr=False)  # which may hold secrets
+    on_failure: list[str] | None = field(default=None, repr=False)
+    timeout: float = 3600.0
+
+
+@dataclass
 class Config:
     model: Any = field(default_factory=_make_model_config)
     source: SourceConfig = field(default_factory=SourceConfig)
     target: TargetConfig = field(default_factory=TargetConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     runner: RunnerConfig = field(default_factory=RunnerConfig)
+    hooks: HooksConfig = field(default_factory=HooksConfig)
+    newest: int | None = None
     verify: str = "exact"
     dry_run: bool = False
     history: bool = True

@@ -1,9 +1,9 @@
 """Run many conversions as one run. It goes on past a failure, and ends with a table.
 
-  python -m flows.batch batch=demo
-  python -m flows.batch batch=nightly --config-dir my_configs verify=logits
+  ckptflow batch nightly.yaml [KEY=VALUE...]
+  ckptflow batch batch=demo
 
-A batch is batch/NAME.yaml, built in or under --config-dir. Other keys apply to every job.
+batch=NAME is batch/NAME.yaml, built in or under --config-dir. Other keys apply to every job.
 See docs/batches.md.
 """
 

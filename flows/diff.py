@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from ckptflow.api import read_model
 from ckptflow.base.units import count
+from ckptflow.checks import divergence
 from ckptflow.checks.diff import ComponentDifference, Diff, diff_models
 from ckptflow.report import words
 from flows.cli import command, terminal
@@ -94,6 +95,11 @@ def diff() -> int:
             *_truncate(tensor_lines, limit),
             *_truncate(layer_lines, limit),
             *_truncate([("Note", note) for note in result.notes], limit),
+            *(
+                ("Warning", f"{side}: {text}")
+                for side, found in result.non_finite.items()
+                for text in divergence.describe(found)
+            ),
             *(("Cause", cause) for cause in result.causes),
             ("Verdict", verdict),
         ]

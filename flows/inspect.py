@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ckptflow import conversion
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.units import count, show_size
-from ckptflow.checks.fingerprint import fingerprint
+from ckptflow.checks import divergence
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS
@@ -30,6 +30,8 @@ from ckptflow.source.quantised import Quantisation, find_quantisation
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, short_path
 from flows.cli import command, terminal
+
+_CHANGES = {"Added": "add", "Dropped": "drop", "Trimmed": "trim"}
 
 
 def _read_source(source: Source, locator: Locator) -> Model:
@@ -92,6 +94,12 @@ def _count_components(model: Model) -> dict[str, dict[str, int]]:
     return counts
 
 
+def _as_not_yet_done(remark: str) -> str:
+    """Reword a remark on what a conversion did to the model, since inspect changes nothing."""
+    verb, _, rest = remark.partition(" ")
+    return f"A conversion would {_CHANGES[verb]} {rest}" if verb in _CHANGES else remark
+
+
 def _build_report(model: Model) -> dict[str, Any]:
     """Return what ``--json`` prints about a model."""
     description, ties = model.description, model.description.arch.ties()
@@ -126,8 +134,8 @@ def _build_report(model: Model) -> dict[str, Any]:
         "valid_ep": valid_sizes(description, "num_experts"),
         "iteration": description.iteration,
         "random_weights": description.attachments.random_weights,
-        "notes": description.notes,
-        "warnings": description.warnings,
+        "notes": list(map(_as_not_yet_done, description.notes)),
+        "warnings": list(map(_as_not_yet_done, description.warnings)),
     }
 
 
@@ -191,7 +199,7 @@ def _format_report(
     if "fingerprint" in report:
         lines.append(("Fingerprint", report["fingerprint"]))
 
-    notes, warnings = list(description.notes), list(description.warnings)
+    notes, warnings = list(report["notes"]), list(report["warnings"])
     if description.unsupported_reason:
         notes.insert(0, f"Unsupported architecture: {description.unsupported_reason}.")
         notes.insert(1, Unsupported.ADVICE)
@@ -224,7 +232,8 @@ def inspect() -> int:
     report["quantisation"] = quantisation
     if arguments.fingerprint:
         with terminal.Progress("fingerprint", report["bytes"]) as tick:
-            report["fingerprint"] = fingerprint(model, tick)
+            report["fingerprint"], found = divergence.fingerprint_and_scan(model, tick)
+        report |= {"non_finite": found, "warnings": report["warnings"] + divergence.describe(found)}
     manifest = _find_manifest(model.description)
     provenance = _provenance(manifest) if manifest else None
     terminal.answer(report | {"provenance": provenance, "error": None})

@@ -1,6 +1,6 @@
 """Serve a batch as a Prefect deployment: on its cron or interval, and from the UI's Run button.
 
-  python -m flows.schedule batch=nightly --config-dir my_configs [port=4200] [auth=true]
+  ckptflow schedule nightly.yaml [port=4200] [auth=true] [KEY=VALUE...]
 
 It starts the local server and UI if there is none, and runs until it is stopped. Whoever can
 reach the server can run code as you: on a shared machine, set auth=true.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ckptflow.base.errors import CkptflowError
 from flows.cli import batches, command, config, terminal
-from flows.history import access, recording
+from flows.history import access, recording, served
 from flows.history.recording import PersistentServer
 
 
@@ -27,8 +27,11 @@ def schedule() -> int:
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(python_path)}
     if arguments.config_dir:
         os.environ[config.FOLDER] = str(arguments.config_dir)
-    with recording.recorded_runs(
-        batch.jobs, batch.name, PersistentServer(port, auth), stop_timeout=10
+    with (
+        served.sharing(batch),
+        recording.recorded_runs(
+            batch.jobs, batch.name, PersistentServer(port, auth), stop_timeout=10
+        ),
     ):
         from prefect import serve
         from prefect.types.entrypoint import EntrypointType

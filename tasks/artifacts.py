@@ -3,10 +3,12 @@
 import base64
 import re
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from contextvars import copy_context
+from typing import Any, Self
 
 from prefect import artifacts
 
@@ -40,31 +42,52 @@ def _create_markdown(text: str, key: str, description: str) -> None:
 
 
 class ProgressArtifact:
-    """Shows a step's progress as a bar in the UI, and as occasional lines in the run's log."""
+    """Shows a step's progress as a bar in the UI, and as occasional lines in the run's log.
+
+    A thread of its own tells the server, so that no worker waits for that.
+    """
 
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total = label, total
+        self._done = self._reused = 0
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._started_at = self._logged_at = time.monotonic()
         self._id = _call_server(
             artifacts.create_progress_artifact, 0, f"{label}-progress", f"Progress of {label}"
         )
-        self._started_at = self._updated_at = self._logged_at = time.monotonic()
+        self._thread = threading.Thread(target=copy_context().run, args=[self._report], daemon=True)
 
-    def update(self, done: int, reused: int) -> None:
-        """Record that ``done`` bytes are finished, of which ``reused`` were by an earlier run."""
-        now, percent = time.monotonic(), 100 * done // self._total
-        if self._id and now - self._updated_at > _SECONDS_BETWEEN_UPDATES:
-            _call_server(artifacts.update_progress_artifact, self._id, percent)
-            self._updated_at = now
-        if now - self._logged_at > _SECONDS_BETWEEN_LINES and reused < done < self._total:
-            left = (now - self._started_at) * (self._total - done) / (done - reused)
-            logs.write(f"{self._label}: {percent}% of {show_size(self._total)}, {left:.0f} s left")
-            self._logged_at = now
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
 
-    def end(self) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._ended.set()
+        if failure:
+            return
+        self._thread.join()
         if self._id:
             _call_server(artifacts.update_progress_artifact, self._id, 100)
         seconds = time.monotonic() - self._started_at
         logs.write(f"{self._label}: {show_size(self._total)} in {seconds:.1f} s")
+
+    def advance(self, nbytes: int, reused: bool = False) -> None:
+        """Count finished bytes, which an earlier run may have done."""
+        with self._lock:
+            self._done += nbytes
+            self._reused += nbytes if reused else 0
+
+    def _report(self) -> None:
+        while not self._ended.wait(_SECONDS_BETWEEN_UPDATES):
+            done, reused, now = min(self._done, self._total), self._reused, time.monotonic()
+            percent = 100 * done // self._total
+            if self._id:
+                _call_server(artifacts.update_progress_artifact, self._id, percent)
+            if now - self._logged_at > _SECONDS_BETWEEN_LINES and reused < done < self._total:
+                left = (now - self._started_at) * (self._total - done) / (done - reused)
+                size = show_size(self._total)
+                logs.write(f"{self._label}: {percent}% of {size}, {left:.0f} s left")
+                self._logged_at = now
 
 
 def _inline_code(text: str) -> str:
@@ -130,9 +153,8 @@ def record_plan(plan: Plan) -> None:
     layouts = f"{plan.source.layout} to {plan.output.layout}"
     _create_markdown(_format_rows(rows), "name-mapping", f"Each kind of tensor, from {layouts}")
     url = f"data:image/svg+xml;base64,{base64.b64encode(rank_picture(plan).encode()).decode()}"
-    _call_server(
-        artifacts.create_image_artifact, url, "ranks", "How the model is split over the files"
-    )
+    # The page of an image artifact would also print this address, which is far wider than it.
+    _create_markdown(f"![The ranks]({url})", "ranks", "How the model is split over the files")
 
 
 def record_summary(lines: words.Lines, description: str) -> None:

@@ -10,13 +10,14 @@ import msgspec
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
+from prefect.transactions import get_transaction
 from zlib_ng import zlib_ng
 
 import ckptflow
 from ckptflow import steps
 from ckptflow.base.encoding import digest_of, json_pieces
-from ckptflow.base.errors import CkptflowError, is_retryable
+from ckptflow.base.errors import CkptflowError, StoppedError, is_retryable
 from ckptflow.families import ARCHITECTURES
 from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST
@@ -62,9 +63,14 @@ def _decode_architecture(_: type, fields: dict[str, Any]) -> Any:
     return msgspec.convert(fields, ARCHITECTURES[fields["category"]])
 
 
-def _run(call: Call) -> str:
+def _run(call: Call) -> str | State[Any]:
     """Run the step, and return its result in the form that is cached: deflated JSON in base64."""
-    call.results = [call.step(*call.arguments)]
+    try:
+        call.results = [call.step(*call.arguments)]
+    except StoppedError as error:
+        if transaction := get_transaction():
+            transaction.write_on_commit = False  # or Prefect would cache this as the result
+        return Cancelled(message=str(error))
     if call.step not in CACHED:
         return f"{call.step.__name__} is done"
     packer = zlib_ng.compressobj(2)
@@ -100,7 +106,7 @@ def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
 
 
 @cache
-def task_of(step: Callable[..., Any]) -> Task[[Call], str]:
+def task_of(step: Callable[..., Any]) -> Task[[Call], Any]:
     """Return the Prefect task that runs a step, with caching if the step is in ``CACHED``."""
     options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
     if step in CACHED:

@@ -3,6 +3,7 @@
 import logging
 
 from prefect import get_run_logger
+from prefect.exceptions import CancelledRun, FailedRun
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.text import printable, printable_message
@@ -25,11 +26,13 @@ def write_lines(lines: Lines) -> None:
 def _filter_record(record: logging.LogRecord) -> bool:
     """Sanitise a log record, and return whether to keep it. Only a bug keeps its traceback."""
     record.msg, record.args = printable_message(record.getMessage()), ()
-    expected = CkptflowError | OSError | KeyboardInterrupt
-    if isinstance(record.exc_info, tuple) and isinstance(record.exc_info[1], expected):
+    error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
+    if isinstance(error, FailedRun | CancelledRun):  # which only repeats a served run's final state
+        return False
+    if isinstance(error, CkptflowError | OSError | KeyboardInterrupt):
         record.exc_info = None
     return not record.msg.startswith(_ROUTINE_PREFIXES)
 
 
-for _name in ("prefect.flow_runs", "prefect.task_runs"):
+for _name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
     logging.getLogger(_name).addFilter(_filter_record)

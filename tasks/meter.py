@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ckptflow.base.errors import StoppedError
 from ckptflow.base.runner import Tick
 
+STOPPED = "The run was stopped. The same command goes on from here."
 stop = threading.Event()  # makes every task raise at its next tick
 interrupted = threading.Event()  # by a signal
 history_is_lost = threading.Event()  # the server has stopped answering
@@ -16,15 +17,15 @@ _listeners: list[Tick] = []
 def tick(nbytes: int) -> None:
     """Report ``nbytes`` of progress, or raise if the run was asked to stop."""
     if stop.is_set():
-        raise StoppedError("The run was stopped. The same command goes on from here.")
+        raise StoppedError(STOPPED)
     for listener in _listeners:
         listener(nbytes)
 
 
 @contextmanager
-def reporting_to(listener: Tick) -> Iterator[None]:
-    """Pass every tick to ``listener`` while the block runs."""
-    _listeners.append(listener)
+def reporting_to(*listeners: Tick) -> Iterator[None]:
+    """Pass every tick to the ``listeners`` while the block runs."""
+    _listeners.extend(listeners)
     try:
         yield
     finally:

@@ -3,12 +3,16 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 from prefect import Task
+from prefect.exceptions import CancelledRun
 from prefect.futures import as_completed, wait
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
+from ckptflow.base.errors import StoppedError
 from ckptflow.base.runner import Progress, Runner, WorkItem
 from ckptflow.base.threads import cores
 from conf.schema import RunnerConfig
@@ -39,21 +43,30 @@ def make_task_runner(settings: dict[str, Any]) -> TaskRunner[Any]:
     return DaskTaskRunner(cluster_kwargs=cluster)
 
 
+def _get_result(ask: Callable[[], Any]) -> str:
+    """Return a task's result, or raise StoppedError if the task ended as Cancelled."""
+    with suppress(CancelledRun):
+        if isinstance(returned := ask(), str):
+            return returned
+    raise StoppedError(meter.STOPPED)
+
+
 class PrefectRunner(Runner):
     def __init__(
-        self,
-        settings: RunnerConfig,
-        progress: Progress,
-        note: Callable[[str], None],
-        started: Counter[str],
+        self, progress: Progress, note: Callable[[str], None], started: Counter[str]
     ) -> None:
-        super().__init__(settings.workers, progress)
-        self.across_hosts, self.tick, self._note = settings.kind == "dask", meter.tick, note
+        super().__init__(None, progress)
+        self.tick, self._note = meter.tick, note
         self.started = started  # the number of task runs, by task name
+        self._retry_delays: list[float] = []
+        self._upstream: list[Any] = []  # what the next tasks depend on in the UI's graph
+
+    def configure(self, settings: RunnerConfig) -> None:
+        """Apply the ``runner.*`` keys. A failure hook runs even if those are wrong."""
+        self.workers, self.across_hosts = settings.workers or cores(), settings.kind == "dask"
         self._retry_delays = [
             settings.retry_delay * 2**attempt for attempt in range(settings.retries)
         ]
-        self._upstream: list[Any] = []  # what the next tasks depend on in the UI's graph
 
     def _configure_task(
         self, task: Task[Any, Any], run_name: str, **options: Any
@@ -71,7 +84,7 @@ class PrefectRunner(Runner):
         meter.tick(0)  # raises if the run was asked to stop
         call = Call(step, arguments)
         task = self._configure_task(task_of(step), step.__name__)
-        returned = task(call, wait_for=self._upstream)
+        returned = _get_result(partial(task, call, wait_for=self._upstream))
         self._upstream = [returned]
         return cast(T, call.result(returned))
 
@@ -89,22 +102,23 @@ class PrefectRunner(Runner):
         Each of the ``waves`` lists indices of jobs, and starts when the wave before it has ended.
         """
         total = sum(job.nbytes for job in jobs) or 1
-        finished_bytes = reused_bytes = 0
-        artifact = ProgressArtifact(label, total)
+        reused_bytes = 0
         results, task_results = {}, []
-        with self.progress(label, total) as tick, meter.reporting_to(tick):
+        with (
+            self.progress(label, total) as tick,
+            ProgressArtifact(label, total) as artifact,
+            meter.reporting_to(tick, artifact.advance),
+        ):
             for wave in waves or [list(range(len(jobs)))]:
                 for number, result, text, cached in self._run_jobs(jobs, wave):
                     results[number] = result
                     task_results.append(text)
-                    finished_bytes += jobs[number].nbytes
                     if cached:
                         reused_bytes += jobs[number].nbytes
                     if cached or self.across_hosts:  # so its bytes were not ticked here
                         tick(jobs[number].nbytes)
-                    artifact.update(finished_bytes, reused_bytes)
+                        artifact.advance(jobs[number].nbytes, reused=cached)
                     meter.tick(0)  # Dask's workers cannot see the stop flag, so check it here
-        artifact.end()
         if reused_bytes:
             message = f"{label}: {reused_bytes / total:.0%} was done by an earlier run"
             self._note(message)
@@ -131,7 +145,7 @@ class PrefectRunner(Runner):
                 running[task.submit(call, wait_for=self._upstream)] = number, call
             for future in as_completed(list(running)):
                 number, call = running.pop(future)
-                text: Any = future.result()
+                text = _get_result(future.result)
                 result = call.result(text)
                 cached = future.state.name == "Cached"
                 is_still_valid = jobs[number].is_still_valid

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterable
+from typing import ClassVar
 
 BULLET = "\n  - "  # the only line break in a message; any other comes from a file
 _PERMANENT_ERRNOS = {
@@ -12,6 +13,13 @@ _PERMANENT_ERRNOS = {
 
 class CkptflowError(Exception):
     """Bad input or a refusal. The message is complete; no traceback is needed."""
+
+    kind: ClassVar[str] = "input"
+    retryable: ClassVar[bool] = False  # whether the same call may succeed later
+
+
+class IncompleteError(CkptflowError):
+    """Files that are missing or cut short, as they also are while they are being written."""
 
 
 class UnsupportedError(CkptflowError):
@@ -33,28 +41,50 @@ class OtherBaseError(CkptflowError):
 class VerificationError(CkptflowError):
     """The output is not the model that it was made from."""
 
+    kind = "verification"
+
 
 class TransientError(CkptflowError):
     """A fault outside the input, such as a Hub time-out."""
+
+    kind, retryable = "transient", True
 
 
 class BusyError(CkptflowError):
     """Another run has locked the output."""
 
+    kind, retryable = "busy", True
+
 
 class StoppedError(CkptflowError):
     """The run was cancelled or paused, or another of its tasks failed."""
 
+    kind, retryable = "stopped", True
+
+
+class NotReadyError(CkptflowError):
+    """A training step that its trainer is still writing, or has deleted."""
+
+    kind, retryable = "waiting", True
+
+
+class HookError(CkptflowError):
+    """The user's command failed, after the output was published."""
+
+    kind, retryable = "hook", True
+
 
 def is_retryable(error: BaseException) -> bool:
-    """Return whether trying the failed step again may help."""
+    """Return whether trying the failed step again, in the same run, may help."""
     if isinstance(error, OSError):
         return error.errno not in _PERMANENT_ERRNOS
     return isinstance(error, TransientError)
 
 
-def is_final(error: CkptflowError) -> bool:
+def is_final(error: CkptflowError | OSError) -> bool:
     """Return whether a new run would fail in the same way, so that unfinished work is useless."""
+    if isinstance(error, OSError):
+        return isinstance(error, FileNotFoundError)  # the source was deleted
     return not isinstance(error, TransientError | StoppedError)
 
 

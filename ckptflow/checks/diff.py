@@ -10,13 +10,15 @@ from msgspec import Struct
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.threads import map_on_threads
-from ckptflow.checks import causes, offsets
+from ckptflow.checks import causes, divergence, offsets
 from ckptflow.checks.distance import distance, sum_of_squares
 from ckptflow.checks.fingerprint import canonical, digest_all
 from ckptflow.families.vision_family import VISION
 from ckptflow.layouts.checkpoint import Description, Model
 from ckptflow.model.rope import SCALING_SETTINGS
+from ckptflow.output.manifest import NonFinite
 from ckptflow.source.settings import REPLICA_TOLERANCE
+from ckptflow.tensors.non_finite import Counts
 from ckptflow.tensors.operations import narrow
 from ckptflow.tensors.recipes import Shifted, Tensor
 from ckptflow.tensors.stream import Reader
@@ -65,6 +67,7 @@ class Diff(Struct, frozen=True):
     notes: list[str]
     layers: list[LayerDifference] = []
     components: list[ComponentDifference] = []  # all of them, changed or not
+    non_finite: dict[str, NonFinite] = {}  # of "A" and of "B"
 
     def __repr__(self) -> str:
         differences = f"{len(self.tensors)} tensors and {len(self.fields)} fields differ"
@@ -104,9 +107,12 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
                     tensors[name] = narrow(tensors[name], 0, 0, rows)
     in_both = [name for name in tensors_a if name in tensors_b]
     notes += _align_shifted_norms(tensors_a, tensors_b)
+    counts: dict[Tensor, Counts] = {}
     digests = digest_all(
-        (tensors[name] for name in in_both for tensors in (tensors_a, tensors_b)), tick
+        (tensors[name] for name in in_both for tensors in (tensors_a, tensors_b)), tick, counts
     )
+    sides = {"A": tensors_a, "B": tensors_b}
+    non_finite = {side: divergence.by_name(tensors, counts) for side, tensors in sides.items()}
     unequal = [name for name in in_both if digests[tensors_a[name]] != digests[tensors_b[name]]]
     differences = map_on_threads(
         lambda name: _compare_tensors(name, tensors_a[name], tensors_b[name], tick), unequal
@@ -128,7 +134,17 @@ def diff_models(a: Model, b: Model, tick: Tick = no_tick, tolerance: float | Non
     layers = _group_by_layer(list(tensors_a | tensors_b), differences)
     same = within_tolerance and not fields
     components = _compare_components(a, b, differences)
-    return Diff(same, len(in_both), fields, differences, likely_causes, notes, layers, components)
+    return Diff(
+        same,
+        len(in_both),
+        fields,
+        differences,
+        likely_causes,
+        notes,
+        layers,
+        components,
+        non_finite,
+    )
 
 
 def _compare_components(

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -11,6 +12,7 @@ from ckptflow.layouts.checkpoint import Model
 from ckptflow.output.settings import SLAB_BYTES
 from ckptflow.source.rename import permute_heads
 from ckptflow.tensors.digest import Digest, Digests
+from ckptflow.tensors.non_finite import Counts, count_non_finite
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
 
@@ -22,12 +24,17 @@ def canonical(model: Model) -> dict[str, Tensor]:
     return permute_heads(model, "halves").tensors
 
 
-def digest(tensors: list[Tensor], tick: Tick = no_tick) -> list[str]:
-    """Compute the digest of each tensor."""
+def digest(
+    tensors: list[Tensor], tick: Tick = no_tick, non_finite: dict[Tensor, Counts] | None = None
+) -> list[str]:
+    """Compute the digest of each tensor. Given ``non_finite``, also count NaNs into that."""
     hashers = list(map(Digest, tensors))
     with Reader() as reader:
         for index, (block,) in reader.in_blocks([(tensor,) for tensor in tensors]):
-            hashers[index].update(reader.borrow(block, "digest"))
+            bits = reader.borrow(block, "digest")
+            hashers[index].update(bits)
+            if non_finite is not None and (counts := count_non_finite(bits, block.dtype)):
+                non_finite.setdefault(tensors[index], Counter()).update(counts)
             tick(block.nbytes)
     return [hasher.text() for hasher in hashers]
 
@@ -47,9 +54,13 @@ def pair_with_digests(groups: list[list[Tensor]], results: list[list[str]]) -> D
     return dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
 
 
-def digest_all(tensors: Iterable[Tensor], tick: Tick = no_tick) -> Digests:
+def digest_all(
+    tensors: Iterable[Tensor], tick: Tick = no_tick, non_finite: dict[Tensor, Counts] | None = None
+) -> Digests:
     groups = batch_for_digests(tensors, SLAB_BYTES // 4)
-    return pair_with_digests(groups, map_on_threads(partial(digest, tick=tick), groups))
+    return pair_with_digests(
+        groups, map_on_threads(partial(digest, tick=tick, non_finite=non_finite), groups)
+    )
 
 
 def combine(tensors: Mapping[str, Tensor], digests: Digests) -> str:

@@ -19,8 +19,12 @@ from ckptflow.output.manifest import (
     read_manifest,
 )
 from ckptflow.output.outline import SourceAndOutput
+from ckptflow.source.tensor_files import read_contents
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
+from ckptflow.tokenizers.extra_files import is_tokenizer_file
+
+_READ_BY_LOADERS = ("config.json", "adapter_config.json", "quantize_config.json", "params.json")
 
 
 class FileAudit(NamedTuple):
@@ -58,8 +62,13 @@ def audit_files(
     )
 
 
-def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[str]]:
-    """Return the folder's manifest, and a list of the ways in which the folder differs from it."""
+def verify_folder(
+    folder: Place, tick: Tick = no_tick, allow_extra: bool = False
+) -> tuple[Manifest, list[str]]:
+    """Return the folder's manifest, and a list of the ways in which the folder differs from it.
+
+    With ``allow_extra``, a file that was added counts only if a loader may take it for the model's.
+    """
     if not (folder / MANIFEST).is_file():
         raise CkptflowError(
             f"{folder} has no {MANIFEST}, so it is no output of ckptflow. "
@@ -69,7 +78,13 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
     audit = audit_files(folder, manifest, trust_stamps=False, tick=tick)
     problems = [f"{name} is missing" for name in audit.missing]
     problems += [f"{name} does not match its checksum" for name in audit.changed]
-    problems += [f"{name} was not written by this conversion" for name in audit.foreign]
+    for name in audit.foreign:
+        if not allow_extra:
+            problems.append(f"{name} was not written by this conversion")
+        elif read_contents(folder / name):
+            problems.append(f"{name} was added, and holds tensors")
+        elif _changes_loading(name):
+            problems.append(f"{name} was added, and loaders read it")
     if problems:
         return manifest, problems
     _, model = exact.read_output(folder)
@@ -82,6 +97,16 @@ def verify_folder(folder: Place, tick: Tick = no_tick) -> tuple[Manifest, list[s
         if actual != recorded:
             problems.append(f"the fingerprint is {actual}; the manifest says {recorded}")
     return manifest, problems
+
+
+def _changes_loading(name: str) -> bool:
+    """Return whether a file is a config, a tokenizer's, or an index of weights."""
+    is_config = name.endswith(".index.json") or name in _READ_BY_LOADERS
+    return "/" not in name and (is_config or is_tokenizer_file(name))
+
+
+def list_added_files(folder: Place, manifest: Manifest) -> list[str]:
+    return [name for name in folder.listing() if name != MANIFEST and name not in manifest.files]
 
 
 def require_no_foreign_files(folder: Place) -> Manifest | None:

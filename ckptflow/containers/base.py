@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, IncompleteError
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.recipes import Shape
@@ -97,7 +97,7 @@ def damage_reported(path: Place | str, kind: str) -> Iterator[None]:
 
 def damaged(path: Place | str, kind: str, finding: str) -> CkptflowError:
     """Return the error for a damaged file. ``kind`` names its format, such as "torch file"."""
-    return CkptflowError(
+    return IncompleteError(
         f"{path} is a damaged or cut-off {kind} ({finding[:200]}). Download or copy it again."
     )
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.containers.base import FileSpec, Item
 from ckptflow.families.vision_family import VisionFamily
 from ckptflow.layouts.checkpoint import (
@@ -300,7 +300,7 @@ def numbered(folder: Place, name: str) -> list[Place]:
 
 def require_files(folder: Place, paths: Iterable[Place]) -> None:
     if missing := [str(p.relative_to(folder)) for p in paths if not p.exists()]:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{folder} is incomplete: {join_first_few(missing)} is missing. Download or copy it "
             "again."
         )
@@ -309,7 +309,7 @@ def require_files(folder: Place, paths: Iterable[Place]) -> None:
 def require_ranks(files: list[Place], expected: int) -> None:
     """Raise an error unless there are as many rank files as their shapes call for."""
     if expected != len(files):
-        raise CkptflowError(
+        raise IncompleteError(
             f"{files[0]} is one of {expected} shards, but {len(files)} were found. Set source.path "
             "to the folder, and if a shard is missing there, download or copy it again."
         )

@@ -27,6 +27,8 @@ from ckptflow.storage.files import hash_of, json_bytes
 REVISION = 3  # of what a conversion writes; compat/outputs.py has what each one lacked
 _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-core")
 
+NonFinite = dict[str, dict[str, int]]  # by tensor, the numbers of "nan" and of "inf"
+
 
 class FileRecord(Struct, frozen=True):
     sha256: str
@@ -137,6 +139,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     verification: Verification
     computed: Computations = Computations()
     quantisation_rule: str = ""
+    non_finite: NonFinite | None = None  # None in an earlier release's, which did not count
+    success_hook_ran: str | None = None  # when hooks.on_success succeeded for this output
     assumptions: list[str] = []
     overrides: Settings = {}  # source.override
     completeness_unchecked: str = ""  # why nothing shows that the source is a whole model

@@ -54,6 +54,7 @@ class Copy(Struct, frozen=True, array_like=True):
     tensor: Tensor
     writes: list[Write]
     made_from: Tensor | None = None  # the source's logical tensor, unless that is ``tensor``
+    parts: tuple[str, ...] = ()  # if it is rearranged, the logical tensors that may be in it
 
 
 Slab = list[Copy]
@@ -205,7 +206,8 @@ class _Copies:
             return list(self._list_quantised_ranges(self._quantised[entry.key], item.key[0]))
         if not entry.rule.rearranges:
             return [self._range_of_box(box, entry) for box in entry.boxes]
-        copies = [Copy(tensor, []) for tensor in build_rearranged(entry, self._tensors)]
+        parts = interned(tuple(dict.fromkeys(box.name for box in entry.boxes)))
+        copies = [Copy(each, [], parts=parts) for each in build_rearranged(entry, self._tensors)]
         self._rearranged[entry.name] += copies
         return [_Range(copy.writes, 0, copy.tensor.nbytes) for copy in copies]
 

@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -22,6 +23,7 @@ from ckptflow.storage.files import OpenFiles, hash_of, pieces_of, write_small
 from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.dtypes import Array, as_bytes
+from ckptflow.tensors.non_finite import Counts, count_non_finite
 from ckptflow.tensors.padding import pad
 from ckptflow.tensors.recipes import Extent, Tensor, rows
 from ckptflow.tensors.stream import Reader
@@ -37,6 +39,7 @@ class Receipt(Struct, frozen=True):
     underflows: int
     source_crcs: dict[str, list[Extent]]  # of what was read from files that have CRCs
     sent: Sent  # to a bucket
+    non_finite: dict[int, dict[str, int]] = {}  # the counts, by the index of each copy that has any
 
 
 class _InPlaceWriter:
@@ -69,6 +72,7 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
     # way, for the receipt.
     log, crcs = CrcLog(), [[0] * len(copy.writes) for copy in slab]
     digests = [list(map(Digest, _tensors_to_digest(copy))) for copy in slab]
+    non_finite: dict[int, Counts] = defaultdict(Counter)
     # ``grid`` is given only for a bucket, and describes the multipart uploads.
     writer = PartWriter(folder, grid) if grid else _InPlaceWriter(folder)
     with closing(writer), Reader(log) as reader:
@@ -83,6 +87,10 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
                     block = logical = reader.borrow(recipe, "copy")
                 for digest, bits in zip(digests[copy_index], (block, logical), strict=False):
                     digest.update(bits)
+                counted = copy.made_from or copy.tensor
+                without_padding = logical.reshape(-1)[: max(counted.size - elements_before, 0)]
+                if counts := count_non_finite(without_padding, counted.dtype):
+                    non_finite[copy_index] += counts
                 for write_index, data, offset in _split_block(copy, block, elements_before, reader):
                     crcs[copy_index][write_index] = zlib_ng.crc32(
                         data, crcs[copy_index][write_index]
@@ -95,7 +103,14 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
         sent = writer.finish(tick)
     packed_crcs = array("I", itertools.chain(*crcs)).tobytes()
     digest_texts = [digest.text() for digest in itertools.chain(*digests)]
-    return Receipt(packed_crcs, digest_texts, reader.underflows, log.by_file(), sent)
+    return Receipt(
+        packed_crcs,
+        digest_texts,
+        reader.underflows,
+        log.by_file(),
+        sent,
+        {index: dict(each) for index, each in non_finite.items()},
+    )
 
 
 def _tensors_to_digest(copy: Copy) -> list[Tensor]:

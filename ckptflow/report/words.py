@@ -72,6 +72,8 @@ def _describe_unverified(manifest: Manifest) -> str:
 
 def _verdict_caveats(manifest: Manifest) -> list[str]:
     caveats = [f"source.override.{name}={value}" for name, value in manifest.overrides.items()]
+    if manifest.non_finite:
+        caveats.append(f"NaN or infinite values in {join_first_few(manifest.non_finite, 2)}")
     if manifest.completeness_unchecked and not manifest.verification.loaded_as:
         caveats.append(f"completeness not checked ({manifest.completeness_unchecked})")
     if manifest.not_read:

@@ -13,7 +13,7 @@ from ckptflow.source.locate import Locator
 from ckptflow.source.rename import permute_heads
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, existing_place
-from ckptflow.stores import runs
+from ckptflow.stores import readiness, runs
 from ckptflow.tensors.dtypes import FLOATS
 from ckptflow.tensors.operations import cast, mean, shift
 from ckptflow.tensors.recipes import Shifted, Tensor
@@ -54,7 +54,7 @@ def _list_last_steps(source: Source, wanted: int, locator: Locator) -> list[Plac
     path = Place(located.path)
     # Beside its steps, a finished run may have the final weights, which are no step.
     last = runs.find_step_of_weights(Place(next(iter(located.weights))))
-    last = last or (runs.last_step(path) if path.is_dir() else None)
+    last = last or (readiness.last_step(path) if path.is_dir() else None)
     steps = runs.list_steps_up_to(last) if last else []
     if len(steps) < wanted:
         found = f"{last.parent} has {len(steps)} up to {last.name}" if last else f"{path} has none"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import WEIGHT_SUFFIXES, distributed
 from ckptflow.containers.base import reject_other_formats
@@ -25,7 +25,7 @@ from ckptflow.source.tensor_files import is_training_state
 from ckptflow.storage import Place, Stamp, existing_place, user_place
 from ckptflow.storage.files import reject_placeholder, stamps
 from ckptflow.storage.remote import REQUESTS_AT_ONCE
-from ckptflow.stores import runs
+from ckptflow.stores import readiness, runs
 from ckptflow.stores.zero.folders import is_zero_model_file
 
 Globs = Sequence[str]
@@ -188,7 +188,7 @@ def _search_folder(folder: Place, layouts: list[Layout], source: Source) -> tupl
     if found := _identify_folder(place, layouts, source):
         return place, found
     if not _list_top_level_weight_files(places[0], source.ignore) and (
-        step := runs.last_step(places[0])
+        step := readiness.last_step(places[0])
     ):
         place, found = _search_folder(step, layouts, source)
         return place, found._replace(
@@ -254,7 +254,7 @@ def _is_a_whole_model(other_files: list[Place], shards: list[Place]) -> bool:
 def _no_checkpoint_error(folder: Place, layouts: list[Layout]) -> CkptflowError:
     names = sorted(path.name for path in folder.iterdir())
     kinds = "known" if len(layouts) == len(LAYOUTS) else layouts[0].group
-    return CkptflowError(
+    return IncompleteError(
         f"{folder} holds no checkpoint in a {kinds} layout; it has "
         f"{join_first_few(names, 6) or 'nothing'}. Set source.path to the folder or the file with "
         "the weights."

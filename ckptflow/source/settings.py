@@ -29,6 +29,7 @@ class Source(Struct, frozen=True, kw_only=True):
     override: Settings = {}
     dequantize: bool = False
     stream: bool = False
+    on_nan: str = "warn"
     state_dict: str | None = None
     average: int | list[str] | None = None
     # ckptflow sets the rest.
@@ -62,6 +63,7 @@ class Source(Struct, frozen=True, kw_only=True):
                 f"model must be a dict of settings, such as {{'num_heads': 40}}, "
                 f"not {self.settings!r:.60}. Presets are for the commands."
             )
+        one_of("source.on_nan", self.on_nan, ("warn", "fail"))
         if not isinstance(self.state_dict, str | None):
             raise CkptflowError("source.state_dict must be the name of an entry, such as ema.")
         if self.average is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.storage.base import File, Stamp
 from ckptflow.storage.place import Place, storage_of
@@ -43,7 +43,7 @@ def require_unchanged(before: dict[str, Stamp]) -> None:
 def reject_placeholder(path: Place) -> bytes:
     """Raise if the file is what a failed download leaves. Otherwise return its first bytes."""
     if not path.is_file():
-        raise CkptflowError(f"{path} is {path.kind()}. Download or copy it again.")
+        raise IncompleteError(f"{path} is {path.kind()}. Download or copy it again.")
     try:
         with path.open() as file:
             head = file.read(256)
@@ -51,9 +51,9 @@ def reject_placeholder(path: Place) -> bytes:
         raise CkptflowError(f"{path} may not be read. Check its owner and mode.") from None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()  # without a UTF-8 byte order mark
     if not head:
-        raise CkptflowError(f"{path} is empty. Download or copy it again.")
+        raise IncompleteError(f"{path} is empty. Download or copy it again.")
     if len(head) == 256 and not any(head):
-        raise CkptflowError(
+        raise IncompleteError(
             f"{path} begins with zeros, as an unfinished download does. Download it again."
         )
     if text.startswith(b"version https://git-lfs"):
@@ -85,7 +85,7 @@ def read_json(path: Place) -> dict[str, Any]:
         if _SURROGATE.search(text):  # a lone surrogate is valid JSON, but cannot be encoded
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{path} is not valid JSON ({error}). Mend it or download it again."
         ) from None
     if not isinstance(value, dict):
@@ -113,6 +113,11 @@ def read_yaml(path: Place, loader: Any = None) -> Any:
         if _SURROGATE.search(text):  # encoding raises on a lone surrogate, which YAML accepts
             json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
     except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if isinstance(
+            error, yaml.MarkedYAMLError
+        ):  # do not quote the line, which may hold a secret
+            for mark in filter(None, (error.context_mark, error.problem_mark)):
+                mark.buffer = None
         raise CkptflowError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     return value
 

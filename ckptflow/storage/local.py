@@ -184,7 +184,7 @@ class LocalDestination:
                 self._probe_file_system()
             try:
                 yield
-            except CkptflowError as error:
+            except (CkptflowError, OSError) as error:
                 if is_final(error) and self._staging:
                     self._require_lock()  # raises if another run has taken over
                     shutil.rmtree(self._staging, ignore_errors=True)

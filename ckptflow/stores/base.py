@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.containers import torch_file
 from ckptflow.storage import Place
 from ckptflow.tensors.recipes import Tensor
@@ -43,7 +43,7 @@ def require_rank_files(
     """Return the expected rank files, refusing a folder with missing or extra ones."""
     expected_names, present_names = list(expected), set(present)
     if missing := [name for name in expected_names if name not in present_names]:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{folder} is incomplete: {join_first_few(missing)} is missing. {COPY_AGAIN}"
         )
     if unexpected := sorted(present_names - set(expected_names)):

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.base.units import count
 from ckptflow.containers.base import KeyPath
 from ckptflow.containers.distributed import INDEX, Index
@@ -35,7 +35,7 @@ class Dcp(Store):
                 if indexes[0].name != INDEX:  # each rank wrote its own index
                     require_indexes(indexes)
                 elif not indexes[0].exists():
-                    raise CkptflowError(
+                    raise IncompleteError(
                         f"{candidate} is incomplete: {INDEX} is missing. It is written last, and "
                         "`cp *` skips it. Wait for the save to end, or copy it again."
                     )

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.containers.base import KeyPath, MalformedError
 from ckptflow.containers.chunks import tile
 from ckptflow.containers.distributed import INDEX, Index
@@ -41,7 +41,7 @@ def require_indexes(indexes: list[Place]) -> None:
     folder = indexes[0].parent
     present = {path.name for path in folder.glob(f"__*{INDEX}")}
     if missing := [path.name for path in indexes if path.name not in present]:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{folder} is incomplete: {join_first_few(missing)} is missing. With "
             f"use_collectives=False each rank writes its own index last. {COPY_AGAIN}"
         )

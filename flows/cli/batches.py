@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import yaml
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.output.settings import make_target
-from ckptflow.storage import Place
+from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_yaml
 from flows.cli import config, globs
 from flows.cli.config import Resolved
@@ -23,9 +23,12 @@ _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 class Batch(NamedTuple):
     name: str
+    path: Path
+    # These two are shown in Prefect, so they have no hooks.
     raw_jobs: RawJobs  # as the file has them
     overrides: list[str]  # for every job
     jobs: list[Resolved]
+    common_hooks: dict[str, Any]  # of a job that has none of its own
     cron: str | None
     interval: float | None  # seconds
 
@@ -51,19 +54,28 @@ class _StringLoader(yaml.SafeLoader):
 
 
 def read_batch(overrides: list[str], config_dir: Path | None) -> Batch:
-    """Read and validate the batch that ``batch=NAME`` names. Other overrides apply to every job."""
+    """Read and validate a batch file, or that of ``batch=NAME``. Other keys are for every job."""
+    overrides = config.take_paths(overrides, "batch")
     names = [each.removeprefix("batch=") for each in overrides if each.startswith("batch=")]
     if not names:
-        raise CkptflowError("Name a batch with batch=NAME. See --help.")
+        raise CkptflowError("Name a batch: its YAML file, or batch=NAME. See --help.")
     name = names[-1]  # as with any override, the last one counts
-    path = config.find("batch", name, config_dir)
+    if name.endswith((".yaml", ".yml")) or "/" in name:
+        path = Path(user_place(name)).absolute()
+        if not path.is_file():
+            raise CkptflowError(f"There is no batch file {name}.")
+        name = path.stem
+    else:
+        path = config.find("batch", name, config_dir)
     content = read_yaml(Place(path), _StringLoader)
     raw_jobs: Any = content.get("jobs") if isinstance(content, dict) else None
     common_overrides = [each for each in overrides if not each.startswith("batch=")]
-    jobs = resolve(raw_jobs, common_overrides, config_dir, str(path))
-    if unknown := [str(key) for key in content if key not in ("jobs", "cron", "interval")]:
+    has_hooks = raw_jobs and "hooks" in content
+    defaults = list(to_overrides({"hooks": content["hooks"]})) if has_hooks else []
+    jobs = resolve(raw_jobs, common_overrides, config_dir, str(path), defaults)
+    if unknown := [str(key) for key in content if key not in ("jobs", "hooks", "cron", "interval")]:
         raise CkptflowError(
-            f"{path} has the key {unknown[0]}. A batch has jobs, cron and interval."
+            f"{path} has the key {unknown[0]}. A batch has jobs, hooks, cron and interval."
         )
     cron, interval = content.get("cron"), content.get("interval")
     if cron and interval:
@@ -75,16 +87,30 @@ def read_batch(overrides: list[str], config_dir: Path | None) -> Batch:
             )
     return Batch(
         name,
-        raw_jobs,
-        common_overrides,
+        path,
+        list(map(without_hooks, raw_jobs)),
+        [each for each in common_overrides if not is_hook(each)],
         jobs,
+        config.compose([*defaults, *filter(is_hook, common_overrides)])["hooks"],
         cron and str(cron),
         _parse_interval(interval, path),
     )
 
 
+def is_hook(override: object) -> bool:
+    return bool(re.match(r"[+~]*hooks\b", str(override)))
+
+
+def without_hooks(job: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in job.items() if not is_hook(key)}
+
+
 def resolve(
-    jobs: RawJobs, common_overrides: list[str], config_dir: Path | None, where: str
+    jobs: RawJobs,
+    common_overrides: list[str],
+    config_dir: Path | None,
+    where: str,
+    defaults: Sequence[str] = (),
 ) -> list[Resolved]:
     """Compose and validate the config of each job. ``where`` names the batch in errors."""
     if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
@@ -93,7 +119,9 @@ def resolve(
     resolved = []
     for number, job in enumerate(jobs, 1):
         try:
-            resolved.append(_validate_job(compose([*to_overrides(job), *common_overrides])))
+            resolved.append(
+                _validate_job(compose([*defaults, *to_overrides(job), *common_overrides]))
+            )
         except CkptflowError as error:
             raise CkptflowError(f"{where}, job {number}: {error}") from None
     return resolved
@@ -118,6 +146,8 @@ def to_overrides(job: dict[Any, Any], prefix: str = "") -> Iterator[str]:
 def _validate_job(job: Resolved) -> Resolved:
     make_target(**job["target"])
     runner_of(job["runner"])
+    if job["newest"] is not None and job["newest"] < 1:
+        raise CkptflowError("newest must be 1 or more.")
     globs.require_distinct_outputs(job)
     return job
 

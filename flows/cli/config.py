@@ -1,8 +1,11 @@
 """Composes configs with Hydra, and words its errors for the person who typed the command."""
 
 import copy
+import dataclasses
 import difflib
 import itertools
+import math
+import os
 import re
 import tempfile
 import textwrap
@@ -27,7 +30,7 @@ from ckptflow.plugin_loader import load_plugins
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.files import read_text
 from ckptflow.storage.place import require_valid_path
-from conf.schema import Config, OutputConfig, list_model_keys
+from conf.schema import Config, OutputConfig, Preset, list_model_keys
 from flows.cli import interpolation
 
 Resolved = dict[str, Any]
@@ -45,6 +48,8 @@ _FREE_TEXT_KEYS = (
     "output.root",
     "output.path",
 )
+_COMMAND_KEYS = ("hooks.on_success", "hooks.on_failure")
+_ENVIRONMENT_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 def choices(group: str, folder: Path | None = BUILT_IN) -> list[str]:
@@ -61,6 +66,11 @@ def choices_text(config_dir: Path | None, *groups: str) -> str:
     return "".join("\n" + textwrap.fill(text, 96, subsequent_indent="  ") for text in lists)
 
 
+def model_keys_text() -> str:
+    names = ", ".join([*(each.name for each in dataclasses.fields(Preset)), *list_model_keys()])
+    return "\n" + textwrap.fill(f"model.KEY: {names}", 96, subsequent_indent="  ")
+
+
 def _split(override: str) -> tuple[str, str]:
     """Split KEY=VALUE, and drop Hydra's leading + or ++ from the key."""
     key, equals, value = override.partition("=")
@@ -74,6 +84,42 @@ def _split(override: str) -> tuple[str, str]:
 
 def _unquoted(value: str) -> str:
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def _parse_command(key: str, text: str) -> list[str] | None:
+    """Parse a hook's list of arguments. They may hold secrets, so no error quotes them."""
+    if text in ("null", "[]"):
+        return None
+    try:
+        arguments = yaml.load(text, yaml.BaseLoader)  # which keeps every value as text
+    except (yaml.YAMLError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, list) or not all(
+        type(each) is str and "\0" not in each for each in arguments
+    ):
+        raise CkptflowError(
+            f"{key} must be a list of arguments, such as [python,upload.py]. Quote one that has "
+            "a comma or a bracket."
+        )
+    # Any other ${...} is left for a shell that the command may start.
+    return [_ENVIRONMENT_VARIABLE.sub(_read_variable, each) for each in arguments]
+
+
+def _read_variable(match: re.Match[str]) -> str:
+    if match[1] not in os.environ:
+        raise CkptflowError(f"A hook needs the environment variable {match[1]}, which is not set.")
+    return os.environ[match[1]]
+
+
+def take_paths(arguments: list[str], *keys: str) -> list[str]:
+    """Give the keys, in order, to the arguments that are paths and not of the form KEY=VALUE."""
+    unused, overrides = list(keys), []
+    for argument in arguments:
+        key, equals, _ = argument.lstrip("+").partition("=")
+        looks_like_path = os.path.lexists(argument) or ("/" in key and not key.startswith("hydra/"))
+        is_a_path = not equals or (looks_like_path and key not in all_keys())
+        overrides.append(f"{unused.pop(0)}={argument}" if is_a_path and unused else argument)
+    return overrides
 
 
 def require_only(overrides: list[str], command: str, *groups: str) -> None:
@@ -139,7 +185,7 @@ def all_keys() -> list[str]:
         for key in keys
     )
     overrides = (f"source.override.{name}" for name in list_model_keys())
-    return [*GROUPS, "verify", "dry_run", "history", *nested, *overrides]
+    return [*GROUPS, "verify", "dry_run", "history", "newest", *nested, *overrides]
 
 
 def compose(overrides: list[str], config_dir: Path | None = None) -> Resolved:
@@ -161,13 +207,15 @@ class Composer:
         Hydra's grammar cannot parse every path or address, so keys that take free text are set
         here, after Hydra has composed the rest.
         """
-        free_text, for_hydra = {}, []
+        free_text, commands, for_hydra = {}, {}, []
         for key, value in map(_split, overrides):
             if key not in self._valid_keys and not key.startswith(("hydra.", "hydra/")):
                 hint = _suggest(key, self._valid_keys)
                 raise CkptflowError(f"There is no key {key}.{hint} See --help.")
             if key in _FREE_TEXT_KEYS:
                 free_text[key] = None if value == "null" else _unquoted(value)
+            elif key in _COMMAND_KEYS:
+                commands[key.removeprefix("hooks.")] = _parse_command(key, value)
             elif key.startswith("source.override."):  # Hydra needs ++ to add a key to a mapping
                 for_hydra.append((f"++{key}", value))
             else:
@@ -178,6 +226,9 @@ class Composer:
                 group, name = key.split(".")
                 text = free_text[key]
                 config[group][name] = interpolation.resolve(key, text, config) if text else text
+        config["hooks"] |= commands
+        if not 0 < config["hooks"]["timeout"] < math.inf:
+            raise CkptflowError("hooks.timeout must be a number of seconds, above 0.")
         config["output"]["root"] = config["output"]["root"] or OutputConfig.root
         # A path may also come from a YAML file, so this checks the finished config.
         # Refuse a URL with credentials now, before Prefect stores this config with the run.
@@ -238,7 +289,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
             if not is_one_path and not key.startswith(("output.", "target.pipeline")):
                 # A comma inside ${...} belongs to the interpolation.
                 values = re.split(r",(?![^{]*})", value) if "${" in value else value.split(",")
-        else:
+        elif key not in _COMMAND_KEYS:
             try:
                 parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
                 values = (

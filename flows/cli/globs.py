@@ -2,18 +2,22 @@
 
 import copy
 import glob
+import itertools
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.conversion import ITERATION
-from ckptflow.layouts.megatron.folders import still_being_written
+from ckptflow.layouts.hf.shards import natural_order
 from ckptflow.source import hub
 from ckptflow.storage import Place, user_place
 from ckptflow.storage.place import require_utf8
+from ckptflow.stores import readiness, runs
 from flows.cli import labels
 from flows.cli.config import Resolved
 from flows.cli.job import as_a_name
+from flows.cli.live_steps import STILL_WRITTEN
 from flows.cli.results import Result
 
 _NAME_PLACEHOLDER = "{name}"
@@ -75,7 +79,30 @@ def expand(jobs: list[Resolved]) -> Iterator[Result]:
             continue
         if not matches:
             yield Result(job, waiting="no match yet")
-        yield from (_job_for_match(job, match, fixed_parts) for match in matches)
+        in_order = sorted(matches, key=_order_of_training)
+        for match in _keep_newest(in_order, job["newest"]) if job["newest"] else in_order:
+            yield _job_for_match(job, match, fixed_parts)
+
+
+def _order_of_training(match: Place) -> tuple[int, list[str]]:
+    """Sort by the number of the step or, in a name that no trainer gives, by the last number."""
+    step = runs.find_step_at(match)
+    numbers = re.findall(r"\d{1,18}", (step or match).name)
+    return int(numbers[-1]) if numbers else 0, natural_order(str(match))
+
+
+def _must_wait(match: Place) -> bool:
+    # A broken tracker file, or a step that is being deleted, is left to that step's job.
+    with suppress(CkptflowError, FileNotFoundError):
+        return readiness.is_unfinished(match)
+    return False
+
+
+def _keep_newest(matches: list[Place], newest: int) -> list[Place]:
+    """Return the last few finished steps, and any that are still being written after them."""
+    finished = (match for match in reversed(matches) if not _must_wait(match))
+    kept = list(itertools.islice(finished, newest))
+    return matches[matches.index(kept[-1]) :] if kept else matches[-newest:]
 
 
 def _job_for_match(job: Resolved, match: Place, fixed_parts: int) -> Result:
@@ -94,6 +121,5 @@ def _job_for_match(job: Resolved, match: Place, fixed_parts: int) -> Result:
     output = (job["output"]["path"] or "").replace(_NAME_PLACEHOLDER, match_name)
     result.config["source"]["path"] = str(match)
     result.config["output"]["path"] = output or str(default_output)
-    with suppress(CkptflowError):  # a broken tracker file fails the job, and not the batch
-        result.waiting = "still being written" if still_being_written(match) else ""
+    result.waiting = STILL_WRITTEN if _must_wait(match) else ""
     return result

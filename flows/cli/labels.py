@@ -16,7 +16,7 @@ from ckptflow.source import hub
 from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, short_path
-from ckptflow.stores.runs import find_enclosing_step, find_step_of_weights
+from ckptflow.stores.runs import find_enclosing_step, find_step_at
 
 _FOLDERS_PER_NAME = 3
 _SETTING_NAMES = {
@@ -45,6 +45,13 @@ def model(config: dict[str, Any], locator: Locator | None = None) -> str:
     with suppress(CkptflowError):  # reading the source will raise it again
         return _name_from_path(path, locator or Locator())
     return path.name
+
+
+def model_tag(config: dict[str, Any], locator: Locator) -> str:
+    """Return the model's name in the history. A step's has its run's, since all runs share it."""
+    text = config["source"]["path"] or ""
+    is_step = not text.startswith(hub.SCHEME) and find_step_at(_absolute_path(text))
+    return source(config) if is_step and not config["model"]["name"] else model(config, locator)
 
 
 def _name_from_path(path: Place, locator: Locator) -> str:
@@ -135,6 +142,5 @@ def training_run(config: dict[str, Any]) -> str:
     if not text or text.startswith(hub.SCHEME):
         return source(config)
     path = _absolute_path(text)
-    # That function looks only at a file's parents, so a made-up file name tests the path itself.
-    step = find_step_of_weights(path / "weights") or find_step_of_weights(path)
+    step = find_step_at(path)
     return _last_folders(step.parent if step else path)

@@ -12,24 +12,23 @@ from ckptflow.conversion import Conversion, Outcome
 from ckptflow.report import words
 from ckptflow.source.locate import Locator
 from ckptflow.storage import short_path
+from conf.schema import HooksConfig
 from flows.cli import labels, terminal
 
 _TABLE_HEADER = ["Source", "Target", "Result", "Time", "Output"]
-_ERROR_KINDS: dict[type[BaseException], str] = {
-    errors.VerificationError: "verification",
-    errors.TransientError: "transient",
-    errors.BusyError: "busy",
-    errors.StoppedError: "stopped",
-    KeyboardInterrupt: "stopped",
-    errors.CkptflowError: "input",
-    OSError: "system",
-}
 
 
 def error_document(error: BaseException) -> dict[str, Any]:
     """Return the ``error`` object of the ``--json`` output."""
-    kind = next((name for cls, name in _ERROR_KINDS.items() if isinstance(error, cls)), "bug")
-    retryable = kind in ("busy", "stopped") or errors.is_retryable(error)
+    if isinstance(error, errors.CkptflowError):
+        kind, retryable = error.kind, error.retryable
+    elif isinstance(error, KeyboardInterrupt):
+        kind, retryable = errors.StoppedError.kind, True
+    else:
+        kind, retryable = (
+            "system" if isinstance(error, OSError) else "bug",
+            errors.is_retryable(error),
+        )
     return {"kind": kind, "retryable": retryable, "message": terminal.format_error(error)}
 
 
@@ -44,12 +43,22 @@ class Result:
     files: dict[str, int] | None = None  # the file sizes of a dry run's plan
     error: BaseException | None = None
     waiting: str = ""  # why the job cannot run yet
+    gone: bool = False  # its trainer deleted the step
     output: str | None = None
     link: str | None = None  # to its run in the UI
     log: Path | None = None
     started: float = field(default_factory=time.monotonic)
     seconds: float = 0
     locator: Locator = field(default_factory=Locator)
+    hooks: HooksConfig = field(init=False)
+    hooks_ran: bool = False
+
+    def __post_init__(self) -> None:
+        # Prefect and the manifest store the config, and a hook's arguments may hold secrets.
+        self.hooks = HooksConfig(**self.config.get("hooks", {}))
+        self.config = {
+            key: self.config[key] for key in self.config if key not in ("hooks", "newest")
+        }
 
     def record_plan(self, conversion: Conversion) -> None:
         plan, free = conversion.plan, conversion.destination.free_bytes()
@@ -72,11 +81,17 @@ class Result:
         return self.outcome.manifest.verification.verdict if self.outcome else None
 
     @property
+    def has_ended(self) -> bool:
+        return bool(self.outcome or self.plan or self.error or self.waiting or self.gone)
+
+    @property
     def status(self) -> str:
-        if self.outcome:
+        if self.outcome and not self.error:
             return "up to date" if self.outcome.up_to_date else "converted"
         if self.error:
             return "failed"
+        if self.gone:
+            return "gone"
         return "planned" if self.plan else "waiting"
 
     def show(self) -> None:
@@ -89,7 +104,7 @@ class Result:
         elif self.plan:
             terminal.print_lines(self.plan)
             terminal.print_text("Dry run: nothing was written.")
-        elif self.error:
+        if self.error:
             terminal.fail(self.error, self.log)
 
     def table_row(self, whole_path: bool = False) -> list[str]:
@@ -100,6 +115,8 @@ class Result:
         elif self.status == "converted" or self.verdict == "unverified":
             # A new output shows only its verdict. An up-to-date one adds it only if unverified.
             text = f"{text}, {self.verdict}".removeprefix("converted, ")
+        if self.outcome and self.outcome.manifest.non_finite:
+            text += ", with NaN or inf"
         output = self.output or ""
         if output and not whole_path:
             output = short_path(output)
@@ -125,8 +142,11 @@ class Result:
 
 def summarise_statuses(results: list[Result]) -> str:
     """Return a count of the results by status, such as "1 converted, 2 up to date"."""
-    counts = Counter(result.status for result in results)
-    order = ("failed", "converted", "up to date", "planned", "waiting")
+    counts = Counter(
+        "stopped" if isinstance(result.error, errors.StoppedError) else result.status
+        for result in results
+    )
+    order = ("failed", "converted", "up to date", "planned", "waiting", "gone", "stopped")
     text = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
     unverified = sum(result.verdict == "unverified" for result in results)
     return f"{text} ({unverified} unverified)" if unverified else text
@@ -146,6 +166,18 @@ def print_final_report(results: list[Result], several: bool = True) -> int:
         retryable = any(each["retryable"] for each in failures)
         error = {"kind": "jobs", "retryable": retryable, "message": summary}
         documents = [{"summary": summary, "error": error if failures else None, "jobs": documents}]
+    elif results[0].status in ("waiting", "gone"):  # a script must not go on as if it had an output
+        return _report_not_ready(results[0])
     if documents:
         terminal.answer(documents[0])
     return int(any(result.status == "failed" for result in results))
+
+
+def _report_not_ready(result: Result) -> int:
+    state = "was deleted while it was being read" if result.gone else f"is {result.waiting}"
+    error = errors.NotReadyError(
+        f"The step of {labels.source(result.config)} {state}. Run again later."
+    )
+    terminal.fail(error)
+    terminal.answer(result.to_json() | {"error": error_document(error)})
+    return 1

@@ -50,13 +50,15 @@ mode = _Mode()
 
 
 def answer(document: dict[str, Any]) -> None:
-    """Print the command's JSON document, if ``--json`` was given and none was printed yet.
-
-    It goes through msgspec, which turns inf and NaN into null, so that every parser accepts it.
-    """
+    """Print the command's JSON document, if ``--json`` was given and none was printed yet."""
     if mode.json and not mode.json_printed:
         mode.json_printed = True
-        print(json.dumps(msgspec.json.decode(msgspec.json.encode(document)), indent=2), flush=True)
+        print(format_json(document), flush=True)
+
+
+def format_json(document: dict[str, Any]) -> str:
+    """msgspec turns inf and NaN into null, so that every parser accepts the text."""
+    return json.dumps(msgspec.json.decode(msgspec.json.encode(document)), indent=2)
 
 
 def print_text(text: str) -> None:

@@ -6,7 +6,7 @@ from ckptflow.checks import published
 from ckptflow.output.outline import describe_conversion
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
-from flows.cli import labels, terminal
+from flows.cli import labels, live_steps, terminal
 from flows.cli.job import job_of
 from flows.cli.results import Result
 from flows.cli.running import without_history
@@ -40,7 +40,10 @@ def convert_each(results: list[Result]) -> None:
             result.ended().show()
             continue
         try:
-            _check_headers(job_of(result.config, result.locator).request)
+            request = job_of(result.config, result.locator).request
+            with live_steps.watching(result, request.source) as require_finished:
+                require_finished()
+                _check_headers(request)
         except (CkptflowError, OSError) as error:
             result.error = error
             result.ended().show()
@@ -55,7 +58,7 @@ def _with_history(results: list[Result]) -> None:
     try:
         log_name = labels.model(results[0].config, results[0].locator)
         with recording.recorded_runs(configs, log_name) as log:
-            from flows.history.pipelines import run_job
+            from flows.history.converting_flow import run_job
 
             for result in results:
                 if len(results) > 1:
@@ -68,3 +71,5 @@ def _with_history(results: list[Result]) -> None:
         if not_failed:
             raise
         terminal.warn(f"This failure is not in the history. {terminal.format_error(error)}")
+        for result in results:
+            without_history(result)  # for its hook

@@ -1,6 +1,7 @@
 """Notices when a run is cancelled, paused or deleted, and when its server dies."""
 
 import contextvars
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from prefect.runtime import flow_run
 from tasks import meter
 
 _POLL_SECONDS = 2
+is_served = threading.Event()  # this process is one run of a served batch
+_active: list["RunWatcher"] = []
 
 
 class RunWatcher:
@@ -54,7 +57,19 @@ def watch_run() -> Iterator[RunWatcher]:
     threading.Thread(
         target=contextvars.copy_context().run, args=[keep_polling], daemon=True
     ).start()
+    _active.append(watcher)
+    usual_handler = signal.signal(signal.SIGTERM, _stop_in_order) if is_served.is_set() else None
     try:
         yield watcher
     finally:
         ended.set()
+        _active.remove(watcher)
+        if usual_handler is not None:
+            signal.signal(signal.SIGTERM, usual_handler)
+
+
+def _stop_in_order(*_: object) -> None:
+    """Prefect cancels a served run with SIGTERM. Its own handler leaves no time for a tally."""
+    for watcher in _active:
+        watcher.stop_reason = watcher.stop_reason or "cancelled"
+    meter.stop.set()

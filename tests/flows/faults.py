@@ -24,6 +24,19 @@ real_write, real_feed, real_rename, calls = (
 )
 
 
+def hold():
+    if not Path("go").exists():
+        Path("holding").touch()
+    while not Path("go").exists():
+        meter.tick(0)
+        time.sleep(0.05)
+
+
+def hash_then_hold(*arguments):
+    real_feed(*arguments)
+    hold()
+
+
 def write(fault, number, descriptor, data, offset):
     call = next(calls)
     if fault == "hiccup" and call == number:
@@ -33,10 +46,11 @@ def write(fault, number, descriptor, data, offset):
     if fault == "kill" and call == number:
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hold" and call == number:
-        Path("holding").touch()
-        while not Path("go").exists():
-            meter.tick(0)
-            time.sleep(0.05)
+        hold()
+    if fault == "hold_in_step":  # in the first tensor of that step's export
+        path = Path(f"/proc/self/fd/{descriptor}").readlink()
+        if f".checkpoint-{number}." in str(path) and path.suffix == ".safetensors":
+            hold()
     return real_write(descriptor, data, offset)
 
 
@@ -67,6 +81,8 @@ def arrange(fault, number):
     if fault == "unreadable":
         files.stream_range = read_back.stream_range = hash_no_weights
         files.OpenFiles.__getitem__ = forbidden_read  # by which every tensor is read
+    if fault == "hold_hashing":
+        read_back.stream_range = hash_then_hold
     if fault == "short_lease":
         lease.SECONDS_TO_EXPIRE = number
     if fault == "no_locks":
@@ -74,7 +90,7 @@ def arrange(fault, number):
     if fault == "talkative":
         from tasks import artifacts
 
-        artifacts._SECONDS_BETWEEN_LINES = 0
+        artifacts._SECONDS_BETWEEN_LINES, artifacts._SECONDS_BETWEEN_UPDATES = 0, 0.01
     if fault == "searches":
         search = locate._search_folder
         locate._search_folder = lambda path, *rest: print("Searched", path) or search(path, *rest)

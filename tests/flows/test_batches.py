@@ -6,8 +6,8 @@ import distributed
 import pytest
 
 import ckptflow
-from ckptflow.layouts.megatron.folders import still_being_written
 from ckptflow.storage import Place
+from ckptflow.stores.readiness import is_unfinished
 from tests.flows.harness import SMALL_SLABS, eventually, free_port, sums
 
 pytestmark = pytest.mark.flows
@@ -72,7 +72,7 @@ def test_a_glob_exports_each_finished_iteration_once(shell):
 def test_which_iterations_wait(tmp_path, tracker, waits):
     if tracker is not None:
         (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
-    assert still_being_written(Place(tmp_path, "iter_0000007")) == waits
+    assert is_unfinished(Place(tmp_path, "iter_0000007")) == waits
 
 
 def test_a_schedule_fires_and_picks_up_a_new_checkpoint(alone):

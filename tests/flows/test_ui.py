@@ -70,6 +70,8 @@ def test_a_run_page_shows_the_graph_and_the_artifacts(shell, history):
         # The page draws the picture anew as it loads, and the one that it drops has no width.
         scale = eventually(lambda: picture.evaluate("e => e.clientWidth / e.naturalWidth"), 60)
         assert scale > 0.9
+        assert "base64" not in page.locator("body").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
 
 
 @pytest.mark.browser

@@ -73,7 +73,12 @@ def release(source, folder, encode, settings):
 
 def test_an_int4_release_returns_from_megatron_byte_for_byte(bridge, tmp_path):
     source = common.save(
-        "deepseek_v3", tmp_path / "in", num_hidden_layers=3, num_key_value_heads=8, head_dim=8, **common.EXPERTS
+        "deepseek_v3",
+        tmp_path / "in",
+        num_hidden_layers=3,
+        num_key_value_heads=8,
+        head_dim=8,
+        **common.EXPERTS,
     )
     weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
     settings = {

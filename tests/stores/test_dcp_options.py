@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ckptflow.storage import Place
-from ckptflow.stores import runs
+from ckptflow.stores import readiness
 from tests import models, support
 from tests.stores.common import assert_converts_to
 
@@ -77,9 +77,9 @@ def test_one_ranks_file_in_the_place_of_another(llama, tmp_path, name):
 
 def test_a_step_is_finished_once_every_rank_has_its_index(llama, tmp_path):
     step = save_by_rank(llama, tmp_path / "checkpoint-3")
-    assert not runs.is_unfinished(Place(str(step)))
+    assert not readiness.is_unfinished(Place(str(step)))
     (step / "__1.metadata").unlink()
-    assert runs.is_unfinished(Place(str(step)))
+    assert readiness.is_unfinished(Place(str(step)))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import IncompleteError
 from ckptflow.layouts.base import Layout, existing
 from ckptflow.layouts.hf import shards
 from ckptflow.layouts.megatron.folders import TRACKER
@@ -29,7 +29,7 @@ class HfFiles(Layout):
         if existing(folder, self.index_name):
             return shards.listed_files(folder / self.index_name)
         if has_shards:
-            raise CkptflowError(f"{folder} has shards but no {self.index_name}. Download it too.")
+            raise IncompleteError(f"{folder} has shards but no {self.index_name}. Download it too.")
         return []
 
     def recognizes(self, keys: Collection[str]) -> bool:

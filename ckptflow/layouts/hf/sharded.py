@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, IncompleteError
 from ckptflow.containers.state_dict import strip_wrappers
 from ckptflow.families import Unsupported
 from ckptflow.layouts.base import Companions, ParsedFiles
@@ -199,7 +199,7 @@ def _require_last_ranks(tensors: Tensors, config: dict[str, Any], files: list[Pl
     layers = {match[1] for match in map(_LAYER.search, tensors) if match}
     too_few_layers = 0 < len(layers) < sizes.get("num_hidden_layers", 0)
     if (hidden_size,) not in shapes or most_rows < sizes.get("vocab_size", 0) or too_few_layers:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{folder} holds less than its config describes, so shard-{ranks + 1:05d}-* is "
             f"missing, or the config is another model's. {COPY_AGAIN}"
         )

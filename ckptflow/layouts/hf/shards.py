@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 
-from ckptflow.base.errors import CkptflowError, bullets
+from ckptflow.base.errors import CkptflowError, IncompleteError, bullets
 from ckptflow.containers.base import FileSpec
 from ckptflow.containers.state_dict import read_state_dict
 from ckptflow.layouts.base import Items, require_files
@@ -75,7 +75,7 @@ def read(files: list[Place], index: Place, notes: list[str], entry: str = "") ->
             tensors[key] = tensor
     problems += [f"{key} is not in {path.name}" for key, path in listed.items()]
     if problems:
-        raise CkptflowError(
+        raise IncompleteError(
             f"{index} disagrees with its files. Download the folder again.{bullets(problems)}"
         )
     return tensors

@@ -5,7 +5,6 @@ import re
 from ckptflow.base.errors import CkptflowError
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
-from ckptflow.stores import runs
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -83,19 +82,3 @@ def settings_folder(path: Place) -> Place:
     if path.name == "weights":
         return path.parent
     return run_folder(path)
-
-
-def still_being_written(path: Place) -> bool:
-    """Return whether a trainer is still saving this step.
-
-    Megatron moves the tracker to an iteration only once all of it is saved.
-    """
-    match = _ITERATION.fullmatch(path.name)
-    tracker = path.parent / TRACKER
-    if not match:
-        return runs.is_unfinished(path)
-    if not tracker.is_file():  # if it is unfinished, reading it will say so
-        return False
-    if not tracker.size():  # the tracker itself is being written
-        return True
-    return int(match[1]) > (_read_tracker(path.parent) or 0)

@@ -136,7 +136,7 @@ class BucketDestination:
                 self._finish_publishing(self._read_journal())
             try:
                 yield
-            except CkptflowError as error:
+            except (CkptflowError, OSError) as error:
                 if self._staged and is_final(error):
                     with suppress(CkptflowError):
                         self._clear_work_folder()

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
 from ckptflow.containers import read_tree
 from ckptflow.containers.state_dict import children
 from ckptflow.storage import Place
@@ -50,7 +50,7 @@ def list_rank_files(folder: Place) -> list[Place]:
     refuse_other_parallelism(folder)
     if not optimizers:
         if models:
-            raise CkptflowError(
+            raise IncompleteError(
                 f"{folder} lacks the *_optim_states.pt files, where ZeRO-3 keeps the weights. "
                 "Copy them too."
             )
