@@ -51,8 +51,9 @@ test-trainers: .venv/installed-dev .judges/trainers/installed .judges/torchao/in
 		.judges/megatron-bridge-0.8.0/installed
 	$(BIN)/python -m pytest -m trainers --numprocesses $(WORKERS) --dist loadfile
 
-# Buckets, in a SeaweedFS that the tests start on loopback. Installing it needs micromamba.
-test-s3: .venv-oldest/installed .judges/trainers/installed .judges/seaweedfs/bin/weed
+# Buckets, in a MinIO and a SeaweedFS that the tests start on loopback. They need micromamba.
+test-s3: .venv-oldest/installed .judges/trainers/installed .judges/seaweedfs/bin/weed \
+		.judges/minio/bin/minio
 	$(BIN)/python -m pytest -m s3 --numprocesses $(WORKERS) --dist loadfile
 
 # GGUF in the real llama.cpp, which is 1 GB. It needs micromamba and a C compiler.
@@ -79,7 +80,7 @@ test-wheel: .venv/installed-dev
 environments: .venv/installed-dev .venv-mindspore/installed .venv-oldest/installed .judges/installed \
 		.judges/megatron-bridge-0.8.0/installed .judges/trainers/installed .judges/torchao/installed \
 		.judges/ms-swift/installed .judges/megatron-bridge-0.5.1/installed \
-		.judges/seaweedfs/bin/weed .judges/llama.cpp/bin/llama-quantize
+		.judges/seaweedfs/bin/weed .judges/minio/bin/minio .judges/llama.cpp/bin/llama-quantize
 
 benchmark: .venv/installed-dev .venv-baseline/installed .venv-llm-compressor/installed \
 		.judges/trainers/installed .judges/seaweedfs/bin/weed
@@ -126,6 +127,9 @@ benchmark: .venv/installed-dev .venv-baseline/installed .venv-llm-compressor/ins
 .judges/torchao/installed: | .venv/installed
 	$(UNPACK) --target $(@D) torchao==0.18.0
 	touch $@
+
+.judges/minio/bin/minio:
+	$(CONDA) --prefix $(CURDIR)/.judges/minio minio-server=2025.01.20.14.49.07
 
 .judges/seaweedfs/bin/weed:
 	$(CONDA) --prefix $(CURDIR)/.judges/seaweedfs seaweedfs=4.18

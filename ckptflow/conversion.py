@@ -14,7 +14,7 @@ from ckptflow.base.text import printable, shell_word
 from ckptflow.base.threads import split_into_batches, spread_apart
 from ckptflow.checks import divergence, loading, logits, published, read_back
 from ckptflow.checks.fingerprint import batch_for_digests, canonical, pair_with_digests
-from ckptflow.checks.source import drift_warnings
+from ckptflow.checks.source import SourceCheck, drift_warnings
 from ckptflow.compat import outputs as earlier_outputs
 from ckptflow.compat import revisions, source_keys
 from ckptflow.families import Unsupported
@@ -194,6 +194,7 @@ class Conversion:
             verification = Verification("none", "unverified")
         if not verification.covers(request.verify):
             self._free_write_plan()
+            runner.require_access(plan.source.files, str(self.folder))
             _, new_verification = self._check(str(self.folder), [], {})
             verification = new_verification.including(verification)
         manifest = replace(
@@ -221,20 +222,23 @@ class Conversion:
 
     def execute(self, before_publishing: Callable[[], None] = lambda: None) -> Manifest:
         """Write the output into a staging folder, verify it there, and publish it."""
-        drift = self.runner.call(
+        checked = self.runner.call(
             steps.check_source, self.model, self.request.source, self.runner.tick
         )
         staging = self.runner.call(steps.stage, self.destination, self.plan)
-        digests, non_finite, warnings = self._write(staging)
+        digests, non_finite, warnings = self._write(staging, checked)
         self._free_write_plan()
         files, verification = self._check(staging, list(self.plan.sizes), digests)
-        manifest = replace(self._manifest(verification, drift, warnings), non_finite=non_finite)
+        manifest = replace(
+            self._manifest(verification, checked.drift, warnings), non_finite=non_finite
+        )
         before_publishing()
         return self._publish(Place(staging), manifest, files)
 
-    def _write(self, staging: str) -> tuple[Digests, NonFinite, list[str]]:
+    def _write(self, staging: str, checked: SourceCheck) -> tuple[Digests, NonFinite, list[str]]:
         """Write every file. Return the digests of what was read, its NaNs, and warnings."""
         plan, runner = self.plan, self.runner
+        runner.require_access(plan.source.files, staging)
         jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
         if runner.across_hosts and self.folder.is_local:
             # Two hosts must not write to the same page of a file at the same time.
@@ -244,7 +248,7 @@ class Conversion:
         receipts = runner.map("save", jobs, order)
         require_unchanged(plan.source.files)
         # Check the source's CRCs, and write the headers and small files.
-        runner.call(steps.seal, plan, self.model, receipts, staging, runner.tick)
+        runner.call(steps.seal, plan, self.model, checked, receipts, staging, runner.tick)
         non_finite = divergence.from_receipts(self.model, plan.slabs, receipts, runner.tick)
         divergence.enforce(non_finite, self.request.source.on_nan)
         warnings = divergence.describe(non_finite)

@@ -10,7 +10,7 @@ from ckptflow.checks.exact import Comparison, reopen
 from ckptflow.checks.fingerprint import digest
 from ckptflow.checks.quantised import Loss, decode
 from ckptflow.checks.read_back import checksum
-from ckptflow.checks.source import check_source
+from ckptflow.checks.source import SourceCheck, check_source
 from ckptflow.families import Unsupported
 from ckptflow.layouts.checkpoint import Checkpoint, Model
 from ckptflow.load import load, load_with_architecture
@@ -36,9 +36,16 @@ def stage(destination: Destination, plan: Plan) -> str:
     return destination.stage(digest_of(plan)[:24], plan.sizes, (file.name for file in plan.weights))
 
 
-def seal(plan: Plan, model: Model, receipts: list[Receipt], staging: str, tick: Tick) -> None:
+def seal(
+    plan: Plan,
+    model: Model,
+    checked: SourceCheck,
+    receipts: list[Receipt],
+    staging: str,
+    tick: Tick,
+) -> None:
     """Check the source's CRCs, and write the headers, zip directories and small files."""
-    check_crcs(model, receipts, tick)
+    check_crcs(model, [checked.crcs, *(receipt.source_crcs for receipt in receipts)], tick)
     write_headers_and_small_files(plan, receipts, Place(staging), tick)
 
 

@@ -110,6 +110,7 @@ class RunnerConfig:
     slab_size: str = "512MiB"
     retries: int = 3
     retry_delay: float = 2.0
+    worker_timeout: float = 300.0
 
 
 @dataclass

@@ -58,7 +58,7 @@ How
   hooks.on_success=[ARG,..], hooks.on_failure=[ARG,..], hooks.timeout=SECONDS
                               a command to run afterwards, given the JSON result on its input
   runner=threads|dask, runner.kind, runner.workers, runner.address
-  runner.slab_size=512MiB, runner.retries, runner.retry_delay
+  runner.slab_size=512MiB, runner.retries, runner.retry_delay, runner.worker_timeout
   newest=N                    in a batch: only a glob's N highest steps
 
 An interrupted run goes on where it stopped when the same command is given again.

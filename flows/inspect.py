@@ -7,13 +7,12 @@ Exit status: 0, or 2 for trouble.
 """
 
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from ckptflow import conversion
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import suppress_bad_input
 from ckptflow.base.units import count, show_size
 from ckptflow.checks import divergence
 from ckptflow.families import Decoder, Unsupported
@@ -143,7 +142,7 @@ def _find_manifest(description: Description) -> Manifest | None:
     """Return the manifest in a folder above the weights, if it lists the weights that were read."""
     weights = Place(next(iter(description.files)))
     for folder in weights.parents[:3]:
-        with suppress(CkptflowError):
+        with suppress_bad_input():
             if (folder / MANIFEST).is_file():
                 manifest = read_manifest(folder)
                 return manifest if str(weights.relative_to(folder)) in manifest.files else None

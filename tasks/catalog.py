@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, get_type_hints
 
 import msgspec
@@ -14,9 +13,9 @@ from prefect.states import Cancelled, Completed
 from prefect.transactions import get_transaction
 from zlib_ng import zlib_ng
 
-import ckptflow
 from ckptflow import steps
 from ckptflow.base.encoding import digest_of, json_pieces
+from ckptflow.base.engine_version import engine_version
 from ckptflow.base.errors import CkptflowError, StoppedError, is_retryable
 from ckptflow.families import ARCHITECTURES
 from ckptflow.families.registry import PLUGIN_VERSIONS
@@ -26,9 +25,11 @@ from tasks import logs  # noqa: F401 (so that Dask's workers filter theirs too)
 
 # Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.
 CACHED = {
-    steps.load, steps.rename, steps.permute_heads, steps.split_tp, steps.save, steps.checksum,
+    steps.load, steps.rename, steps.permute_heads, steps.split_tp, steps.checksum,
     steps.digest, steps.decode,
 }  # fmt: skip
+# What save did is recorded with the staged files, where any host and any runner finds it.
+_RETURN_DATA = {*CACHED, steps.save}
 
 
 class Call:
@@ -71,18 +72,11 @@ def _run(call: Call) -> str | State[Any]:
         if transaction := get_transaction():
             transaction.write_on_commit = False  # or Prefect would cache this as the result
         return Cancelled(message=str(error))
-    if call.step not in CACHED:
+    if call.step not in _RETURN_DATA:
         return f"{call.step.__name__} is done"
     packer = zlib_ng.compressobj(2)
     packed = b"".join(map(packer.compress, json_pieces(call.results[0]))) + packer.flush()
     return base64.b64encode(packed).decode()
-
-
-@cache
-def _engine_version() -> str:
-    """Return a digest of ckptflow's code, so that any edit invalidates the cached results."""
-    files = sorted(Path(ckptflow.__file__).parent.rglob("*"))
-    return digest_of([file.read_bytes() for file in files if file.suffix in (".py", ".txt")])
 
 
 def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
@@ -96,7 +90,7 @@ def _cache_key(_: TaskRunContext, parameters: dict[str, Call]) -> str | None:
         except (CkptflowError, OSError):
             return None  # the task raises the error again, and is retried if that may help
     data = (each for each in call.arguments if not callable(each) and not isinstance(each, Locator))
-    digest = digest_of(_engine_version(), call.plugin_versions, files_read, *data)
+    digest = digest_of(engine_version(), call.plugin_versions, files_read, *data)
     return f"ckptflow-{call.step.__name__}-{digest}"
 
 
@@ -106,10 +100,13 @@ def _worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
 
 
 @cache
-def task_of(step: Callable[..., Any]) -> Task[[Call], Any]:
-    """Return the Prefect task that runs a step, with caching if the step is in ``CACHED``."""
+def task_of(step: Callable[..., Any], on_this_host: bool = True) -> Task[[Call], Any]:
+    """Return the Prefect task that runs a step, with caching if the step is in ``CACHED``.
+
+    Prefect's cache is a folder, which another host need not have.
+    """
     options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
-    if step in CACHED:
+    if step in CACHED and on_this_host:
         options = {"cache_key_fn": _cache_key, "persist_result": True, "result_serializer": "json"}
     return Task(
         _run,
@@ -120,13 +117,13 @@ def task_of(step: Callable[..., Any]) -> Task[[Call], Any]:
     )
 
 
-def _recorded() -> State[Any]:
-    """Stands in the history for a task whose result the published manifest holds.
+def _recorded(message: str = f"Up to date, as {MANIFEST} records.") -> State[Any]:
+    """Stands in the history for a task whose result the manifest or the staged work holds.
 
     For a finished output the manifest is the cache. Unlike Prefect's records, it outlives an
     upgrade and a new PREFECT_HOME, and it has just been checked against the disk.
     """
-    return Completed(name="Cached", message=f"Up to date, as {MANIFEST} records.")
+    return Completed(name="Cached", message=message)
 
 
 recorded = Task(_recorded, cache_policy=NO_CACHE, persist_result=False)

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 from ckptflow.base.errors import StoppedError
 from ckptflow.base.runner import Tick
+from ckptflow.storage import remote
 
 STOPPED = "The run was stopped. The same command goes on from here."
 stop = threading.Event()  # makes every task raise at its next tick
-interrupted = threading.Event()  # by a signal
+interrupted = remote.interrupted  # by a signal
 history_is_lost = threading.Event()  # the server has stopped answering
 _listeners: list[Tick] = []
 

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 
@@ -19,6 +19,7 @@ from conf.schema import RunnerConfig
 from tasks import logs, meter
 from tasks.artifacts import ProgressArtifact
 from tasks.catalog import Call, recorded, task_of
+from tasks.cluster import Cluster
 
 A = TypeVarTuple("A")
 T = TypeVar("T")
@@ -55,8 +56,13 @@ class PrefectRunner(Runner):
     def __init__(
         self, progress: Progress, note: Callable[[str], None], started: Counter[str]
     ) -> None:
-        super().__init__(None, progress)
-        self.tick, self._note = meter.tick, note
+        def tell(message: str) -> None:
+            note(message)
+            logs.write(message)
+
+        super().__init__(None, progress, tell)
+        self.tick = meter.tick
+        self._cluster: Cluster | None = None
         self.started = started  # the number of task runs, by task name
         self._retry_delays: list[float] = []
         self._upstream: list[Any] = []  # what the next tasks depend on in the UI's graph
@@ -64,9 +70,15 @@ class PrefectRunner(Runner):
     def configure(self, settings: RunnerConfig) -> None:
         """Apply the ``runner.*`` keys. A failure hook runs even if those are wrong."""
         self.workers, self.across_hosts = settings.workers or cores(), settings.kind == "dask"
+        if self.across_hosts:
+            self._cluster = Cluster(settings.worker_timeout, self.note)
         self._retry_delays = [
             settings.retry_delay * 2**attempt for attempt in range(settings.retries)
         ]
+
+    def require_access(self, files: dict[str, Any], folder: str) -> None:
+        if self._cluster:
+            self._cluster.require_access(files, folder)
 
     def _configure_task(
         self, task: Task[Any, Any], run_name: str, **options: Any
@@ -108,6 +120,7 @@ class PrefectRunner(Runner):
             self.progress(label, total) as tick,
             ProgressArtifact(label, total) as artifact,
             meter.reporting_to(tick, artifact.advance),
+            self._cluster.watching() if self._cluster else nullcontext(),
         ):
             for wave in waves or [list(range(len(jobs)))]:
                 for number, result, text, cached in self._run_jobs(jobs, wave):
@@ -119,40 +132,38 @@ class PrefectRunner(Runner):
                         tick(jobs[number].nbytes)
                         artifact.advance(jobs[number].nbytes, reused=cached)
                     meter.tick(0)  # Dask's workers cannot see the stop flag, so check it here
-        if reused_bytes:
-            message = f"{label}: {reused_bytes / total:.0%} was done by an earlier run"
-            self._note(message)
-            logs.write(message)
-        self._upstream = task_results or self._upstream
+        self.report_reuse(label, reused_bytes, total)
+        self._upstream = list(filter(None, task_results)) or self._upstream
         return [results[number] for number in range(len(jobs))]
 
     def _run_jobs(
-        self, jobs: list[WorkItem], numbers: list[int], refresh: bool = False
+        self, jobs: list[WorkItem], numbers: list[int]
     ) -> Iterator[tuple[int, Any, str, bool]]:
-        """Run the numbered jobs as tasks, and run again those whose cached result is stale.
+        """Run the numbered jobs as tasks.
 
         As each ends, yield its number, its result, what its task returned, and whether that was
         cached.
         """
         running: dict[Any, tuple[int, Call]] = {}
-        stale = []
         try:
             for number in numbers:
                 job = jobs[number]
-                call = Call(job.step, (*job.arguments, meter.tick), job.read)
                 name = f"{job.step.__name__}-{number + 1}"
-                task = self._configure_task(task_of(job.step), name, refresh_cache=refresh)
-                running[task.submit(call, wait_for=self._upstream)] = number, call
+                if job.earlier_result:
+                    task = self._configure_task(recorded, name, name=job.step.__name__)
+                    task("An earlier run did this.", wait_for=self._upstream)
+                    yield number, job.earlier_result, "", True
+                    continue
+                call = Call(job.step, (*job.arguments, meter.tick), job.read)
+                task = self._configure_task(task_of(job.step, not self.across_hosts), name)
+                future: Any = task.submit(call, wait_for=self._upstream)
+                running[future] = number, call
+                if self._cluster:
+                    self._cluster.submitted.append(future.wrapped_future)
             for future in as_completed(list(running)):
                 number, call = running.pop(future)
                 text = _get_result(future.result)
-                result = call.result(text)
-                cached = future.state.name == "Cached"
-                is_still_valid = jobs[number].is_still_valid
-                if cached and is_still_valid and not is_still_valid(result):
-                    stale.append(number)
-                else:
-                    yield number, result, text, cached
+                yield number, call.result(text), text, future.state.name == "Cached"
         except BaseException as error:
             # No task may still be writing once the destination's lock is given up.
             meter.stop.set()
@@ -162,5 +173,3 @@ class PrefectRunner(Runner):
                     del running[future]
             wait(list(running), timeout=None if isinstance(error, Exception) else 0.2)
             raise
-        if stale:
-            yield from self._run_jobs(jobs, stale, refresh=True)

@@ -71,8 +71,8 @@ def after_writing(monkeypatch):
     seal = steps.seal
 
     def arrange(meddle):
-        def seal_then_meddle(plan, model, receipts, staging, tick):
-            seal(plan, model, receipts, staging, tick)
+        def seal_then_meddle(plan, model, checked, receipts, staging, tick):
+            seal(plan, model, checked, receipts, staging, tick)
             meddle(Path(staging))
 
         monkeypatch.setattr(steps, "seal", seal_then_meddle)

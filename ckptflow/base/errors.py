@@ -1,7 +1,8 @@
 """The errors that users see, and the rule for which faults are worth another try."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 BULLET = "\n  - "  # the only line break in a message; any other comes from a file
@@ -50,6 +51,10 @@ class TransientError(CkptflowError):
     kind, retryable = "transient", True
 
 
+class AccessError(CkptflowError):
+    """A store or a worker cannot get at some files, which says nothing of what they hold."""
+
+
 class BusyError(CkptflowError):
     """Another run has locked the output."""
 
@@ -85,7 +90,17 @@ def is_final(error: CkptflowError | OSError) -> bool:
     """Return whether a new run would fail in the same way, so that unfinished work is useless."""
     if isinstance(error, OSError):
         return isinstance(error, FileNotFoundError)  # the source was deleted
-    return not isinstance(error, TransientError | StoppedError)
+    return not isinstance(error, TransientError | StoppedError | AccessError)
+
+
+@contextmanager
+def suppress_bad_input() -> Iterator[None]:
+    """Go on past a file that cannot be understood, and never past a fault in reading it."""
+    try:
+        yield
+    except CkptflowError as error:
+        if is_retryable(error) or isinstance(error, StoppedError):
+            raise
 
 
 def bullets(lines: Iterable[str], most: int = 8) -> str:

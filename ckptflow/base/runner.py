@@ -26,19 +26,32 @@ class WorkItem(NamedTuple):
     arguments: tuple[Any, ...]  # all but the last, which is a tick
     nbytes: int
     read: Any = None  # the stamps of the files that it reads; a result is stale once they change
-    is_still_valid: Callable[[Any], bool] | None = None  # whether an earlier run's result is valid
+    earlier_result: Any = None  # if an earlier run did this work, and it still counts
 
 
 class Runner:
     across_hosts = False
 
-    def __init__(self, workers: int | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        workers: int | None = None,
+        progress: Progress | None = None,
+        note: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self.workers = workers or cores()
         self.progress = progress or (lambda *_: nullcontext(no_tick))
+        self.note = note  # shows the user a line
         self.tick: Tick = no_tick  # for long work outside ``map``
 
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
         return step(*arguments)
+
+    def require_access(self, files: dict[str, Any], folder: str) -> None:
+        """Raise unless every worker sees the files with these stamps, and the staging folder."""
+
+    def report_reuse(self, label: str, reused_bytes: int, total: int) -> None:
+        if reused_bytes:
+            self.note(f"{label}: {reused_bytes / total:.0%} was done by an earlier run")
 
     def map(
         self, label: str, jobs: list[WorkItem], waves: list[list[int]] | None = None
@@ -48,11 +61,18 @@ class Runner:
         Each of the ``waves`` lists indices of jobs, and starts when the wave before it has ended.
         ``label`` titles the progress display, whose callback is each job's last argument.
         """
-        results: dict[int, Any] = {}
-        with self.progress(label, sum(job.nbytes for job in jobs)) as tick:
+        results = {n: job.earlier_result for n, job in enumerate(jobs) if job.earlier_result}
+        total, reused_bytes = sum(job.nbytes for job in jobs), sum(jobs[n].nbytes for n in results)
+        with self.progress(label, total) as tick:
+            if reused_bytes:
+                tick(reused_bytes)
             for wave in waves or [list(range(len(jobs)))]:
+                to_do = [index for index in wave if index not in results]
                 wave_results = map_on_threads(
-                    lambda index: jobs[index].step(*jobs[index].arguments, tick), wave, self.workers
+                    lambda index: jobs[index].step(*jobs[index].arguments, tick),
+                    to_do,
+                    self.workers,
                 )
-                results |= dict(zip(wave, wave_results, strict=True))
+                results |= dict(zip(to_do, wave_results, strict=True))
+        self.report_reuse(label, reused_bytes, total)
         return [results[index] for index in range(len(jobs))]

@@ -20,7 +20,7 @@ def cores() -> int:
 
 
 def split_into_batches(
-    items: list[T], size_of: Callable[[T], int], batch_bytes: int
+    items: list[T], size_of: Callable[[T], int], batch_bytes: int, max_batches: int = _MAX_BATCHES
 ) -> list[list[T]]:
     """Split the items, in order, into batches of similar size, of about ``batch_bytes`` each.
 
@@ -31,7 +31,7 @@ def split_into_batches(
     batch_count = 1
     if total > batch_bytes:
         pair_count = -(-total // (2 * batch_bytes))  # rounded up
-        batch_count = min(2 * pair_count, _MAX_BATCHES)
+        batch_count = min(2 * pair_count, max_batches)
     batches: dict[int, list[T]] = {}
     for item, size, end in zip(items, sizes, itertools.accumulate(sizes), strict=True):
         # Cut the total size into equal ranges. An item goes to the range that holds its middle.

@@ -4,7 +4,7 @@ from collections import Counter
 
 import xxhash
 
-from ckptflow.base.errors import CkptflowError, join_first_few
+from ckptflow.base.errors import CkptflowError, is_retryable, join_first_few
 from ckptflow.checks.fingerprint import digest_all
 from ckptflow.model.architecture import Architecture, name_pattern
 from ckptflow.tensors.digest import Digests
@@ -76,7 +76,9 @@ def _find_moved_tensors(
     )
     try:
         digests = {**cached_digests, **digest_all(undigested)}
-    except CkptflowError:  # a value does not fit the narrower dtype
+    except CkptflowError as error:  # a value does not fit the narrower dtype
+        if is_retryable(error):
+            raise
         return {}
     names_in_a = {(name_pattern(name), digests[a]): name for name, (a, _) in pairs.items()}
     moved = {}
@@ -92,7 +94,9 @@ def _is_cast_of(source: Tensor, result: Tensor) -> bool:
     recast = cast(source, result.dtype, "")
     try:
         digests = digest_all([recast, result])
-    except CkptflowError:  # it overflows
+    except CkptflowError as error:  # it overflows
+        if is_retryable(error):
+            raise
         return False
     return digests[recast] == digests[result]
 
@@ -135,7 +139,9 @@ def _diagnose_row_order(
                     # The matrices differ one by one, but together they have the same rows.
                     if in_a != in_b and sum(in_a, Counter()) == sum(in_b, Counter()):
                         causes.append(cause)
-        except CkptflowError:  # a value does not fit the narrower dtype
+        except CkptflowError as error:  # a value does not fit the narrower dtype
+            if is_retryable(error):
+                raise
             continue
     if reordered:
         causes.append(

@@ -1,91 +1,117 @@
-"""Checks the CRCs in a source's zip files, reusing the CRCs that were computed while saving."""
+"""Checks the CRCs in a source's zip files, reusing the CRCs of the bytes that were read anyway."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 from zlib_ng import zlib_ng
 
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.layouts.checkpoint import Model
-from ckptflow.output.slabs import Receipt
-from ckptflow.tensors.recipes import Extent, stored_in
+from ckptflow.tensors.dtypes import as_bytes
+from ckptflow.tensors.recipes import Extent, Remote, Stored, stored_in
 from ckptflow.tensors.stream import Reader
 
+ExtentsByFile = dict[str, list[Extent]]
+Piece = Extent | Stored  # a range whose CRC is known, or one that must be read
 
-def check_crcs(model: Model, receipts: list[Receipt], tick: Tick = no_tick) -> None:
+
+def check_crcs(model: Model, logs: Iterable[ExtentsByFile], tick: Tick = no_tick) -> None:
     """Raise if a zip member of the source does not match its CRC.
 
-    Only the bytes that saving did not read, such as replicas and padding, are read here.
+    ``logs`` have the CRCs of what saving and comparing replicas read. Only the rest is read here.
     """
-    extents_with_crcs: dict[str, list[Extent]] = defaultdict(list)
-    for receipt in receipts:
-        for path, extents in receipt.source_crcs.items():
-            extents_with_crcs[path] += extents
-    for extents in extents_with_crcs.values():
+    known: ExtentsByFile = defaultdict(list)
+    for log in logs:
+        for path, extents in log.items():
+            known[path] += extents
+    for extents in known.values():
         extents.sort(key=_offset)
-    with Reader() as reader:
-        for (path, member, crc_at), name in _find_zip_members(model).items():
-            compute_crc = partial(_compute_crc, path, extents_with_crcs[path], reader, tick)
-            if not _matches_stored_crc(member, crc_at, compute_crc):
-                raise CkptflowError(
-                    f"{path} is damaged: the bytes of {name} do not match their CRC. Download or "
-                    "copy it again. If you edited it in place, save it again with torch.save."
-                )
+    members = _find_zip_members(model)
 
+    def list_pieces(path: str, extent: Extent, remote: Remote | None) -> Iterator[Piece]:
+        return _cut_at_known_crcs(path, extent, remote, known[path])
 
-def _matches_stored_crc(member: Extent, crc_at: int, compute_crc: Callable[[Extent], int]) -> bool:
-    """Return whether a zip member's bytes match the CRC that the zip stores for it.
-
-    With ``crc_at`` 0, that CRC is ``member.crc``. Otherwise it was not read with the headers, and
-    lies ``crc_at`` bytes after the member's start.
-    """
-    if not crc_at:
-        return compute_crc(member) == member.crc
-    # Saving did not keep the four bytes of the stored CRC, only the CRC of those bytes.
-    found = compute_crc(member).to_bytes(4, "little")
-    return zlib_ng.crc32(found) == compute_crc(Extent(member.offset + crc_at, 4))
+    unread = [
+        piece
+        for path, member, remote in members
+        for extent in _list_extents(member, remote)
+        for piece in list_pieces(path, extent, remote)
+        if isinstance(piece, Stored)
+    ]
+    fresh = _read_crcs(sorted(set(unread), key=lambda each: (each.path, each.offset)), tick)
+    for (path, member, remote), name in members.items():
+        found, *of_stored_crc = (
+            _combine(list_pieces(path, extent, remote), fresh)
+            for extent in _list_extents(member, remote)
+        )
+        if of_stored_crc:  # its four bytes were not kept, only their own CRC
+            matches = of_stored_crc == [zlib_ng.crc32(found.to_bytes(4, "little"))]
+        else:
+            matches = found == member.crc
+        if not matches:
+            raise CkptflowError(
+                f"{path} is damaged: the bytes of {name} do not match their CRC. Download or "
+                "copy it again. If you edited it in place, save it again with torch.save."
+            )
 
 
 def _offset(extent: Extent) -> int:
     return extent.offset
 
 
-def _find_zip_members(model: Model) -> dict[tuple[str, Extent, int], str]:
-    """Map each zip member with model weights, as (path, extent, crc_at), to a tensor's name."""
+def _find_zip_members(model: Model) -> dict[tuple[str, Extent, Remote | None], str]:
+    """Map each zip member with model weights, as (path, extent, remote), to a tensor's name."""
     replicas = ((replica.name, replica.copy) for replica in model.replicas)
-    members = {}
-    for name, tensor in (
-        *model.tensors.items(),
-        *model.padding.items(),
-        *model.replaced.items(),
-        *replicas,
-    ):
-        for stored in stored_in(tensor):
-            if stored.checksummed:
-                crc_at = stored.remote.crc_at if stored.remote else 0
-                members[stored.path, stored.checksummed, crc_at] = name
-    return members
+    tensors = (*model.tensors.items(), *model.padding.items(), *model.replaced.items(), *replicas)
+    return {
+        (stored.path, stored.checksummed, stored.remote): name
+        for name, tensor in tensors
+        for stored in stored_in(tensor)
+        if stored.checksummed
+    }
 
 
-def _compute_crc(
-    path: str, extents_with_crcs: list[Extent], reader: Reader, tick: Tick, member: Extent
-) -> int:
-    """Return a zip member's CRC, reading only the bytes that ``extents_with_crcs`` leaves out.
+def _list_extents(member: Extent, remote: Remote | None) -> list[Extent]:
+    """Return a member's bytes and, if its CRC was not read with the headers, those of that."""
+    return (
+        [member, Extent(member.offset + remote.crc_at, 4)] if remote and remote.crc_at else [member]
+    )
 
-    ``extents_with_crcs`` has byte ranges of the file whose CRCs were computed while saving, sorted
-    by offset.
-    """
-    crc, position, end = 0, member.offset, member.offset + member.length
-    first = bisect.bisect_left(extents_with_crcs, position, key=_offset)
-    last = bisect.bisect_left(extents_with_crcs, end, key=_offset)
-    # The empty extent at the end makes the loop read the last gap too.
-    for extent in [*extents_with_crcs[first:last], Extent(end, 0)]:
+
+def _cut_at_known_crcs(
+    path: str, whole: Extent, remote: Remote | None, known: list[Extent]
+) -> Iterator[Piece]:
+    """Yield the pieces of a range in order. ``known`` is sorted by offset."""
+    position, end = whole.offset, whole.offset + whole.length
+    first, last = (bisect.bisect_left(known, offset, key=_offset) for offset in (position, end))
+    version = Remote(remote.version) if remote else None
+    # The empty extent at the end makes the loop yield the last gap too.
+    for extent in [*known[first:last], Extent(end, 0)]:
         if extent.offset < position or extent.offset + extent.length > end:  # views may overlap
             continue
-        crc = reader.crc(path, position, extent.offset - position, tick, crc)
-        crc = zlib_ng.crc32_combine(crc, extent.crc, extent.length)
+        if extent.offset > position:
+            yield Stored("uint8", (extent.offset - position,), path, position, (1,), remote=version)
+        yield extent
         position = extent.offset + extent.length
+
+
+def _read_crcs(ranges: list[Stored], tick: Tick) -> dict[Stored, int]:
+    """Return the CRC of each range. In a bucket, their requests are joined, and overlap."""
+    crcs = [0] * len(ranges)
+    with Reader() as reader:
+        for index, (block,) in reader.in_blocks([(each,) for each in ranges]):
+            crcs[index] = zlib_ng.crc32(as_bytes(reader.borrow(block, "crc")), crcs[index])
+            tick(0)
+    return dict(zip(ranges, crcs, strict=True))
+
+
+def _combine(pieces: Iterable[Piece], fresh: dict[Stored, int]) -> int:
+    crc = 0
+    for piece in pieces:
+        if isinstance(piece, Stored):
+            crc = zlib_ng.crc32_combine(crc, fresh[piece], piece.nbytes)
+        else:
+            crc = zlib_ng.crc32_combine(crc, piece.crc, piece.length)
     return crc

@@ -1,5 +1,6 @@
 """Measures how much two tensors of the same shape differ."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,26 +18,40 @@ class Distance(NamedTuple):
 
 
 def distance(reader: Reader, first: Tensor, second: Tensor, tick: Tick = no_tick) -> Distance:
-    """Compare two tensors of one shape block by block. With equal dtypes, bits are compared."""
-    elements, largest, squared_error = 0, 0.0, 0.0
-    wide_dtype = np.complex128 if "complex64" in (first.dtype, second.dtype) else np.float64
-    same_dtype = first.dtype == second.dtype
-    for first_block, second_block in reader.pairs(first, second):
-        tick(first_block.nbytes)
-        if same_dtype and np.array_equal(first_block, second_block):
+    (result,) = distances(reader, [(first, second)], tick)
+    return result
+
+
+def distances(
+    reader: Reader, pairs: Sequence[tuple[Tensor, Tensor]], tick: Tick = no_tick
+) -> list[Distance]:
+    """Compare pairs of tensors of one shape, block by block. With equal dtypes, bits are compared.
+
+    In a bucket, the requests for all the pairs are joined, and overlap.
+    """
+    results = [Distance(0, 0.0)] * len(pairs)
+    for index, (first, second) in reader.in_blocks(pairs):
+        first_bits, second_bits = reader.borrow(first, "first"), reader.borrow(second, "second")
+        tick(first_bits.nbytes)
+        same_dtype = first.dtype == second.dtype
+        if same_dtype and np.array_equal(first_bits, second_bits):
             continue
+        wide_dtype = np.complex128 if "complex64" in (first.dtype, second.dtype) else np.float64
         with np.errstate(all="ignore"):
-            a = values(first_block, first.dtype).astype(wide_dtype)
-            b = values(second_block, second.dtype).astype(wide_dtype)
+            a = values(first_bits, first.dtype).astype(wide_dtype)
+            b = values(second_bits, second.dtype).astype(wide_dtype)
             if same_dtype:
-                differs = first_block != second_block
+                differs = first_bits != second_bits
             else:
                 differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
             errors = np.nan_to_num(np.abs(a - b)[differs], nan=np.inf, posinf=np.inf)
-            squared_error += float(np.square(errors).sum())
-        elements += errors.size
-        largest = max(largest, float(errors.max(initial=0)))
-    return Distance(elements, largest, squared_error)
+            so_far = results[index]
+            results[index] = Distance(
+                so_far.elements + errors.size,
+                max(so_far.largest, float(errors.max(initial=0))),
+                so_far.squared_error + float(np.square(errors).sum()),
+            )
+    return results
 
 
 def sum_of_squares(reader: Reader, tensor: Tensor, tick: Tick = no_tick) -> float:

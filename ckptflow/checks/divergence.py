@@ -9,8 +9,8 @@ from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.units import count
 from ckptflow.checks.fingerprint import canonical, combine, digest_all
 from ckptflow.layouts.checkpoint import Model
+from ckptflow.output.copies import Slab
 from ckptflow.output.manifest import NonFinite
-from ckptflow.output.plan import Slab
 from ckptflow.output.slabs import Receipt
 from ckptflow.tensors.non_finite import Counts
 from ckptflow.tensors.recipes import Tensor

@@ -8,7 +8,14 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from ckptflow.base.encoding import as_json_dict
-from ckptflow.base.errors import CkptflowError, MissingPluginError, VerificationError, bullets
+from ckptflow.base.errors import (
+    AccessError,
+    CkptflowError,
+    MissingPluginError,
+    TransientError,
+    VerificationError,
+    bullets,
+)
 from ckptflow.checks import offsets, quantised
 from ckptflow.checks.fingerprint import canonical, combine
 from ckptflow.checks.quantised import Loss, LossyTensor
@@ -108,7 +115,7 @@ def read_output(folder: Place, decoded_to: str = "bfloat16") -> tuple[Checkpoint
                 with safe_open(name, "numpy"):  # the format's own parser accepts the header
                     pass
         return checkpoint, rename(checkpoint)
-    except MissingPluginError:
+    except (MissingPluginError, TransientError, AccessError):  # none is the output's fault
         raise
     except (CkptflowError, SafetensorError) as error:
         raise VerificationError(f"Verification failed. {error}") from None

@@ -8,14 +8,16 @@ output is larger than memory.
 import hashlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from msgspec import Struct
 
 from ckptflow.base.runner import Tick
 from ckptflow.base.threads import balance_groups, split_into_batches
+from ckptflow.checks import one_read
 from ckptflow.checks.fingerprint import batch_for_digests, digest, pair_with_digests
 from ckptflow.output.manifest import FileRecord
-from ckptflow.storage import Place
+from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import stream_range
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
@@ -52,8 +54,7 @@ def divide_among_jobs(
     ``sizes`` has the size of each file. ``parallel_jobs`` is how many jobs run at once on one host,
     or None if there are several hosts.
     """
-    # Reads from a bucket are not cached, so there nothing is gained by digesting along the way.
-    name_by_path = {f"{folder}/{name}": name for name in sizes} if Place(folder).is_local else {}
+    name_by_path = {f"{folder}/{name}": name for name in sizes}
     shard_of: dict[Tensor, Stored] = {}
     split_over_files = False
     for number, tensor in enumerate(tensors):
@@ -62,7 +63,16 @@ def divide_among_jobs(
             shard_of[tensor] = shards[number % len(shards)]
             split_over_files |= any(shard.path != shards[0].path for shard in shards)
     largest_first = sorted(sizes, key=lambda name: -sizes[name])
-    if split_over_files and parallel_jobs:  # then all files must be hashed at the same time
+    if Place(folder).is_remote:  # which has no page cache, so a tensor's files must share a job
+        groups = [
+            [name_by_path[path] for path in paths]
+            for paths in one_read.group_files(name_by_path, shard_of)
+        ]
+        batches = split_into_batches(
+            groups, lambda names: sum(map(sizes.__getitem__, names)), bytes_per_job
+        )
+        name_groups = [[name for group in batch for name in group] for batch in batches]
+    elif split_over_files and parallel_jobs:  # then all files must be hashed at the same time
         name_groups = balance_groups(largest_first, sizes.__getitem__, parallel_jobs)
     else:
         name_groups = split_into_batches(largest_first, sizes.__getitem__, bytes_per_job)
@@ -78,15 +88,30 @@ def divide_among_jobs(
 
 
 def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
-    """Compute the SHA-256 of a group of files, and the digests of the tensors in them.
-
-    It works in rounds. Each hashes the next slice of every file, while a second thread digests the
-    tensors in the slices before, whose bytes are still in the page cache.
-    """
+    """Compute the SHA-256 of a group of files, and the digests of the tensors in them."""
     Place(folder).storage.forget()  # a cached listing may be from before the files were finished
     Place(folder).cache_listing()
     stamps = {name: Place(folder, name).stamp() for name in file_group.sizes}
     hashes = {name: hashlib.sha256() for name in file_group.sizes}
+    if Place(folder).is_remote:
+        stamp_of_path = {f"{folder}/{name}": stamps[name] for name in stamps}
+        hash_of_path = {f"{folder}/{name}": hashes[name] for name in stamps}
+        digests = one_read.hash_and_digest(stamp_of_path, hash_of_path, file_group.tensors, tick)
+    else:
+        digests = _hash_in_rounds(folder, file_group, stamps, hashes, tick)
+    return Checksums(
+        {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}, digests
+    )
+
+
+def _hash_in_rounds(
+    folder: str, file_group: FileGroup, stamps: dict[str, Stamp], hashes: dict[str, Any], tick: Tick
+) -> list[str]:
+    """Hash the files on a disk, and return the digests of the group's tensors.
+
+    Each round hashes the next slice of every file, while a second thread digests the tensors in
+    the slices before, whose bytes are still in the page cache.
+    """
     rounds = max(file_group.sizes.values()) // _SLICE_BYTES + 1 if file_group.tensors else 1
     tensors_by_round = defaultdict(list)
     for tensor, fraction in zip(file_group.tensors, file_group.positions, strict=True):
@@ -104,5 +129,4 @@ def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
         digests = pair_with_digests(batches, [future.result() for future in futures])
     finally:
         digest_thread.shutdown(cancel_futures=True)
-    files = {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}
-    return Checksums(files, [digests[tensor] for tensor in file_group.tensors])
+    return [digests[tensor] for tensor in file_group.tensors]

@@ -1,27 +1,32 @@
 """The checks of a source that need its weights. They run before anything is written."""
 
 import re
+from typing import NamedTuple
 
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.base.units import count
-from ckptflow.checks.distance import distance
+from ckptflow.checks.distance import distances
 from ckptflow.containers import mindspore
 from ckptflow.layouts.checkpoint import Model
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.storage.files import hash_of, read_text
+from ckptflow.tensors.crc_log import CrcLog
+from ckptflow.tensors.recipes import Extent
 from ckptflow.tensors.stream import Reader
 
 _CHECKLIST = "checklist.chk"
 
 
-def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str, float]:
-    """Check the source's own checksums, and that its replicas agree.
+class SourceCheck(NamedTuple):
+    drift: dict[str, float]  # the largest, of each tensor whose replicas differ a little
+    crcs: dict[str, list[Extent]]  # of what was read, so that checking those needs no second read
 
-    Return the largest drift of each tensor whose replicas differ within the tolerance.
-    """
+
+def check_source(model: Model, source: Source, tick: Tick = no_tick) -> SourceCheck:
+    """Check the source's own checksums, and that its replicas agree."""
     files = [Place(name) for name in model.description.files]
     if source.checklist:
         _check_checklist(files[0].parent, files, tick)
@@ -29,9 +34,9 @@ def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str
         if path.suffix == ".ckpt" and containers.container_of(path) == "mindspore":
             mindspore.check_crc(path, tick)
     drift: dict[str, float] = {}
-    with Reader() as reader:
-        for replica in model.replicas:
-            differing_elements, largest, _ = distance(reader, replica.original, replica.copy, tick)
+    with Reader(log := CrcLog()) as reader:
+        found = distances(reader, [(each.original, each.copy) for each in model.replicas], tick)
+        for replica, (differing_elements, largest, _) in zip(model.replicas, found, strict=True):
             if not differing_elements:
                 continue
             if replica.must_equal:
@@ -44,7 +49,7 @@ def check_source(model: Model, source: Source, tick: Tick = no_tick) -> dict[str
                     f"source.replica_tolerance from {source.replica_tolerance:g}."
                 )
             drift[replica.name] = max(drift.get(replica.name, 0), largest)
-    return drift
+    return SourceCheck(drift, log.by_file())
 
 
 def drift_warnings(drift: dict[str, float]) -> list[str]:

@@ -3,7 +3,7 @@
 Their ``hf`` to ``hf`` conversions must still give those keys, although they are supported now.
 """
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.registry import find_vision_family
 from ckptflow.layouts import LAYOUTS, hf
@@ -79,7 +79,9 @@ def output_has_source_keys(request: Request) -> bool:
     if request.overwrite:  # the output may then be of any other model
         try:
             earlier_source = read_manifest(output).source
-        except CkptflowError:
+        except CkptflowError as error:
+            if is_retryable(error):
+                raise
             return False
         if Place(earlier_source.path).resolve() != user_place(source.path).resolve():
             return False

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError, bullets
-from ckptflow.base.threads import split_into_batches
 from ckptflow.containers.base import FileSpec, Hole, Item, length_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
@@ -18,6 +16,7 @@ from ckptflow.layouts.checkpoint import SIDECAR, Model
 from ckptflow.layouts.entries import build_rearranged
 from ckptflow.layouts.table import Box, Entry
 from ckptflow.model.architecture import name_pattern
+from ckptflow.output.copies import Copy, Slab, Write, divide_into_slabs
 from ckptflow.output.outline import SourceAndOutput, describe_output
 from ckptflow.output.settings import SLAB_BYTES, Target
 from ckptflow.quantization.quantize import Quantised, QuantisedWeight, quantize
@@ -27,37 +26,6 @@ from ckptflow.tensors.dtypes import ITEM_SIZE
 from ckptflow.tensors.padding import pad
 from ckptflow.tensors.recipes import Extent, Tensor, Zeros, interned, resized
 from ckptflow.tokenizers import extra_files
-
-_COST_OF_A_WRITE = 8 << 10  # in bytes, so that a slab of tiny tensors stays small in memory too
-
-
-class Write(Struct, frozen=True, array_like=True, gc=False):
-    """A range of a tensor's bytes, or of some of its columns, and where in a file it goes."""
-
-    file: str
-    item: int  # the index of the stored tensor in that file
-    offset: int  # in the file
-    start: int  # in the tensor's bytes, or in those of ``columns``
-    length: int
-    after: int  # the item's bytes that follow these
-    columns: tuple[int, int] | None
-
-    def __post_init__(self) -> None:
-        # Rank files are framed alike, so half a million writes have a few thousand values.
-        for name in self.__struct_fields__:
-            force_setattr(self, name, interned(getattr(self, name)))
-
-
-class Copy(Struct, frozen=True, array_like=True):
-    """A tensor, read once, and every place that it is written to."""
-
-    tensor: Tensor
-    writes: list[Write]
-    made_from: Tensor | None = None  # the source's logical tensor, unless that is ``tensor``
-    parts: tuple[str, ...] = ()  # if it is rearranged, the logical tensors that may be in it
-
-
-Slab = list[Copy]
 
 
 class Plan(SourceAndOutput, frozen=True):
@@ -73,10 +41,6 @@ class Plan(SourceAndOutput, frozen=True):
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
-
-
-def writes_of(slab: Slab) -> Iterator[Write]:
-    return (write for copy in slab for write in copy.writes)
 
 
 def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
@@ -111,10 +75,7 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         weights=[file for file, _ in package.weights],
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
-        # A slab is about ``slab_size`` bytes of writes, and is saved by one job.
-        slabs=split_into_batches(
-            copies.to_list(permute_heads(model, "halves").tensors), _slab_cost, slab_size
-        ),
+        slabs=divide_into_slabs(copies.to_list(permute_heads(model, "halves").tensors), slab_size),
         left_out=[
             *dict.fromkeys(name_pattern(name) for name in model.tensors if name not in tensors),
             *output.skipped,
@@ -123,11 +84,6 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
         config_changes=package.config_changes,
         quantisation_rule=quantised.describe_rule(),
     )
-
-
-def _slab_cost(copy: Copy) -> int:
-    """Return the bytes that writing a tensor counts for when the writes are divided into jobs."""
-    return sum(write.length + _COST_OF_A_WRITE for write in copy.writes)
 
 
 def _build_items(
@@ -248,6 +204,6 @@ class _Copies:
             if writes := self._plain.get(name):
                 padded = pad(tensor, self._rows[name])
                 made_from = None if padded == logical[name] else logical[name]
-                copies.append(Copy(padded, writes, made_from))
+                copies.append(Copy(padded, writes, made_from, name=name))
             copies += self._rearranged.get(name, [])
         return copies

@@ -3,29 +3,35 @@
 import itertools
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptflow import containers
+from ckptflow.base.engine_version import engine_version
 from ckptflow.base.runner import Tick, WorkItem, no_tick
+from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import tiktoken
-from ckptflow.containers.base import Frame, length_of
+from ckptflow.containers.base import Crc, FileSpec, length_of
 from ckptflow.layouts.checkpoint import ExtraFile
-from ckptflow.output import parts
-from ckptflow.output.parts import Grid, PartWriter, Sent
-from ckptflow.output.plan import Copy, Plan, Slab, Write, writes_of
-from ckptflow.storage import Place
-from ckptflow.storage.files import OpenFiles, hash_of, pieces_of, write_small
+from ckptflow.output.copies import Copy, Slab, Write, writes_of
+from ckptflow.output.plan import Plan
+from ckptflow.storage import Place, budget
+from ckptflow.storage.files import hash_of, pieces_of, write_small
+from ckptflow.storage.in_place import staging_at
+from ckptflow.storage.staging import Header, Writer, records_folder
+from ckptflow.tensors import prefetch
 from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.digest import Digest, Digests
 from ckptflow.tensors.dtypes import Array, as_bytes
 from ckptflow.tensors.non_finite import Counts, count_non_finite
 from ckptflow.tensors.padding import pad
-from ckptflow.tensors.recipes import Extent, Tensor, rows
+from ckptflow.tensors.recipes import Extent, Tensor, rows, stored_in
 from ckptflow.tensors.stream import Reader
 
 _PAGE = 64 << 10  # the largest that a Linux host uses
@@ -38,44 +44,31 @@ class Receipt(Struct, frozen=True):
     digests: list[str]  # of each tensor as it was read, so that verifying need not read it again
     underflows: int
     source_crcs: dict[str, list[Extent]]  # of what was read from files that have CRCs
-    sent: Sent  # to a bucket
+    finished: str  # what the storage needs to know of it
     non_finite: dict[int, dict[str, int]] = {}  # the counts, by the index of each copy that has any
 
 
-class _InPlaceWriter:
-    """Writes into files that have their full size from the start."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder, self._files = folder, OpenFiles(writing=True)
-        self._written: set[str] = set()
-
-    def write(self, file: str, data: memoryview, offset: int) -> None:
-        self._files[f"{self._folder}/{file}"].write_at(data, offset)
-
-    def written(self, write: Write, crc: int) -> None:
-        self._written.add(write.file)
-
-    def finish(self, tick: Tick) -> Sent:
-        # These files have their full size from the start, so only a sync shows them complete.
-        for name in self._written:
-            self._files[f"{self._folder}/{name}"].sync()
-            tick(0)
-        return Sent()
-
-    def close(self) -> None:
-        self._files.close()
-
-
-def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick) -> Receipt:
+def save(
+    slab: Slab, folder: str, job_plan: Any = None, record: str = "", tick: Tick = no_tick
+) -> Receipt:
     """Stream one slab of the source into all the files that it belongs to."""
+    writer = staging_at(folder).open_writer(job_plan)
+    reads_remote = any(leaf.remote for copy in slab for leaf in stored_in(copy.tensor))
+    buffer_bytes = writer.buffer_bytes + (prefetch.BUFFER_BYTES if reads_remote else 0)
+    with budget.reserved(buffer_bytes, tick), closing(writer):
+        receipt = _stream(slab, writer, tick)
+    if record:  # by which any later run resumes
+        Place(record).storage.put(record, [msgspec.json.encode(receipt)])
+    return receipt
+
+
+def _stream(slab: Slab, writer: Writer, tick: Tick) -> Receipt:
     # A slab is one job's tensors. Each write's CRC and each tensor's digest are computed along the
     # way, for the receipt.
     log, crcs = CrcLog(), [[0] * len(copy.writes) for copy in slab]
     digests = [list(map(Digest, _tensors_to_digest(copy))) for copy in slab]
     non_finite: dict[int, Counts] = defaultdict(Counter)
-    # ``grid`` is given only for a bucket, and describes the multipart uploads.
-    writer = PartWriter(folder, grid) if grid else _InPlaceWriter(folder)
-    with closing(writer), Reader(log) as reader:
+    with Reader(log) as reader:
         steps = reader.in_blocks([_tensors_to_read(copy) for copy in slab])
         for copy_index, copy_steps in itertools.groupby(steps, key=lambda step: step[0]):
             copy, elements_before = slab[copy_index], 0
@@ -100,7 +93,7 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
                 elements_before += block.size
             for write, crc in zip(copy.writes, crcs[copy_index], strict=True):
                 writer.written(write, crc)
-        sent = writer.finish(tick)
+        finished = writer.finish(tick)
     packed_crcs = array("I", itertools.chain(*crcs)).tobytes()
     digest_texts = [digest.text() for digest in itertools.chain(*digests)]
     return Receipt(
@@ -108,7 +101,7 @@ def save(slab: Slab, folder: str, grid: Grid | None = None, tick: Tick = no_tick
         digest_texts,
         reader.underflows,
         log.by_file(),
-        sent,
+        finished,
         {index: dict(each) for index, each in non_finite.items()},
     )
 
@@ -159,39 +152,49 @@ def source_digests(slabs: list[Slab], receipts: list[Receipt]) -> Digests:
 
 
 def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -> list[WorkItem]:
-    """Return a job for each slab of the plan. ``step`` is ``save``, or a wrapper of it."""
-    in_a_bucket = Place(folder).is_remote
-    grids = parts.plan_grids(plan) if in_a_bucket else [None] * len(plan.slabs)
-    uploaded = parts.UploadedParts(folder) if in_a_bucket else None
+    """Return a job for each slab of the plan. ``step`` is ``save``, or a wrapper of it.
 
-    def is_still_valid(slab: Slab, receipt: Receipt) -> bool:
-        if uploaded:
-            return uploaded.still_has({write.file for write in writes_of(slab)}, receipt.sent)
-        return _disk_matches_receipt(slab, folder, tick, receipt)
+    A job that an earlier run finished has that run's receipt, if its bytes are still there.
+    """
+    staging, records = staging_at(folder), Place(records_folder(folder))
+    headers = {file.name: partial(_list_headers, file) for file in plan.weights}
+    job_plans = staging.plan_jobs(plan.sizes, headers, list(map(writes_of, plan.slabs)))
+    earlier = set(records.iterdir()) if records.is_dir() else set()
 
-    return [
-        WorkItem(
-            step,
-            (slab, folder, grid),
-            nbytes=sum(write.length for write in writes_of(slab)),
-            is_still_valid=partial(is_still_valid, slab),
+    def build_job(number: int) -> WorkItem:
+        slab, record = plan.slabs[number], records / f"slab-{number}-{engine_version()[:16]}.json"
+        receipt = _read_receipt(record) if record in earlier else None
+        if receipt and not staging.still_has(
+            _writes_with_crcs(slab, receipt), receipt.finished, tick
+        ):
+            receipt = None
+        nbytes = sum(write.length for write in writes_of(slab))
+        return WorkItem(
+            step, (slab, folder, job_plans[number], str(record)), nbytes, earlier_result=receipt
         )
-        for slab, grid in zip(plan.slabs, grids, strict=True)
-    ]
+
+    return map_on_threads(build_job, range(len(plan.slabs)))
+
+
+def _read_receipt(record: Place) -> Receipt | None:
+    with suppress(msgspec.DecodeError):  # the run was killed while it wrote this
+        return msgspec.json.decode(record.read_bytes(), type=Receipt)
+    return None
+
+
+def _list_headers(file: FileSpec, crcs: Sequence[int] | None = None) -> Iterator[Header]:
+    """Yield the pieces of a file that are not weights."""
+    offset = 0
+    for piece in containers.frame(file, crcs):
+        if isinstance(piece, Crc):
+            yield Header(offset, piece, (piece.item, file.items[piece.item].nbytes))
+        elif isinstance(piece, bytes):
+            yield Header(offset, piece)
+        offset += length_of(piece)
 
 
 def _writes_with_crcs(slab: Slab, receipt: Receipt) -> Iterator[tuple[Write, int]]:
     return zip(writes_of(slab), array("I", receipt.crcs), strict=True)
-
-
-def _disk_matches_receipt(slab: Slab, folder: str, tick: Tick, receipt: Receipt) -> bool:
-    """Return whether the bytes on the disk have the CRCs in an earlier run's receipt."""
-    with Reader() as reader:
-        for write, expected in _writes_with_crcs(slab, receipt):
-            path = f"{folder}/{write.file}"
-            if reader.crc(path, write.offset, write.length, tick) != expected:
-                return False
-    return True
 
 
 def waves(slabs: list[Slab]) -> list[list[int]]:
@@ -227,33 +230,13 @@ def write_headers_and_small_files(
         for write, crc in _writes_with_crcs(slab, receipt):
             # An item's CRC is the XOR of its writes' CRCs, each shifted past the bytes after it.
             crcs[write.file][write.item] ^= zlib_ng.crc32_combine(crc, 0, write.after)
-    frames = {file.name: partial(containers.frame, file, crcs[file.name]) for file in plan.weights}
-    if folder.is_remote:
-        parts.complete(
-            str(folder), plan.sizes, frames, [receipt.sent for receipt in receipts], tick
-        )
-    else:
-        for name, frame in frames.items():
-            _write_frame(folder / name, frame())
+    headers = {file.name: partial(_list_headers, file, crcs[file.name]) for file in plan.weights}
+    finished = [receipt.finished for receipt in receipts]
+    staging_at(str(folder)).complete(plan.sizes, headers, finished, tick)
     for name, extra_file in plan.output.attachments.extra_files.items():
         _write_extra_file(folder / name, extra_file)
     for name, data in plan.small_files.items():
         write_small(folder / name, data)
-
-
-def _write_frame(path: Place, frame: Frame) -> None:
-    """Write a file's headers around its tensor data, skipping bytes that are already right."""
-    with closing(path.storage.open(str(path), writing=True)) as file:
-        position = 0
-        for is_bytes, pieces in itertools.groupby(frame, lambda piece: isinstance(piece, bytes)):
-            run = list(pieces)
-            if is_bytes:
-                data = b"".join(piece for piece in run if isinstance(piece, bytes))
-                existing = bytearray(len(data))
-                file.read_into(memoryview(existing), position)
-                if existing != data:
-                    file.write_at(data, position)
-            position += sum(map(length_of, run))
 
 
 def _write_extra_file(path: Place, file: ExtraFile) -> None:

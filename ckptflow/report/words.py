@@ -1,5 +1,6 @@
 """Formats results as labelled lines of text, which the terminal and the UI then lay out."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.checkpoint import Computations, Description, Options
 from ckptflow.output.manifest import Manifest
 from ckptflow.output.plan import Plan
-from ckptflow.storage import Place, short_path
+from ckptflow.storage import Place, budget, short_path
 
 Lines = list[tuple[str, str]]
+_BASE_BYTES, _BOTO3_BYTES, _BYTES_PER_WORKER, _BYTES_PER_WRITE = 160 << 20, 48 << 20, 32 << 20, 640
 RANDOM_WEIGHTS = "The weights are random: this is a sample, not a trained model."
 
 
@@ -209,7 +211,20 @@ def _describe_disk_use(needed: int, free: int | None) -> str:
     return text if free >= needed else f"{text}: not enough"
 
 
-def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Lines:
+def estimate_memory(plan: Plan, folder: Place, workers: int) -> int:
+    """Return a bound on the command's peak memory. docs/performance.md has what was measured."""
+    writes = sum(len(copy.writes) for slab in plan.slabs for copy in slab)
+    is_remote = folder.is_remote or any(Place(path).is_remote for path in plan.source.files)
+    of_buckets = _BOTO3_BYTES + budget.total_bytes() if is_remote else 0
+    return _BASE_BYTES + workers * _BYTES_PER_WORKER + writes * _BYTES_PER_WRITE + of_buckets
+
+
+def _describe_memory(plan: Plan, folder: Place, workers: int) -> str:
+    mebibytes = math.ceil(estimate_memory(plan, folder, workers) / (32 << 20)) * 32
+    return f"under {mebibytes:,} MiB with {count(workers, 'worker')}"
+
+
+def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str], workers: int) -> Lines:
     """Return the lines that describe a plan.
 
     ``free`` is the free disk space in bytes, or None in a bucket. ``flags`` are the command-line
@@ -229,7 +244,7 @@ def dry_run(plan: Plan, folder: Place, free: int | None, flags: list[str]) -> Li
         ("Plan", f"{tensors} in {slabs}, dtype {plan.dtype}"),
         *files,
         ("Disk", _describe_disk_use(plan.nbytes, free)),
-        ("Memory", "under 512 MiB on two cores, whatever the model's size"),
+        ("Memory", _describe_memory(plan, folder, workers)),
         *name_list("Assuming", description.assumptions),
         *name_list("Not read", description.not_read),
         *_config_lines(plan.config_changes),

@@ -1,11 +1,10 @@
 """The settings and config of the model that a source was trained from."""
 
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
-from ckptflow.base.errors import CkptflowError, UnsupportedError
+from ckptflow.base.errors import UnsupportedError, suppress_bad_input
 from ckptflow.containers.state_dict import read_state_dict
 from ckptflow.families import Unsupported
 from ckptflow.families.decoder import MTP
@@ -88,7 +87,7 @@ def _list_components(parsed: ParsedFiles, folder: Place) -> tuple[str, ...]:
 def _list_saved_keys(folder: Place) -> list[str]:
     """Return the keys in a base's safetensors, or [] if those are not at hand."""
     index, single = folder / hf.HuggingFace().index_name, folder / "model.safetensors"
-    with suppress(CkptflowError):  # its weights are not needed, and may be Git LFS pointers
+    with suppress_bad_input():  # its weights are not needed, and may be Git LFS pointers
         if index.is_file():
             return list(shards.weight_map(index))
         if single.is_file():

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, OtherBaseError
+from ckptflow.base.errors import CkptflowError, OtherBaseError, is_retryable
 from ckptflow.families import Decoder, Unsupported
 from ckptflow.families.vision_family import VISION
 from ckptflow.layouts import LAYOUTS, hf
@@ -255,6 +255,8 @@ def _read_base(located: SourceFiles, source: Source) -> Base:
     try:
         return base_from_checkpoint(describe_source(locate(base), base).description, name)
     except CkptflowError as error:
+        if is_retryable(error):
+            raise
         raise CkptflowError(
             f"source.base has no {hf.CONFIG}, and as a checkpoint: {error}"
         ) from None

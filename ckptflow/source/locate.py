@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few, suppress_bad_input
 from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import WEIGHT_SUFFIXES, distributed
 from ckptflow.containers.base import reject_other_formats
@@ -84,7 +84,10 @@ class Locator:
         """Return the source, with the base that an adapter's config names if none was given."""
         if source.base or (source.path.startswith("hf://") and not source.hub):
             return source
-        with suppress(CkptflowError, OSError):  # loading the source reports the error
+        with (
+            suppress_bad_input(),
+            suppress(FileNotFoundError, PermissionError),
+        ):  # loading the source reports the error
             located = self.find_weights(source)
             if located.layout == LoraAdapter.name:
                 return replace(source, base=named_base(Place(located.root)))
@@ -124,7 +127,7 @@ def _add_other_files(located: SourceFiles, source: Source) -> SourceFiles:
     if layout.group == "hf":  # it may be an adapter, which is read with its config and its base
         others += (file for file in list_adapter_configs(root, weights[0]) if file.is_file())
     if layout.group == "hf" or source.quantize == "base":
-        with suppress(CkptflowError):
+        with suppress_bad_input():
             others += map(Place, locate_base(source, located.path).weights)
     other_stamps = stamps(file for file in others if file.name != MANIFEST)
     return replace(located, surroundings=surroundings, others=other_stamps)
@@ -246,7 +249,7 @@ def _is_a_whole_model(other_files: list[Place], shards: list[Place]) -> bool:
         return False
     if other_files[0].size() * _MAX_SHARDS_TO_MODEL_RATIO < sum(shard.size() for shard in shards):
         return False  # too small for the model, so a projector or a head
-    with suppress(CkptflowError):
+    with suppress_bad_input():
         return any(key.endswith("weight") for key in read_state_dict(other_files[0], []))
     return False
 
@@ -264,7 +267,7 @@ def _no_checkpoint_error(folder: Place, layouts: list[Layout]) -> CkptflowError:
 def _identify_file(file: Place, layouts: list[Layout], source: Source) -> _Found:
     """Tell the layout of one file by its name and its neighbours, or else by its keys."""
     for layout in layouts:
-        with suppress(CkptflowError):  # other weights in the folder may be broken
+        with suppress_bad_input():  # other weights in the folder may be broken
             if isinstance(layout, Zero) and is_zero_model_file(file):
                 return _Found(layout, [file], [])
             if not isinstance(layout, Sharded) and layout.owns(file):

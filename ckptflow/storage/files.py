@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few
+from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few, suppress_bad_input
 from ckptflow.base.runner import Tick, no_tick
 from ckptflow.storage.base import File, Stamp
 from ckptflow.storage.place import Place, storage_of
@@ -96,10 +96,9 @@ def read_json(path: Place) -> dict[str, Any]:
 
 def optional_json(path: Place) -> dict[str, Any] | None:
     """Return the JSON object in a file, or None if it is absent or is some other kind of file."""
-    try:
+    with suppress_bad_input():
         return read_json(path)
-    except CkptflowError:
-        return None
+    return None
 
 
 def read_yaml(path: Place, loader: Any = None) -> Any:

@@ -14,6 +14,7 @@ from ckptflow.storage.remote import (
     Listing,
     RemoteStorage,
     group_by_folder,
+    is_range,
     require_range,
 )
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 SCHEME = "hf://"
 _PINNED_PATH = re.compile(r"(?P<top>hf://(?P<repo>[^@]+)@(?P<commit>[0-9a-f]{40}))(/(?P<name>.*))?")
+_LONGEST_WAIT_SECONDS = 310  # the Hub counts requests in windows of five minutes
 _XET_STATUS = re.compile(r"(?:HTTP|[Ss]tatus)\D{0,30}\b([45]\d\d)\b")
 _XET_ERROR_TEXT = re.compile(r"CAS |Xet|[Rr]eqwest|Data processing error|Task error")
 
@@ -52,6 +54,8 @@ class HubFiles(RemoteStorage):
     def __init__(self) -> None:
         # The Hub rate-limits requests to itself, but not those to the URLs that it redirects to.
         self._signed_urls: dict[str, str] = {}
+        self._reused_urls: set[str] = set()  # that served a second range
+        self._may_reuse = True
 
     def listing(self, folder: str) -> Listing:
         match = _PINNED_PATH.fullmatch(folder)
@@ -71,8 +75,8 @@ class HubFiles(RemoteStorage):
     def fetch_once(self, path: str, version: str, start: int, stop: int) -> Iterator[bytes]:
         """Request a byte range of a Hub file once, and yield the reply's body in chunks.
 
-        The signed URL that the Hub redirects to is reused until it expires. The path names a
-        commit, so ``version`` is unused.
+        The signed URL that the Hub redirects to is reused until it expires, unless such URLs turn
+        out to be bound to one range. The path names a commit, so ``version`` is unused.
         """
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -80,7 +84,7 @@ class HubFiles(RemoteStorage):
         match = _PINNED_PATH.fullmatch(path)
         assert match
         hub_url = hf_hub_url(match["repo"], match["name"], revision=match["commit"])
-        signed_url = self._signed_urls.get(path)
+        signed_url = self._signed_urls.get(path) if self._may_reuse else None
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         if not signed_url:
             headers |= build_hf_headers()  # httpx drops the token on a redirect to another host
@@ -88,11 +92,21 @@ class HubFiles(RemoteStorage):
             hub_errors(path, transient_error=BrokenReplyError),
             _http_client().stream("GET", signed_url or hub_url, headers=headers) as reply,
         ):
-            if signed_url and reply.status_code in (401, 403):
+            has_other_range = reply.is_success and not is_range(
+                reply.headers.get("Content-Range"), start
+            )
+            if signed_url and (reply.status_code in (400, 401, 403, 416) or has_other_range):
                 self._signed_urls.pop(path, None)
-                raise BrokenReplyError(f"The address that the Hub gave for {path} has expired.")
+                if signed_url not in self._reused_urls:
+                    self._may_reuse = False
+                yield from self.fetch_once(path, version, start, stop)
+                return
+            if reply.status_code == 429:
+                raise _rate_limit_error(path, reply.headers)
             reply.raise_for_status()
-            if urlsplit(str(reply.url)).netloc != urlsplit(hub_url).netloc:
+            if signed_url:
+                self._reused_urls.add(signed_url)
+            elif urlsplit(str(reply.url)).netloc != urlsplit(hub_url).netloc:
                 self._signed_urls[path] = str(reply.url)
             # A reply with the whole file need not have a Content-Range.
             if (start, stop) != (0, self.stamp(path).size):
@@ -106,6 +120,15 @@ class HubFiles(RemoteStorage):
         raise CkptflowError(
             "The Hub cannot be an output. Convert to a folder, then `hf upload` it."
         )
+
+
+def _rate_limit_error(path: str, headers: "httpx.Headers") -> BrokenReplyError:
+    """Return the error for a 429, with the wait that it asks for."""
+    error = BrokenReplyError(f"The Hub did not answer for {path} (429). Try again later.")
+    wait = re.search(r"\bt=(\d{1,9})", headers.get("RateLimit", ""))
+    if wait := wait or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", "")):
+        error.wait_seconds = min(int(wait[1]), _LONGEST_WAIT_SECONDS)
+    return error
 
 
 @contextmanager

@@ -6,13 +6,14 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from ckptflow.base.errors import CkptflowError, is_final
 from ckptflow.base.units import show_size
 from ckptflow.storage import locks
 from ckptflow.storage.base import Kind, Stamp
+from ckptflow.storage.staging import RECORDS
 
 _WORK_SUFFIX = ".ckptflow"
 # What mounted buckets answer to a write in the middle of a file, or to the rename of a folder.
@@ -189,6 +190,16 @@ class LocalDestination:
                     self._require_lock()  # raises if another run has taken over
                     shutil.rmtree(self._staging, ignore_errors=True)
                 raise
+            finally:
+                self._delete_stale_records()
+
+    def _delete_stale_records(self) -> None:
+        """Delete the notes on staging folders that were published or discarded."""
+        with suppress(OSError):  # which must not hide how the run ended
+            for records in self._work.glob(f"{RECORDS}/*"):
+                if not (self._work / records.name).exists():
+                    shutil.rmtree(records)
+            (self._work / RECORDS).rmdir()
 
     @contextmanager
     def _report_unsupported(self, operation: str) -> Iterator[None]:

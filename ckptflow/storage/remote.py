@@ -1,15 +1,16 @@
 """What buckets and the Hub share: each read is a request, for a range of one version of a file."""
 
 import mmap
-import time
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
-from ckptflow.base.errors import CkptflowError, TransientError
+from ckptflow.base.errors import AccessError, CkptflowError, TransientError
 from ckptflow.storage.base import Destination, Kind, Stamp
+from ckptflow.storage.staging import Staging
 
 REQUESTS_AT_ONCE = 16
 PIECE_BYTES = 8 << 20
@@ -17,6 +18,7 @@ CHUNK_BYTES = 256 << 10
 _HEADER_BYTES = 64 << 10
 _PIECES_AHEAD = 2
 _RETRY_PAUSES = (0.2, 1, 4)  # seconds before each further try
+interrupted = threading.Event()  # by a signal, so that no thread goes on waiting to retry
 request_pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "ckptflow-request")
 
 Listing = dict[str, Stamp | None]  # what a folder holds, by name; None for a folder
@@ -24,6 +26,8 @@ Listing = dict[str, Stamp | None]  # what a folder holds, by name; None for a fo
 
 class BrokenReplyError(TransientError):
     """A reply failed in a way that the HTTP client does not retry by itself."""
+
+    wait_seconds = 0.0  # that the server asked for
 
 
 def allocate_buffer(size: int) -> mmap.mmap:
@@ -55,10 +59,14 @@ def group_by_folder(top: str, files: Iterable[tuple[str, Stamp | None]]) -> dict
     return listings
 
 
+def is_range(content_range: str | None, start: int) -> bool:
+    return (content_range or "").startswith(f"bytes {start}-")
+
+
 def require_range(path: str, content_range: str | None, start: int) -> None:
     """Raise unless a reply's Content-Range header shows the range that was requested."""
-    if not (content_range or "").startswith(f"bytes {start}-"):
-        raise CkptflowError(f"The server of {path} does not answer ranges. Download it first.")
+    if not is_range(content_range, start):
+        raise AccessError(f"The server of {path} does not answer ranges. Download it first.")
 
 
 def file_changed_error(path: str) -> CkptflowError:
@@ -88,6 +96,9 @@ class RemoteStorage(ABC):
     @abstractmethod
     def destination(self, path: str) -> Destination: ...
 
+    def staging(self, folder: str) -> Staging:
+        raise NotImplementedError
+
     def unfinished_under(self, folder: str) -> list[str]:
         return []
 
@@ -107,11 +118,10 @@ class RemoteStorage(ABC):
                 if received != len(buffer):
                     raise BrokenReplyError(f"The replies for {path} are cut short. Run again.")
                 return memoryview(buffer)
-            except BrokenReplyError:
+            except BrokenReplyError as error:
                 pause = next(pauses, None)
-                if pause is None:
+                if pause is None or interrupted.wait(max(pause, error.wait_seconds)):
                     raise
-                time.sleep(pause)
 
     def stamp(self, path: str) -> Stamp:
         folder, _, name = path.rpartition("/")

@@ -32,6 +32,8 @@ T = TypeVar("T")
 Step = tuple[T, tuple[Tensor, ...]]  # the caller's label, and blocks that are read together
 ROUND_BYTES = 16 << 20  # one round is read while the next is fetched
 _MAX_STEP_BYTES = 40 << 20  # a block of a transposed matrix spans all of that matrix
+BUFFER_BYTES = 2 * ROUND_BYTES + (8 << 20)  # what a reader holds, with a block that is being cut
+_MAX_RANGES = 512
 _MAX_MERGED_GAP = 128 << 10  # fetching a smaller gap is cheaper than another request
 
 
@@ -61,7 +63,7 @@ def headers_to_confirm(tensor: Stored, start: int, stop: int) -> list[Extent]:
     ]
 
 
-def _remote_ranges(block: Tensor) -> Iterator[_Range]:
+def remote_ranges(block: Tensor) -> Iterator[_Range]:
     """Yield the byte ranges of remote files that reading a block needs."""
     match block:
         case Stored() if block.remote and block.size:
@@ -75,15 +77,15 @@ def _remote_ranges(block: Tensor) -> Iterator[_Range]:
             yield _Range(block.path, block.remote.version, start, stop)
         case Concat() | Alternate() | Stack() | Mean():
             for part in block.parts:
-                yield from _remote_ranges(part)
+                yield from remote_ranges(part)
         case Computed():
             for operand in list_operands(block):
-                yield from _remote_ranges(operand)
+                yield from remote_ranges(operand)
         case Encoded():
             operand, _ = find_operand(block)
-            yield from _remote_ranges(operand)
+            yield from remote_ranges(operand)
         case Rotary() | Cast() | Shifted() | MeanRows():
-            yield from _remote_ranges(block.base)
+            yield from remote_ranges(block.base)
 
 
 def _merge_ranges(ranges: Iterable[_Range]) -> list[_Range]:
@@ -109,18 +111,23 @@ def _group_into_rounds(steps: Iterable[Step[T]]) -> Iterator[tuple[list[Step[T]]
     """
     round_steps: list[Step[T]] = []
     round_ranges: list[_Range] = []
+    at_most = 0  # bytes of the round. Merging is left until that may be too many, as it is slow.
     for step in steps:
         _, blocks = step
-        step_ranges = _merge_ranges(each for block in blocks for each in _remote_ranges(block))
+        step_ranges = _merge_ranges(each for block in blocks for each in remote_ranges(block))
         if _total_bytes(step_ranges) > _MAX_STEP_BYTES:
             step_ranges = []  # too large to prefetch, so it is read on demand
-        combined = _merge_ranges(round_ranges + step_ranges)
-        if round_steps and _total_bytes(combined) > max(ROUND_BYTES, _total_bytes(round_ranges)):
-            yield round_steps, round_ranges
-            round_steps, combined = [], step_ranges
+        at_most += _total_bytes(step_ranges) + 2 * _MAX_MERGED_GAP * len(step_ranges)
+        if at_most > ROUND_BYTES:
+            round_ranges = _merge_ranges(round_ranges)
+            at_most = _total_bytes(_merge_ranges(round_ranges + step_ranges))
+            is_full = at_most > max(ROUND_BYTES, _total_bytes(round_ranges))
+            if round_steps and (is_full or len(round_ranges) > _MAX_RANGES):
+                yield round_steps, round_ranges
+                round_steps, round_ranges, at_most = [], [], _total_bytes(step_ranges)
         round_steps.append(step)
-        round_ranges = combined
-    yield round_steps, round_ranges
+        round_ranges += step_ranges
+    yield round_steps, _merge_ranges(round_ranges)
 
 
 class _Round:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
@@ -9,8 +10,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.base.runner import Tick
-from ckptflow.storage import Place
+from ckptflow.storage import budget
 from ckptflow.storage.files import BLOCK_BYTES, OpenFiles
 from ckptflow.tensors import quantizing
 from ckptflow.tensors.blocking import blocks
@@ -20,7 +20,7 @@ from ckptflow.tensors.crc_log import CrcLog
 from ckptflow.tensors.dtypes import ITEM_SIZE, RAW_BITS_DTYPE, Array, as_bytes, numpy_dtype, values
 from ckptflow.tensors.noise import generate_noise
 from ckptflow.tensors.operations import narrow
-from ckptflow.tensors.prefetch import Prefetcher, Step, headers_to_confirm
+from ckptflow.tensors.prefetch import BUFFER_BYTES, Prefetcher, Step, headers_to_confirm
 from ckptflow.tensors.recipes import (
     Alternate,
     Cast,
@@ -36,7 +36,6 @@ from ckptflow.tensors.recipes import (
     Stored,
     Tensor,
     Zeros,
-    remote_of,
     stored_in,
 )
 
@@ -54,11 +53,12 @@ def _unwrap_block(block: Tensor) -> Tensor:
 class Reader:
     """Evaluates recipes for one thread. Arrays hold raw bits; see ``dtypes.values``."""
 
-    def __init__(self, log: CrcLog | None = None) -> None:
+    def __init__(self, log: CrcLog | None = None, prefetcher: Prefetcher | None = None) -> None:
         self.underflows = 0  # non-zero values that a cast made zero
         self._log = log
         self._files = OpenFiles()
-        self._prefetcher = Prefetcher()
+        self._prefetcher = prefetcher or Prefetcher()
+        self._reservation = ExitStack()
         self._evaluator = MatrixEvaluator()
         self._buffers: dict[object, Array] = {}
         self._shared_block: tuple[Tensor, Array] | None = None  # set during ``borrow_both``
@@ -70,6 +70,7 @@ class Reader:
     def __exit__(self, *_: object) -> None:
         self._files.close()
         self._evaluator.close()
+        self._reservation.close()
 
     def in_blocks(self, groups: Sequence[tuple[Tensor, ...]]) -> Iterator[Step[int]]:
         """Cut each tuple of same-shaped tensors into matching blocks, for ``borrow`` to read.
@@ -82,7 +83,11 @@ class Reader:
             for matching_blocks in blocks(*group)
         )
         leaves = (leaf for group in groups for tensor in group for leaf in stored_in(tensor))
-        return self._prefetcher.prefetch(steps) if any(leaf.remote for leaf in leaves) else steps
+        if not any(leaf.remote for leaf in leaves):
+            return steps
+        if not budget.is_held():
+            self._reservation.enter_context(budget.reserved(BUFFER_BYTES))
+        return self._prefetcher.prefetch(steps)
 
     def stream(self, tensor: Tensor) -> Iterator[Array]:
         """Yield the tensor's blocks in order. Each one overwrites the one before."""
@@ -105,16 +110,6 @@ class Reader:
     def _row_blocks(self, tensor: Tensor) -> Iterator[Tensor]:
         """Cut one tensor into blocks of a few rows, without reading them."""
         return (block for _index, (block,) in self.in_blocks([(tensor,)]))
-
-    def crc(self, path: str, offset: int, length: int, tick: Tick, crc: int = 0) -> int:
-        """Return the CRC-32 of a byte range of a file, continuing from ``crc``."""
-        if not length:
-            return crc
-        byte_range = Stored("uint8", (length,), path, offset, (1,), remote=remote_of(Place(path)))
-        for block in self.stream(byte_range):
-            crc = zlib_ng.crc32(as_bytes(block), crc)
-            tick(0)
-        return crc
 
     def borrow_both(self, first: Tensor, second: Tensor) -> tuple[Array, Array]:
         """Return two blocks that differ only by casts, rotary order or padding, from one read."""

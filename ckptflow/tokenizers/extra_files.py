@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ckptflow.base import limits
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.containers import WEIGHT_SUFFIXES
 from ckptflow.layouts.checkpoint import MANIFEST, SIDECAR, SUMS, ExtraFile
 from ckptflow.storage import Place
@@ -192,6 +192,8 @@ def placeholders_among(files: dict[str, ExtraFile]) -> list[str]:
         try:
             reject_placeholder(Place(files[name].path))
         except CkptflowError as error:
+            if is_retryable(error):
+                raise
             warnings.append(f"Copied as it is: {error}")
     return warnings
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.containers import sentencepiece, tiktoken
 from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.storage import Place
@@ -76,6 +76,8 @@ class Tokenizer:
         try:
             return self._read_tokens()
         except CkptflowError as error:  # the files are still copied, and remote code may read them
+            if is_retryable(error):
+                raise
             self.warnings.append(f"The tokenizer's size and special tokens are unknown: {error}")
             return Tokens(None, {})
 
@@ -190,7 +192,9 @@ class Tokenizer:
         """Return a tokenizer_config.json that loads a SentencePiece model as a LlamaTokenizer."""
         try:
             proto = sentencepiece.read(path)
-        except CkptflowError:
+        except CkptflowError as error:
+            if is_retryable(error):
+                raise
             return self._warn_unloadable(path, "is no tokenizer that ckptflow can read")
         trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
         if not sentencepiece.is_like_llamas(proto):

@@ -70,9 +70,10 @@ def runner_of(settings: dict[str, Any]) -> RunnerConfig:
     runner = RunnerConfig(**settings)
     one_of("runner.kind", runner.kind, ("threads", "dask"))
     too_few_workers = runner.workers is not None and runner.workers < 1
-    if too_few_workers or min(runner.retries, runner.retry_delay) < 0:
+    if too_few_workers or min(runner.retries, runner.retry_delay, runner.worker_timeout) < 0:
         raise CkptflowError(
-            "runner.workers must be 1 or more, and runner.retries and .retry_delay 0 or more."
+            "runner.workers must be 1 or more, and runner.retries, .retry_delay and "
+            ".worker_timeout 0 or more."
         )
     if runner.address and runner.kind != "dask":
         raise CkptflowError("runner.address needs runner=dask.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptflow.base.encoding import digest_of
-from ckptflow.base.errors import CkptflowError
+from ckptflow.base.errors import TransientError, suppress_bad_input
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
 from ckptflow.layouts.hf.sharded import Sharded
@@ -42,16 +42,27 @@ def model(config: dict[str, Any], locator: Locator | None = None) -> str:
         repository = text.partition("@")[0].rstrip("/")
         return repository.rpartition("/")[2]
     path = _absolute_path(text)
-    with suppress(CkptflowError):  # reading the source will raise it again
+    with suppress_bad_input():  # reading the source will raise it again
         return _name_from_path(path, locator or Locator())
     return path.name
+
+
+def model_or_folder(config: dict[str, Any], locator: Locator | None = None) -> str:
+    """Return the model's name for a log or a tag, which must not fail as the job itself may."""
+    with suppress(TransientError):
+        return model(config, locator)
+    return Place(config["source"]["path"]).name
 
 
 def model_tag(config: dict[str, Any], locator: Locator) -> str:
     """Return the model's name in the history. A step's has its run's, since all runs share it."""
     text = config["source"]["path"] or ""
     is_step = not text.startswith(hub.SCHEME) and find_step_at(_absolute_path(text))
-    return source(config) if is_step and not config["model"]["name"] else model(config, locator)
+    return (
+        source(config)
+        if is_step and not config["model"]["name"]
+        else model_or_folder(config, locator)
+    )
 
 
 def _name_from_path(path: Place, locator: Locator) -> str:
@@ -78,7 +89,7 @@ def _format_setting(key: str, value: object) -> str:
 
 
 def _is_read_from_shards(path: Place, locator: Locator) -> bool:
-    with suppress(CkptflowError):  # reading the source will raise it again
+    with suppress_bad_input():  # reading the source will raise it again
         return isinstance(LAYOUTS[locator.find_weights(Source(path=str(path))).layout], Sharded)
     return False
 

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptflow.base.errors import CkptflowError, IncompleteError, NotReadyError, StoppedError
+from ckptflow.base.errors import (
+    CkptflowError,
+    IncompleteError,
+    NotReadyError,
+    StoppedError,
+    is_retryable,
+    suppress_bad_input,
+)
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
 from ckptflow.storage import Place, user_place
@@ -38,6 +45,8 @@ def watching(result: Result, source: Source) -> Iterator[Callable[[], None]]:
     except StoppedError:
         raise
     except (CkptflowError, FileNotFoundError) as error:
+        if is_retryable(error):
+            raise
         step.storage.forget()
         if not step.exists():
             result.gone = True
@@ -61,12 +70,12 @@ def _find_step(result: Result, source: Source) -> Place | None:
     step = runs.find_step_at(path)
     if step and (result.match or step.exists()):
         return step
-    with suppress(CkptflowError, FileNotFoundError):  # the job raises it again
+    with suppress_bad_input(), suppress(FileNotFoundError):  # the job raises it again
         weights = result.locator.find_weights(source).weights
         return runs.find_step_of_weights(Place(next(iter(weights)))) or (
             path if result.match else None
         )
-    with suppress(CkptflowError, FileNotFoundError):
+    with suppress_bad_input(), suppress(FileNotFoundError):
         step = readiness.last_step(path) if path.is_dir() else None
     return step or (path if result.match else None)
 

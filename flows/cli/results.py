@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptflow.base import errors
 from ckptflow.base.text import printable
+from ckptflow.base.threads import cores
 from ckptflow.conversion import Conversion, Outcome
 from ckptflow.report import words
 from ckptflow.source.locate import Locator
@@ -62,7 +63,8 @@ class Result:
 
     def record_plan(self, conversion: Conversion) -> None:
         plan, free = conversion.plan, conversion.destination.free_bytes()
-        self.plan = words.dry_run(plan, conversion.folder, free, conversion.launch_flags)
+        workers = self.config["runner"]["workers"] or cores()
+        self.plan = words.dry_run(plan, conversion.folder, free, conversion.launch_flags, workers)
         self.files, self.output = plan.sizes, str(conversion.folder)
 
     def restart(self) -> None:

@@ -29,7 +29,7 @@ def _execute(result: Result) -> None:
         if job.dry_run:
             result.record_plan(conversion.dry_run(job.request))
         else:
-            runner = Runner(job.runner.workers, terminal.Progress)
+            runner = Runner(job.runner.workers, terminal.Progress, terminal.print_note)
             result.outcome = conversion.convert(
                 job.request, runner, before_publishing=require_finished
             )

@@ -13,21 +13,28 @@ from flows.cli.running import without_history
 from flows.history import recording
 
 
-def _check_headers(request: Request) -> None:
+def _check_before_recording(result: Result) -> None:
     """Raise any error that the source's headers reveal, before a Prefect server is started."""
     try:
-        if hub.is_remote(request.source, request.locator):
-            return
-        request = conversion.adapt_source_to_target(request)
-        source = conversion.read(request.source, request.locator).description
-        described = describe_conversion(source, request.target)
-        conversion.require_verifiable(request, source)
-        folder = conversion.output_folder(request, source)
-        if not folder.storage.destination(str(folder)).is_half_published():
-            published.find_matching_manifest(folder, described, request.overwrite)
+        request = job_of(result.config, result.locator).request
+        with live_steps.watching(result, request.source) as require_finished:
+            require_finished()
+            _check_headers(request)
     except (OSError, TransientError) as error:
         if not is_retryable(error):  # the flow tries again where that may help
             raise
+
+
+def _check_headers(request: Request) -> None:
+    if hub.is_remote(request.source, request.locator):
+        return
+    request = conversion.adapt_source_to_target(request)
+    source = conversion.read(request.source, request.locator).description
+    described = describe_conversion(source, request.target)
+    conversion.require_verifiable(request, source)
+    folder = conversion.output_folder(request, source)
+    if not folder.storage.destination(str(folder)).is_half_published():
+        published.find_matching_manifest(folder, described, request.overwrite)
 
 
 def convert_each(results: list[Result]) -> None:
@@ -40,10 +47,7 @@ def convert_each(results: list[Result]) -> None:
             result.ended().show()
             continue
         try:
-            request = job_of(result.config, result.locator).request
-            with live_steps.watching(result, request.source) as require_finished:
-                require_finished()
-                _check_headers(request)
+            _check_before_recording(result)
         except (CkptflowError, OSError) as error:
             result.error = error
             result.ended().show()
@@ -56,7 +60,7 @@ def _with_history(results: list[Result]) -> None:
     not_failed = [result for result in results if not result.error]
     configs = [result.config for result in results]
     try:
-        log_name = labels.model(results[0].config, results[0].locator)
+        log_name = labels.model_or_folder(results[0].config, results[0].locator)
         with recording.recorded_runs(configs, log_name) as log:
             from flows.history.converting_flow import run_job
 

@@ -42,7 +42,7 @@ def recorded_runs(
     serves the UI too if ``persistent`` is given. ``configs`` and ``name`` decide the log's path.
     After a signal, tasks have ``stop_timeout`` seconds to stop.
     """
-    log = _choose_log_path(name or labels.model(configs[0]), configs)
+    log = _choose_log_path(name or labels.model_or_folder(configs[0]), configs)
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
     url = os.environ.get("PREFECT_API_URL") or servers.persistent_server_url()
     _stop_on_signals(stop_timeout)

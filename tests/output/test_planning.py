@@ -6,7 +6,7 @@ import pytest
 import ckptflow
 from ckptflow.output import slabs
 from ckptflow.output.settings import make_target
-from ckptflow.tensors import stream
+from ckptflow.tensors import blocking, stream
 from tests import models, support
 
 TARGETS = [
@@ -50,7 +50,8 @@ def test_save_reads_each_weight_once(meta_source, tmp_path, monkeypatch, target,
 @pytest.mark.parametrize(("target", "settings"), TARGETS)
 def test_the_block_size_changes_no_byte(meta_source, tmp_path, monkeypatch, target, settings):
     whole = ckptflow.convert(meta_source, tmp_path / "a", target, dtype="float16", **settings)
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 5000)
+    for module in (blocking, stream):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 5000)
     pieces = ckptflow.convert(meta_source, tmp_path / "b", target, dtype="float16", **settings)
     assert (whole.path / "SHA256SUMS").read_text() == (pieces.path / "SHA256SUMS").read_text()
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info
 
 import ckptflow
 from ckptflow import CkptflowError
-from ckptflow.tensors import computing, operations, stream
+from ckptflow.tensors import blocking, computing, operations, stream
 from ckptflow.tensors.stream import Reader
 from tests import models, support
 from tests.containers.test_mutations import ROUNDS, edits, header_positions, mutated
@@ -43,8 +43,9 @@ def test_the_bytes_do_not_depend_on_blocks_tiles_or_the_split(kind, llama, tmp_p
     source = written(kind, llama, tmp_path / "in")
     sums, fingerprints = set(), set()
     for number, (block, tile) in enumerate([(1 << 20, 1 << 17), (700, 1), (5000, 900)]):
-        monkeypatch.setattr(stream, "BLOCK_BYTES", block)
-        monkeypatch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", block)
+        for module in (blocking, stream):
+            monkeypatch.setattr(module, "BLOCK_BYTES", block)
+        monkeypatch.setattr(blocking, "_TRANSPOSED_BLOCK_BYTES", block)
         monkeypatch.setattr(computing, "_TILE", tile)
         for target, split in (("hf", {}), ("megatron", {"tp": 2})):
             out = tmp_path / f"{number}{target}"

@@ -18,7 +18,8 @@ import ckptflow
 from ckptflow.base.errors import CkptflowError, is_retryable
 from ckptflow.source import hub
 from ckptflow.source.settings import Source
-from ckptflow.storage.hub import hub_errors
+from ckptflow.storage import Stamp, remote
+from ckptflow.storage.hub import HubFiles, hub_errors
 from tests import support
 from tests.flows.harness import ROOT, Shell, manifest, sums
 
@@ -178,3 +179,29 @@ def test_streaming_through_signed_addresses(llama, tmp_path, heeds_ranges):
         assert faults == [403, "cut"] and ckptflow.diff(tmp_path / "out", llama).same
     else:
         assert "does not answer ranges" in done.stderr
+
+
+def test_an_address_that_is_bound_to_its_range_and_a_429_with_a_wait(llama, tmp_path, monkeypatch):
+    waits, statuses = [], []
+    monkeypatch.setattr(remote.interrupted, "wait", waits.append)
+    whole, path = (
+        (llama / support.WEIGHTS).read_bytes(),
+        f"hf://org/name@{COMMIT}/{support.WEIGHTS}",
+    )
+
+    def the_hub(_, headers):
+        if not waits:
+            return 429, {"RateLimit": '"resolvers";r=0;t=77'}, b""
+        return 302, {"Location": f"{store}/file?{headers['Range']}"}, b""
+
+    def the_store(address, headers):
+        statuses.append(206 if address.endswith(headers["Range"]) else 403)
+        start, last = map(int, re.findall(r"\d+", headers["Range"]))
+        return statuses[-1], {"Content-Range": f"bytes {start}-{last}/*"}, whole[start : last + 1]
+
+    with serving(the_store) as store, serving(the_hub) as address:
+        monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_, **__: f"{address}/resolve")
+        monkeypatch.setattr(HubFiles, "stamp", lambda *_: Stamp(len(whole), 0, 0))
+        files = HubFiles()
+        assert b"".join(files.fetch(path, COMMIT, n, n + 9) for n in range(0, 45, 9)) == whole[:45]
+    assert waits == [77] and statuses == [206, 403, 206, 206, 206, 206]

@@ -14,10 +14,10 @@ __all__ = ["alone", "history", "made", "prefect_home", "shell"]
 LARGE = {"hidden_size": 768, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 1000}
 
 
-@pytest.fixture(scope="session")
-def s3_port(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seaweedfs")
-    with servers.seaweedfs(folder) as port:
+@pytest.fixture(scope="session", params=["minio", "seaweedfs"])
+def s3_port(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    with getattr(servers, request.param)(folder) as port:
         yield port
     shutil.rmtree(folder)
 

@@ -9,13 +9,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 WEED = Path(__file__).parents[2] / ".judges/seaweedfs/bin/weed"
+MINIO = WEED.parents[2] / "minio/bin/minio"
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret-for-tests"
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": KEY_ID,
@@ -55,22 +55,35 @@ def client_of(port):
     )
 
 
-@contextmanager
 def seaweedfs(folder):
-    """Gives its port."""
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    assert WEED.exists(), "These tests need `make .judges/seaweedfs/bin/weed`."
     master, volume, filer, port = _free_ports(4)
     flags = (
         f"-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.port={master} "
         f"-volume.port={volume} -filer.port={filer} -s3 -s3.port={port} -s3.port.iceberg=0 "
         "-master.volumeSizeLimitMB=1024 -volume.max=100 -volume.preStopSeconds=0"
     )
-    command = [WEED, "server", f"-dir={folder}", *flags.split()]
+    return _serving([WEED, "server", f"-dir={folder}", *flags.split()], ENVIRONMENT, folder, port)
+
+
+def minio(folder):
+    port, console = _free_ports(2)
+    addresses = ("--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{console}")
+    environment = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
+    environment |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"}
+    return _serving(
+        [MINIO, "server", "--quiet", *addresses, folder / "data"], environment, folder, port
+    )
+
+
+@contextmanager
+def _serving(command, environment, folder, port):
+    """Gives the port, once the server has a bucket called ``models``."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    assert command[0].exists(), "These tests need the servers that `make test-s3` installs."
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
     ):
         try:
             for _ in range(120):
@@ -96,7 +109,9 @@ class Request(NamedTuple):
 
 
 class Relay(http.server.ThreadingHTTPServer):
-    """``meddle(request)`` may change the headers. It returns None, a status, "cut" or "lost"."""
+    """``meddle(request)`` may change the headers. It returns None, "cut", "lost", a status,
+    or a status with a code and a message.
+    """
 
     request_queue_size = 128
 
@@ -130,9 +145,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         key, query = unquote(url.path).removeprefix("/models/"), parse_qs(url.query, True)
         request = Request(self.command, key, query, dict(self.headers), body)
         fault = self.server.meddle(request)
-        if isinstance(fault, int):
-            text = f"<Error><Code>Played</Code><Message>{SECRET}</Message></Error>".encode()
-            self.reply(fault, [("Content-Length", len(text))], text)
+        if isinstance(fault, int | tuple):
+            status, code, message = (fault, "Played", SECRET) if isinstance(fault, int) else fault
+            text = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+            self.reply(status, [("Content-Length", len(text))], text)
             return
         behind = http.client.HTTPConnection("127.0.0.1", self.server.port_behind)
         behind.request(self.command, self.path, body, request.headers)
@@ -197,17 +213,20 @@ class Prefix:
         return folder
 
     def open_uploads(self):
-        listed = self.client.list_multipart_uploads(Bucket="models", Prefix=f"{self.name}/")
-        return [each for each in listed.get("Uploads", []) if each["Key"].startswith(self.name)]
+        """MinIO lists them only for the whole bucket, and SeaweedFS only for a prefix."""
+        listings = (
+            self.client.list_multipart_uploads(Bucket="models", Prefix=prefix)
+            for prefix in ("", f"{self.name}/")
+        )
+        found = {each["UploadId"]: each for page in listings for each in page.get("Uploads", [])}
+        return [each for each in found.values() if each["Key"].startswith(self.name)]
 
 
-if __name__ == "__main__":  # FOLDER, for the benchmark: each line in gets the counts since the last
+if __name__ == "__main__":  # FOLDER, for the benchmark
     with seaweedfs(Path(sys.argv[1])) as port, Relay(port) as relay:
-        direct = ENVIRONMENT | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
-        print(json.dumps([direct, relay.url]), flush=True)
-        for prefix in map(str.strip, sys.stdin):
-            counts = Counter(f"{each.method} requests" for each, _ in relay.seen)
-            counts["bytes from the source"] = relay.bytes_read(prefix)
-            counts["bytes read in all"] = relay.bytes_read("")
-            print(json.dumps(counts), flush=True)
+        print(json.dumps(ENVIRONMENT | {"AWS_ENDPOINT_URL": relay.url}), flush=True)
+        # Each line in sets the delay of a request, and gets the counts since the line before.
+        for delay in map(float, sys.stdin):
+            relay.meddle = lambda _, delay=delay: time.sleep(delay)
+            print(json.dumps([len(relay.seen), relay.bytes_read("")]), flush=True)
             relay.seen.clear()

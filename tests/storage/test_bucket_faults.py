@@ -10,8 +10,8 @@ import pytest
 import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.base.errors import TransientError, VerificationError
-from ckptflow.output import parts
 from ckptflow.storage import lease, remote
+from ckptflow.storage.s3 import parts
 from tests import support
 from tests.flows.harness import ROOT, Shell, sums
 from tests.flows.test_history import assert_retried_and_failed

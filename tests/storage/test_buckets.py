@@ -9,8 +9,7 @@ import torch.distributed.checkpoint
 
 import ckptflow
 from ckptflow import CkptflowError
-from ckptflow.output import parts
-from ckptflow.storage.s3 import uploads
+from ckptflow.storage.s3 import parts, uploads
 from ckptflow.tensors import prefetch
 from tests import models, support
 from tests.flows.harness import sums
@@ -75,6 +74,9 @@ def test_files_of_many_parts(bucket, relay, large, tmp_path, target, settings):
     remote = bucket.upload(large, "in")
     fetched = assert_as_on_disk(bucket, tmp_path, large, remote, target, **settings)
     assert relay.bytes_read(f"{bucket.name}/in/") < 1.05 * size_of(large)
+    staged = [n for each, n in relay.seen if each.method == "GET" and "/staging-" in each.key]
+    fragments = [n for each, n in relay.seen if each.method == "GET" and ".fragments/" in each.key]
+    assert sum(staged) - sum(fragments) < 1.05 * size_of(fetched)  # read back once
     if target.startswith("megatron"):
         (outputs,) = judge.run(Split(tp=2), [judge.logits_job(large, fetched)])
         assert judge.distance(outputs, models.logits(large, TOKENS)) < 1e-4

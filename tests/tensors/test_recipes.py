@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptflow import CkptflowError
-from ckptflow.tensors import operations, recipes, stream
+from ckptflow.tensors import blocking, operations, recipes, stream
 from ckptflow.tensors.dtypes import numpy_dtype, values
 from ckptflow.tensors.recipes import Noise, Stored
 from ckptflow.tensors.stream import Reader
@@ -64,15 +64,17 @@ def test_recipes_equal_numpy(numbers_file, data):
             recipe = operations.concat([recipe, recipes.Zeros("int32", (2, *recipe.shape[1:]))])
             expected = np.concatenate([expected, np.zeros((2, *expected.shape[1:]), np.int32)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))
-        patch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", 2 * stream.BLOCK_BYTES)
+        for module in (blocking, stream):
+            patch.setattr(module, "BLOCK_BYTES", data.draw(st.sampled_from([8, 40, 300, 1 << 20])))
+        patch.setattr(blocking, "_TRANSPOSED_BLOCK_BYTES", 2 * stream.BLOCK_BYTES)
         patch.setattr(stream, "_WORTH_A_SEEK", data.draw(st.sampled_from([16, 1 << 14])))
         assert np.array_equal(streamed(recipe), expected)
 
 
 @pytest.mark.parametrize("block", [16, 1 << 20])
 def test_rotary_order(numbers_file, monkeypatch, block):
-    monkeypatch.setattr(stream, "BLOCK_BYTES", block)
+    for module in (blocking, stream):
+        monkeypatch.setattr(module, "BLOCK_BYTES", block)
     rows = Stored("int32", (12, 1), numbers_file, 0, (1, 1))
     halves = operations.rotary(rows, 6, to_halves=True)
     assert streamed(halves)[:, 0].tolist() == [0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11]
@@ -83,8 +85,9 @@ def test_rotary_order(numbers_file, monkeypatch, block):
 
 @pytest.mark.parametrize("block", [16, 1 << 20])
 def test_alternating_rows_and_columns(numbers_file, monkeypatch, block):
-    monkeypatch.setattr(stream, "BLOCK_BYTES", block)
-    monkeypatch.setattr(stream, "_TRANSPOSED_BLOCK_BYTES", block)
+    for module in (blocking, stream):
+        monkeypatch.setattr(module, "BLOCK_BYTES", block)
+    monkeypatch.setattr(blocking, "_TRANSPOSED_BLOCK_BYTES", block)
     whole, expected = Stored("int32", (10, 3), numbers_file, 0, (3, 1)), NUMBERS[:30].reshape(10, 3)
     joined = operations.alternate([operations.every(whole, 2, first) for first in (0, 1)])
     assert np.array_equal(streamed(joined), expected)
@@ -165,5 +168,6 @@ def test_noise_does_not_depend_on_the_block_size(monkeypatch):
     noise = Noise("float32", (301, 67), seed=5, mean=1.0, deviation=0.5)
     whole = streamed(noise)
     assert abs(whole.mean() - 1) < 0.02 and abs(whole.std() - 0.5) < 0.02
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 900)
+    for module in (blocking, stream):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 900)
     assert np.array_equal(streamed(noise), whole)

@@ -18,11 +18,14 @@ from ckptflow.storage.s3.client import (
     PreconditionError,
     Reply,
     call,
+    head,
     key_prefix,
     paginate,
     split_url,
 )
 from ckptflow.storage.s3.destination import WORK_FOLDER, BucketDestination, object_stamp
+from ckptflow.storage.s3.staging import BucketStaging
+from ckptflow.storage.staging import Staging
 
 
 def _page_entries(page: Reply, prefix: str) -> Iterator[tuple[str, Stamp | None]]:
@@ -100,11 +103,8 @@ class Buckets(RemoteStorage):
         """Return an object's stamp from a HEAD request, without listing its folder."""
         cache = self._head_stamps
         if path not in cache:
-            try:
-                reply = call("head_object", path)
-                cache[path] = object_stamp(reply["ContentLength"], reply["ETag"])
-            except (PreconditionError, ForbiddenError):  # S3 may give either for an absent key
-                cache[path] = None
+            reply = head(path)
+            cache[path] = object_stamp(reply["ContentLength"], reply["ETag"]) if reply else None
         return cache[path]
 
     def stamp(self, path: str) -> Stamp:
@@ -143,12 +143,15 @@ class Buckets(RemoteStorage):
     def destination(self, path: str) -> Destination:
         return BucketDestination(self, path)
 
+    def staging(self, folder: str) -> Staging:
+        return BucketStaging(self, folder)
+
     def unfinished_under(self, folder: str) -> list[str]:
         """Return the outputs under the folder whose work folder has objects or open uploads."""
         prefix = key_prefix(folder)
         pages = paginate("list_objects_v2", folder, Prefix=prefix)
         keys = (name for page in pages for name, _ in _page_entries(page, prefix))
         paths = [f"{folder}/{key}" for key in keys if not key.endswith("/")]
-        paths += [upload.path for upload in uploads.list_unfinished(folder)]
+        paths += [upload.path for upload in uploads.list_under(folder)]
         work_segment = f"/{WORK_FOLDER}/"
         return sorted({path.partition(work_segment)[0] for path in paths if work_segment in path})

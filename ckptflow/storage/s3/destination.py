@@ -4,75 +4,32 @@ import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
 from functools import partial
 
 import msgspec
 from msgspec import Struct
 
+from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, is_final
 from ckptflow.base.threads import map_on_threads
 from ckptflow.storage import lease
 from ckptflow.storage.base import Stamp
-from ckptflow.storage.lease import Lease, LeaseRecord
-from ckptflow.storage.remote import REQUESTS_AT_ONCE, RemoteStorage
-from ckptflow.storage.s3 import uploads
-from ckptflow.storage.s3.client import PreconditionError, call
+from ckptflow.storage.lease import Lease
+from ckptflow.storage.remote import PIECE_BYTES, REQUESTS_AT_ONCE, RemoteStorage
+from ckptflow.storage.s3 import records, uploads
+from ckptflow.storage.s3.client import PreconditionError, UnsupportedRequestError, call, head
+from ckptflow.storage.s3.lease_object import ORIGIN_KEY, LeaseObject, read_origin
+from ckptflow.storage.s3.parts import FRAGMENTS_SUFFIX
+from ckptflow.storage.staging import RECORDS, records_folder
 
 WORK_FOLDER = ".ckptflow"
-FRAGMENTS_SUFFIX = ".fragments"  # after the name of a staging folder
 _LEASE, _JOURNAL = "lease", "publishing.json"
-_ORIGIN_KEY = "ckptflow"  # in an object's metadata; tells our own writes from other runs'
+_PROBE = "probe"
 
 
 def object_stamp(size: int, etag: str) -> Stamp:
     """Return an object's identity: its size and ETag, with no modification or change time."""
     return Stamp(size, 0, 0, etag.strip('"'))
-
-
-class _LeaseObject:
-    """Stores a lease as one object, whose ETag is the version."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def read(self) -> LeaseRecord | None:
-        """Return the lease's ETag and its age by the server's clock, or None if it is absent."""
-        with suppress(PreconditionError):
-            reply = call("head_object", self._path)
-            now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
-            # Both times are in whole seconds, so subtract one to never overstate the age.
-            age = (now - reply["LastModified"]).total_seconds() - 1
-            return LeaseRecord(reply["ETag"], age)
-        return None
-
-    def compare_and_swap(self, old: str | None) -> str | None:
-        """Rewrite the lease if its ETag is ``old``, and return the new ETag; else return None.
-
-        ``old=None`` expects that there is no lease object.
-        """
-        token = secrets.token_hex(16)
-        condition = {"IfMatch": old} if old else {"IfNoneMatch": "*"}
-        body = {"Body": token.encode(), "Metadata": {_ORIGIN_KEY: token}}
-        with suppress(PreconditionError):
-            return str(call("put_object", self._path, **body, **condition)["ETag"])
-        # Our write may have succeeded but lost its reply, so that boto3's retry was refused.
-        with suppress(PreconditionError):
-            reply = call("head_object", self._path)
-            if _read_origin(reply) == token:
-                return str(reply["ETag"])
-        return None
-
-    def clear(self, version: str) -> None:
-        """Delete the lease object if it is still at this version."""
-        # Check by a conditional write, which more stores support than a conditional delete.
-        if self.compare_and_swap(version):
-            call("delete_object", self._path)
-
-
-def _read_origin(reply: dict[str, dict[str, str]]) -> str | None:
-    """Return the tag in an object's metadata that says which run wrote it, if any."""
-    return {key.lower(): value for key, value in reply["Metadata"].items()}.get(_ORIGIN_KEY)
 
 
 class _Journal(Struct):
@@ -88,7 +45,7 @@ class _Journal(Struct):
 class BucketDestination:
     def __init__(self, storage: RemoteStorage, path: str) -> None:
         self._storage, self.path, self._work = storage, path, f"{path}/{WORK_FOLDER}"
-        self._lease_store = _LeaseObject(f"{self._work}/{_LEASE}")
+        self._lease_store = LeaseObject(f"{self._work}/{_LEASE}")
         self._lease = Lease(self._lease_store, path)
         self._staged = False
 
@@ -111,7 +68,7 @@ class BucketDestination:
         if record and record.age < lease.SECONDS_TO_EXPIRE:
             return None
         objects = self._stamps(self._work, self._storage.walk(self._work)).values()
-        sent = (upload.nbytes() for upload in uploads.list_unfinished(self._work))
+        sent = (upload.nbytes() for upload in records.list_open_uploads(self._storage, self._work))
         return sum(stamp.size for stamp in objects) + sum(sent)
 
     def discard(self) -> None:
@@ -125,7 +82,7 @@ class BucketDestination:
         The work folder is cleared on success, and after an error that a new run would only repeat.
         """
         with self._lease:
-            if self._lease_store.compare_and_swap(None):  # must fail, since our lease exists
+            if not self._lease_store.is_guarded():
                 call("delete_object", f"{self._work}/{_LEASE}")
                 raise CkptflowError(
                     f"The store of {self.path} ignores conditions on writes, so it cannot keep two "
@@ -149,15 +106,14 @@ class BucketDestination:
         self._storage.forget()
         if self.is_half_published():  # the next run needs the journal and the staged files
             return
-        kept = (f"{keep}/", f"{keep}{FRAGMENTS_SUFFIX}/", f"{self._work}/{_LEASE}")
-        stale = [
-            upload
-            for upload in uploads.list_unfinished(self._work)
-            if not upload.path.startswith(kept)
-        ]
-        map_on_threads(uploads.Upload.abort, stale, REQUESTS_AT_ONCE)
+        kept = [f"{self._work}/{_LEASE}"]
+        if keep:
+            kept += [f"{keep}/", f"{keep}{FRAGMENTS_SUFFIX}/", f"{records_folder(keep)}/"]
+        uploads.abort_all(records.list_open_uploads(self._storage, self._work, but=keep))
+        if _PROBE in self._storage.names(self._work):
+            uploads.abort_all(uploads.list_to([f"{self._work}/{_PROBE}-copy"]))
         paths = (f"{self._work}/{name}" for name in self._storage.walk(self._work))
-        self._delete([path for path in paths if not path.startswith(kept)])
+        self._delete([path for path in paths if not path.startswith(tuple(kept))])
 
     def _delete(self, paths: list[str]) -> None:
         map_on_threads(partial(call, "delete_object"), paths, REQUESTS_AT_ONCE)
@@ -167,24 +123,34 @@ class BucketDestination:
         """Return a staging folder for the output, reusing an unfinished one of that ``name``.
 
         A multipart upload is begun for each file in ``blank``, unless an earlier run began or
-        completed it. A bucket needs no space reserved, so ``sizes`` is unused.
+        completed it.
         """
-        prefix = f"{self._work}/staging-{name}-"
-        upload_paths = [upload.path for upload in uploads.list_unfinished(self._work)]
-        paths = upload_paths + [
-            f"{self._work}/{entry}" for entry in self._storage.names(self._work)
-        ]
-        # The prefix is followed by a random id of 8 hexadecimal digits.
-        earlier_ids = (path.removeprefix(prefix)[:8] for path in paths if path.startswith(prefix))
-        folder = prefix + next(earlier_ids, secrets.token_hex(4))
+        largest = max(sizes, key=lambda file: sizes[file])
+        limits.enforce(f"The size of {self.path}/{largest}", sizes[largest], uploads.LARGEST_OBJECT)
+        self._storage.forget()
+        prefix, earlier = f"staging-{name}-", self._storage.names(f"{self._work}/{RECORDS}")
+        unfinished = next((each for each in earlier if each.startswith(prefix)), None)
+        folder = f"{self._work}/{unfinished or prefix + secrets.token_hex(4)}"
         self._clear_work_folder(keep=folder)
         self._staged = True
-        begun = set(upload_paths)
-        begun.update(f"{folder}/{file}" for file in self._storage.walk(folder))
-        blank_paths = [f"{folder}/{file}" for file in blank]
-        missing = [path for path in blank_paths if path not in begun]
-        map_on_threads(uploads.begin, missing, REQUESTS_AT_ONCE)
+        self._probe_copying()
+        files = list(blank)
+        others = (file for file in sizes.keys() - files if sizes[file] >= PIECE_BYTES)
+        records.begin_uploads(self._storage, folder, files, others)
         return folder
+
+    def _probe_copying(self) -> None:
+        """Try, on a tiny object, all that publishing will ask of the store and the credentials."""
+        path = f"{self._work}/{_PROBE}"
+        version = call("put_object", path, Body=b"probe")["ETag"].strip('"')
+        try:
+            with suppress(PreconditionError):  # a retried request whose first try succeeded
+                uploads.copy(path, version, len(b"probe"), f"{path}-copy", {})
+        except UnsupportedRequestError as error:
+            raise CkptflowError(
+                f"The store of {self.path} cannot copy an object in parts, which publishing needs. "
+                f"Convert to a disk, and upload the result. {error}"
+            ) from None
 
     def publish(self, staging: str, old: list[str], markers: Sequence[str]) -> dict[str, Stamp]:
         """Replace the ``old`` files with the staged ones, and return the new files' stamps.
@@ -192,12 +158,13 @@ class BucketDestination:
         A journal is written first, so that another run can finish the work. ``markers`` are the
         files that make the output loadable: they are deleted first and written last.
         """
+        new = self._stamps(staging, self._storage.walk(staging))
         journal = _Journal(
             staging=staging.rpartition("/")[2],
             old=self._stamps(self.path, old),
-            new=self._stamps(staging, self._storage.walk(staging)),
+            new=new,
             markers=list(markers),
-            others_uploads=[upload.id for upload in uploads.list_unfinished(self.path)],
+            others_uploads=[upload.id for upload in self._list_copies(new)],
         )
         self._lease.renew()
         self._storage.put(f"{self._work}/{_JOURNAL}", [msgspec.json.encode(journal)])
@@ -220,7 +187,6 @@ class BucketDestination:
 
         This may be interrupted anywhere and called again.
         """
-        self._abort_copies(journal)
         present = self._stamps(self.path, self._storage.walk(self.path))
         copied = {name for name in journal.new.keys() & present if self._is_copied(name, journal)}
         to_delete = [
@@ -239,30 +205,32 @@ class BucketDestination:
                 with suppress(CkptflowError):
                     self._abort_copies(journal)
                 raise
-        # If a reply was lost, the retried request began a second upload, which is still open.
+        # A killed run may have left uploads open, as may a request that was retried.
         self._abort_copies(journal)
         self._delete([f"{self._work}/{_JOURNAL}"])
         return self._stamps(self.path, journal.new.keys() & self._storage.walk(self.path))
 
     def _abort_copies(self, journal: _Journal) -> None:
         """Abort the open uploads to the files being published, except other writers' uploads."""
-        for upload in uploads.list_unfinished(self.path):
-            name = upload.path.removeprefix(f"{self.path}/")
-            if name in journal.new and upload.id not in journal.others_uploads:
-                upload.abort()
+        copies = self._list_copies(journal.new)
+        uploads.abort_all(upload for upload in copies if upload.id not in journal.others_uploads)
+
+    def _list_copies(self, new: dict[str, Stamp]) -> list[uploads.Upload]:
+        """Return the open uploads to those of the output's files that are copied in parts."""
+        large = (name for name, stamp in new.items() if stamp.size > uploads.SMALLEST_PART)
+        return uploads.list_to(f"{self.path}/{name}" for name in large)
 
     def _is_copied(self, name: str, journal: _Journal) -> bool:
         """Return whether the output's object ``name`` is a whole copy from this staging folder."""
-        with suppress(PreconditionError):
-            reply = call("head_object", f"{self.path}/{name}")
-            has_full_size: bool = reply["ContentLength"] == journal.new[name].size
-            return has_full_size and _read_origin(reply) == journal.staging
-        return False
+        reply = head(f"{self.path}/{name}")
+        if not reply or reply["ContentLength"] != journal.new[name].size:
+            return False
+        return read_origin(reply) == journal.staging
 
     def _copy_into_place(self, journal: _Journal, name: str) -> None:
         """Copy one staged file to the output, never overwriting an object that is there."""
         staged, path = f"{self._work}/{journal.staging}/{name}", f"{self.path}/{name}"
-        stamp, metadata = journal.new[name], {_ORIGIN_KEY: journal.staging}
+        stamp, metadata = journal.new[name], {ORIGIN_KEY: journal.staging}
         # A retried request is refused if its first try succeeded, so check the result instead.
         with suppress(PreconditionError):
             if stamp.size > uploads.SMALLEST_PART:
