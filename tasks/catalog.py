@@ -15,12 +15,12 @@ from zlib_ng import zlib_ng
 
 from ckptflow import steps
 from ckptflow.base.encoding import digest_of, json_pieces
-from ckptflow.base.engine_version import engine_version
 from ckptflow.base.errors import CkptflowError, StoppedError, is_retryable
 from ckptflow.families import ARCHITECTURES
 from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.layouts.checkpoint import MANIFEST
 from ckptflow.source.locate import Locator
+from ckptflow.storage.engine_version import engine_version
 from tasks import logs  # noqa: F401 (so that Dask's workers filter theirs too)
 
 # Not fetch, since a branch may have moved; nor check_source, since checklist.chk has no stamp.

@@ -11,12 +11,12 @@ from typing import Any
 
 from prefect.context import FlowRunContext
 
-from ckptflow.base.engine_version import engine_version
 from ckptflow.base.errors import AccessError, CkptflowError, TransientError, bullets, is_final
 from ckptflow.base.version import __version__
 from ckptflow.families.registry import PLUGIN_VERSIONS
 from ckptflow.plugin_loader import load_plugins
 from ckptflow.storage import Place, Stamp
+from ckptflow.storage.engine_version import engine_version
 from ckptflow.storage.s3.client import VARIABLES
 from ckptflow.storage.staging import records_folder
 from tasks import meter

@@ -125,7 +125,7 @@ def modules_imported_by(module):
 
 def test_there_is_no_import_cycle():
     graph = {module: modules_imported_by(module) for module in MODULES}
-    assert "flows.history.pipelines" in graph["flows.history.converting"]
+    assert "flows.history.converting_flow" in graph["flows.history.converting"]
     graphlib.TopologicalSorter(graph).prepare()  # a CycleError names the modules
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptflow import containers
-from ckptflow.base.engine_version import engine_version
 from ckptflow.base.runner import Tick, WorkItem, no_tick
 from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import tiktoken
@@ -22,6 +21,7 @@ from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.output.copies import Copy, Slab, Write, writes_of
 from ckptflow.output.plan import Plan
 from ckptflow.storage import Place, budget
+from ckptflow.storage.engine_version import engine_version
 from ckptflow.storage.files import hash_of, pieces_of, write_small
 from ckptflow.storage.in_place import staging_at
 from ckptflow.storage.staging import Header, Writer, records_folder

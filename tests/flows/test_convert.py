@@ -156,7 +156,7 @@ def test_a_terminal_gets_a_bar(alone):
         ("source.path=model model=llama13b", ["hidden_size is 96 in the files and 5120"]),
         ("source.path=model output.path=model/out", ["overlaps the source"]),
         ("source.path=model target=a,b", ["--multirun"]),
-        ("model", ["source.path=model"]),
+        ("model out extra", ["'extra' is not of the form KEY=VALUE"]),
     ],
 )
 def test_mistakes_are_named_and_write_only_a_log(shell, arguments, expected):
