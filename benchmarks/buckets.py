@@ -87,3 +87,17 @@ def buckets(work: Path, options: Options) -> None:
                     figures = f"{requests:,} | {nbytes / size:.2f} | {seconds:.1f} | {peak:.0f}"
                     job = f"{name}, {size / 1e9:.2f} GB: {way}"
                     print(f"| {job} | {1000 * delay:.0f} ms | {figures} |", flush=True)
+
+
+def bucket_plan(work: Path, options: Options) -> None:
+    """All of DeepSeek-V3 in bf16, as objects with headers and no weights, to be planned."""
+    source, program = "s3://models/deepseek", [sys.executable, "-m", "benchmarks.full_size"]
+    split = "target.tp=2 target.ep=32 target.etp=1 target.pp=16 target.pipeline=Et*3|(tt|)*29m|L"
+    with _store(work / "store"):
+        measure([*program, "upload", source])
+        for keys in (["target=megatron_dist"], ["target=megatron", *split.split()]):
+            dry_run = measure(convert(source, OUTPUT, *keys, "dry_run=true"))
+            print(f"\n{keys[0]}: dry run {dry_run.seconds:.1f} s, {dry_run.peak_mib:.0f} MiB")
+            sys.stdout.flush()
+            plan = [*program, "plan", f"source.path={source}", f"output.path={OUTPUT}", *keys]
+            subprocess.run(plan, check=True)

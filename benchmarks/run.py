@@ -9,11 +9,12 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.buckets import buckets
+from benchmarks.buckets import bucket_plan, buckets
 from benchmarks.commands import ROOT
 from benchmarks.options import Options
 from benchmarks.quantizing import average, quantize
 from benchmarks.samples import (
+    checksums,
     cold,
     deepseek,
     experts,
@@ -27,8 +28,20 @@ from benchmarks.samples import (
 )
 from benchmarks.trainers import dcp, lora, zero
 
-ON_SAMPLES = (warm, scripts, cold, moe, experts, deepseek, nemotron, vision, reads, quick)
-OTHERS = (quantize, average, zero, dcp, lora, buckets)
+ON_SAMPLES = (
+    warm,
+    checksums,
+    scripts,
+    cold,
+    moe,
+    experts,
+    deepseek,
+    nemotron,
+    vision,
+    reads,
+    quick,
+)
+OTHERS = (quantize, average, zero, dcp, lora, buckets, bucket_plan)
 SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, *OTHERS)}
 
 

@@ -97,6 +97,19 @@ def warm(work: Path, options: Options) -> None:
     print_warm("Warm", commands, options)
 
 
+def checksums(work: Path, options: Options) -> None:
+    """One warm job with each checksum, and with the CPU's SHA instructions hidden from OpenSSL."""
+    meta, output = _llama(work / "meta"), options.in_memory
+    without_sha = ["env", "OPENSSL_ia32cap=:~0x20000000", *convert(meta, output, TP4)]
+    commands = {
+        **_copies(meta, output),
+        **_both_ways("sha256", meta, output, TP4),
+        **_both_ways("blake3", meta, output, TP4, "output.checksum=blake3"),
+        "sha256, with no SHA instructions": (meta, without_sha),
+    }
+    print_warm("Checksums", commands, options)
+
+
 def scripts(work: Path, options: Options) -> None:
     meta, hf, output = _llama(work / "meta"), work / "hf", options.in_memory
     _add_tokenizer(meta)

@@ -24,13 +24,13 @@ from ckptflow.layouts.checkpoint import Model, Options
 from ckptflow.layouts.entries import build_stored
 from ckptflow.layouts.table import Entry
 from ckptflow.model.settings import Settings
-from ckptflow.output.settings import Level, Request, make_target
+from ckptflow.output.settings import Checksum, Level, Request, make_target
 from ckptflow.plugin_loader import load_plugins
 from ckptflow.source import hub
 from ckptflow.source.locate import Locator
 from ckptflow.source.quantised import find_quantisation
 from ckptflow.source.settings import RAW, REPLICA_TOLERANCE, Source
-from ckptflow.source.transform import Transform, as_torch
+from ckptflow.source.transform import Transform, as_torch, require_torch
 from ckptflow.storage import Place, existing_place
 from ckptflow.tensors.recipes import Tensor
 from ckptflow.tensors.stream import Reader
@@ -74,6 +74,7 @@ class OpenCheckpoint:
 
         It is whole, unpadded, and in Hugging Face's rotary order.
         """
+        require_torch("tensor()")
         recipe = self._tensors.get(name) or self._by_own_key.get(name)
         if recipe is None and name in self._hf_entries:
             recipe = build_stored(self._hf_entries[name], self._tensors)
@@ -289,6 +290,7 @@ def convert(
     checklist: bool = False,
     verify: Level = "exact",
     overwrite: bool = False,
+    checksum: Checksum = "sha256",
     dry_run: bool = False,
     workers: int | None = None,
     progress: Callable[[str, int, int], object] | None = None,
@@ -300,8 +302,10 @@ def convert(
     """
     if workers is not None and (type(workers) is not int or workers < 1):
         raise CkptflowError("workers must be a whole number, 1 or more.")
-    if transform is not None and not callable(transform):
-        raise CkptflowError("transform must be a function of a tensor's name and the tensor.")
+    if transform is not None:
+        require_torch("transform")
+        if not callable(transform):
+            raise CkptflowError("transform must be a function of a tensor's name and the tensor.")
     origin = _make_source(
         source,
         model,
@@ -326,6 +330,7 @@ def convert(
         target=chosen,
         output=os.fspath(output),
         overwrite=overwrite,
+        checksum=checksum,
         verify=verify,
         transform=transform,
         config=msgspec.to_builtins({"source": origin, "target": chosen, "verify": verify}),

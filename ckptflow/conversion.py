@@ -2,30 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ckptflow import steps
+from ckptflow import publishing, steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner, WorkItem
-from ckptflow.base.text import printable, shell_word
+from ckptflow.base.text import shell_word
 from ckptflow.base.threads import split_into_batches, spread_apart
 from ckptflow.checks import divergence, loading, logits, published, read_back
 from ckptflow.checks.fingerprint import batch_for_digests, canonical, pair_with_digests
-from ckptflow.checks.source import SourceCheck, drift_warnings
+from ckptflow.checks.source import SourceCheck
 from ckptflow.compat import outputs as earlier_outputs
 from ckptflow.compat import revisions, source_keys
 from ckptflow.families import Unsupported
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import OUTPUT
-from ckptflow.layouts.checkpoint import MANIFEST, SUMS, Description, Model
-from ckptflow.layouts.megatron.folders import TRACKER
+from ckptflow.layouts.checkpoint import MANIFEST, Description, Model
 from ckptflow.load import load_with_architecture
 from ckptflow.output import manifest as manifests
 from ckptflow.output import slabs
-from ckptflow.output.manifest import FileRecord, Manifest, NonFinite, SourceRecord, Verification
+from ckptflow.output.manifest import FileRecord, Manifest, NonFinite, Verification
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
 from ckptflow.source import hub
@@ -34,13 +32,11 @@ from ckptflow.source.locate import Locator
 from ckptflow.source.settings import Source
 from ckptflow.source.transform import transformed
 from ckptflow.storage import Place, user_place
-from ckptflow.storage.files import require_unchanged, stamps, write_small
+from ckptflow.storage.files import require_unchanged, stamps
 from ckptflow.storage.place import require_utf8
 from ckptflow.tensors.digest import Digests
 
 ITERATION = "{iteration}"
-# Consumers recognise a checkpoint by these files, so they are published last.
-_MARKERS = (".metadata", "metadata.json", "params.json", "config.json", TRACKER, MANIFEST)
 
 
 class Outcome(NamedTuple):
@@ -177,9 +173,7 @@ class Conversion:
         If the request asks for checks that the manifest does not record, run those first.
         """
         request, runner, plan = self.request, self.runner, self.plan
-        manifest = published.up_to_date(
-            self.folder, plan, self.model, request.overwrite, runner.tick
-        )
+        manifest = published.up_to_date(self.folder, plan, self.model, request, runner.tick)
         if manifest is None:
             return None
         drift = max(manifest.source.replica_drift.values(), default=0)
@@ -209,7 +203,9 @@ class Conversion:
         flags.
         """
         stored = manifests.read_manifest(self.folder)
-        reported = to_store = replace(manifest, **self._scope_of_verdict())
+        reported = to_store = replace(
+            manifest, **publishing.scope_of_verdict(self.request, self.plan)
+        )
         if manifest.revision < manifests.REVISION:  # its manifest stays as its release wrote it
             to_store = revisions.keep_launch_flags(manifest, stored)
         if to_store != stored:
@@ -230,10 +226,17 @@ class Conversion:
         self._free_write_plan()
         files, verification = self._check(staging, list(self.plan.sizes), digests)
         manifest = replace(
-            self._manifest(verification, checked.drift, warnings), non_finite=non_finite
+            publishing.build_manifest(
+                self.request, self.plan, verification, checked.drift, warnings
+            ),
+            launch_flags=self.launch_flags,
+            non_finite=non_finite,
+            files=files,
         )
         before_publishing()
-        return self._publish(Place(staging), manifest, files)
+        return publishing.publish(
+            self.request, self.plan, Place(staging), self.folder, self.destination, manifest
+        )
 
     def _write(self, staging: str, checked: SourceCheck) -> tuple[Digests, NonFinite, list[str]]:
         """Write every file. Return the digests of what was read, its NaNs, and warnings."""
@@ -287,7 +290,12 @@ class Conversion:
         )
         batches = batch_for_digests(other_tensors, 2 * request.slab_bytes)
         jobs = [
-            WorkItem(steps.checksum, (folder, file_group), file_group.nbytes, input_stamps)
+            WorkItem(
+                steps.checksum,
+                (folder, file_group, request.checksum),
+                file_group.nbytes,
+                input_stamps,
+            )
             for file_group in file_groups
         ]
         jobs += [
@@ -314,74 +322,3 @@ class Conversion:
         return files, runner.call(
             steps.verify, request, folder, comparison, digests_so_far, losses, runner.tick
         )
-
-    def _manifest(
-        self, verification: Verification, drift: dict[str, float], warnings: list[str]
-    ) -> Manifest:
-        source, output = self.plan.source, self.plan.output
-        return Manifest(
-            revision=manifests.REVISION,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            versions=manifests.versions(),
-            plugins=manifests.plugin_versions(output.arch),
-            config=self.request.config,
-            source=SourceRecord(
-                source.path,
-                source.layout,
-                self.request.source.hub,
-                source.files,
-                drift,
-                source.iteration,
-            ),
-            working_folder=printable(str(Place().resolve())),
-            settings=manifests.settings_of(self.plan),
-            model=revisions.in_released_words(output.arch.summary()),
-            model_summary=output.arch.summary(),
-            random_weights=output.attachments.random_weights,
-            verification=verification,
-            quantisation_rule=self.plan.quantisation_rule,
-            config_changes=self.plan.config_changes,
-            launch_flags=self.launch_flags,
-            left_out=self.plan.left_out,
-            not_copied=source.attachments.not_copied,
-            notes=output.notes,
-            warnings=output.warnings + drift_warnings(drift) + warnings,
-            files={},
-            **self._scope_of_verdict(),
-        )
-
-    def _scope_of_verdict(self) -> dict[str, Any]:
-        """Return the manifest's fields that say what was read, assumed and left unchecked."""
-        source = self.plan.source
-        return {
-            "computed": source.computed,
-            "assumptions": self.plan.output.assumptions,
-            "overrides": self.request.source.override,
-            "completeness_unchecked": source.completeness_unchecked,
-            "not_read": source.not_read,
-            "file_roles": source.file_roles,
-            "setting_origins": source.origins,
-        }
-
-    def _publish(
-        self, staging: Place, manifest: Manifest, files: dict[str, FileRecord]
-    ) -> Manifest:
-        """Write SHA256SUMS and the manifest, and move the staged files into place."""
-        require_unchanged(self.plan.source.files)
-        for name, file in self.plan.output.attachments.extra_files.items():
-            if file.sha256 and file.sha256 != files[name].sha256:
-                raise CkptflowError(f"{file.path} changed while it was being read. Run again.")
-        write_small(staging / SUMS, manifests.sums_bytes(files))
-        manifest = replace(manifest, files=files | {SUMS: manifests.checksum(staging / SUMS)})
-        write_small(staging / MANIFEST, manifests.manifest_bytes(manifest))
-        self.folder.storage.forget()
-        old_files = self.folder.listing()
-        published.require_replaceable(self.folder, manifest.files, self.request.overwrite)
-        if new_stamps := self.destination.publish(str(staging), old_files, _MARKERS):
-            # In a bucket, publishing copies the files, which gives them new stamps.
-            files = {
-                name: replace(file, stamp=new_stamps[name]) for name, file in manifest.files.items()
-            }
-            manifest = replace(manifest, files=files)
-            self.destination.replace_file(MANIFEST, manifests.manifest_bytes(manifest))
-        return manifest

@@ -11,7 +11,7 @@ from ckptflow.layouts.checkpoint import Attachments, Description, Model
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.block import TensorSpec
 from ckptflow.model.settings import Settings
-from ckptflow.output.settings import Request, Target
+from ckptflow.output.settings import Checksum, Request, Target
 from ckptflow.source.resolve import build_architecture
 from ckptflow.source.settings import Source
 from ckptflow.tensors.recipes import Noise, Shape, Tensor
@@ -55,7 +55,12 @@ def _noise(
 
 
 def write_sample(
-    model: Model, target: Target, output: str, overwrite: bool, runner: Runner
+    model: Model,
+    target: Target,
+    output: str,
+    overwrite: bool,
+    runner: Runner,
+    checksum: Checksum = "sha256",
 ) -> Outcome:
     """Write a model of random weights to ``output``.
 
@@ -64,7 +69,12 @@ def write_sample(
     """
     source = Source(path=model.description.path)
     request = Request(
-        source=source, target=target, output=output, overwrite=overwrite, verify="none"
+        source=source,
+        target=target,
+        output=output,
+        overwrite=overwrite,
+        checksum=checksum,
+        verify="none",
     )
     conversion = Conversion(request, runner, model)
     with conversion.destination.locked():

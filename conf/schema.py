@@ -100,6 +100,7 @@ class OutputConfig:
     path: str | None = None
     root: str = "outputs"
     overwrite: bool = False
+    checksum: str = "sha256"
 
 
 @dataclass

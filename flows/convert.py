@@ -49,6 +49,8 @@ What to write
                               it may hold {iteration}, ${target.tp} or ${oc.env:SCRATCH}
   output.root=DIR             in place of outputs/
   output.overwrite=true       replace a different conversion, once the new one is verified
+  output.checksum=sha256|blake3
+                              SHA256SUMS (default), or B3SUMS, which is faster
 
 How
   verify=exact|none           bit for bit (default); checksums only

@@ -9,7 +9,8 @@ The output is the folder itself unless output.path says otherwise. Any key of co
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError, join_first_few
-from ckptflow.layouts.checkpoint import MANIFEST
+from ckptflow.conversion import Outcome
+from ckptflow.layouts.checkpoint import MANIFEST, SUMS
 from ckptflow.output.manifest import Manifest, read_manifest
 from ckptflow.source import hub
 from ckptflow.source.sidecar import read_sidecar, require_plugin
@@ -61,7 +62,7 @@ def _recorded_keys(manifest: Manifest) -> dict[str, Any]:
         keys["source.base"] = manifest.computed.base
     if manifest.computed.averaged and not isinstance(keys.get("source.average"), int):
         keys["source.average"] = list(manifest.computed.averaged)
-    keys["verify"] = manifest.verification.level
+    keys["verify"], keys["output.checksum"] = manifest.verification.level, manifest.checksum
     replayable_keys = set(config.all_keys()) - {"model.name", "model.hub"}
     return {
         key: value for key, value in keys.items() if key in replayable_keys and value is not None
@@ -77,10 +78,17 @@ def _to_overrides(keys: dict[str, Any], where: Place) -> list[str]:
     return list(batches.to_overrides(escaped_values))
 
 
-def _find_differing_files(before: Manifest, after: Manifest) -> list[str]:
-    old = {name: file.sha256 for name, file in before.files.items()}
-    new = {name: file.sha256 for name, file in after.files.items()}
-    return sorted(name for name in old | new if old.get(name) != new.get(name))
+def _find_differing_files(before: Manifest, outcome: Outcome) -> list[str]:
+    old, new = before.files, outcome.manifest.files
+
+    def is_same(name: str) -> bool:
+        if name not in old or name not in new:
+            return name in SUMS.values()  # which output.checksum names
+        if old[name].algorithm != new[name].algorithm:
+            return old[name].matches(outcome.path / name)
+        return old[name].hexdigest == new[name].hexdigest
+
+    return sorted(name for name in old | new if not is_same(name))
 
 
 def replay() -> int:
@@ -108,7 +116,7 @@ def replay() -> int:
     result = Result(config.compose([*overrides, *arguments.overrides], arguments.config_dir))
     converting.convert_each([result])
     if result.outcome:
-        differing = _find_differing_files(manifest, result.outcome.manifest)
+        differing = _find_differing_files(manifest, result.outcome)
         verdict = (
             f"other bytes in {join_first_few(differing)} than" if differing else "the same bytes as"
         )

@@ -30,7 +30,9 @@ def sample() -> int:
     weights = random_model(model_settings_in(model), target)
     path = output["path"] or str(preset_folder(model["name"]))
     runner = Runner(progress=terminal.Progress)
-    folder, manifest, _ = write_sample(weights, target, path, output["overwrite"], runner)
+    folder, manifest, _ = write_sample(
+        weights, target, path, output["overwrite"], runner, output["checksum"]
+    )
     terminal.print_lines(
         [
             ("Model", manifest.model),

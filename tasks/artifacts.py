@@ -169,10 +169,10 @@ def record_result(folder: Place, manifest: Manifest, up_to_date: bool) -> None:
     if up_to_date:
         return
     files = [
-        [f"{name}, {show_size(file.stamp.size)}", file.sha256]
+        [f"{name}, {show_size(file.stamp.size)}", file.hexdigest]
         for name, file in manifest.files.items()
     ]
-    _create_markdown(_format_rows(files), "files", "Sizes and SHA-256")
+    _create_markdown(_format_rows(files), "files", f"Sizes and checksums ({manifest.checksum})")
     if manifest.verification.level != "none":
         _create_markdown(
             _format_lines(words.verification(manifest)), "verification", "What was proven"

@@ -19,6 +19,7 @@ from ckptflow.output.manifest import (
     read_manifest,
 )
 from ckptflow.output.outline import SourceAndOutput
+from ckptflow.output.settings import Request
 from ckptflow.source.tensor_files import read_contents
 from ckptflow.storage import Place
 from ckptflow.storage.files import read_text
@@ -50,8 +51,8 @@ def audit_files(
             return recorded
         if stamp.size != recorded.stamp.size:
             return None
-        fresh = checksum(folder / name, tick)
-        return fresh if fresh.sha256 == recorded.sha256 else None
+        fresh = checksum(folder / name, recorded.algorithm, tick)
+        return fresh if fresh.hexdigest == recorded.hexdigest else None
 
     records = dict(zip(listed, map_on_threads(record_if_intact, listed), strict=True))
     return FileAudit(
@@ -114,10 +115,11 @@ def require_no_foreign_files(folder: Place) -> Manifest | None:
     names = folder.listing()
     manifest = read_manifest(folder) if MANIFEST in names else None
     listed = {MANIFEST, *manifest.files} if manifest else set()
-    if not manifest and {SUMS, SIDECAR} <= set(names):  # ours, with the manifest deleted
-        listed = {SUMS}
-        for line in read_text(folder / SUMS).splitlines():
-            _sha256, _, file_name = line.partition("  ")
+    sums = next((name for name in SUMS.values() if name in names), None)
+    if not manifest and sums and SIDECAR in names:  # ours, with the manifest deleted
+        listed = {sums}
+        for line in read_text(folder / sums).splitlines():
+            _hexdigest, _, file_name = line.partition("  ")
             listed.add(file_name)
     if foreign := [name for name in names if name not in listed]:
         raise CkptflowError(
@@ -137,7 +139,7 @@ def require_replaceable(folder: Place, new: dict[str, FileRecord], overwrite: bo
         differing = [
             name
             for name in folder.listing()
-            if name not in new or checksum(folder / name).sha256 != new[name].sha256
+            if name not in new or not new[name].matches(folder / name)
         ]
         if differing:
             raise _different_conversion_error(folder, differing)
@@ -151,7 +153,7 @@ def _different_conversion_error(folder: Place, differences: list[str]) -> Ckptfl
 
 
 def find_matching_manifest(
-    folder: Place, conversion: SourceAndOutput, overwrite: bool
+    folder: Place, conversion: SourceAndOutput, request: Request
 ) -> Manifest | None:
     """Return the folder's manifest if it has the same settings, or None if it must be written.
 
@@ -162,23 +164,25 @@ def find_matching_manifest(
     if manifest:
         # ``improvements`` are what an output of an earlier release lacks.
         differences, improvements = earlier_outputs.compare(folder, manifest, conversion)
+        if manifest.checksum != request.checksum:
+            differences = [*differences, "output.checksum"]
         is_outdated = improvements or manifest.plugins != plugin_versions(conversion.output.arch)
-        if not differences and not (is_outdated and overwrite):
+        if not differences and not (is_outdated and request.overwrite):
             return manifest
     require_no_foreign_files(folder)
-    if differences and not overwrite:
+    if differences and not request.overwrite:
         raise _different_conversion_error(folder, differences)
     return None
 
 
 def up_to_date(
-    folder: Place, conversion: SourceAndOutput, model: Model, overwrite: bool, tick: Tick = no_tick
+    folder: Place, conversion: SourceAndOutput, model: Model, request: Request, tick: Tick = no_tick
 ) -> Manifest | None:
     """Return the manifest, with fresh stamps, if the folder already holds this conversion.
 
     Return None if the output must be written.
     """
-    manifest = find_matching_manifest(folder, conversion, overwrite)
+    manifest = find_matching_manifest(folder, conversion, request)
     if manifest is None:
         return None
     # A source that was moved, copied or touched may still be the same, which only its bytes show.
@@ -196,9 +200,9 @@ def up_to_date(
         )
         return replace(manifest, source=source, files=audit.intact)
     require_no_foreign_files(folder)
-    if not overwrite and not audit:
+    if not request.overwrite and not audit:
         raise _different_conversion_error(folder, ["the source's weights"])
-    if not overwrite and audit and audit.changed:
+    if not request.overwrite and audit and audit.changed:
         raise CkptflowError(
             f"In {folder}, {join_first_few(audit.changed)} changed after it was written. "
             "Set output.overwrite=true to convert it again."

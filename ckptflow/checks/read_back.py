@@ -1,11 +1,10 @@
-"""Reads an output back, to compute the SHA-256 of its files and the digests of its tensors.
+"""Reads an output back, to compute the checksums of its files and the digests of its tensors.
 
 A file's hash needs its bytes in the file's order, and a tensor's digest in the tensor's. When the
 two keep step, the second finds its bytes in the page cache, so the disk is read once even if the
 output is larger than memory.
 """
 
-import hashlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,8 +16,9 @@ from ckptflow.base.threads import balance_groups, split_into_batches
 from ckptflow.checks import one_read
 from ckptflow.checks.fingerprint import batch_for_digests, digest, pair_with_digests
 from ckptflow.output.manifest import FileRecord
+from ckptflow.output.settings import Checksum
 from ckptflow.storage import Place, Stamp
-from ckptflow.storage.files import stream_range
+from ckptflow.storage.files import new_hash, stream_range
 from ckptflow.tensors.recipes import Stored, Tensor, stored_in
 
 _SLICE_BYTES = 32 << 20  # bytes hashed of one file before the next file has its turn
@@ -87,12 +87,12 @@ def divide_among_jobs(
     return file_groups, [tensor for tensor in tensors if tensor not in shard_of]
 
 
-def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
-    """Compute the SHA-256 of a group of files, and the digests of the tensors in them."""
+def checksum(folder: str, file_group: FileGroup, algorithm: Checksum, tick: Tick) -> Checksums:
+    """Compute the checksums of a group of files, and the digests of the tensors in them."""
     Place(folder).storage.forget()  # a cached listing may be from before the files were finished
     Place(folder).cache_listing()
     stamps = {name: Place(folder, name).stamp() for name in file_group.sizes}
-    hashes = {name: hashlib.sha256() for name in file_group.sizes}
+    hashes = {name: new_hash(algorithm) for name in file_group.sizes}
     if Place(folder).is_remote:
         stamp_of_path = {f"{folder}/{name}": stamps[name] for name in stamps}
         hash_of_path = {f"{folder}/{name}": hashes[name] for name in stamps}
@@ -100,7 +100,11 @@ def checksum(folder: str, file_group: FileGroup, tick: Tick) -> Checksums:
     else:
         digests = _hash_in_rounds(folder, file_group, stamps, hashes, tick)
     return Checksums(
-        {name: FileRecord(hashes[name].hexdigest(), stamps[name]) for name in stamps}, digests
+        {
+            name: FileRecord(**{algorithm: hashes[name].hexdigest()}, stamp=stamps[name])
+            for name in stamps
+        },
+        digests,
     )
 
 

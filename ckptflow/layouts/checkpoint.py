@@ -14,7 +14,7 @@ from ckptflow.storage import Stamp
 from ckptflow.tensors.recipes import Encoding, Tensor
 
 SIDECAR = "ckptflow.json"
-SUMS = "SHA256SUMS"
+SUMS = {"sha256": "SHA256SUMS", "blake3": "B3SUMS"}  # by output.checksum
 MANIFEST = "conversion.json"
 
 RotaryOrder = Literal["halves", "pairs"]

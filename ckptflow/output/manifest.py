@@ -1,4 +1,4 @@
-"""conversion.json and SHA256SUMS."""
+"""conversion.json, and SHA256SUMS or B3SUMS."""
 
 import hashlib
 import platform
@@ -19,7 +19,7 @@ from ckptflow.layouts.checkpoint import MANIFEST, Computations
 from ckptflow.model.architecture import Architecture
 from ckptflow.model.settings import Settings
 from ckptflow.output.outline import SourceAndOutput
-from ckptflow.output.settings import LEVELS, Level
+from ckptflow.output.settings import LEVELS, Checksum, Level
 from ckptflow.source.sidecar import FORMAT_VERSION, read_versioned
 from ckptflow.storage import Place, Stamp
 from ckptflow.storage.files import hash_of, json_bytes
@@ -30,9 +30,28 @@ _PACKAGES = ("numpy", "ml_dtypes", "safetensors", "torch", "prefect", "hydra-cor
 NonFinite = dict[str, dict[str, int]]  # by tensor, the numbers of "nan" and of "inf"
 
 
-class FileRecord(Struct, frozen=True):
-    sha256: str
+class FileRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A file's checksum, under the name of its algorithm."""
+
+    sha256: str = ""
+    blake3: str = ""
     stamp: Stamp
+
+    def __post_init__(self) -> None:
+        if bool(self.sha256) == bool(self.blake3):
+            raise ValueError("A file needs either sha256 or blake3")
+
+    @property
+    def algorithm(self) -> Checksum:
+        return "sha256" if self.sha256 else "blake3"
+
+    @property
+    def hexdigest(self) -> str:
+        return self.sha256 or self.blake3
+
+    def matches(self, path: Place) -> bool:
+        """Return whether a file has these bytes, by hashing it."""
+        return hash_of(path, self.algorithm) == self.hexdigest
 
 
 class Logits(Struct, frozen=True):
@@ -155,6 +174,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     warnings: list[str]
     files: dict[str, FileRecord]  # all but the manifest
 
+    @property
+    def checksum(self) -> Checksum:
+        return "blake3" if any(file.blake3 for file in self.files.values()) else "sha256"
+
 
 def read_manifest(folder: Place) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest)
@@ -199,11 +222,11 @@ def versions() -> dict[str, str]:
     return found
 
 
-def checksum(path: Place, tick: Tick = no_tick) -> FileRecord:
-    """Return a file's SHA-256, with the size and times that it had before it was read."""
+def checksum(path: Place, algorithm: Checksum, tick: Tick = no_tick) -> FileRecord:
+    """Return a file's checksum, with the size and times that it had before it was read."""
     before = path.stamp()
-    return FileRecord(hash_of(path, "sha256", tick), before)
+    return FileRecord(**{algorithm: hash_of(path, algorithm, tick)}, stamp=before)
 
 
 def sums_bytes(files: dict[str, FileRecord]) -> bytes:
-    return "".join(f"{files[name].sha256}  {name}\n" for name in sorted(files)).encode()
+    return "".join(f"{files[name].hexdigest}  {name}\n" for name in sorted(files)).encode()

@@ -11,7 +11,7 @@ from ckptflow.base.errors import CkptflowError, one_of
 from ckptflow.base.units import parse_size
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import TOKEN_IDS
-from ckptflow.layouts.checkpoint import Options
+from ckptflow.layouts.checkpoint import SUMS, Options
 from ckptflow.layouts.megatron.stacks import STACK_LAYOUT, STACKS
 from ckptflow.output import changes
 from ckptflow.source.locate import Locator
@@ -20,6 +20,7 @@ from ckptflow.source.transform import Transform
 
 Level = Literal["none", "exact", "load", "logits"]
 LEVELS: tuple[Level, ...] = ("none", "exact", "load", "logits")  # the last two each add to exact
+Checksum = Literal["sha256", "blake3"]
 SLAB_BYTES = 512 << 20
 SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 CHOICES = {
@@ -42,6 +43,7 @@ class Request(Struct, frozen=True, kw_only=True):
     target: Target
     output: str
     overwrite: bool = False
+    checksum: Checksum = "sha256"
     verify: Level = "exact"
     slab_bytes: int = SLAB_BYTES
     config: dict[str, Any] = {}  # as the user's front end resolved it, for the manifest
@@ -50,6 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         one_of("verify", self.verify, LEVELS)
+        one_of("output.checksum", self.checksum, tuple(SUMS))
 
     @property
     def computes_weights(self) -> bool:

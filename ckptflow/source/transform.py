@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     import torch
 
 Transform = Callable[[str, Any], Any]  # from a logical tensor's name and value to its new value
+
+
+def require_torch(feature: str) -> None:
+    if not find_spec("torch"):
+        raise CkptflowError(f"{feature} needs torch, which a lean install lacks: pip install torch")
 
 
 def as_torch(bits: Array, dtype: str) -> "torch.Tensor":

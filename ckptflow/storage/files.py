@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from blake3 import blake3
+
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, IncompleteError, join_first_few, suppress_bad_input
 from ckptflow.base.runner import Tick, no_tick
@@ -149,10 +151,17 @@ def pieces_of(path: Place) -> Iterator[bytes]:
             yield piece
 
 
+def new_hash(algorithm: str) -> Any:
+    """Return a hash object of hashlib's, or of BLAKE3, which shares one input among the cores."""
+    if algorithm == "blake3":
+        return blake3(max_threads=blake3.AUTO)
+    return hashlib.new(algorithm, usedforsecurity=False)
+
+
 def hash_of(path: Place, algorithm: str = "sha256", tick: Tick = no_tick) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
+    digest = new_hash(algorithm)
     stream_range(digest.update, path, 0, path.size(), tick)
-    return digest.hexdigest()
+    return str(digest.hexdigest())
 
 
 def stream_range(

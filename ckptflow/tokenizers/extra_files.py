@@ -31,7 +31,8 @@ _STANDARD_FILES = (
 # Each layout reads and writes its own.
 CONFIGS = (
     "config.json", "params.json", "mindformers_config.json", "open_clip_config.json",
-    "*.index.json", "latest_checkpointed_iteration.txt", "checklist.chk", MANIFEST, SIDECAR, SUMS,
+    "*.index.json", "latest_checkpointed_iteration.txt", "checklist.chk", MANIFEST, SIDECAR,
+    *SUMS.values(),
 )  # fmt: skip
 _WEIGHTS = (*WEIGHT_SUFFIXES, ".distcp", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
 # Other copies of the model, and what a trainer leaves.

@@ -103,6 +103,7 @@ def job_of(config: dict[str, Any], locator: Locator | None = None) -> Job:
         target=target,
         output=config["output"]["path"] or default_output(config, locator),
         overwrite=config["output"]["overwrite"],
+        checksum=config["output"]["checksum"],
         verify=config["verify"],
         slab_bytes=parse_size(runner.slab_size, "runner.slab_size"),
         config=config | {"model": {k: v for k, v in config["model"].items() if v is not None}},

@@ -11,6 +11,7 @@ from ckptflow.base.text import printable
 from ckptflow.base.threads import cores
 from ckptflow.conversion import Conversion, Outcome
 from ckptflow.report import words
+from ckptflow.report.hashing_tip import suggest_blake3
 from ckptflow.source.locate import Locator
 from ckptflow.storage import short_path
 from conf.schema import HooksConfig
@@ -100,9 +101,12 @@ class Result:
         if self.outcome:
             log_note = f"; log in {short_path(self.log)}" if self.log else ""
             link = [("Run", self.link)] if self.link else []
-            terminal.print_lines(
-                [*words.summary(*self.outcome), *link, ("Time", f"{self.seconds:.1f} s{log_note}")]
-            )
+            duration = ("Time", f"{self.seconds:.1f} s{log_note}")
+            lines, runner = [*words.summary(*self.outcome), *link, duration], self.config["runner"]
+            if not self.outcome.up_to_date and not runner["address"]:  # it hashed on this CPU
+                hashing_cores = min(runner["workers"] or cores(), cores())
+                lines += suggest_blake3(self.outcome.manifest, self.seconds, hashing_cores)
+            terminal.print_lines(lines)
         elif self.plan:
             terminal.print_lines(self.plan)
             terminal.print_text("Dry run: nothing was written.")

@@ -34,7 +34,7 @@ def _check_headers(request: Request) -> None:
     conversion.require_verifiable(request, source)
     folder = conversion.output_folder(request, source)
     if not folder.storage.destination(str(folder)).is_half_published():
-        published.find_matching_manifest(folder, described, request.overwrite)
+        published.find_matching_manifest(folder, described, request)
 
 
 def convert_each(results: list[Result]) -> None:

@@ -224,7 +224,8 @@ class Prefix:
 
 if __name__ == "__main__":  # FOLDER, for the benchmark
     with seaweedfs(Path(sys.argv[1])) as port, Relay(port) as relay:
-        print(json.dumps(ENVIRONMENT | {"AWS_ENDPOINT_URL": relay.url}), flush=True)
+        urls = {"AWS_ENDPOINT_URL": relay.url, "SEAWEEDFS_FILER": f"http://127.0.0.1:{port - 1}"}
+        print(json.dumps(ENVIRONMENT | urls), flush=True)
         # Each line in sets the delay of a request, and gets the counts since the line before.
         for delay in map(float, sys.stdin):
             relay.meddle = lambda _, delay=delay: time.sleep(delay)
