@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test lint test-flows test-megatron test-mutations test-te test-training test-stacks \
+.PHONY: demo tutorial test lint test-flows test-megatron test-mutations test-te test-training test-stacks \
 	test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
 demo: .venv/installed
 	$(BIN)/python -m flows.sample model=tiny
 	$(BIN)/python -m flows.convert model=tiny target=megatron_tp4 output.overwrite=true
+
+# What docs/tutorial.md needs.
+tutorial: .venv/installed-dev .judges/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile

@@ -140,7 +140,7 @@ def list_name_mapping(plan: Plan) -> list[list[str]]:
     return [
         [
             f"{kind} {list(shape_of_kind[kind])} x{count}",
-            f"from {source_keys[kind]}",
+            f"from {source_keys.get(kind, 'source.base')}",  # which source.from_base added
             f"to {output_keys[kind]}" if kind in output_keys else "left out",
         ]
         for kind, count in Counter(map(name_pattern, shapes)).items()

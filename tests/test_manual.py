@@ -1,12 +1,14 @@
-"""The manual's links lead somewhere."""
+"""The manual's links lead somewhere, and what it quotes is so."""
 
+import ast
 import re
+import tomllib
 
 import pytest
 
 from tests.flows.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -27,4 +29,23 @@ def test_each_link_has_its_file_and_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    links = [f"({page.relative_to(ROOT)})" for page in PAGES[1:]]
+    assert [link for link in links if link not in prose(PAGES[0])] == []
+
+
+def test_each_error_to_troubleshoot_is_one_of_ours():
+    files = [
+        path for name in ("ckptflow", "flows", "tasks") for path in (ROOT / name).rglob("*.py")
+    ]
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    errors, _, _ = prose(ROOT / "docs/troubleshooting.md").partition("## It loads")
+    quoted = re.findall(r"(?m)^\| `([^`]+)`", errors)
+    assert len(quoted) > 20
+    assert [text for text in quoted if text not in texts] == []
+
+
+def test_the_lean_install_lacks_only_torch():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    _, *lean = (ROOT / "requirements-lean.txt").read_text().splitlines()
+    assert lean == [each for each in needed if not each.startswith("torch")]
