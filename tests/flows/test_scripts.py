@@ -123,7 +123,7 @@ def test_clean_leaves_what_a_run_holds_and_what_is_finished(shell):
     with held(shell) as process:
         try:
             listed = shell.json("clean", ".")
-            assert len(list(shell.folder.rglob("staging-*"))) == 3
+            assert len(list(shell.folder.rglob("*.ckptflow/staging-*"))) == 3
             assert "Deleted" in shell.run("clean", ".", "--delete").stdout
         finally:
             (shell.folder / "go").touch()

@@ -30,7 +30,8 @@ def test_a_merge_is_the_same_with_every_runner_and_follows_its_base(shell):
 
 def test_mxfp4_is_decoded_by_each_command(shell):
     computed_files.mxfp4(shell.folder / "oss")
-    assert "source.dequantize=true" in shell.error("inspect", "oss", status=2)
+    assert "source.dequantize=true" in shell.run("inspect", "oss").stdout
+    assert "source.dequantize=true" in shell.error("convert", "oss", "history=false")
     job = ("convert", "source.path=oss", "source.dequantize=true")
     for _ in range(2):  # the second time from the cache
         shell.run(*job, "output.overwrite=true")

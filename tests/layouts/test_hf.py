@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 import shutil
 
 import pytest
@@ -61,7 +62,9 @@ def test_no_other_cut_has_a_smaller_largest_shard():
         sizes = [
             draw.choice([0, 1, 5, 20, 300]) * draw.randint(1, 3) for _ in range(draw.randint(1, 9))
         ]
-        items = [(None, Item((str(i),), "uint8", (n,))) for i, n in enumerate(sizes)]
+        items = [
+            (SimpleNamespace(key=i), Item((str(i),), "uint8", (n,))) for i, n in enumerate(sizes)
+        ]
         count = draw.randint(1, len(sizes))
         groups = divide(items, Options(shards=count))
         assert len(groups) == count

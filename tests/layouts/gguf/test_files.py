@@ -117,7 +117,7 @@ def test_another_writers_file_is_read(hf_model, tmp_path):
 
 
 def add_quantised(writer):
-    kind = gguf.GGMLQuantizationType.Q8_0
+    kind = gguf.GGMLQuantizationType.Q4_0
     writer.add_tensor(
         "output.weight", gguf.quantize(np.ones((116, 96), "f4"), kind), raw_dtype=kind
     )
@@ -129,7 +129,7 @@ def add_quantised(writer):
         ({"architecture": "gemma"}, "general.architecture=gemma"),
         ({"without": ["layer_norm_rms_eps"]}, "model.norm_eps"),
         ({"without": ["rope_freq_base"]}, "fits no known RoPE scaling"),
-        ({"edit": add_quantised}, "output.weight is Q8_0"),
+        ({"edit": add_quantised}, "output.weight is Q4_0"),
         ({"edit": lambda w: w.add_uint16("split.count", 2)}, "several parts"),
         ({"edit": lambda w: w.add_value_length(6)}, "not its head size"),
         ({"edit": lambda w: w.add_string("llama.rope.scaling.type", "longrope")}, "longrope"),
