@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+from collections import defaultdict
 
 import pytest
 
@@ -12,9 +13,24 @@ from tests.stores.conftest import made
 __all__ = ["alone", "history", "made", "prefect_home", "shell"]
 # 66 MB, so that each of two rank files has several parts.
 LARGE = {"hidden_size": 768, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 1000}
+SERVERS = ["minio", "seaweedfs"]
 
 
-@pytest.fixture(scope="session", params=["minio", "seaweedfs"])
+def pytest_collection_modifyitems(config, items):
+    """Under SPREAD every test still runs on both servers, which take its cases in turn."""
+    cases = defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if support.SPREAD > 1 and "s3_port" in parameters and len(parameters) > 1:
+            cases[item.function, parameters["s3_port"]].append(item)
+    left_to_the_other = [
+        item for (_, server), own in cases.items() for item in own[1 - SERVERS.index(server) :: 2]
+    ]
+    config.hook.pytest_deselected(items=left_to_the_other)
+    items[:] = [item for item in items if item not in left_to_the_other]
+
+
+@pytest.fixture(scope="session", params=SERVERS)
 def s3_port(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with getattr(servers, request.param)(folder) as port:

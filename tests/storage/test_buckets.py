@@ -189,11 +189,12 @@ def test_one_ranks_file_in_anothers_place_is_seen_there_too(bucket, made, tmp_pa
     assert "same weights" in support.refusal(bucket.upload(source, "in"), tmp_path, base=run.base)
 
 
-def test_a_tree_too_large_for_one_listing(bucket, llama, tmp_path):
+def test_a_tree_too_large_for_one_listing(bucket, llama, tmp_path, request):
     remote = bucket.upload(llama, "in")
     for number in range(1001):
         bucket.put(f"in/logs/{number}", b"")
-    bucket.put("in/odd//name", b"")
+    if request.node.callspec.params["s3_port"] != "minio":  # which refuses such a key
+        bucket.put("in/odd//name", b"")
     done = ckptflow.convert(remote, tmp_path / "out")
     assert "logs/" in done.manifest["left_behind"]
     assert ckptflow.diff(f"{remote}/{support.WEIGHTS}", done.path).same
