@@ -2,8 +2,8 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
