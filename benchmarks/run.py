@@ -26,7 +26,7 @@ from benchmarks.samples import (
     vision,
     warm,
 )
-from benchmarks.trainers import dcp, lora, zero
+from benchmarks.trainers import dcp, lora, many_ranks, zero
 
 ON_SAMPLES = (
     warm,
@@ -41,7 +41,7 @@ ON_SAMPLES = (
     reads,
     quick,
 )
-OTHERS = (quantize, average, zero, dcp, lora, buckets, bucket_plan)
+OTHERS = (quantize, average, zero, dcp, lora, many_ranks, buckets, bucket_plan)
 SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, *OTHERS)}
 
 

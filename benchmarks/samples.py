@@ -205,7 +205,8 @@ def nemotron(work: Path, options: Options) -> None:
 
 def reads(work: Path, options: Options) -> None:
     from ckptflow import conversion, steps
-    from ckptflow.base.runner import Runner
+    from ckptflow.base.runner import Runner, no_tick
+    from ckptflow.output import slabs
     from ckptflow.output.settings import Request, make_target
     from ckptflow.source.settings import Source
 
@@ -218,8 +219,8 @@ def reads(work: Path, options: Options) -> None:
         planned = conversion.Conversion(request, Runner(), model)
         with planned.destination.locked():
             staging, before = steps.stage(planned.destination, planned.plan), bytes_read()
-            for slab in planned.plan.slabs:
-                steps.save(slab, staging)
+            for job in slabs.jobs_of(planned.plan, staging, steps.save, no_tick):
+                job.run(no_tick)
             print(f"| {tp} | {(bytes_read() - before) / size:.3f} |", flush=True)
             shutil.rmtree(staging)
 

@@ -4,10 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.commands import ROOT, Command, convert
+from benchmarks.commands import ROOT, Command, convert, flows
 from benchmarks.measure import measure
 from benchmarks.options import Options
-from benchmarks.tables import Contenders, print_warm
+from benchmarks.tables import Contenders, print_table, print_warm
 
 WITH_TRAINERS = ["env", f"PYTHONPATH={ROOT}:{ROOT / '.judges/trainers'}", "DS_ACCELERATOR=cpu"]
 # TinyLlama's width. A layer has 44 M parameters, and the embedding and head 131 M together.
@@ -68,3 +68,10 @@ def lora(folder: Path, options: Options) -> None:
         "peft's merge_and_unload": (base, _rival("peft", adapter, output, base)),
     }
     print_warm(_title("LoRA of rank 16", base), commands, options)
+
+
+def many_ranks(folder: Path, options: Options) -> None:
+    """92,544 chunks of weights, in an index that also lists twice as many of Adam's."""
+    measure([sys.executable, "-m", "benchmarks.many_ranks", folder])
+    runs = [measure(flows("inspect", folder)) for _ in range(options.repeats)]
+    print_table("A DCP of 128 ranks", {"`inspect`": runs})

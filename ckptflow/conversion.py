@@ -10,8 +10,9 @@ from ckptflow import publishing, steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner, WorkItem
 from ckptflow.base.text import shell_word
-from ckptflow.base.threads import split_into_batches, spread_apart
+from ckptflow.base.threads import split_into_batches
 from ckptflow.checks import divergence, loading, logits, published, read_back
+from ckptflow.checks.early_hashing import PartialHashes
 from ckptflow.checks.fingerprint import batch_for_digests, canonical, pair_with_digests
 from ckptflow.checks.source import SourceCheck
 from ckptflow.compat import outputs as earlier_outputs
@@ -26,6 +27,8 @@ from ckptflow.output import slabs
 from ckptflow.output.manifest import FileRecord, Manifest, NonFinite, Verification
 from ckptflow.output.plan import Plan
 from ckptflow.output.settings import Request
+from ckptflow.output.slabs import Receipt
+from ckptflow.saving import Saving
 from ckptflow.source import hub
 from ckptflow.source.average import list_inputs
 from ckptflow.source.locate import Locator
@@ -189,7 +192,7 @@ class Conversion:
         if not verification.covers(request.verify):
             self._free_write_plan()
             runner.require_access(plan.source.files, str(self.folder))
-            _, new_verification = self._check(str(self.folder), [], {})
+            _, new_verification = self._check(str(self.folder), [], {}, PartialHashes())
             verification = new_verification.including(verification)
         manifest = replace(
             manifest, verification=verification, plugins=plugins, launch_flags=self.launch_flags
@@ -216,15 +219,25 @@ class Conversion:
             return replace(reported, warnings=[*reported.warnings, advice])
         return reported
 
-    def execute(self, before_publishing: Callable[[], None] = lambda: None) -> Manifest:
+    def stage(self) -> Saving:
+        """Make room for the output, and return the saving of its slabs, which has not begun."""
+        staging = self.runner.call(steps.stage, self.destination, self.plan)
+        return Saving(self.plan, staging, self.request.checksum, self.runner)
+
+    def execute(
+        self, before_publishing: Callable[[], None] = lambda: None, begun: Saving | None = None
+    ) -> Manifest:
         """Write the output into a staging folder, verify it there, and publish it."""
         checked = self.runner.call(
             steps.check_source, self.model, self.request.source, self.runner.tick
         )
-        staging = self.runner.call(steps.stage, self.destination, self.plan)
-        digests, non_finite, warnings = self._write(staging, checked)
+        with begun or self.stage() as saving:
+            receipts, hashes = saving.finish(self.runner)
+        staging = saving.staging
+        digests, non_finite, warnings = self._seal(staging, checked, receipts)
+        del receipts
         self._free_write_plan()
-        files, verification = self._check(staging, list(self.plan.sizes), digests)
+        files, verification = self._check(staging, list(self.plan.sizes), digests, hashes)
         manifest = replace(
             publishing.build_manifest(
                 self.request, self.plan, verification, checked.drift, warnings
@@ -238,17 +251,11 @@ class Conversion:
             self.request, self.plan, Place(staging), self.folder, self.destination, manifest
         )
 
-    def _write(self, staging: str, checked: SourceCheck) -> tuple[Digests, NonFinite, list[str]]:
-        """Write every file. Return the digests of what was read, its NaNs, and warnings."""
+    def _seal(
+        self, staging: str, checked: SourceCheck, receipts: list[Receipt]
+    ) -> tuple[Digests, NonFinite, list[str]]:
+        """Complete every file. Return the digests of what was read, its NaNs, and warnings."""
         plan, runner = self.plan, self.runner
-        runner.require_access(plan.source.files, staging)
-        jobs = slabs.jobs_of(plan, staging, steps.save, runner.tick)
-        if runner.across_hosts and self.folder.is_local:
-            # Two hosts must not write to the same page of a file at the same time.
-            order = slabs.waves(plan.slabs)
-        else:
-            order = [spread_apart(list(range(len(jobs))), runner.workers)]
-        receipts = runner.map("save", jobs, order)
         require_unchanged(plan.source.files)
         # Check the source's CRCs, and write the headers and small files.
         runner.call(steps.seal, plan, self.model, checked, receipts, staging, runner.tick)
@@ -265,12 +272,12 @@ class Conversion:
         self.plan = replace(self.plan, weights=[], slabs=[])
 
     def _check(
-        self, folder: str, to_checksum: list[str], digests_so_far: Digests
+        self, folder: str, to_checksum: list[str], digests_so_far: Digests, hashes: PartialHashes
     ) -> tuple[dict[str, FileRecord], Verification]:
         """Checksum the files in ``to_checksum``, and verify the output at the requested level.
 
-        ``digests_so_far`` has the tensor digests that were computed while saving. The others are
-        computed side by side with the checksums, since a file's SHA-256 can use only one core.
+        ``digests_so_far`` and ``hashes`` have what was computed while saving. The other digests
+        are computed beside the checksums, since a file's SHA-256 can use only one core.
         """
         request, runner, plan = self.request, self.runner, self.plan
         comparison, to_digest = None, []
@@ -292,7 +299,7 @@ class Conversion:
         jobs = [
             WorkItem(
                 steps.checksum,
-                (folder, file_group, request.checksum),
+                (folder, file_group, request.checksum, hashes.take),
                 file_group.nbytes,
                 input_stamps,
             )

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import lru_cache
 from typing import Any, Self
 
 from prefect import artifacts
@@ -124,8 +125,9 @@ def _key_patterns(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
     layout = LAYOUTS[description.layout]
     rename = layout.build_key_renamer(description.arch, description.options)
+    kind_of = lru_cache(64)(name_pattern)  # the ranks' entries for one tensor come together
     for entry in layout.entries_to_write(description.arch, description.options):
-        kinds = {name_pattern(part.name) for part in entry.boxes if not part.filler}
+        kinds = {kind_of(part.name) for part in entry.boxes if not part.filler}
         for kind in kinds - keys.keys():
             # Drop the prefix that names a virtual pipeline chunk.
             keys[kind] = name_pattern(re.sub(r"^model\d*/", "", rename(entry.key)))

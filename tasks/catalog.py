@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -36,22 +37,35 @@ class Call:
     """A step with its arguments. Prefect would take seconds to walk those, but not this class."""
 
     def __init__(
-        self, step: Callable[..., Any], arguments: tuple[Any, ...], read: Any = None
+        self,
+        step: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        read: Any = None,
+        begun: Future[Any] | None = None,
     ) -> None:
-        self.step, self.arguments, self.read = step, arguments, read
+        self.step, self.arguments, self.read, self._begun = step, arguments, read, begun
         self.plugin_versions = dict(PLUGIN_VERSIONS)  # a Dask worker has none loaded
         # The step's result, once it has run in this process. A list, since that may be None.
         self.results: list[Any] = []
+
+    def run(self) -> Any:
+        """Run the step, or wait for the thread that began it. A retry always runs it."""
+        begun, self._begun = self._begun, None
+        return begun.result() if begun else self.step(*self.arguments)
+
+    def release(self) -> None:
+        """Let go of all that is large, since Prefect keeps this object until the flow ends."""
+        self.arguments, self._begun, self.results = (), None, []
 
     def result(self, returned: str) -> Any:
         """Return the step's result, given the text that its task returned.
 
         That text is decoded only if it came from Prefect's cache or from a Dask worker.
         """
-        # Prefect keeps this object until the flow ends, so let go of all that is large.
-        self.arguments = ()
-        if self.results:
-            return self.results.pop()
+        results = self.results
+        self.release()
+        if results:
+            return results[0]
         return msgspec.json.decode(
             zlib_ng.decompress(base64.b64decode(returned)),
             type=get_type_hints(self.step)["return"],
@@ -67,7 +81,7 @@ def _decode_architecture(_: type, fields: dict[str, Any]) -> Any:
 def _run(call: Call) -> str | State[Any]:
     """Run the step, and return its result in the form that is cached: deflated JSON in base64."""
     try:
-        call.results = [call.step(*call.arguments)]
+        call.results = [call.run()]
     except StoppedError as error:
         if transaction := get_transaction():
             transaction.write_on_commit = False  # or Prefect would cache this as the result

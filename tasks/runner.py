@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
@@ -52,6 +53,11 @@ def _get_result(ask: Callable[[], Any]) -> str:
     raise StoppedError(meter.STOPPED)
 
 
+def _take_over(job: WorkItem) -> WorkItem:
+    """Withdraw a job from the threads that began before Prefect, unless they have reached it."""
+    return job._replace(begun=None) if job.begun and job.begun.cancel() else job
+
+
 class PrefectRunner(Runner):
     def __init__(
         self, progress: Progress, note: Callable[[str], None], started: Counter[str]
@@ -93,12 +99,23 @@ class PrefectRunner(Runner):
 
     def call(self, step: Callable[[*A], T], *arguments: *A) -> T:
         """Run one step as a Prefect task, and return its result."""
-        meter.tick(0)  # raises if the run was asked to stop
         call = Call(step, arguments)
-        task = self._configure_task(task_of(step), step.__name__)
+        return cast(T, call.result(self._run_task(call)))
+
+    def adopt(
+        self, step: Callable[..., Any], arguments: tuple[Any, ...], done: Future[Any]
+    ) -> None:
+        """Run the task of a step that was done before Prefect was ready, with that result."""
+        call = Call(step, arguments, begun=done)
+        self._run_task(call)
+        call.release()
+
+    def _run_task(self, call: Call) -> str:
+        meter.tick(0)  # raises if the run was asked to stop
+        task = self._configure_task(task_of(call.step), call.step.__name__)
         returned = _get_result(partial(task, call, wait_for=self._upstream))
         self._upstream = [returned]
-        return cast(T, call.result(returned))
+        return returned
 
     def show_as_cached(self, *names: str) -> None:
         """Add a Cached task run to the history for each of these steps that did not run."""
@@ -115,6 +132,9 @@ class PrefectRunner(Runner):
         """
         total = sum(job.nbytes for job in jobs) or 1
         reused_bytes = 0
+        jobs = [_take_over(job) for job in jobs]
+        if begun_bytes := sum(job.nbytes for job in jobs if job.begun):
+            self.note(f"{label}: {begun_bytes / total:.0%} was begun while Prefect was starting")
         results, task_results = {}, []
         with (
             self.progress(label, total) as tick,
@@ -124,13 +144,13 @@ class PrefectRunner(Runner):
         ):
             for wave in waves or [list(range(len(jobs)))]:
                 for number, result, text, cached in self._run_jobs(jobs, wave):
-                    results[number] = result
+                    job, results[number] = jobs[number], result
                     task_results.append(text)
                     if cached:
-                        reused_bytes += jobs[number].nbytes
-                    if cached or self.across_hosts:  # so its bytes were not ticked here
-                        tick(jobs[number].nbytes)
-                        artifact.advance(jobs[number].nbytes, reused=cached)
+                        reused_bytes += job.nbytes
+                    if cached or job.begun or self.across_hosts:  # so it was not ticked here
+                        tick(job.nbytes)
+                        artifact.advance(job.nbytes, reused=cached or bool(job.begun))
                     meter.tick(0)  # Dask's workers cannot see the stop flag, so check it here
         self.report_reuse(label, reused_bytes, total)
         self._upstream = list(filter(None, task_results)) or self._upstream
@@ -154,7 +174,7 @@ class PrefectRunner(Runner):
                     task("An earlier run did this.", wait_for=self._upstream)
                     yield number, job.earlier_result, "", True
                     continue
-                call = Call(job.step, (*job.arguments, meter.tick), job.read)
+                call = Call(job.step, (*job.arguments, meter.tick), job.read, job.begun)
                 task = self._configure_task(task_of(job.step, not self.across_hosts), name)
                 future: Any = task.submit(call, wait_for=self._upstream)
                 running[future] = number, call
@@ -163,7 +183,10 @@ class PrefectRunner(Runner):
             for future in as_completed(list(running)):
                 number, call = running.pop(future)
                 text = _get_result(future.result)
-                yield number, call.result(text), text, future.state.name == "Cached"
+                job, result = jobs[number], call.result(text)
+                if job.on_result and not (job.begun and job.begun.exception() is None):
+                    job.on_result(result)  # unless the thread that began it has called this
+                yield number, result, text, future.state.name == "Cached"
         except BaseException as error:
             # No task may still be writing once the destination's lock is given up.
             meter.stop.set()

@@ -1,6 +1,7 @@
 """Runs the steps of a conversion on plain threads. tasks/ has a subclass that uses Prefect."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -27,6 +28,16 @@ class WorkItem(NamedTuple):
     nbytes: int
     read: Any = None  # the stamps of the files that it reads; a result is stale once they change
     earlier_result: Any = None  # if an earlier run did this work, and it still counts
+    begun: Future[Any] | None = None  # if a thread was given this work before the runner was ready
+    on_result: Callable[[Any], None] | None = (
+        None  # called in this process, as soon as there is one
+    )
+
+    def run(self, tick: Tick) -> Any:
+        result = self.step(*self.arguments, tick)
+        if self.on_result:
+            self.on_result(result)
+        return result
 
 
 class Runner:
@@ -69,9 +80,7 @@ class Runner:
             for wave in waves or [list(range(len(jobs)))]:
                 to_do = [index for index in wave if index not in results]
                 wave_results = map_on_threads(
-                    lambda index: jobs[index].step(*jobs[index].arguments, tick),
-                    to_do,
-                    self.workers,
+                    lambda index: jobs[index].run(tick), to_do, self.workers
                 )
                 results |= dict(zip(to_do, wave_results, strict=True))
         self.report_reuse(label, reused_bytes, total)

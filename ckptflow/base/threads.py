@@ -55,15 +55,6 @@ def balance_groups(items: list[T], size_of: Callable[[T], int], group_count: int
     return [group for group in groups if group]
 
 
-def spread_apart(items: list[T], workers: int) -> list[T]:
-    """Reorder the items so that those that run together come from distant parts of the list.
-
-    Neighbouring write jobs often share a file, which the kernel lets one thread write at a time.
-    """
-    stride = -(-len(items) // workers)  # rounded up
-    return [item for start in range(stride) for item in items[start::stride]]
-
-
 def map_on_threads(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
     """Map the function over the items on a thread pool. ``workers=0`` uses all cores."""
     if workers == 1:

@@ -191,6 +191,9 @@ def up_to_date(
     has_transform = any(
         each.computed.transformed is not None for each in (manifest, model.description)
     )
+    if has_transform and request.overwrite:
+        require_no_foreign_files(folder)
+        return None
     same_files = manifest.source.files == model.description.files and not has_transform
     same_source = same_files or (recorded is not None and recorded == fingerprint(model, tick))
     audit = audit_files(folder, manifest, trust_stamps=True, tick=tick) if same_source else None

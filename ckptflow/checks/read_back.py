@@ -6,14 +6,15 @@ output is larger than memory.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from msgspec import Struct
 
 from ckptflow.base.runner import Tick
 from ckptflow.base.threads import balance_groups, split_into_batches
 from ckptflow.checks import one_read
+from ckptflow.checks.early_hashing import PartialHash
 from ckptflow.checks.fingerprint import batch_for_digests, digest, pair_with_digests
 from ckptflow.output.manifest import FileRecord
 from ckptflow.output.settings import Checksum
@@ -87,21 +88,28 @@ def divide_among_jobs(
     return file_groups, [tensor for tensor in tensors if tensor not in shard_of]
 
 
-def checksum(folder: str, file_group: FileGroup, algorithm: Checksum, tick: Tick) -> Checksums:
+def checksum(
+    folder: str,
+    file_group: FileGroup,
+    algorithm: Checksum,
+    hashed_so_far: Callable[[str], PartialHash | None],
+    tick: Tick,
+) -> Checksums:
     """Compute the checksums of a group of files, and the digests of the tensors in them."""
     Place(folder).storage.forget()  # a cached listing may be from before the files were finished
     Place(folder).cache_listing()
     stamps = {name: Place(folder, name).stamp() for name in file_group.sizes}
-    hashes = {name: new_hash(algorithm) for name in file_group.sizes}
+    hashes = {name: hashed_so_far(name) or PartialHash(new_hash(algorithm), 0) for name in stamps}
+    tick(sum(each.length for each in hashes.values()))
     if Place(folder).is_remote:
         stamp_of_path = {f"{folder}/{name}": stamps[name] for name in stamps}
-        hash_of_path = {f"{folder}/{name}": hashes[name] for name in stamps}
+        hash_of_path = {f"{folder}/{name}": hashes[name].state for name in stamps}
         digests = one_read.hash_and_digest(stamp_of_path, hash_of_path, file_group.tensors, tick)
     else:
         digests = _hash_in_rounds(folder, file_group, stamps, hashes, tick)
     return Checksums(
         {
-            name: FileRecord(**{algorithm: hashes[name].hexdigest()}, stamp=stamps[name])
+            name: FileRecord(**{algorithm: hashes[name].state.hexdigest()}, stamp=stamps[name])
             for name in stamps
         },
         digests,
@@ -109,7 +117,11 @@ def checksum(folder: str, file_group: FileGroup, algorithm: Checksum, tick: Tick
 
 
 def _hash_in_rounds(
-    folder: str, file_group: FileGroup, stamps: dict[str, Stamp], hashes: dict[str, Any], tick: Tick
+    folder: str,
+    file_group: FileGroup,
+    stamps: dict[str, Stamp],
+    hashes: dict[str, PartialHash],
+    tick: Tick,
 ) -> list[str]:
     """Hash the files on a disk, and return the digests of the group's tensors.
 
@@ -126,7 +138,9 @@ def _hash_in_rounds(
         for number in range(rounds):
             for name, stamp in stamps.items():
                 start, stop = stamp.size * number // rounds, stamp.size * (number + 1) // rounds
-                stream_range(hashes[name].update, Place(folder, name), start, stop, tick)
+                state, hashed = hashes[name]
+                if stop > hashed:
+                    stream_range(state.update, Place(folder, name), max(start, hashed), stop, tick)
             for batch in batch_for_digests(tensors_by_round[number], 2 * _SLICE_BYTES):
                 batches.append(batch)
                 futures.append(digest_thread.submit(digest, batch, tick))

@@ -1,32 +1,38 @@
 """File formats, with no knowledge of models: each indexes a file, and lays out a new one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import distributed_writing, gguf, mindspore, safetensors, torch_file
+from ckptflow.containers import (
+    distributed_writing,
+    gguf,
+    mindspore,
+    safetensors,
+    torch_file,
+    torch_writing,
+)
 from ckptflow.containers.base import SAFETENSORS_MARK, FileSpec, Frame, reject_other_formats
 from ckptflow.storage import Place
 from ckptflow.storage.files import reject_placeholder
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
-_FRAMES: dict[str, Callable[[FileSpec, Sequence[int]], Frame]] = {
+_FRAMES: dict[str, Callable[[FileSpec], Frame]] = {
     "safetensors": safetensors.frame,
-    "torch": torch_file.frame,
+    "torch": torch_writing.frame,
     "distcp": distributed_writing.frame,
     "mindspore": mindspore.frame,
     "gguf": gguf.frame,
 }
 
 
-def frame(file: FileSpec, crcs: Sequence[int] | None = None) -> Frame:
+def frame(file: FileSpec) -> Frame:
     """Yield a file's pieces in order: header bytes, and a ``Hole`` where tensor data goes.
 
-    ``crcs`` has the CRC-32 of each tensor in ``file.items``. Without it, every piece still has
-    the right length, but the headers' CRC fields are zero.
+    A tensor's CRC is a ``Crc`` piece, which is zero until the tensor has been written.
     """
-    return _FRAMES[file.container](file, crcs or [0] * len(file.items))
+    return _FRAMES[file.container](file)
 
 
 def container_of(path: Place) -> str:

@@ -1,12 +1,14 @@
 """What all containers share: the description of a file to write, and errors for damaged files."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError, IncompleteError
@@ -53,6 +55,12 @@ class FileSpec(Struct, frozen=True):
     nones: list[KeyPath] = []
     extras: bytes = b""  # further top-level keys, from ``pickling.pairs`` or ``gguf.encoded``
     vectors: dict[str, bytes] = {}  # GGUF: float32 tensors that store settings, not weights
+
+
+def group_alike(files: Iterable[FileSpec]) -> Iterator[list[FileSpec]]:
+    """Group neighbouring files that differ only in name, and so have the same frame."""
+    groups = itertools.groupby(files, lambda file: replace(file, name=""))
+    return (list(alike) for _, alike in groups)
 
 
 class Hole(NamedTuple):
@@ -115,10 +123,11 @@ def reject_other_formats(path: Place, head: bytes) -> None:
 
 def whole_numbers(numbers: object) -> Shape:
     """Validate sizes, strides or offsets that were read from a file, and return a tuple."""
-    if not isinstance(numbers, list | tuple) or len(numbers) > limits.DIMENSIONS:
+    if not isinstance(numbers, (list, tuple)) or len(numbers) > limits.DIMENSIONS:
         raise MalformedError(f"a shape is not a list of at most {limits.DIMENSIONS} numbers")
-    if not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
-        raise MalformedError("a size or offset is not a whole number")
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < 1 << 62:
+            raise MalformedError("a size or offset is not a whole number")
     return tuple(numbers)
 
 

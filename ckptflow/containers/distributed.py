@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.threads import map_on_threads
-from ckptflow.containers import alike_chunks, safetensors_chunks, torch_file
+from ckptflow.containers import alike_chunks, safetensors_chunks
 from ckptflow.containers.base import (
     KeyPath,
     MalformedError,
@@ -47,7 +47,7 @@ class Index:
         self.paths: dict[str, KeyPath] = {}  # where each key was in the saved nested dicts
         self._addresses: dict[str, dict[Shape, Address]] = {}
         self._signatures: dict[str, dict[Shape, object]] = {}  # of remote chunks: dtype and shape
-        self._is_remote = folder.is_remote
+        self._is_remote, self._local_chunks = folder.is_remote, alike_chunks.LocalChunks()
         reject_placeholder(self._path)
         limits.enforce(f"The size of {self._path}", self._path.size(), limits.HEADER_BYTES)
         with damage_reported(self._path, "checkpoint index"):
@@ -104,12 +104,9 @@ class Index:
                 raise CkptflowError(
                     f"{self._folder} has compressed chunks, which are not supported."
                 )
-            offset_and_length = map(
-                interned, whole_numbers([state.get("offset"), state.get("length")])
-            )
-            record.state = Address(
-                interned(_require_text(state.get("relative_path"))), *offset_and_length
-            )
+            offset, length = whole_numbers([state.get("offset"), state.get("length")])
+            file = interned(_require_text(state.get("relative_path")))
+            record.state = Address(file, interned(offset), interned(length))
         elif record.name.endswith(".TensorStorageMetadata"):
             state = _attributes(record)
             signatures = _chunk_signatures(state) if self._is_remote else {}
@@ -117,11 +114,10 @@ class Index:
 
     def _add_address(self, name: object, storage_info: object) -> None:
         """Record one entry of DCP's ``storage_data``: a MetadataIndex and its _StorageInfo."""
-        match name, storage_info:
-            case StandIn(state=_ChunkName(key, corner)), StandIn(state=Address() as address):
-                self._addresses.setdefault(key, {})[corner] = address
-            case _:
-                raise MalformedError("a chunk has no name or no place")
+        chunk, address = getattr(name, "state", None), getattr(storage_info, "state", None)
+        if not (isinstance(chunk, _ChunkName) and isinstance(address, Address)):
+            raise MalformedError("a chunk has no name or no place")
+        self._addresses.setdefault(chunk.key, {})[chunk.corner] = address
 
     def __contains__(self, key: str) -> bool:
         """Return whether ``value`` can read this key: its entry has no chunk offsets."""
@@ -206,26 +202,16 @@ class Index:
     def _read_entries(self, name: str, addresses: list[tuple[Address, object]]) -> list[Any]:
         """Return the value at each address in the chunk file ``name``.
 
-        Each address comes with its chunk's signature (dtype and shape), or None. Of chunks with
-        the same signature and length only the first is parsed, which saves remote requests.
+        Each address comes with its chunk's signature (dtype and shape), or None.
         """
         path = self._chunk_file_path(name)
-        with damage_reported(path, "chunk file"), path.open() as file:
+        with damage_reported(path, "chunk file"):
             if max(address.offset + address.length for address, _ in addresses) > path.size():
                 raise MalformedError("it is shorter than the index says")
-            opened: list[Any] = []
-            templates: dict[object, Stored | None] = {}
-            for (_, start, length), signature in addresses:
-                if template := templates.get((signature, length)):
-                    opened.append(alike_chunks.apply_template(template, start))
-                    continue
-                chunk = torch_file.read_zip(file, path, start, length)
-                opened.append(chunk)
-                if signature and isinstance(chunk, Stored):
-                    templates[signature, length] = alike_chunks.make_template(
-                        chunk, file, start, length
-                    )
-            return opened
+            if self._is_remote:
+                ranges = [(each.offset, each.length, signature) for each, signature in addresses]
+                return alike_chunks.read_remote(path, ranges)
+            return self._local_chunks.read(path, [(at.offset, at.length) for at, _ in addresses])
 
 
 def _chunk_signatures(entry: dict[Any, Any]) -> dict[Shape, object]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ckptflow.containers import pickling, torch_file
+from ckptflow.containers import pickling, torch_writing
 from ckptflow.containers.base import (
     FileSpec,
     Frame,
@@ -26,15 +26,15 @@ class Chunk(NamedTuple):
     corner: Shape
 
 
-def _chunk_frame(item: Item, index: int, crc: int) -> Frame:
+def _chunk_frame(item: Item, index: int) -> Frame:
     """Yield the pieces of a torch zip of one chunk, which is item ``index`` of its file."""
-    return torch_file.archive(torch_file.pickled_tensor(item, 0), [(Hole(index, item.nbytes), crc)])
+    return torch_writing.archive(torch_writing.pickled_tensor(item, 0), [Hole(index, item.nbytes)])
 
 
-def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+def frame(file: FileSpec) -> Frame:
     """Yield the pieces of a .distcp file: a torch zip for each chunk, its data a ``Hole``."""
     for index, item in enumerate(file.items):
-        yield from _chunk_frame(item, index, crcs[index])
+        yield from _chunk_frame(item, index)
 
 
 def index_bytes(
@@ -54,7 +54,7 @@ def index_bytes(
             if chunk.key not in entries:
                 entries[chunk.key] = _tensor_entry(item.dtype, chunk.whole_shape)
             if (item.dtype, item.shape) not in zip_lengths:
-                zip_lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0, 0)))
+                zip_lengths[item.dtype, item.shape] = sum(map(length_of, _chunk_frame(item, 0)))
             listed_chunks = entries[chunk.key].state["chunks"]
             chunk_offsets = _torch_size(chunk.corner)
             address = Address(file.name, file_offset, zip_lengths[item.dtype, item.shape])

@@ -219,11 +219,11 @@ def encoded(keys: Mapping[str, Value]) -> bytes:
     return struct.pack("<Q", len(keys)) + b"".join(pairs)
 
 
-def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+def frame(file: FileSpec) -> Frame:
     """Yield the pieces of a GGUF file: header and padding bytes, and a ``Hole`` for each weight.
 
     ``file.vectors`` are float32 tensors of settings, whose bytes are at hand. They follow the
-    weights. GGUF has no checksums, so ``crcs`` is unused.
+    weights.
     """
     vectors = [Item((key,), "float32", (len(data) // 4,)) for key, data in file.vectors.items()]
     items, offset = [*file.items, *vectors], 0

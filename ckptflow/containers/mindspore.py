@@ -1,7 +1,7 @@
 """MindSpore's .ckpt: a protobuf of named tensors, indexed by seeking over the payloads."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
@@ -188,10 +188,10 @@ def _encode_field(key: int, number: int) -> bytes:
     return bytes([*code, number])
 
 
-def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
+def frame(file: FileSpec) -> Frame:
     """Yield the pieces of a MindSpore file: protobuf headers, and ``Hole``s for tensor data.
 
-    A tensor above ``PIECE_BYTES`` takes several entries. No CRC is written, so ``crcs`` is unused.
+    A tensor above ``PIECE_BYTES`` takes several entries. No CRC is written.
     """
     for index, item in enumerate(file.items):
         name, dtype = item.key[0].encode(), str(DTYPES[item.dtype].mindspore).encode()

@@ -1,7 +1,6 @@
 """The safetensors container: a JSON header, then the tensors end to end."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -100,11 +99,8 @@ def _parse_entry(
     return tensor
 
 
-def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
-    """Yield the pieces of a safetensors file: the header, then a ``Hole`` for each tensor.
-
-    The format has no checksums, so ``crcs`` is unused.
-    """
+def frame(file: FileSpec) -> Frame:
+    """Yield the pieces of a safetensors file: the header, then a ``Hole`` for each tensor."""
     # Widest elements first, so that every tensor is aligned although there can be no gaps.
     order = sorted(range(len(file.items)), key=lambda i: -ITEM_SIZE[file.items[i].dtype])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

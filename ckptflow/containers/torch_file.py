@@ -1,7 +1,6 @@
 """What ``torch.save`` writes: the zip, the older plain form, and TorchScript archives."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -10,27 +9,21 @@ import msgspec
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import pickling, zip_frame
 from ckptflow.containers.base import (
-    FileSpec,
-    Frame,
-    Hole,
-    Item,
     MalformedError,
     checked_shape,
     damage_reported,
     whole_numbers,
 )
 from ckptflow.containers.unpickling import StandIn, unpickle
-from ckptflow.containers.zip_frame import Member
 from ckptflow.containers.zip_reading import Archive
 from ckptflow.storage import Place
 from ckptflow.tensors.dtypes import DTYPES, ITEM_SIZE
-from ckptflow.tensors.recipes import Extent, Remote, Stored, dense_strides, remote_of
+from ckptflow.tensors.recipes import Extent, Remote, Stored, remote_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_UNTYPED = "torch.storage.UntypedStorage"
-_STORAGE_DTYPES = {_UNTYPED: "uint8"} | {
+UNTYPED_STORAGE = "torch.storage.UntypedStorage"
+_STORAGE_DTYPES = {UNTYPED_STORAGE: "uint8"} | {
     f"torch.{dtype.torch_storage}": name for name, dtype in DTYPES.items() if dtype.torch_storage
 }
 _REBUILD_TENSOR = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
@@ -76,13 +69,34 @@ def saved_as(path: Place) -> str:
 
 def read_zip(file: BinaryIO, path: Place, start: int, length: int) -> Any:
     """Return the value in the torch zip at this byte range, with its tensors left unread."""
+    archive = open_zip(file, path, start, length)
+    return read_pickle(archive.read("data.pkl"), path, archive.locate)
+
+
+def open_zip(file: BinaryIO, path: Place, start: int, length: int) -> Archive:
     archive = Archive(file, path, start, length)
     if "data.pkl" not in archive:
         raise CkptflowError(f"{path} is a zip archive, but no torch checkpoint. Unpack it first.")
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CkptflowError(f"{path} is big-endian, which is not supported.")
-    load_storage = partial(_load_storage, lambda key: archive.locate(f"data/{key}"))
-    value, _ = unpickle(archive.read("data.pkl"), 0, load_storage, partial(_rebuild, path))
+    return archive
+
+
+def read_pickle(
+    pickle: bytes,
+    path: Place,
+    locate: Callable[[str], tuple[Extent, Remote | None]],
+    on_tensor: Callable[[Stored], None] = lambda _: None,
+) -> Any:
+    """Return the value in a torch zip's pickle. ``locate`` finds a member of that zip."""
+
+    def rebuild(record: StandIn) -> Any:
+        if isinstance(value := _rebuild(path, record), Stored):
+            on_tensor(value)
+        return value
+
+    load_storage = partial(_load_storage, lambda key: locate(f"data/{key}"))
+    value, _ = unpickle(pickle, 0, load_storage, rebuild)
     return value
 
 
@@ -232,61 +246,3 @@ def _view_storage(
             f"The size of an expanded view in {path}", tensor.nbytes, limits.EXPANDED_BYTES
         )
     return tensor
-
-
-def pickled_tensor(item: Item, storage_key: int) -> pickling.Raw:
-    """Return the pickle opcodes that rebuild a contiguous tensor from the storage of this key."""
-    storage_class = DTYPES[item.dtype].torch_storage
-    if storage_class:
-        kind, length = f"torch.{storage_class}", math.prod(item.shape)
-    else:
-        kind, length = _UNTYPED, item.nbytes
-    storage = pickling.persistent(("storage", StandIn(kind), str(storage_key), "cpu", length))
-    hooks = StandIn("collections.OrderedDict", ())
-    # storage, storage_offset, size, stride, requires_grad, backward_hooks
-    args = (storage, 0, item.shape, dense_strides(item.shape), False, hooks)
-    if storage_class:
-        call = StandIn("torch._utils._rebuild_tensor_v2", args)
-    else:
-        call = StandIn("torch._utils._rebuild_tensor_v3", (*args, StandIn(f"torch.{item.dtype}")))
-    return pickling.Raw(pickling.encode(call))
-
-
-def archive(value: Any, storages: Sequence[tuple[Hole, int]] = ()) -> Frame:
-    """Yield the pieces of the zip that ``torch.save(value)`` would write.
-
-    ``storages`` has, for each tensor storage, a placeholder for its bytes and their CRC-32.
-    """
-
-    def members() -> Iterator[Member]:
-        yield Member("archive/data.pkl", pickling.dumps(value))
-        yield Member("archive/byteorder", b"little")
-        for key, (hole, crc) in enumerate(storages):
-            yield Member(f"archive/data/{key}", hole, crc)
-        yield Member("archive/version", b"3\n")
-
-    return zip_frame.frame(members())
-
-
-def saved(value: Any) -> bytes:
-    """Return the bytes of a torch file that stores a value with no tensors in it."""
-    return b"".join(piece for piece in archive(value) if isinstance(piece, bytes))
-
-
-def frame(file: FileSpec, crcs: Sequence[int]) -> Frame:
-    """Yield the pieces of a ``torch.save`` file: header bytes, and a ``Hole`` for each tensor.
-
-    ``crcs`` has the CRC-32 of each tensor in ``file.items``.
-    """
-    tree: dict[str, Any] = {}
-    tensors = [(item.key, pickled_tensor(item, i)) for i, item in enumerate(file.items)]
-    nones = [(key, None) for key in file.nones]
-    for key, leaf in (*tensors, *nones):
-        branch = tree
-        for name in key[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[key[-1]] = leaf
-    tree |= {alias: tree[original] for alias, original in file.aliases.items()}
-    storages = [(Hole(i, item.nbytes), crcs[i]) for i, item in enumerate(file.items)]
-    # ``extras`` holds further top-level entries, which are already pickled.
-    return archive(pickling.dict_of(pickling.pairs(tree) + file.extras), storages)

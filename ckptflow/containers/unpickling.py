@@ -27,9 +27,9 @@ class StandIn:
 
 
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+_LONG_SLOT = struct.Struct("<I")
 _NUMBERS = {
-    ord(code): struct.Struct(form)
-    for code, form in {"K": "<B", "M": "<H", "J": "<i", "G": ">d"}.items()
+    ord(code): struct.Struct(form) for code, form in {"M": "<H", "J": "<i", "G": ">d"}.items()
 }
 # opcode -> (bytes in the length that follows it, what the payload means)
 _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
@@ -74,7 +74,7 @@ def _interpret(
     """Run the pickle's opcodes from ``start``, and return its value and the offset of its end.
 
     Classes, functions and calls become inert ``StandIn`` records. See ``unpickle`` for the three
-    callbacks. The tests such as ``op in b"hq"`` compare one byte with pickle's opcode letters.
+    callbacks. The tests such as ``op in b"c"`` compare one byte with pickle's opcode letters.
     """
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []  # one for each open MARK, which starts a new stack
@@ -82,25 +82,61 @@ def _interpret(
     # A pickle memoises every value, and fetches few again. Keeping all would take gigabytes.
     fetched_slots, memo_size = _find_fetched_slots(data, start), 0
     position = start
+    # The index of a distributed checkpoint has 20 million opcodes, so the commonest come first.
     for _ in range(limits.PICKLE_STEPS):
         op = data[position]
         position += 1
-        if op in b"hjqr":  # BINGET, LONG_BINGET, BINPUT, LONG_BINPUT
-            width = 1 if op in b"hq" else 4
-            slot = int.from_bytes(data[position : position + width], "little")
-            position += width
-            if op in b"qr":  # the two PUTs
-                memo_size += 1
-                if slot in fetched_slots:
-                    memo[slot] = stack[-1]
-            elif slot in memo:
-                stack.append(memo[slot])
-            else:
-                raise MalformedError("its pickle recalls a value that it never stored")
-        elif op == 0x94:  # MEMOIZE
+        if op == 0x94:  # MEMOIZE
             if memo_size in fetched_slots:
                 memo[memo_size] = stack[-1]
             memo_size += 1
+        elif op == 0x68 or op == 0x6A:  # BINGET, LONG_BINGET
+            slot = data[position] if op == 0x68 else _LONG_SLOT.unpack_from(data, position)[0]
+            position += 1 if op == 0x68 else 4
+            if slot not in memo:
+                raise MalformedError("its pickle recalls a value that it never stored")
+            stack.append(memo[slot])
+        elif op == 0x4B:  # BININT1
+            stack.append(data[position])
+            position += 1
+        elif op == 0x85:  # TUPLE1
+            stack[-1] = (stack[-1],)
+        elif op == 0x86:  # TUPLE2
+            second = stack.pop()
+            stack[-1] = (stack[-1], second)
+        elif op == 0x52 or op == 0x81 or op == 0x92:  # REDUCE, NEWOBJ, NEWOBJ_EX
+            if op == 0x92:
+                stack.pop()  # keyword arguments
+            args, function = stack.pop(), stack.pop()
+            if not isinstance(args, tuple) or not isinstance(function, StandIn):
+                raise MalformedError("its pickle has a malformed call")
+            call = StandIn(function.name, args)
+            stack.append(_build_dict(args) if call.name in _DICTS else rebuild(call))
+        elif op in _CONSTANTS:
+            stack.append(_CONSTANTS[op])
+        elif op == 0x7D:  # EMPTY_DICT
+            stack.append({})
+        elif op == 0x28:  # MARK
+            if len(outer_stacks) == limits.PICKLE_NESTING:
+                raise MalformedError(
+                    f"its pickle is nested above the limit of {len(outer_stacks):,} levels"
+                )
+            outer_stacks.append(stack)
+            stack = []
+        elif op == 0x75:  # SETITEMS
+            marked, stack = stack, outer_stacks.pop()
+            _set_items(stack[-1], marked)
+        elif op == 0x62:  # BUILD
+            state = stack.pop()
+            if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
+                stack[-1].state = state
+                built(stack[-1])
+        elif op == 0x71 or op == 0x72:  # BINPUT, LONG_BINPUT
+            slot = data[position] if op == 0x71 else _LONG_SLOT.unpack_from(data, position)[0]
+            position += 1 if op == 0x71 else 4
+            memo_size += 1
+            if slot in fetched_slots:
+                memo[slot] = stack[-1]
         elif op in _NUMBERS:
             stack.append(_NUMBERS[op].unpack_from(data, position)[0])
             position += _NUMBERS[op].size
@@ -111,31 +147,9 @@ def _interpret(
                 raise MalformedError("its pickle ends inside a value")
             stack.append(decode(data[position + width : end]))
             position = end
-        elif op in _CONSTANTS:
-            stack.append(_CONSTANTS[op])
-        elif op in b"(":  # MARK
-            if len(outer_stacks) == limits.PICKLE_NESTING:
-                raise MalformedError(
-                    f"its pickle is nested above the limit of {len(outer_stacks):,} levels"
-                )
-            outer_stacks.append(stack)
-            stack = []
-        elif op in b"tuel1\x90\x91":  # those that consume everything since the last MARK
+        elif op in b"tel1\x90\x91":  # the others that consume everything since the last MARK
             marked, stack = stack, outer_stacks.pop()
             _apply_marked(op, marked, stack)
-        elif op in b"R\x81\x92":  # REDUCE, NEWOBJ, NEWOBJ_EX
-            if op == 0x92:
-                stack.pop()  # keyword arguments
-            args, function = stack.pop(), stack.pop()
-            if not isinstance(args, tuple) or not isinstance(function, StandIn):
-                raise MalformedError("its pickle has a malformed call")
-            call = StandIn(function.name, args)
-            stack.append(_build_dict(args) if call.name in _DICTS else rebuild(call))
-        elif op in b"b":  # BUILD
-            state = stack.pop()
-            if isinstance(stack[-1], StandIn):  # an OrderedDict's state is only its _metadata
-                stack[-1].state = state
-                built(stack[-1])
         elif op in b"Q":  # BINPERSID
             stack.append(persistent(stack.pop()))
         elif op in b"c":  # GLOBAL
@@ -180,8 +194,6 @@ def _apply_marked(op: int, marked: list[Any], stack: list[Any]) -> None:
         stack.append(tuple(marked))
     elif op in b"l":  # LIST
         stack.append(marked)
-    elif op in b"u":  # SETITEMS
-        _set_items(stack[-1], marked)
     elif op in b"e\x90" and not isinstance(stack[-1], StandIn):  # APPENDS, ADDITEMS
         if not isinstance(stack[-1], list):
             raise MalformedError("its pickle appends to something that is no list")
@@ -190,12 +202,9 @@ def _apply_marked(op: int, marked: list[Any], stack: list[Any]) -> None:
 
 def _apply_stack_opcode(op: int, stack: list[Any]) -> None:
     """Apply a pickle opcode that has no argument bytes and only changes the stack."""
-    if op in b"\x85\x86\x87":  # TUPLE1, TUPLE2, TUPLE3
-        length = op - 0x84
-        last_first = [stack.pop() for _ in range(length)]
-        stack.append(tuple(reversed(last_first)))
-    elif op in b"}":  # EMPTY_DICT
-        stack.append({})
+    if op == 0x87:  # TUPLE3
+        third, second, first = stack.pop(), stack.pop(), stack.pop()
+        stack.append((first, second, third))
     elif op in b"]\x8f":  # EMPTY_LIST, EMPTY_SET; a set becomes a list, to avoid hashing
         stack.append([])
     elif op in b"s":  # SETITEM
@@ -223,10 +232,14 @@ def _set_items(target: Any, keys_and_values: list[Any]) -> None:
         target = target.state
     if not isinstance(target, dict) or len(keys_and_values) % 2:
         raise MalformedError("its pickle has a malformed dict")
-    for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
-        # Hashing nested tuples can take exponential time or the whole stack, so such a key is
-        # wrapped in a StandIn, which hashes by identity.
-        is_simple_key = isinstance(key, _SCALARS) or (
-            isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
-        )
-        target[key if is_simple_key else StandIn("key", (key,))] = value
+    for index in range(0, len(keys_and_values), 2):
+        key = keys_and_values[index]
+        target[key if type(key) is str else _safe_to_hash(key)] = keys_and_values[index + 1]
+
+
+def _safe_to_hash(key: Any) -> Any:
+    """Wrap nested tuples in a StandIn, since hashing them can take exponential time."""
+    is_simple = isinstance(key, _SCALARS) or (
+        isinstance(key, tuple) and len(key) < 16 and all(isinstance(k, _SCALARS) for k in key)
+    )
+    return key if is_simple else StandIn("key", (key,))

@@ -16,7 +16,6 @@ _FIRST_DAY = 0x21  # 1980-01-01, so that no clock reaches the file
 class Member(NamedTuple):
     name: str
     content: bytes | Hole
-    crc: int = 0  # of a hole's bytes
 
 
 def frame(members: Iterable[Member]) -> Frame:
@@ -30,7 +29,7 @@ def frame(members: Iterable[Member]) -> Frame:
     for member in members:
         name, size = member.name.encode(), length_of(member.content)
         if isinstance(member.content, Hole):
-            crc: bytes = Crc(member.content.item, member.crc)
+            crc: bytes = Crc(member.content.item, 0)
         else:
             crc = struct.pack("<I", zlib.crc32(member.content))
         is_zip64 = max(size, position) >= ZIP64_FROM

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ckptflow import containers
 from ckptflow.base.errors import CkptflowError, bullets
-from ckptflow.containers.base import FileSpec, Hole, Item, length_of
+from ckptflow.containers.base import FileSpec, Hole, Item, group_alike, length_of
 from ckptflow.layouts import LAYOUTS
 from ckptflow.layouts.base import Items
 from ckptflow.layouts.checkpoint import SIDECAR, Model
@@ -62,17 +62,21 @@ def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     sizes = {name: extra_files.size(file) for name, file in output.attachments.extra_files.items()}
     sizes |= {name: len(data) for name, data in small_files.items()}
     copies = _Copies(tensors, output.arch.ties(), quantised)
-    for file, entries_of_file in package.weights:
-        holes, sizes[file.name] = _locate_items(file)
-        for number, entry in enumerate(entries_of_file):
-            copies.add(entry, file, number, holes[number])
+    weights = [file for file, _ in package.weights]
+    entries_by_file = {file.name: entries_of_file for file, entries_of_file in package.weights}
+    for alike in group_alike(weights):
+        holes, size = _locate_items(alike[0])
+        for file in alike:
+            sizes[file.name] = size
+            for number, entry in enumerate(entries_by_file[file.name]):
+                copies.add(entry, file, number, holes[number])
     return Plan(
         source=model.description,
         output=replace(
             output, notes=output.notes + package.notes, warnings=output.warnings + package.warnings
         ),
         dtype=target.dtype,
-        weights=[file for file, _ in package.weights],
+        weights=weights,
         small_files=small_files,
         sizes=dict(sorted(sizes.items())),
         slabs=divide_into_slabs(copies.to_list(permute_heads(model, "halves").tensors), slab_size),

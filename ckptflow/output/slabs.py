@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -13,10 +13,10 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptflow import containers
-from ckptflow.base.runner import Tick, WorkItem, no_tick
+from ckptflow.base.runner import Tick, WorkItem
 from ckptflow.base.threads import map_on_threads
 from ckptflow.containers import tiktoken
-from ckptflow.containers.base import Crc, FileSpec, length_of
+from ckptflow.containers.base import Crc, FileSpec, group_alike, length_of
 from ckptflow.layouts.checkpoint import ExtraFile
 from ckptflow.output.copies import Copy, Slab, Write, writes_of
 from ckptflow.output.plan import Plan
@@ -48,17 +48,14 @@ class Receipt(Struct, frozen=True):
     non_finite: dict[int, dict[str, int]] = {}  # the counts, by the index of each copy that has any
 
 
-def save(
-    slab: Slab, folder: str, job_plan: Any = None, record: str = "", tick: Tick = no_tick
-) -> Receipt:
+def save(slab: Slab, folder: str, job_plan: Any, record: str, tick: Tick) -> Receipt:
     """Stream one slab of the source into all the files that it belongs to."""
     writer = staging_at(folder).open_writer(job_plan)
     reads_remote = any(leaf.remote for copy in slab for leaf in stored_in(copy.tensor))
     buffer_bytes = writer.buffer_bytes + (prefetch.BUFFER_BYTES if reads_remote else 0)
     with budget.reserved(buffer_bytes, tick), closing(writer):
         receipt = _stream(slab, writer, tick)
-    if record:  # by which any later run resumes
-        Place(record).storage.put(record, [msgspec.json.encode(receipt)])
+    Place(record).storage.put(record, [msgspec.json.encode(receipt)])  # for a later run to resume
     return receipt
 
 
@@ -157,7 +154,7 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
     A job that an earlier run finished has that run's receipt, if its bytes are still there.
     """
     staging, records = staging_at(folder), Place(records_folder(folder))
-    headers = {file.name: partial(_list_headers, file) for file in plan.weights}
+    headers = {file.name: partial(list_headers, file) for file in plan.weights}
     job_plans = staging.plan_jobs(plan.sizes, headers, list(map(writes_of, plan.slabs)))
     earlier = set(records.iterdir()) if records.is_dir() else set()
 
@@ -165,7 +162,7 @@ def jobs_of(plan: Plan, folder: str, step: Callable[..., Receipt], tick: Tick) -
         slab, record = plan.slabs[number], records / f"slab-{number}-{engine_version()[:16]}.json"
         receipt = _read_receipt(record) if record in earlier else None
         if receipt and not staging.still_has(
-            _writes_with_crcs(slab, receipt), receipt.finished, tick
+            writes_with_crcs(slab, receipt), receipt.finished, tick
         ):
             receipt = None
         nbytes = sum(write.length for write in writes_of(slab))
@@ -182,10 +179,21 @@ def _read_receipt(record: Place) -> Receipt | None:
     return None
 
 
-def _list_headers(file: FileSpec, crcs: Sequence[int] | None = None) -> Iterator[Header]:
-    """Yield the pieces of a file that are not weights."""
+def _list_final_headers(
+    file: FileSpec, crcs: Sequence[int], blank: list[Header] | None
+) -> Iterator[Header]:
+    """Yield a file's headers with its tensors' CRCs. ``blank`` has them without, if known."""
+    for header in blank or list_headers(file):
+        if header.crc_of:
+            item, _ = header.crc_of
+            header = Header(header.offset, Crc(item, crcs[item]), header.crc_of)
+        yield header
+
+
+def list_headers(file: FileSpec) -> Iterator[Header]:
+    """Yield the pieces of a file that are not weights, with zeros for its tensors' CRCs."""
     offset = 0
-    for piece in containers.frame(file, crcs):
+    for piece in containers.frame(file):
         if isinstance(piece, Crc):
             yield Header(offset, piece, (piece.item, file.items[piece.item].nbytes))
         elif isinstance(piece, bytes):
@@ -193,8 +201,27 @@ def _list_headers(file: FileSpec, crcs: Sequence[int] | None = None) -> Iterator
         offset += length_of(piece)
 
 
-def _writes_with_crcs(slab: Slab, receipt: Receipt) -> Iterator[tuple[Write, int]]:
+def writes_with_crcs(slab: Slab, receipt: Receipt) -> Iterator[tuple[Write, int]]:
     return zip(writes_of(slab), array("I", receipt.crcs), strict=True)
+
+
+def add_to_item_crc(item_crcs: MutableSequence[int], write: Write, crc: int) -> None:
+    """An item's CRC is the XOR of its writes' CRCs, each shifted past the bytes after it."""
+    item_crcs[write.item] ^= zlib_ng.crc32_combine(crc, 0, write.after)
+
+
+def in_file_order(plan: Plan) -> list[int]:
+    """Return the slabs' indices in an order that fills every file from its start, side by side.
+
+    Hashing can then follow the writing. And where slabs have files of their own, those that run
+    together do not share one, which the kernel lets one thread write at a time.
+    """
+
+    def earliest_position(index: int) -> float:
+        writes = writes_of(plan.slabs[index])
+        return min((write.offset / plan.sizes[write.file] for write in writes), default=0)
+
+    return sorted(range(len(plan.slabs)), key=earliest_position)
 
 
 def waves(slabs: list[Slab]) -> list[list[int]]:
@@ -227,10 +254,13 @@ def write_headers_and_small_files(
     """Write headers, zip directories and small files. What is already right is left untouched."""
     crcs = {file.name: array("L", [0] * len(file.items)) for file in plan.weights}
     for slab, receipt in zip(plan.slabs, receipts, strict=True):
-        for write, crc in _writes_with_crcs(slab, receipt):
-            # An item's CRC is the XOR of its writes' CRCs, each shifted past the bytes after it.
-            crcs[write.file][write.item] ^= zlib_ng.crc32_combine(crc, 0, write.after)
-    headers = {file.name: partial(_list_headers, file, crcs[file.name]) for file in plan.weights}
+        for write, crc in writes_with_crcs(slab, receipt):
+            add_to_item_crc(crcs[write.file], write, crc)
+    headers = {}
+    for alike in group_alike(plan.weights):
+        shared = list(list_headers(alike[0])) if len(alike) > 1 else None
+        for file in alike:
+            headers[file.name] = partial(_list_final_headers, file, crcs[file.name], shared)
     finished = [receipt.finished for receipt in receipts]
     staging_at(str(folder)).complete(plan.sizes, headers, finished, tick)
     for name, extra_file in plan.output.attachments.extra_files.items():

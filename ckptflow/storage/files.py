@@ -151,10 +151,10 @@ def pieces_of(path: Place) -> Iterator[bytes]:
             yield piece
 
 
-def new_hash(algorithm: str) -> Any:
-    """Return a hash object of hashlib's, or of BLAKE3, which shares one input among the cores."""
+def new_hash(algorithm: str, on_all_cores: bool = True) -> Any:
+    """Return a hash object of hashlib's, or of BLAKE3, which can use several cores."""
     if algorithm == "blake3":
-        return blake3(max_threads=blake3.AUTO)
+        return blake3(max_threads=blake3.AUTO if on_all_cores else 1)
     return hashlib.new(algorithm, usedforsecurity=False)
 
 

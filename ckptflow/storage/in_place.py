@@ -72,7 +72,7 @@ class InPlace:
         for name, list_headers in headers.items():
             path = f"{self._folder}/{name}"
             with closing(storage_of(path).open(path, writing=True)) as file:
-                for offset, data in _join_neighbours(list_headers()):
+                for offset, data in join_neighbours(list_headers()):
                     existing = bytearray(len(data))
                     file.read_into(memoryview(existing), offset)
                     if existing != data:
@@ -80,11 +80,14 @@ class InPlace:
             tick(0)
 
 
-def _join_neighbours(headers: Iterable[Header]) -> Iterator[tuple[int, bytearray]]:
+def join_neighbours(headers: Iterable[Header]) -> Iterator[tuple[int, bytearray]]:
+    """Yield the offset and the bytes of each run of headers with no weights between them."""
     start, joined = 0, bytearray()
     for header in headers:
         if header.offset != start + len(joined):
-            yield start, joined
+            if joined:
+                yield start, joined
             start, joined = header.offset, bytearray()
         joined += header.data
-    yield start, joined
+    if joined:
+        yield start, joined

@@ -24,12 +24,14 @@ from flows.cli.hooks import run_hooks
 from flows.cli.job import job_of
 from flows.cli.results import Result
 from flows.history import access, runs, servers
+from flows.history.head_start import HeadStart
 from flows.history.watching import RunWatcher, watch_run
 from tasks import artifacts, logs, meter
 from tasks.runner import PrefectRunner, make_task_runner
 
 # A flow passes its result to its caller through this, since the server may be gone.
 _current_job: ContextVar[Result] = ContextVar("job")
+_head_start: ContextVar[HeadStart | None] = ContextVar("head_start", default=None)
 
 
 def _sanitise_label(label: str) -> str:
@@ -110,6 +112,8 @@ def _execute(result: Result, runner: PrefectRunner) -> None:
         require_finished()
         if job.dry_run:
             result.record_plan(conversion.dry_run(job.request))
+        elif begun := _head_start.get():
+            result.outcome = begun.finish(runner, _report_plan, require_finished)
         else:
             result.outcome = conversion.convert(job.request, runner, _report_plan, require_finished)
     if result.plan:
@@ -153,15 +157,18 @@ def _final_state(result: Result) -> State[Any]:
     return Failed(message=message)
 
 
-def run_job(result: Result) -> None:
+def run_job(result: Result, begun: HeadStart | None = None) -> None:
     """Run a job as a flow, or without Prefect if the server is gone. Errors go into ``result``."""
     meter.stop.clear()
-    token = _current_job.set(result)
+    job_token, head_start_token = _current_job.set(result), _head_start.set(begun)
     try:
         if not meter.history_is_lost.is_set():
             _call_convert_flow(result)
     finally:
-        _current_job.reset(token)
+        _current_job.reset(job_token)
+        _head_start.reset(head_start_token)
+        if begun:
+            begun.close()  # if the flow did not take it over, what it saved is resumed below
     if not result.has_ended and not meter.history_is_lost.is_set():
         terminal.warn("The Prefect server did not take this run, so it is not in the history.")
     running.without_history(result)  # which does whatever the flow did not

@@ -8,6 +8,7 @@ from ckptflow.base.errors import VerificationError
 from ckptflow.base.runner import no_tick
 from ckptflow.base.threads import balance_groups
 from ckptflow.checks import read_back
+from ckptflow.checks.early_hashing import PartialHashes
 from ckptflow.checks.fingerprint import digest
 from tests import support
 
@@ -35,7 +36,7 @@ def test_each_file_and_tensor_is_hashed_once_and_as_it_would_be_alone(tmp_path, 
     assert sorted(tensors.index(t) for s in shares for t in s.tensors) == list(range(len(tensors)))
     for share in shares:
         ticks = []
-        sums = read_back.checksum(str(folder), share, "sha256", ticks.append)
+        sums = read_back.checksum(str(folder), share, "sha256", PartialHashes().take, ticks.append)
         assert {name: file.sha256 for name, file in sums.files.items()} == {
             name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in share.sizes
         }
@@ -54,7 +55,7 @@ def test_tensors_of_other_files_are_left_to_jobs_of_their_own(tmp_path):
 def test_an_empty_file_has_its_checksum(tmp_path):
     (tmp_path / "empty").touch()
     (share,), _ = read_back.divide_among_jobs(str(tmp_path), {"empty": 0}, [], 2, 5000)
-    sums = read_back.checksum(str(tmp_path), share, "sha256", no_tick)
+    sums = read_back.checksum(str(tmp_path), share, "sha256", PartialHashes().take, no_tick)
     assert sums.files["empty"].sha256 == hashlib.sha256().hexdigest()
 
 

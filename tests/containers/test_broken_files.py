@@ -17,7 +17,7 @@ import ckptflow
 from ckptflow import steps
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import pickling, torch_file, zip_frame
+from ckptflow.containers import pickling, torch_writing, zip_frame
 from ckptflow.containers.unpickling import StandIn, unpickle
 from ckptflow.storage.local import LocalDestination, LocalDisk
 from tests import support
@@ -275,7 +275,7 @@ def test_plain_values_survive_both_directions(protocol):
     value = {"a": [1, -1, 255, 65536, -(2**70), 0.5, None, True], 3: ((), (1,), ("é" * 300, {}))}
     assert unpickle(pickle.dumps(value, protocol))[0] == value
     assert pickle.loads(pickling.dumps(value)) == value
-    assert torch_file.saved(value) == torch_file.saved(unpickle(pickling.dumps(value))[0])
+    assert torch_writing.saved(value) == torch_writing.saved(unpickle(pickling.dumps(value))[0])
 
 
 def test_an_ordered_dict_of_python_2_keeps_its_items():

@@ -10,10 +10,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from ckptflow.checks import read_back
+from ckptflow.checks import early_hashing, read_back
 from ckptflow.containers import safetensors
 from ckptflow.source import locate
 from ckptflow.storage import files, lease
+from flows.history import head_start
 from tasks import meter
 
 real_write, real_feed, real_rename, calls = (
@@ -74,7 +75,14 @@ def hash_no_weights(update, path, *stretch):
     real_feed(update, path, *stretch)
 
 
+def give_a_head_start():
+    head_start.MIN_SOURCE_BYTES = early_hashing.MIN_MEAN_TENSOR_BYTES = 0
+
+
 def arrange(fault, number):
+    if fault.startswith("early"):
+        give_a_head_start()
+        fault = fault.removeprefix("early_")
     os.pwrite = partial(write, fault, number)
     if fault == "kill_publishing":
         Path.rename = die_publishing

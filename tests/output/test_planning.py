@@ -4,6 +4,7 @@ import os
 import pytest
 
 import ckptflow
+from ckptflow.base.runner import no_tick
 from ckptflow.output import slabs
 from ckptflow.output.settings import make_target
 from ckptflow.tensors import blocking, stream
@@ -41,7 +42,7 @@ def test_save_reads_each_weight_once(meta_source, tmp_path, monkeypatch, target,
     real, lengths = os.preadv, []
     monkeypatch.setattr(os, "preadv", lambda *call: lengths.append(real(*call)) or lengths[-1])
     for slab in plan.slabs:
-        slabs.save(slab, str(tmp_path))
+        slabs.save(slab, str(tmp_path), None, str(tmp_path / "receipt"), no_tick)
     model = models.decoder("llama3_tied")
     weights = sum(4 * p.numel() for p in model.parameters())
     # The rows that padding averages are read again, and this embedding has no others.

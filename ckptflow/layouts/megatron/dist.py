@@ -10,7 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import distributed, distributed_writing, read_tree, torch_file
+from ckptflow.containers import (
+    distributed,
+    distributed_writing,
+    read_tree,
+    torch_writing,
+)
 from ckptflow.containers.distributed import Address
 from ckptflow.containers.distributed_writing import Chunk
 from ckptflow.containers.state_dict import children, strip_wrappers
@@ -155,7 +160,7 @@ class MegatronDist(MegatronLayout):
         weights, iteration_files = _plan_chunks(arch, options, args, items)
         iteration_files |= {
             MARKER: json_bytes(_BACKENDS),
-            COMMON: torch_file.saved(arguments.common_state(args, options)),
+            COMMON: torch_writing.saved(arguments.common_state(args, options)),
         }
         if bridge_config.is_needed(arch) and not options.stack:
             run_config = bridge_config.run_config_bytes(arch, args)
@@ -210,7 +215,7 @@ def _plan_chunks(
         chunks_by_file.append((weights[-1][0], chunks))
     if stacks.has_head_state(arch, options.stack):
         states.append("output_layer._extra_state/shard_0_1")
-    extra_state = torch_file.saved([None])
+    extra_state = torch_writing.saved([None])
     addresses = dict.fromkeys(map(rename, states), Address("__0_0.distcp", 0, len(extra_state)))
     index = distributed_writing.index_bytes(chunks_by_file, addresses)
     return weights, {"__0_0.distcp": extra_state, distributed.INDEX: index}

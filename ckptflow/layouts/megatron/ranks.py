@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
 from ckptflow.containers import pickling, read_tree
+from ckptflow.containers.alike_files import AlikeFiles
 from ckptflow.containers.state_dict import children, flatten, strip_wrappers
 from ckptflow.families import Clip, Decoder
 from ckptflow.families.decoder import MTP
@@ -91,8 +92,9 @@ class Megatron(MegatronLayout):
         local_experts = experts // options.ep
         is_unpaired = hybrid.has_unpaired_layers(_first_chunk(first_state), args)
         stored: StoredTensors = {}
+        rank_files = AlikeFiles()
         for name, path in paths.items():
-            state = first_state if path == files[0] else children(read_tree(path)) or {}
+            state = first_state if path == files[0] else children(rank_files.read_tree(path)) or {}
             stored[name] = dict(_model_tensors(state, path, options, local_experts, is_unpaired))
         is_tied = args.get("untie_embeddings_and_output_weights") is False
         if is_tied and first_state.get("iteration"):  # saved by training, and not by a converter
