@@ -9,40 +9,18 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.buckets import bucket_plan, buckets
+from benchmarks import buckets, quantizing, samples, trainers
 from benchmarks.commands import ROOT
 from benchmarks.options import Options
-from benchmarks.quantizing import average, quantize
-from benchmarks.samples import (
-    checksums,
-    cold,
-    deepseek,
-    experts,
-    moe,
-    nemotron,
-    quick,
-    reads,
-    scripts,
-    vision,
-    warm,
-)
-from benchmarks.trainers import dcp, lora, many_ranks, zero
 
-ON_SAMPLES = (
-    warm,
-    checksums,
-    scripts,
-    cold,
-    moe,
-    experts,
-    deepseek,
-    nemotron,
-    vision,
-    reads,
-    quick,
-)
-OTHERS = (quantize, average, zero, dcp, lora, many_ranks, buckets, bucket_plan)
-SECTIONS = {section.__name__: section for section in (*ON_SAMPLES, *OTHERS)}
+USUAL = (
+    samples.warm, samples.checksums, samples.scripts, samples.cold, samples.moe, samples.experts,
+    samples.deepseek, samples.nemotron, samples.vision, samples.reads, samples.quick,
+    quantizing.quantize, quantizing.average,
+    trainers.zero, trainers.dcp, trainers.lora, trainers.many_ranks,
+    buckets.buckets, buckets.bucket_plan,
+)  # fmt: skip
+SECTIONS = {section.__name__: section for section in (*USUAL, samples.many_cores)}
 
 
 def main() -> None:
@@ -53,7 +31,8 @@ def main() -> None:
     parser.add_argument("--disk", type=Path, default=ROOT / "outputs")
     parser.add_argument("--memory", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--repeats", type=int, default=4)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    usual = [section.__name__ for section in USUAL]
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument("--layers", type=int, default=9, help="of the sharded models; 9 is 2.1 GB")
     arguments = parser.parse_args()
     arguments.disk.mkdir(exist_ok=True)

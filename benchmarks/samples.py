@@ -98,8 +98,17 @@ def warm(work: Path, options: Options) -> None:
 
 
 def checksums(work: Path, options: Options) -> None:
+    _time_each_checksum("Checksums", _llama(work / "meta"), options)
+
+
+def many_cores(work: Path, options: Options) -> None:
+    """All of LLaMA 13B, warm. That takes 52 GB of memory, so it runs only when asked for."""
+    _time_each_checksum("LLaMA 13B", _llama(work / "meta", layers=40), options)
+
+
+def _time_each_checksum(title: str, meta: Path, options: Options) -> None:
     """One warm job with each checksum, and with the CPU's SHA instructions hidden from OpenSSL."""
-    meta, output = _llama(work / "meta"), options.in_memory
+    output = options.in_memory
     without_sha = ["env", "OPENSSL_ia32cap=:~0x20000000", *convert(meta, output, TP4)]
     commands = {
         **_copies(meta, output),
@@ -107,7 +116,7 @@ def checksums(work: Path, options: Options) -> None:
         **_both_ways("blake3", meta, output, TP4, "output.checksum=blake3"),
         "sha256, with no SHA instructions": (meta, without_sha),
     }
-    print_warm("Checksums", commands, options)
+    print_warm(title, commands, options)
 
 
 def scripts(work: Path, options: Options) -> None:

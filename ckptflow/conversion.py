@@ -322,10 +322,11 @@ class Conversion:
         files = {name: file for each in checksums for name, file in each.files.items()}
         if comparison is None:
             return files, Verification("none", "unverified")
-        digests_so_far = digests_so_far | pair_with_digests(batches, batch_digests)
-        digests_so_far |= pair_with_digests(
-            [file_group.tensors for file_group in file_groups], [each.digests for each in checksums]
+        digests = pair_with_digests(
+            [*batches, *(file_group.tensors for file_group in file_groups)],
+            [*batch_digests, *(each.digests for each in checksums)],
         )
+        digests |= digests_so_far
         return files, runner.call(
-            steps.verify, request, folder, comparison, digests_so_far, losses, runner.tick
+            steps.verify, request, folder, comparison, digests, losses, runner.tick
         )

@@ -8,9 +8,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import lru_cache
 from typing import Any, Self
 
+from msgspec.structs import replace
 from prefect import artifacts
 
 from ckptflow.base.text import printable
@@ -125,9 +125,10 @@ def _key_patterns(description: Description) -> dict[str, str]:
     keys: dict[str, str] = {}
     layout = LAYOUTS[description.layout]
     rename = layout.build_key_renamer(description.arch, description.options)
-    kind_of = lru_cache(64)(name_pattern)  # the ranks' entries for one tensor come together
-    for entry in layout.entries_to_write(description.arch, description.options):
-        kinds = {kind_of(part.name) for part in entry.boxes if not part.filler}
+    # Every TP and EP rank has the same patterns, and listing hundreds of ranks takes seconds.
+    unsplit = replace(description.options, tp=1, ep=1, etp=None)
+    for entry in layout.entries_to_write(description.arch, unsplit):
+        kinds = {name_pattern(part.name) for part in entry.boxes if not part.filler}
         for kind in kinds - keys.keys():
             # Drop the prefix that names a virtual pipeline chunk.
             keys[kind] = name_pattern(re.sub(r"^model\d*/", "", rename(entry.key)))

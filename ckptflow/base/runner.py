@@ -29,9 +29,7 @@ class WorkItem(NamedTuple):
     read: Any = None  # the stamps of the files that it reads; a result is stale once they change
     earlier_result: Any = None  # if an earlier run did this work, and it still counts
     begun: Future[Any] | None = None  # if a thread was given this work before the runner was ready
-    on_result: Callable[[Any], None] | None = (
-        None  # called in this process, as soon as there is one
-    )
+    on_result: Callable[[Any], None] | None = None  # called in this process, at once
 
     def run(self, tick: Tick) -> Any:
         result = self.step(*self.arguments, tick)

@@ -88,7 +88,8 @@ class Comparison(NamedTuple):
         ``losses`` has the result of decoding each of the ``lossy`` tensors.
         """
         _fail_if_any(list_unmet(self.expectations, digests))
-        digests = digests | quantised.list_digests(self.lossy, losses)
+        if self.lossy:
+            digests = digests | quantised.list_digests(self.lossy, losses)
         fingerprints = combine(self.source, digests), combine(self.output, digests)
         return Verification(
             "exact",

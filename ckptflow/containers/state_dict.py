@@ -145,9 +145,8 @@ def strip_wrappers(
     An unsupported architecture (``is_supported=False``) may really have a submodule called
     ``module``, so there it is removed only when every key begins with it.
     """
-    names = [[part for part in key.split(".") if part not in _WRAPPERS] for key in tensors]
-    if is_supported:
-        names = [[part for part in name if part != "module"] for name in names]
+    wrappers = {*_WRAPPERS, "module"} if is_supported else _WRAPPERS
+    names = [[part for part in key.split(".") if part not in wrappers] for key in tensors]
     while names and all(len(name) > 1 and name[0] == "module" for name in names):
         names = [name[1:] for name in names]
     result: dict[str, Tensor] = {}

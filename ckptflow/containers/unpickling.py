@@ -41,6 +41,7 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x8A: (1, lambda raw: int.from_bytes(raw, "little", signed=True)),
 }
 _LONG_BINGET = re.compile(rb"j(?=(...[\0-\3]))", re.DOTALL)  # a slot is below PICKLE_STEPS
+_SEARCH_BYTES = 1 << 18
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 _SCALARS = (str, int, float, bytes, type(None), StandIn)
 
@@ -172,7 +173,10 @@ def _find_fetched_slots(data: bytes, start: int) -> set[int]:
 
     Any bytes that look like a LONG_BINGET opcode count, even inside a string.
     """
-    slots = {int.from_bytes(match[1], "little") for match in _LONG_BINGET.finditer(data, start)}
+    arguments: set[bytes] = set()
+    for offset in range(start, len(data), _SEARCH_BYTES):  # in pieces, to keep each list short
+        arguments.update(_LONG_BINGET.findall(data, offset, offset + _SEARCH_BYTES + 4))
+    slots = {int.from_bytes(argument, "little") for argument in arguments}
     return slots.union(range(256))  # all that the one-byte BINGET can fetch
 
 

@@ -12,18 +12,20 @@ _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 
 def refuse_special_tensors(stored: StoredTensors, path: str) -> None:
     """Refuse LoRA tensors, quantised weights and FSDP's flat parameters."""
-    for tensors in stored.values():
-        for key, tensor in tensors.items():
-            if _ADAPTER.search(key):
-                what, remedy = "a LoRA adapter that peft did not save", "Merge it with its trainer"
-            elif _QUANTISED.search(key) or tensor.dtype.startswith("float8"):
-                what = "quantised weights"
-                remedy = "source.dequantize needs a config.json with a quantization_config"
-            elif _FLAT.search(key):
-                what, remedy = "FSDP's flat parameters", "Save a full state dict"
-            else:
-                continue
-            raise CkptflowError(f"{path} holds {what} ({key}), which is not supported. {remedy}.")
+    keys_and_dtypes = (
+        (key, tensor.dtype) for tensors in stored.values() for key, tensor in tensors.items()
+    )
+    for key, dtype in dict.fromkeys(keys_and_dtypes):  # hundreds of ranks may have the same
+        if _ADAPTER.search(key):
+            what, remedy = "a LoRA adapter that peft did not save", "Merge it with its trainer"
+        elif _QUANTISED.search(key) or dtype.startswith("float8"):
+            what = "quantised weights"
+            remedy = "source.dequantize needs a config.json with a quantization_config"
+        elif _FLAT.search(key):
+            what, remedy = "FSDP's flat parameters", "Save a full state dict"
+        else:
+            continue
+        raise CkptflowError(f"{path} holds {what} ({key}), which is not supported. {remedy}.")
 
 
 def refuse_placeholders(stored: StoredTensors, path: str, from_deepspeed: bool) -> None:

@@ -115,8 +115,8 @@ def _fetch_repository(
         weights = _list_weight_files(wanted, layout, download) if layout else []
         if layout and not weights:
             raise CkptflowError(
-                f"{address} holds no weights in a layout that source={layout} downloads. For a "
-                "trainer's shards, set source.stream=true."
+                f"{address} holds no weights in a layout that source={layout} downloads. For "
+                "GGUF or a trainer's shards, set source.stream=true."
             )
         prefix = _find_weights_subfolder(weights)
         extra_names = _list_extra_files(wanted, prefix, download)

@@ -3,7 +3,7 @@
 import xxhash
 
 from ckptflow.tensors.dtypes import Array, as_bytes
-from ckptflow.tensors.recipes import Tensor
+from ckptflow.tensors.recipes import Tensor, interned
 
 Digests = dict[Tensor, str]
 
@@ -20,4 +20,5 @@ class Digest:
         self._bytes_left -= len(data)
 
     def text(self) -> str:
-        return self._prefix + self._state.hexdigest()
+        text: str = interned(self._prefix + self._state.hexdigest())  # replicas share one string
+        return text

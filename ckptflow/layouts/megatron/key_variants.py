@@ -1,6 +1,7 @@
 """Renames the keys that training leaves to the ones in ckptflow's Megatron tables."""
 
 import re
+from functools import lru_cache
 
 from ckptflow.base import limits
 from ckptflow.base.errors import CkptflowError
@@ -48,14 +49,19 @@ def normalize_keys(
     for key, tensor in as_gpt_model(_with_usual_keys(tensors), is_unpaired).items():
         if "_extra_state" in key:
             continue
-        legacy = _LEGACY_GROUPED_GEMM.fullmatch(key)
+        legacy = "experts.weight" in key and _LEGACY_GROUPED_GEMM.fullmatch(key)
         if legacy and isinstance(tensor, Stored) and len(tensor.shape) == 2 and local_experts:
             limits.enforce("The number of tensors", len(result) + local_experts, limits.TENSORS)
             mlp_prefix, fc_number = legacy.groups()
             result |= _split_legacy_experts(tensor, mlp_prefix, fc_number, local_experts)
         else:
-            result[_GROUPED_GEMM.sub(r"\1.local_experts.\4.\2.\3", key)] = tensor
+            result[_as_sequential_mlp(key)] = tensor
     return result
+
+
+@lru_cache(maxsize=1 << 14)  # hundreds of ranks have the same keys
+def _as_sequential_mlp(key: str) -> str:
+    return _GROUPED_GEMM.sub(r"\1.local_experts.\4.\2.\3", key)
 
 
 def _with_usual_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
