@@ -12,7 +12,6 @@ from typing import NamedTuple
 class Measurement(NamedTuple):
     seconds: float
     peak_mib: float  # of the largest process that the command waited for, or its own
-    written_mb: float = 0  # to a disk
 
 
 def measure(command: Sequence[object], status: int = 0) -> Measurement:
@@ -25,7 +24,7 @@ def measure(command: Sequence[object], status: int = 0) -> Measurement:
         if process.returncode != status:
             output.seek(0)
             raise SystemExit(f"{command} ended with {process.returncode}:\n{output.read()[-3000:]}")
-    return Measurement(seconds, usage.ru_maxrss / 1024, usage.ru_oublock * 512 / 1e6)
+    return Measurement(seconds, usage.ru_maxrss / 1024)
 
 
 def _files(folder: Path) -> Iterable[Path]:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import ckptflow
 import ckptflow.plugins
 from ckptflow.layouts import LAYOUTS
-from tests import models, support
+from tests import model_configs, models, support
 from tests.flows.harness import ROOT
 from tests.plugins import common
 
@@ -40,7 +40,7 @@ def test_the_example_of_a_model(hf_model):
 
 
 def test_the_example_adds_a_family(tmp_path):
-    config = transformers.SeedOssConfig(**models.SIZES)
+    config = transformers.SeedOssConfig(**model_configs.SIZES)
     models.randomise(transformers.SeedOssForCausalLM(config)).save_pretrained(tmp_path / "in")
     with common.restoring_registries():
         common.load(tmp_path, seed_oss=FAMILY)
@@ -56,7 +56,7 @@ def test_the_example_adds_a_family(tmp_path):
 
 
 def test_the_guides_proof_catches_a_family_that_only_looks_like_llama(tmp_path):
-    config = transformers.HeliumConfig(**models.SIZES)
+    config = transformers.HeliumConfig(**model_configs.SIZES)
     models.randomise(transformers.HeliumForCausalLM(config)).save_pretrained(tmp_path / "in")
     with common.restoring_registries():
         code = common.RENAMED.replace('"mine"', '"helium"').replace("Mine", "Helium")

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests import models, support
+from tests import model_configs, models, support
 
 IMAGE, VIDEO, START, END = 120, 121, 122, 123
 
@@ -17,7 +17,7 @@ def _mrope(*section, **more):
     return {"rope_parameters": rope | more}
 
 
-_TEXT = models.TOKEN_IDS | {
+_TEXT = model_configs.TOKEN_IDS | {
     "vocab_size": 128,
     "hidden_size": 96,
     "intermediate_size": 88,
@@ -32,7 +32,7 @@ _QWEN3 = _TEXT | _mrope(3, 3, 2, mrope_interleaved=True)
 _QWEN3_5 = (
     _TEXT
     | _mrope(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.5)
-    | {key: value for key, value in models.DELTA_NET.items() if key.startswith("linear_")}
+    | {key: value for key, value in model_configs.DELTA_NET.items() if key.startswith("linear_")}
     | {
         "head_dim": 32,
         "full_attention_interval": 3,
@@ -43,7 +43,11 @@ _GLM = _TEXT | _EXPERTS | _mrope(2, 1, 1, partial_rotary_factor=0.5)
 _GLM |= {"n_routed_experts": 4, "use_qk_norm": False}
 # Bridge gives half of Gemma's norms this epsilon, whatever the config says.
 _GEMMA = _TEXT | {"sliding_window": 7, "query_pre_attn_scalar": 22, "rms_norm_eps": 1e-5}
-_KIMI = {key: value for key, value in (_TEXT | models.LATENT).items() if value is not models.ABSENT}
+_KIMI = {
+    key: value
+    for key, value in (_TEXT | model_configs.LATENT).items()
+    if value is not model_configs.ABSENT
+}
 _QWEN_ENCODER = {
     "depth": 4,
     "hidden_size": 32,
@@ -79,7 +83,7 @@ _AUDIO_ENCODER = {
 
 
 def _gemma4(own, **more):
-    present = {key: value for key, value in own.items() if value is not models.ABSENT}
+    present = {key: value for key, value in own.items() if value is not model_configs.ABSENT}
     return _GEMMA4 | present | {"layer_types": _GEMMA4["layer_types"]} | more
 
 
@@ -112,12 +116,12 @@ MODELS = {
         {"image_token_index": IMAGE, "mm_tokens_per_image": 4},
     ),
     "gemma4": (
-        _gemma4(models.GEMMA4_E2B, vocab_size_per_layer_input=128),
+        _gemma4(model_configs.GEMMA4_E2B, vocab_size_per_layer_input=128),
         _GEMMA4_ENCODER | {"use_clipped_linears": True},
         _IDS | {"audio_token_id": 124, "audio_config": _AUDIO_ENCODER},
     ),
     "gemma4_moe": (
-        _gemma4(models.GEMMA4_MOE, use_bidirectional_attention="vision"),
+        _gemma4(model_configs.GEMMA4_MOE, use_bidirectional_attention="vision"),
         _GEMMA4_ENCODER | {"standardize": True},
         _IDS,
     ),

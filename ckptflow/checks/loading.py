@@ -25,8 +25,10 @@ def require_loadable(target_layout: str) -> None:
             f"verify=load checks a Hugging Face output, and this is target={target_layout}. "
             "Use verify=exact, which checks that such an output is complete."
         )
-    if not find_spec("transformers") or not find_spec("torch"):
-        raise CkptflowError("verify=load needs transformers and torch. Install them.")
+    if missing := [name for name in ("transformers", "torch") if not find_spec(name)]:
+        raise CkptflowError(
+            f"verify=load needs transformers and torch. Run: pip install {' '.join(missing)}"
+        )
 
 
 def check_load(output: Checkpoint) -> str:

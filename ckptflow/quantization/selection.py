@@ -173,3 +173,19 @@ def warn_of_ragged_blocks(entries: list[Entry], formats: dict[str, WeightFormat]
                 f"loads that in block FP8 only if the rows are a multiple of {height}."
             ]
     return []
+
+
+def warn_of_partial_blocks(entries: list[Entry], formats: dict[str, WeightFormat]) -> list[str]:
+    """Warn if transformers would misread an FP8 weight: it takes shape / scales as the block."""
+    for entry in entries:
+        if entry.key not in formats or formats[entry.key].encoding.form != "fp8":
+            continue
+        block = formats[entry.key].encoding.cell
+        sizes = zip(entry.shape[-2:], block, strict=True)
+        if any(length > side and length % side for length, side in sizes):
+            return [
+                f"{entry.key} is {list(entry.shape)}, so its last FP8 block is partial. When "
+                "transformers 5.27 dequantises such a weight, as it does on a CPU, it fails or "
+                "silently applies the wrong scales. For that, convert with source.dequantize=true."
+            ]
+    return []

@@ -54,7 +54,7 @@ def verdict(manifest: Manifest) -> str:
             f"verified: {count(loss.tensors, 'tensor')} equal to {reference} quantised to "
             f"{manifest.quantisation_rule}, with a relative error of {loss.relative_error:.2%} (at "
             f"worst {loss.worst_error:.2%}, in {loss.worst_tensor}), and "
-            f"{identical - loss.tensors:,} equal to it in floats{offsets_text}{caveats}"
+            f"{identical - loss.tensors:,} that stay in floats{offsets_text}{caveats}"
         )
     relation = "equal" if computed.averaged or computed.transformed is not None else "bit-identical"
     return (
@@ -111,13 +111,13 @@ def verification(manifest: Manifest) -> Lines:
         stage = " before quantising; after it," if result.quantisation else ";"
         figures = (
             f"same forward pass{stage} logits up to {result.logits.largest:.3g} differ by at most "
-            f"{result.logits.max_difference:.1e}; same top token at "
+            f"{result.logits.max_difference:.2g}; same top token at "
             f"{result.logits.same_top_token:.0%} of positions"
         )
         if result.logits.components:  # earlier releases did not record them
-            figures += f"; ran {', '.join(result.logits.components)}"
+            figures += f"; components run: {', '.join(result.logits.components)}"
         if result.logits.not_run:
-            figures += f"; did not run {', '.join(result.logits.not_run)}"
+            figures += f"; not run: {', '.join(result.logits.not_run)}"
         lines.append(("Logits", figures))
     before, after = result.source_fingerprint, result.output_fingerprint
     if before:

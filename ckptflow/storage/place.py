@@ -16,6 +16,7 @@ from ckptflow.storage.s3 import Buckets
 
 STORAGES: dict[str, Storage] = {"s3": Buckets(), "hf": HubFiles()}  # by scheme
 _LOCAL = LocalDisk()
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<credentials>[^/:]*:.*@)?")
 
 
@@ -179,7 +180,10 @@ def existing_place(text: str, key: str) -> Place:
     if path.kind() == "forbidden":
         path.iterdir()  # raises the error that says why
     if not text or path.kind() in ("missing", "a link to nothing"):
-        raise CkptflowError(f"{path.parent.resolve() / path.name} does not exist. Check {key}.")
+        message = f"{path.parent.resolve() / path.name} does not exist. Check {key}."
+        if _HUB_NAME.fullmatch(text) and not path.parent.is_dir():
+            message += f" For a model on the Hub, write hf://{text}."
+        raise CkptflowError(message)
     if not path.is_local:
         return path
     # A link to a file is not followed. In a Hub cache it leads to a blob that is named by its

@@ -24,6 +24,8 @@ _FOR_READING = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: --"):
+            message += ". Settings are written key=value, such as target.dtype=bf16."
         terminal.answer({"error": results.error_document(CkptflowError(message))})
         super().error(message)
 

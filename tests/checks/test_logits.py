@@ -13,7 +13,7 @@ from ckptflow.checks import logits
 from ckptflow.checks.reference import decoder
 from ckptflow.layouts import LAYOUTS
 from ckptflow.tensors.stream import Reader
-from tests import models, support
+from tests import model_configs, models, support
 from tests.support import WEIGHTS, refusal
 
 MEGATRON = [("megatron", {"tp": 2, "pp": 2, "vpp": 2}), ("megatron_dist", {})]
@@ -132,7 +132,7 @@ def test_logits_that_would_prove_nothing_are_refused(llama, tmp_path):
     assert ckptflow.convert(llama, tmp_path / "out").manifest["verification"]["level"] == "exact"
 
 
-@pytest.mark.parametrize("name", [*models.NEWER, *models.NEWEST, "parallel"])
+@pytest.mark.parametrize("name", [*model_configs.NEWER, *model_configs.NEWEST, "parallel"])
 def test_the_forward_pass_of_the_newer_families_is_that_of_transformers(hf_model, tmp_path, name):
     if name == "parallel":
         source = shutil.copytree(hf_model("gpt_neox"), tmp_path / name)
@@ -142,7 +142,9 @@ def test_the_forward_pass_of_the_newer_families_is_that_of_transformers(hf_model
     tokens, positions = models.TOKENS[0].numpy(), np.arange(24)
     found = forward(source, tokens, positions)
     np.testing.assert_allclose(found, models.logits(source)[0], atol=2e-4, rtol=0)
-    if name.endswith("_mtp") and name in models.NEWER:  # transformers runs no other MTP layer
+    if (
+        name.endswith("_mtp") and name in model_configs.NEWER
+    ):  # transformers runs no other MTP layer
         with Reader() as reader:
             model = logits.open_model(support.read(source)[0], reader)
             forward_pass = decoder.ForwardPass(model, tokens, positions)

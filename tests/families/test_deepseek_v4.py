@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.families.test_newest import changed
 from tests.flows.harness import ROOT
 from tests.support import refusal
@@ -52,7 +52,7 @@ def test_an_override_reaches_a_config_of_either_form(hf_model, tmp_path):
     back = ckptflow.convert(
         hf_model("deepseek_v4"), tmp_path / "out", override={"rope_factor": 9.0}
     )
-    yarn = models.YARN | {"factor": 9.0}
+    yarn = model_configs.YARN | {"factor": 9.0}
     assert_same_logits(back.path, models.save("deepseek_v4", tmp_path / "9", rope_parameters=yarn))
 
 
@@ -63,7 +63,7 @@ def test_an_override_reaches_a_config_of_either_form(hf_model, tmp_path):
         ({"rms_norm_eps": 1e-5}, "rms_norm_eps"),
         ({"compress_rate_csa": 8}, "compress_rate_csa"),
         ({"mlp_layer_types": ["moe", "hash_moe", "moe", "moe"]}, "mlp_layer_types"),
-        ({"rope_scaling": models.YARN | {"attention_factor": 1.2}}, "attention_factor"),
+        ({"rope_scaling": model_configs.YARN | {"attention_factor": 1.2}}, "attention_factor"),
     ],
 )
 def test_a_value_that_cannot_be_carried_is_named(keys, named, hf_model, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 
-TEXT_ONLY = [name for name in models.NEWER | models.NEWEST if "vision" not in name]
+TEXT_ONLY = [name for name in model_configs.NEWER | model_configs.NEWEST if "vision" not in name]
 
 
 def splits_of(source):
@@ -54,7 +54,7 @@ def test_through_megatron_and_back(name, hf_model, tmp_path):
         models.assert_same_tensors(models.saved_tensors(back), models.saved_tensors(source))
 
 
-@pytest.mark.parametrize("name", models.WITHOUT_REFERENCE)
+@pytest.mark.parametrize("name", model_configs.WITHOUT_REFERENCE)
 def test_through_each_split_and_back_without_a_forward_pass(name, hf_model, tmp_path):
     source, tp = hf_model(name), 1 if name.startswith("deepseek") else 4
     splits = [("megatron_dist", {}), ("megatron", {"tp": tp})]

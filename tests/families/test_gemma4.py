@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models, support, vision_models
+from tests import model_configs, models, support, vision_models
 from tests.families.test_newest import changed
 from tests.support import refusal
 
@@ -80,7 +80,7 @@ def test_infinite_bounds_and_the_audio_encoder_survive_a_cast(tmp_path):
     assert support.config_of(back)["audio_config"] == support.config_of(source)["audio_config"]
 
 
-@pytest.mark.parametrize("name", models.WITHOUT_REFERENCE)
+@pytest.mark.parametrize("name", model_configs.WITHOUT_REFERENCE)
 def test_logits_are_refused_by_name(name, hf_model, tmp_path):
     message = refusal(hf_model(name), tmp_path, "megatron_dist", verify="logits")
     assert ("Gemma4Attention" if "gemma" in name else "CompressedAttention") in message

@@ -7,7 +7,7 @@ import torch
 
 import ckptflow
 from ckptflow.checks.logits import check_logits
-from tests import models, support
+from tests import model_configs, models, support
 from tests.support import refusal
 
 
@@ -30,7 +30,9 @@ def test_transformers_names_in_memory_are_the_same_model(name, hf_model, tmp_pat
 
 
 def test_sarvams_published_config_is_the_same_model(hf_model, tmp_path):
-    scaling = {key: value for key, value in models.DEEPSEEK_YARN.items() if key != "rope_type"}
+    scaling = {
+        key: value for key, value in model_configs.DEEPSEEK_YARN.items() if key != "rope_type"
+    }
     source = changed(
         hf_model("sarvam_mla"),
         tmp_path,

@@ -9,7 +9,7 @@ import torch
 import ckptflow
 from ckptflow.families.registry import FAMILIES
 from ckptflow.output.outline import targets_of
-from tests import models, support
+from tests import model_configs, models, support
 from tests.flows.harness import ROOT
 from tests.support import WEIGHTS, config_of, refusal
 
@@ -31,7 +31,7 @@ def test_the_manuals_table_of_families_is_true(hf_model, tmp_path):
         types, targets = (re.findall(r"`(\w+)`", cell) for cell in row)
         told |= dict.fromkeys(set(types) & FAMILIES.keys(), sorted(targets))
     found = {}
-    for name in models.ALL:
+    for name in model_configs.ALL:
         description = support.read(hf_model(name))[1].description
         found.setdefault(description.arch.model_type, set()).update(targets_of(description))
     for model_type in ("mistral", "ministral"):  # with no window
@@ -58,9 +58,9 @@ def test_the_manuals_table_of_families_is_true(hf_model, tmp_path):
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ("phi3", {"rope_parameters": models.YARN}, "RoPE scaling"),
-        ("glm4_moe", {"rope_parameters": models.YARN}, "YaRN on a part"),
-        ("llama", {"rope_parameters": models.YARN | {"mscale": 0.7}}, "mscale_all_dim"),
+        ("phi3", {"rope_parameters": model_configs.YARN}, "RoPE scaling"),
+        ("glm4_moe", {"rope_parameters": model_configs.YARN}, "YaRN on a part"),
+        ("llama", {"rope_parameters": model_configs.YARN | {"mscale": 0.7}}, "mscale_all_dim"),
     ],
 )
 def test_what_megatron_cannot_state_is_refused_and_still_reshards(
@@ -82,8 +82,8 @@ def test_biases_on_attention_alone_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("llama", {"rope_scaling": models.YARN | {"attention_factor": 1.3}}),
-        ("qwen3", {"rope_scaling": models.YARN | {"mscale": 0.5, "mscale_all_dim": 2.0}}),
+        ("llama", {"rope_scaling": model_configs.YARN | {"attention_factor": 1.3}}),
+        ("qwen3", {"rope_scaling": model_configs.YARN | {"mscale": 0.5, "mscale_all_dim": 2.0}}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 3}),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0}),

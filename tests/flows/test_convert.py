@@ -145,6 +145,7 @@ def test_a_terminal_gets_a_bar(alone):
         ("model=llama13b", ["checkpoints/llama13b", "source.path=", "flows.sample model=llama13b"]),
         ("", ["source.path=PATH"]),
         ("source.path=nowhere", ["nowhere does not exist"]),
+        ("source.path=some-org/some-model", ["write hf://some-org/some-model"]),
         ("source.path=model target.pt=2", ["no key target.pt", "Did you mean"]),
         ("source.path=model target=megatrn", ["Did you mean megatron?"]),
         ("source.path=model target=megatron target.tp=two", ["'two'", "target.tp"]),

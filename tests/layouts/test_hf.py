@@ -15,7 +15,7 @@ from ckptflow import CkptflowError
 from ckptflow.containers.base import Item
 from ckptflow.layouts.checkpoint import Options
 from ckptflow.layouts.hf.shards import divide
-from tests import models
+from tests import model_configs, models
 from tests.layouts.common import load, names, read_json, write_json
 
 FORMS = {"hf": ("model", ".safetensors", load_file), "hf_bin": ("pytorch_model", ".bin", load)}
@@ -99,7 +99,7 @@ def test_impossible_sharding_is_refused(hf_model, tmp_path, settings, message):
         ckptflow.convert(hf_model(), tmp_path / "out", **settings)
 
 
-@pytest.mark.parametrize("name", models.DECODERS)
+@pytest.mark.parametrize("name", model_configs.DECODERS)
 def test_each_decoder_keeps_its_tensors_and_logits(hf_model, tmp_path, name):
     ckptflow.convert(hf_model(name), tmp_path / "bin", "hf_bin", shards=3)
     (tmp_path / "bin/ckptflow.json").unlink()
@@ -122,9 +122,9 @@ LINEAR = {"type": "linear", "factor": 4.0}
 @pytest.mark.parametrize(
     "rope",
     [
-        {"rope_parameters": models.LLAMA3_ROPE | {"rope_theta": 7e4}},
+        {"rope_parameters": model_configs.LLAMA3_ROPE | {"rope_theta": 7e4}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 7e4}, "rope_theta": 300.0},
-        {"rope_theta": 7e4, "rope_scaling": models.LLAMA3_ROPE},
+        {"rope_theta": 7e4, "rope_scaling": model_configs.LLAMA3_ROPE},
         {"rope_theta": 7e4, "rope_scaling": None},
         {"rope_theta": 7e4, "rope_scaling": LINEAR},
         {},

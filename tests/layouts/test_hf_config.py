@@ -7,7 +7,7 @@ import torch
 
 import ckptflow
 from ckptflow.report import words
-from tests import models, support
+from tests import model_configs, models, support
 
 ROUTES = pytest.mark.parametrize("targets", [["hf"], ["megatron_dist", "hf"]], ids="-".join)
 
@@ -25,7 +25,7 @@ def paths_of(config, prefix=""):
             yield from paths_of(value, f"{prefix}{key}.")
 
 
-@pytest.mark.parametrize("name", models.ALL)
+@pytest.mark.parametrize("name", model_configs.ALL)
 def test_every_key_survives_at_every_depth(hf_model, tmp_path, name):
     source = edited(hf_model(name), tmp_path, serving={"hints": {"batch": 0}}, unused=None)
     before, after = (
@@ -46,7 +46,7 @@ def test_each_change_is_listed(hf_model, tmp_path):
 
 @ROUTES
 def test_an_unknown_key_inside_rope_scaling(hf_model, tmp_path, targets):
-    scaling = models.YARN | {"attn_factor": 0.875}
+    scaling = model_configs.YARN | {"attn_factor": 0.875}
     source = edited(
         hf_model("qwen3"), tmp_path, ["rope_parameters"], rope_theta=1e6, rope_scaling=scaling
     )
@@ -65,7 +65,11 @@ def test_ministral_keeps_the_class_that_it_was_published_with(hf_model, tmp_path
 
 @pytest.mark.parametrize(
     "name",
-    {v[0]: k for k, v in reversed(models.ALL.items()) if v[0] not in models.STAND_INS}.values(),
+    {
+        v[0]: k
+        for k, v in reversed(model_configs.ALL.items())
+        if v[0] not in model_configs.STAND_INS
+    }.values(),
 )
 def test_a_missing_context_length_is_transformers_default(hf_model, tmp_path, name):
     source = edited(hf_model(name), tmp_path, ["max_position_embeddings"])

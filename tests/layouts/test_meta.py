@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import ckptflow
 from ckptflow import CkptflowError
 from ckptflow.layouts.meta import ffn_params
-from tests import models
+from tests import model_configs, models
 from tests.layouts import releases
 from tests.layouts.common import gap, load, names, read_json, write_json
 
@@ -51,7 +51,7 @@ def test_scaled_rope_needs_its_factor(tmp_path):
         ckptflow.convert(tmp_path / "meta", tmp_path / "hf")
     ckptflow.convert(tmp_path / "meta", tmp_path / "hf", model={"rope_factor": 32})
     scaling = read_json(tmp_path / "hf/config.json")["rope_scaling"]
-    assert scaling == models.LLAMA3_ROPE | {"factor": 32}
+    assert scaling == model_configs.LLAMA3_ROPE | {"factor": 32}
     again = ckptflow.convert(tmp_path / "hf", tmp_path / "again", "meta")
     assert any("RoPE factor 32" in warning for warning in again.manifest["warnings"])
     assert ckptflow.open_checkpoint(again.path).architecture["rope_factor"] == 32

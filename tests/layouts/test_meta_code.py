@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models
+from tests import model_configs, models
 from tests.layouts.common import TOLERANCE, gap, load, read_json, write_json
 
 RANKS = 4
@@ -29,7 +29,7 @@ CASES = {
 
 def unpermuted(folder, source):
     weights, original = torch.load(folder / "consolidated.00.pth"), models.saved_tensors(source)
-    for layer in range(models.SIZES["num_hidden_layers"]):
+    for layer in range(model_configs.SIZES["num_hidden_layers"]):
         for kind in "qk":
             weights[f"layers.{layer}.attention.w{kind}.weight"] = original[
                 f"model.layers.{layer}.self_attn.{kind}_proj.weight"

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.support import (
     RANK,
     WEIGHTS,
@@ -178,7 +178,7 @@ def test_the_rope_factor_of_llama_3_2_is_taken_to_be_8(hf_model, tmp_path):
     assert "model.rope_factor" in refusal(theirs, tmp_path)
     out = convert(theirs, tmp_path, "hf", model={"rope_factor": 32})
     right, wrong = (
-        models.decoder("llama3_tied", rope_scaling=models.LLAMA3_ROPE | {"factor": factor})
+        models.decoder("llama3_tied", rope_scaling=model_configs.LLAMA3_ROPE | {"factor": factor})
         for factor in (32.0, 8.0)
     )
     found = models.load_strictly(out).model.rotary_emb.inv_freq

@@ -12,7 +12,7 @@ from ckptflow.output.settings import Request, make_target
 from ckptflow.report.rank_picture import rank_picture
 from ckptflow.source.settings import Source
 from tasks.artifacts import list_name_mapping
-from tests import models, vision_models
+from tests import model_configs, models, vision_models
 
 
 def convert_and_report(source, output, target, **options):
@@ -30,7 +30,7 @@ def convert_and_report(source, output, target, **options):
     return output, "\n".join(rows)
 
 
-@pytest.mark.parametrize("name", [name for name in models.ALL if "vision" not in name])
+@pytest.mark.parametrize("name", [name for name in model_configs.ALL if "vision" not in name])
 def test_a_text_model(name, hf_model, tmp_path):
     dist, _ = convert_and_report(hf_model(name), tmp_path / "dist", "megatron_dist")
     _, mapping = convert_and_report(dist, tmp_path / "hf", "hf")

@@ -8,7 +8,7 @@ from ckptflow import plugin_loader
 from ckptflow.checks.reference.registry import BY_BLOCK, KEYS_BY_MODEL_TYPE
 from ckptflow.families.registry import FAMILIES, PLUGIN_VERSIONS
 from ckptflow.plugins import load_plugins
-from tests import models, support
+from tests import model_configs, models, support
 from tests.flows.harness import ROOT
 
 EXAMPLE = ROOT / "examples/apertus"
@@ -89,7 +89,7 @@ def taper(llama):
 
 
 def save_apertus(folder):
-    sizes = {key: value for key, value in models.SIZES.items() if key != "head_dim"}
+    sizes = {key: value for key, value in model_configs.SIZES.items() if key != "head_dim"}
     config = transformers.ApertusConfig(**sizes | {"max_position_embeddings": 65536})
     model = models.randomise(transformers.ApertusForCausalLM(config))
     for number, layer in enumerate(model.model.layers):  # buffers, which are not randomised

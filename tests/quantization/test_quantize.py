@@ -17,7 +17,7 @@ from ckptflow.source.settings import Source
 from ckptflow.storage import Place
 from ckptflow.tensors import blocking, quantizing
 from ckptflow.tensors.formats import FORMATS, base, fp8
-from tests import models, support, vision_models
+from tests import model_configs, models, support, vision_models
 from tests.quantization import common
 from tests.source import computed_files
 
@@ -40,6 +40,18 @@ def rough(tmp_path_factory):
         return path if path.exists() else common.save(name, path, **sizes.get(name, {}))
 
     return folder
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"), [(256, []), (96, ["vLLM"]), (448, ["vLLM", "transformers"])]
+)
+def test_partial_fp8_blocks_are_warned_of(tmp_path, width, expected):
+    sizes = {"hidden_size": 128, "head_dim": 128, "intermediate_size": width}
+    out = ckptflow.convert(
+        common.save("llama", tmp_path / "in", **sizes), tmp_path / "out", quantize="fp8"
+    )
+    warnings = " ".join(support.read_manifest(out.path).warnings)
+    assert [loader for loader in ("vLLM", "transformers") if loader in warnings] == expected
 
 
 def test_rounding_to_fp8_is_torchs():
@@ -137,7 +149,7 @@ STAY_IN_FLOATS = (
     "name",
     [
         name
-        for name in models.ALL
+        for name in model_configs.ALL
         if name not in ("gpt2", "gpt_oss")
         and not name.endswith("vision")
         and support.is_drawn(name)

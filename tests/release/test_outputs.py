@@ -8,7 +8,7 @@ import transformers
 
 import ckptflow
 from ckptflow.layouts import LAYOUTS
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron.test_tokenizer_config import save_with_bare_tokenizer
 from tests.support import verify_folder
 
@@ -121,7 +121,7 @@ def test_it_is_up_to_date_and_left_as_it_is(case):
 @EACH_CASE
 def test_copies_of_it_and_its_source_are_up_to_date(case, tmp_path):
     copies = {key: shutil.copytree(case.call[key], tmp_path / key) for key in ("source", "output")}
-    level = "logits" if case.name in models.DECODERS else "exact"
+    level = "logits" if case.name in model_configs.DECODERS else "exact"
     done = ckptflow.convert(**case.call | copies, verify=level)
     assert (done.up_to_date, done.manifest["verification"]["level"]) == (True, level)
     assert verify_folder(done.path)[1] == []
@@ -217,7 +217,7 @@ def test_side_files_and_token_ids_that_the_release_passed_over(releases, hf_mode
 
 
 def test_a_wrong_model_of_the_release_is_not_called_up_to_date(releases, hf_model, tmp_path):
-    args = {"vocab_size": 116, "use_rope_scaling": False, "rope_scaling": models.LLAMA3_ROPE}
+    args = {"vocab_size": 116, "use_rope_scaling": False, "rope_scaling": model_configs.LLAMA3_ROPE}
     run = support.as_trained(hf_model("llama3_tied"), tmp_path / "run", **args)
     releases["0.1.0"].convert({"source": run, "output": tmp_path / "out"})
     assert verify_folder(tmp_path / "out")[1] == []
@@ -228,7 +228,9 @@ def test_a_wrong_model_of_the_release_is_not_called_up_to_date(releases, hf_mode
 
 
 def test_all_that_it_resharded_as_opaque_still_gives_the_same_tensors(release, hf_model, tmp_path):
-    sources = {name: hf_model(name) for name in models.ALL.keys() - models.DECODERS.keys()}
+    sources = {
+        name: hf_model(name) for name in model_configs.ALL.keys() - model_configs.DECODERS.keys()
+    }
     for name, change in {
         "parallel": ("gpt_neox", {"use_parallel_residual": True}),
         "halves": ("deepseek_v3", {"rope_interleave": False}),

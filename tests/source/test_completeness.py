@@ -10,7 +10,7 @@ import transformers
 import ckptflow
 from ckptflow.base.errors import VerificationError
 from ckptflow.report import words
-from tests import models, support
+from tests import model_configs, models, support
 
 
 def without(source, tmp_path, key):
@@ -26,12 +26,14 @@ def verdict_of(converted):
 @pytest.fixture(scope="module")
 def unsupported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("olmo2")
-    config = transformers.AutoConfig.for_model("olmo2", **models.SIZES | models.TOKEN_IDS)
+    config = transformers.AutoConfig.for_model(
+        "olmo2", **model_configs.SIZES | model_configs.TOKEN_IDS
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
 
-@pytest.mark.parametrize("name", models.ALL)
+@pytest.mark.parametrize("name", model_configs.ALL)
 def test_a_supported_architecture_needs_every_tensor(hf_model, tmp_path, name):
     keys = [key for key in sorted(models.saved_tensors(hf_model(name))) if "vis" not in key]
     for key in random.Random(name).sample([key for key in keys if "projector" not in key], 3):

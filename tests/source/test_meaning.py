@@ -20,7 +20,7 @@ from ckptflow.layouts.megatron import model_args
 from ckptflow.output.outline import describe_output, targets_of
 from ckptflow.output.settings import make_target
 from ckptflow.report import words
-from tests import models, support
+from tests import model_configs, models, support
 from tests.support import (
     TARGETS,
     as_foreign,
@@ -253,7 +253,7 @@ def test_neutral_spellings_in_args_equal_no_setting(llama, tmp_path):
     "neutral",
     [
         {"rope_theta": 5e4, "rope_scaling": {"type": "linear", "factor": 1}},
-        {"rope_parameters": models.LLAMA3_ROPE | {"factor": 1.0, "rope_theta": 5e4}},
+        {"rope_parameters": model_configs.LLAMA3_ROPE | {"factor": 1.0, "rope_theta": 5e4}},
         {"rope_parameters": {"rope_type": "yarn", "factor": 1.0, "rope_theta": 5e4}},
         {"hidden_act": "swish"},
         {"use_sliding_window": True, "sliding_window": None},
@@ -288,7 +288,7 @@ def test_what_mistrals_params_state_and_no_family_has(hf_model, tmp_path, change
 
 def test_rope_scaling_as_ms_swift_keeps_it(hf_model, tmp_path):
     scaled = hf_model("llama3_tied")
-    args = {"use_rope_scaling": False, "rope_scaling": models.LLAMA3_ROPE}
+    args = {"use_rope_scaling": False, "rope_scaling": model_configs.LLAMA3_ROPE}
     source = as_trained(scaled, tmp_path / "run", **VOCABULARY, **args)
     assert_same_model(convert(source, tmp_path, "hf"), scaled)
 
@@ -311,7 +311,7 @@ def test_a_base_gives_only_what_the_source_lacks(hf_model, llama, tmp_path):
     edit_json(
         llama / "config.json",
         rope_theta=7.0,
-        rope_scaling=models.LLAMA3_ROPE,
+        rope_scaling=model_configs.LLAMA3_ROPE,
         drop=["rope_parameters"],
     )
     done = ckptflow.convert(source, tmp_path / "out", base=llama)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 
 CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -126,7 +126,9 @@ def test_every_unknown_key_is_an_assumption(renamed, tmp_path):
 
 
 def test_what_makes_granite_another_model_is_named(tmp_path):
-    config = transformers.GraniteConfig(**models.SIZES, residual_multiplier=0.22, logits_scaling=8)
+    config = transformers.GraniteConfig(
+        **model_configs.SIZES, residual_multiplier=0.22, logits_scaling=8
+    )
     transformers.GraniteForCausalLM(config).save_pretrained(tmp_path / "in")
     out = ckptflow.convert(tmp_path / "in", tmp_path / "out", "megatron", treat_as="llama")
     for key in ("residual_multiplier=0.22", "logits_scaling=8"):

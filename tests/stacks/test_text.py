@@ -5,7 +5,7 @@ import torch
 
 import ckptflow
 from ckptflow.families.registry import FAMILIES
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron.processes import Split
 from tests.stacks import judges, variants
 from tests.stacks.judges import TOLERANCE
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.stacks
 def has_model(stack, name):
     if (stack, name) == ("swift", "moonlight"):  # mcore-bridge 1.8 gives its queries a spare norm
         return False
-    return stack in FAMILIES[models.ALL[name][0]].stacks
+    return stack in FAMILIES[model_configs.ALL[name][0]].stacks
 
 
 MODELS = [

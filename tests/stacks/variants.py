@@ -1,6 +1,6 @@
 """Config values that a stack might not follow, for each family that some stack has."""
 
-from tests.models import YARN
+from tests.model_configs import YARN
 
 _LLAMA3 = {
     "rope_type": "llama3",

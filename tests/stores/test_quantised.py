@@ -5,7 +5,7 @@ import torch
 
 import ckptflow
 from ckptflow.report import words
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron import judge
 from tests.layouts.megatron.judge import TOKENS, Split
 from tests.stores.common import assert_converts_to, case
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.trainers
 DEEPSEEK = {
     "family": "deepseek_v3",
     "block": 16,
-    "config": {k: v for k, v in models.DEEPSEEK_V3.items() if k != "head_dim"}
+    "config": {k: v for k, v in model_configs.DEEPSEEK_V3.items() if k != "head_dim"}
     | {"num_key_value_heads": 4},
 }
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.stores.common import assert_converts_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -36,9 +36,13 @@ def as_0_3(state):
 
 def as_0_4(state):
     state = as_0_3(state)
-    for layer in (f"layers.{number}." for number in range(models.SIZES["num_hidden_layers"])):
+    for layer in (
+        f"layers.{number}." for number in range(model_configs.SIZES["num_hidden_layers"])
+    ):
         qkv = [state.pop(f"{layer}attention.qkv_linear.w{name}.weight") for name in "qkv"]
-        groups = [weight.unflatten(0, (models.SIZES["num_key_value_heads"], -1)) for weight in qkv]
+        groups = [
+            weight.unflatten(0, (model_configs.SIZES["num_key_value_heads"], -1)) for weight in qkv
+        ]
         state[f"{layer}attention.qkv_linear.wqkv.weight"] = torch.cat(groups, 1).flatten(0, 1)
         both = [state.pop(f"{layer}feed_forward.{name}.weight") for name in ("w1", "w3")]
         state[f"{layer}feed_forward.w13.weight"] = torch.stack(both)

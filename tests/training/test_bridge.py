@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron.cases import assert_same_logits
 from tests.layouts.megatron.processes import Split, with_transformer_engine
 from tests.training.reference import tiny_model
@@ -52,10 +52,10 @@ def test_its_own_checkpoint_is_read(name, run, tmp_path):
         ("gpt_oss", {}, {}),
         ("llama_yarn", {}, {}),
         ("llama_yarn", {}, {"norms": "local"}),
-        ("qwen2_moe_sparse", {"rope_scaling": models.YARN}, {}),
-        ("qwen3_moe", {"rope_scaling": models.YARN}, {}),
+        ("qwen2_moe_sparse", {"rope_scaling": model_configs.YARN}, {}),
+        ("qwen3_moe", {"rope_scaling": model_configs.YARN}, {}),
         ("mistral", {"rope_scaling": LINEAR_ROPE}, {}),
-        ("llama3_tied", {"rope_scaling": models.LLAMA3_ROPE | {"factor": 32.0}}, {}),
+        ("llama3_tied", {"rope_scaling": model_configs.LLAMA3_ROPE | {"factor": 32.0}}, {}),
     ],
 )
 def test_load_megatron_model_gives_the_same_logits(name, changes, settings, run, tmp_path):

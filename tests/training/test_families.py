@@ -3,7 +3,7 @@
 import pytest
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron.cases import Case
 from tests.layouts.megatron.processes import Split
 from tests.training.reference import largest_difference, tiny_model
@@ -110,7 +110,7 @@ def assert_trains_and_comes_back(hf, output, train, tmp_path, split=ONE, *flags)
 
 
 def test_no_family_is_left_out():
-    assert SPLITS.keys() | WARNED.keys() == models.ALL.keys()
+    assert SPLITS.keys() | WARNED.keys() == model_configs.ALL.keys()
 
 
 @pytest.mark.parametrize(("text", "split"), CASES, ids=str)
@@ -127,7 +127,7 @@ def test_a_family_trains_from_the_printed_flags(text, split, train, tmp_path):
     ("name", "target"), [("deepseek_v2", "megatron"), ("deepseek_v3", "megatron_dist")]
 )
 def test_latent_attention_without_experts(name, target, train, tmp_path):
-    layers = models.SIZES["num_hidden_layers"]
+    layers = model_configs.SIZES["num_hidden_layers"]
     hf = tiny_model(name, tmp_path / "hf", first_k_dense_replace=layers)
     warned = ckptflow.convert(hf, tmp_path / "warned", target)
     assert "every layer is dense" in " ".join(warned.manifest["warnings"])
@@ -232,7 +232,7 @@ def test_an_iteration_skips_no_step(target, train, tmp_path):
     ("target", "scaling"),
     [
         ("megatron", {"rope_type": "linear", "factor": 4.0}),
-        ("megatron_dist", models.LLAMA3_ROPE | {"factor": 32.0}),
+        ("megatron_dist", model_configs.LLAMA3_ROPE | {"factor": 32.0}),
     ],
 )
 def test_this_release_applies_a_rope_factor(target, scaling, train, tmp_path):

@@ -110,7 +110,7 @@ def test_the_commands_speak_of_components(vision_model, tmp_path):
     assert report["stacks"] == ["bridge", "verl", "swift", "slime"]
     job = ("convert", "history=false", "verify=logits")
     printed = shell.run(*job, f"source.path={hf}", "target=swift", "output.path=a").stdout
-    assert "ran text, mtp; did not run vision, projector" in printed
+    assert "components run: text, mtp; not run: vision, projector" in printed
     assert f"--mcore_model {tmp_path / 'a'}" in printed
     shell.run(*job, "source.path=a", "source.skip=[vision]", "output.path=text")
     assert "vision: only in A" in shell.run("diff", "a", "text", status=1).stdout

@@ -16,7 +16,7 @@ import torch
 import ckptflow
 from ckptflow.base.errors import CkptflowError
 from ckptflow.layouts.gguf import model_keys
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.gguf import judge
 from tests.layouts.gguf.editing import ABSENT, OTHER_PREFIXES, read_contents
 
@@ -39,8 +39,8 @@ MODELS = {
 }
 SCALINGS = {
     "linear": {"rope_type": "linear", "factor": 4.0},
-    "yarn": models.YARN,
-    "llama3": models.LLAMA3_ROPE,
+    "yarn": model_configs.YARN,
+    "llama3": model_configs.LLAMA3_ROPE,
 }
 VALUES = {  # by llama.cpp's name for each type
     "bool": (False, True),

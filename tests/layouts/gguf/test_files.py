@@ -14,7 +14,7 @@ from tokenizers import normalizers
 
 import ckptflow
 from ckptflow.layouts.gguf import metadata
-from tests import models, support
+from tests import model_configs, models, support
 from tests.containers.test_mutations import edits, outcome
 from tests.layouts import releases
 from tests.layouts.gguf.small_tokenizers import QWEN, byte_level, model_with, pieces
@@ -74,8 +74,8 @@ def test_an_adapter_is_merged_straight_into_it(llama, tmp_path):
         ("qwen3_moe_dense", {"norm_topk_prob": True}, "mlp_pattern"),
         ("qwen2", {"head_dim": 10}, "head_dim=10"),
         ("qwen3", {"attention_bias": True}, "out_bias"),
-        ("qwen3", {"rope_scaling": models.LLAMA3_ROPE}, "llama3"),
-        ("llama", {"rope_scaling": models.YARN | {"beta_fast": 16.0}}, "yarn_beta_fast"),
+        ("qwen3", {"rope_scaling": model_configs.LLAMA3_ROPE}, "llama3"),
+        ("llama", {"rope_scaling": model_configs.YARN | {"beta_fast": 16.0}}, "yarn_beta_fast"),
         ("phi3", {"sliding_window": None}, "model_type=phi3"),
         ("llama_reward", {}, "score"),
     ],

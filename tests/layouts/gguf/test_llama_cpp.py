@@ -15,7 +15,7 @@ import ckptflow
 from ckptflow.containers import gguf
 from ckptflow.layouts.gguf import Gguf
 from ckptflow.storage import Place
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.gguf import judge
 from tests.layouts.gguf.small_tokenizers import KINDS, SMOL, model_with
 from tests.layouts.gguf.test_attached_settings import add_modules, configure
@@ -24,8 +24,10 @@ from tests.source.test_tokenizers import TEXTS
 pytestmark = pytest.mark.gguf
 TOKENS = torch.randint(101, (200,), generator=torch.Generator().manual_seed(0))
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
-YARN = {"rope_scaling": models.YARN}
-SHORT_LLAMA3 = {"rope_scaling": models.LLAMA3_ROPE | {"original_max_position_embeddings": 64}}
+YARN = {"rope_scaling": model_configs.YARN}
+SHORT_LLAMA3 = {
+    "rope_scaling": model_configs.LLAMA3_ROPE | {"original_max_position_embeddings": 64}
+}
 TIED, NORMALISED = {"tie_word_embeddings": True}, {"norm_topk_prob": True}
 MODELS = [
     *((name, {}) for name in ("llama", "llama_mha", "llama3_tied", "llama_biases", "llama_yarn")),

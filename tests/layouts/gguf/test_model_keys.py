@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.gguf.editing import ABSENT, read_contents
 from tests.layouts.gguf.test_files import keys_in
 
@@ -66,7 +66,11 @@ def test_every_unknown_key_is_an_assumption(contents, tmp_path):
 
 
 def test_each_missing_tensor_of_a_lone_file_is_named(tmp_path):
-    settings = {"num_hidden_layers": 2, "attention_bias": True, "rope_scaling": models.LLAMA3_ROPE}
+    settings = {
+        "num_hidden_layers": 2,
+        "attention_bias": True,
+        "rope_scaling": model_configs.LLAMA3_ROPE,
+    }
     out = support.convert(models.save("llama", tmp_path / "in", **settings), tmp_path, "gguf")
     record = {"ckptflow.facts": keys_in(out)["ckptflow.facts"]}
     whole = read_contents(out / "model.gguf").changed(record)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import torch
 
 import ckptflow
-from tests import models
+from tests import model_configs, models
 from tests.layouts.megatron import judge
 
 TOLERANCE = 1e-4
 WITH_EXPERTS = [
     name
-    for name, (_, settings) in models.NEWER.items()
+    for name, (_, settings) in model_configs.NEWER.items()
     if settings.keys() & {"n_routed_experts", "num_experts", "num_local_experts"}
 ]
-WITH_MTP = [name for name in models.NEWER if name.endswith("_mtp")]
+WITH_MTP = [name for name in model_configs.NEWER if name.endswith("_mtp")]
 # Megatron cannot split experts that have biases, so gpt-oss needs ETP 1.
-AT_ANY_ETP = [name for name in models.NEWER if name != "gpt_oss"]
+AT_ANY_ETP = [name for name in model_configs.NEWER if name != "gpt_oss"]
 # What Megatron holds as one less, which rounds.
 OFFSET_NORM = "linear_attn.norm.weight"
 # Hugging Face's files may stack the experts, and may repeat two matrices in the MTP layer.

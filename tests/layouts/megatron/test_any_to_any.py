@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 
 pytestmark = pytest.mark.megatron
 
@@ -16,7 +16,7 @@ def divisors(number):
 
 
 def random_model(draw):
-    name = draw.choice(list(models.DECODERS))
+    name = draw.choice(list(model_configs.DECODERS))
     groups, head_dim = draw.choice([1, 2, 3, 4]), draw.choice([4, 12, 20])
     heads = groups * draw.choice([1, 2, 4])
     sizes = {

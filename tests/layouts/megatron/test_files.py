@@ -13,7 +13,7 @@ import torch
 
 import ckptflow
 from ckptflow.base.errors import CkptflowError
-from tests import models
+from tests import model_configs, models
 
 FEW_OPEN_FILES = """
 import resource, sys
@@ -136,7 +136,10 @@ def test_an_impossible_split_is_refused(name, settings, message, hf_model, tmp_p
             "dynamic",
         ),
         (
-            {"rope_parameters": models.LLAMA3_ROPE | {"rope_theta": 1e4, "low_freq_factor": 2.0}},
+            {
+                "rope_parameters": model_configs.LLAMA3_ROPE
+                | {"rope_theta": 1e4, "low_freq_factor": 2.0}
+            },
             "other bands",
         ),
     ],
@@ -170,8 +173,8 @@ def test_torch_dist_args_keep_embedding_rows_that_the_tokenizer_lacks(tmp_path):
 @pytest.mark.parametrize(
     ("scaling", "warned"),
     [
-        (models.LLAMA3_ROPE, None),
-        (models.LLAMA3_ROPE | {"factor": 32.0}, "rope_scaling_factor=32"),
+        (model_configs.LLAMA3_ROPE, None),
+        (model_configs.LLAMA3_ROPE | {"factor": 32.0}, "rope_scaling_factor=32"),
         ({"rope_type": "linear", "factor": 4.0}, "seq_len_interpolation_factor=4"),
     ],
 )

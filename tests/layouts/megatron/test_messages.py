@@ -3,10 +3,10 @@
 import pytest
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
-LLAMA3_32 = models.LLAMA3_ROPE | {"factor": 32.0}
+LLAMA3_32 = model_configs.LLAMA3_ROPE | {"factor": 32.0}
 TRAINED = {"train_iters": 100, "consumed_train_samples": 800}
 
 
@@ -20,7 +20,7 @@ def convert_run(hf, tmp_path, **args):
     [
         (LINEAR, TRAINED, "source.override.rope_type=default."),
         (LLAMA3_32, TRAINED, "source.override.rope_factor=8."),
-        (models.LLAMA3_ROPE, TRAINED, None),
+        (model_configs.LLAMA3_ROPE, TRAINED, None),
         (LINEAR, TRAINED | {"yarn_beta_fast": None}, None),  # as from 0.19
         (LINEAR, TRAINED | {"model_dir": "models/llama"}, None),  # ms-swift
         (LINEAR, {}, None),  # ours, untrained
@@ -39,7 +39,7 @@ def test_a_rope_factor_that_training_may_have_ignored(scaling, args, remedy, tmp
     ("scaling", "override", "as_trained"),
     [
         (LINEAR, {"rope_type": "default"}, None),
-        (LLAMA3_32, {"rope_factor": 8}, models.LLAMA3_ROPE),
+        (LLAMA3_32, {"rope_factor": 8}, model_configs.LLAMA3_ROPE),
     ],
 )
 def test_the_override_exports_the_rope_that_was_trained(

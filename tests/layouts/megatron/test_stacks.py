@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 import ckptflow
-from tests import models, support
+from tests import model_configs, models, support
 from tests.layouts.megatron import judge
 from tests.support import assert_same_model, config_of, refusal
 
@@ -126,7 +126,11 @@ def verl_with_hf_weights(hf, run):
 
 
 def swift_3(hf, run):
-    as_swift = {"use_rope_scaling": False, "rope_scaling": models.LLAMA3_ROPE, "model_dir": str(hf)}
+    as_swift = {
+        "use_rope_scaling": False,
+        "rope_scaling": model_configs.LLAMA3_ROPE,
+        "model_dir": str(hf),
+    }
     torch_dist(hf, run / "iter_0000003", lambda args: args | as_swift)
     write(run / "args.json", {"model_dir": str(hf)})
     return [run, run / "iter_0000003"]

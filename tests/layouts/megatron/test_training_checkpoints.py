@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptflow
 from ckptflow.base.errors import CkptflowError
-from tests import models
+from tests import model_configs, models
 from tests.layouts.megatron import judge
 from tests.layouts.megatron.judge import TOKENS, Split
 
@@ -34,7 +34,7 @@ SAVED = {
 }
 CASES = [case for cases in SAVED.values() for case in cases]
 BOTH_FORMATS = pytest.mark.parametrize("case", ["llama torch", "llama torch_dist"])
-VOCABULARY = {"vocab_size": models.SIZES["vocab_size"]}
+VOCABULARY = {"vocab_size": model_configs.SIZES["vocab_size"]}
 ITERATION = "iter_0000020"
 
 WITHOUT_MEGATRON = """

@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import ckptflow
-from tests import models
+from tests import model_configs, models
 from tests.layouts.megatron import judge, test_clip
 from tests.layouts.megatron.cases import Case, assert_same_logits, assert_same_weights, each
 from tests.layouts.megatron.judge import TOKENS, Split
@@ -20,7 +20,9 @@ FORMATS = ("torch", "torch_dist")
 # Each case is a model and a target, then "grouped" for grouped GEMM.
 CASES = {
     Split(tp=2): [
-        f"{name} {target}" for name in models.DECODERS for target in ("megatron", "megatron_dist")
+        f"{name} {target}"
+        for name in model_configs.DECODERS
+        for target in ("megatron", "megatron_dist")
     ],
     Split(pp=2, vpp=2): ["llama3_tied megatron", "qwen3 megatron_dist"],
     Split(ep=2): ["qwen3_moe megatron", "mixtral megatron_dist", "qwen3_moe megatron_dist grouped"],
