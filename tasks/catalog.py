@@ -31,6 +31,8 @@ CACHED = {
 }  # fmt: skip
 # What save did is recorded with the staged files, where any host and any runner finds it.
 _RETURN_DATA = {*CACHED, steps.save}
+# A larger plan takes far more memory once decoded than as it was made, sharing its repeated parts.
+MAX_CACHED_WRITES = 100_000
 
 
 class Call:
@@ -78,15 +80,22 @@ def _decode_architecture(_: type, fields: dict[str, Any]) -> Any:
     return msgspec.convert(fields, ARCHITECTURES[fields["category"]])
 
 
+def _do_not_cache() -> None:
+    if transaction := get_transaction():
+        transaction.write_on_commit = False
+
+
 def _run(call: Call) -> str | State[Any]:
     """Run the step, and return its result in the form that is cached: deflated JSON in base64."""
     try:
         call.results = [call.run()]
     except StoppedError as error:
-        if transaction := get_transaction():
-            transaction.write_on_commit = False  # or Prefect would cache this as the result
+        _do_not_cache()  # or Prefect would take this state for the result
         return Cancelled(message=str(error))
-    if call.step not in _RETURN_DATA:
+    is_too_large = call.step is steps.split_tp and call.results[0].num_writes > MAX_CACHED_WRITES
+    if is_too_large:
+        _do_not_cache()
+    if is_too_large or call.step not in _RETURN_DATA:
         return f"{call.step.__name__} is done"
     packer = zlib_ng.compressobj(2)
     packed = b"".join(map(packer.compress, json_pieces(call.results[0]))) + packer.flush()

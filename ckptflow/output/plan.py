@@ -42,6 +42,10 @@ class Plan(SourceAndOutput, frozen=True):
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 
+    @property
+    def num_writes(self) -> int:
+        return sum(len(copy.writes) for slab in self.slabs for copy in slab)
+
 
 def split_tp(model: Model, target: Target, slab_size: int = SLAB_BYTES) -> Plan:
     """Fuse, pad and cut a model in the target's rotary order, and give every byte its place."""

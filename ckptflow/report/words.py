@@ -213,10 +213,10 @@ def _describe_disk_use(needed: int, free: int | None) -> str:
 
 def estimate_memory(plan: Plan, folder: Place, workers: int) -> int:
     """Return a bound on the command's peak memory. docs/performance.md has what was measured."""
-    writes = sum(len(copy.writes) for slab in plan.slabs for copy in slab)
     is_remote = folder.is_remote or any(Place(path).is_remote for path in plan.source.files)
     of_buckets = _BOTO3_BYTES + budget.total_bytes() if is_remote else 0
-    return _BASE_BYTES + workers * _BYTES_PER_WORKER + writes * _BYTES_PER_WRITE + of_buckets
+    of_plan = plan.num_writes * _BYTES_PER_WRITE
+    return _BASE_BYTES + workers * _BYTES_PER_WORKER + of_plan + of_buckets
 
 
 def _describe_memory(plan: Plan, folder: Place, workers: int) -> str:

@@ -27,7 +27,7 @@ from tests.support import TARGETS, verify_folder
 
 pytestmark = pytest.mark.mutations
 
-ROUNDS = 120 // support.SPREAD
+ROUNDS = max(120 // support.SPREAD, 40)  # with fewer, the share that is refused is too erratic
 ODD_VALUES = [
     None, True, False, 0, 1, 2, 3, -1, 4096, 1 << 31, 1 << 64, 10**400, 0.5, 6.0, 1e308,
     float("nan"), float("inf"), "", "6", "llama3", "\0", "\ud800", [], [1], [[]], ["a"], {},

@@ -99,6 +99,10 @@ def arrange(fault, number):
         from tasks import artifacts
 
         artifacts._SECONDS_BETWEEN_LINES, artifacts._SECONDS_BETWEEN_UPDATES = 0, 0.01
+    if fault == "large_plan":
+        from tasks import catalog
+
+        catalog.MAX_CACHED_WRITES = number
     if fault == "searches":
         search = locate._search_folder
         locate._search_folder = lambda path, *rest: print("Searched", path) or search(path, *rest)

@@ -296,3 +296,11 @@ def test_a_deployment_that_the_release_stored_still_reads(release):
         stored["model"]["num_heads"],
     )
     assert (job["target"]["layout"], job["target"]["tp"]) == ("megatron", 2)
+
+
+def test_a_large_plan_is_made_anew_and_not_cached(shell, history):
+    job = ("convert", "source.path=model", "target=megatron_tp2")
+    shell.run(*job, fault=("large_plan", 1))
+    assert "up to date" in shell.run(*job).stdout
+    states = history.states(history.latest())
+    assert (states["rename"], states["split_tp"]) == ("Cached", "Completed")
