@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UNPACK := $(BIN)/python -m pip install --quiet --upgrade --no-deps --only-binary :all: --ignore-requires-python
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo tutorial test lint test-flows test-megatron test-mutations test-te test-training test-stacks \
+.PHONY: demo tutorial test lint test-families test-flows test-megatron test-mutations test-te test-training test-stacks \
 	test-trainers test-s3 test-gguf test-browser test-mindspore test-oldest test-wheel environments benchmark
 
 # Convert a tiny sample to Megatron at TP 4.
@@ -23,6 +23,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Every family at several splits and for each stack, and every key of its config.
+test-families: .venv/installed-dev
+	$(BIN)/python -m pytest -m families --numprocesses $(WORKERS)
 
 # History, resuming, batches and schedules, as commands against real Prefect servers.
 test-flows: .venv/installed-dev

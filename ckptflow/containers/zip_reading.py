@@ -79,6 +79,8 @@ class Archive:
         try:
             directory = zipfile.ZipFile(self._window)
         except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
+            if isinstance(error.__context__, OSError):  # zipfile takes a failed read for a bad zip
+                raise error.__context__ from None
             raise MalformedError(str(error)) from None
         listed = directory.infolist()
         # zipfile puts up with other bytes in front, so a wrong start could show another zip.

@@ -22,6 +22,8 @@ from tests import models, support
 from tests.families.config_changes import changed_configs
 from tests.layouts import clip_model
 
+pytestmark = pytest.mark.families
+
 MODEL_OF = {
     "llama": "llama_yarn",
     "qwen2": "qwen2_windows",

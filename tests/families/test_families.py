@@ -6,6 +6,8 @@ import torch
 import ckptflow
 from tests import model_configs, models, support
 
+pytestmark = pytest.mark.families
+
 TEXT_ONLY = [name for name in model_configs.NEWER | model_configs.NEWEST if "vision" not in name]
 
 

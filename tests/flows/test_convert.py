@@ -69,6 +69,7 @@ def test_a_rerun_is_cached_and_reads_no_weights(shell, history):
     )
 
 
+@pytest.mark.flows
 def test_a_cache_hit_is_never_trusted_over_the_disk(shell):
     command = ("convert", "source.path=model", "target=meta", "output.path=out")
     shell.run(*command)
@@ -87,6 +88,7 @@ def test_a_cache_hit_is_never_trusted_over_the_disk(shell):
     assert ckptflow.diff(shell.folder / "model", output).same
 
 
+@pytest.mark.flows
 def test_multirun_goes_on_past_a_failure(shell):
     sweep = ("--multirun", "source.path=model", "target=megatron_tp2,megatron_tp8,megatron_tp4")
     done = shell.run("convert", *sweep, status=1)
@@ -119,6 +121,7 @@ def test_names_stay_text_and_no_token_is_recorded(shell, history):
     assert not any(token.encode() in path.read_bytes() for path in stored if path.is_file())
 
 
+@pytest.mark.flows
 def test_a_hub_source_is_pinned_to_its_commit(shell, history):
     shell.run("convert", "model=smollm2_135m", "target=megatron", "target.tp=3")
     output = shell.folder / "outputs/smollm2_135m/megatron_tp3"
@@ -204,6 +207,7 @@ def test_inspect_verify_and_diff_need_no_server(alone):
     assert not alone.home.exists()
 
 
+@pytest.mark.flows
 def test_a_server_with_a_password_is_used_only_with_that_password(alone):
     job = ("convert", "source.path=model", "output.path=out")
     alone.env["PREFECT_SERVER_API_AUTH_STRING"] = "user:right"
@@ -232,6 +236,7 @@ def test_infinity_in_a_config_survives_the_tasks(shell):
     assert "up to date" in shell.run(*command).stdout
 
 
+@pytest.mark.flows
 def test_a_base_assumptions_and_the_checks_of_the_source_reach_the_command(shell):
     run = support.as_trained(shell.folder / "model", shell.folder / "run", drop=["args"])
     model_settings = ("model.num_heads=12", "model.norm_eps=3e-4", "model.rope_theta=5e4")

@@ -12,6 +12,8 @@ from tests import model_configs, models, support
 from tests.layouts.megatron.test_tokenizer_config import save_with_bare_tokenizer
 from tests.support import verify_folder
 
+pytestmark = pytest.mark.flows
+
 # model, target, settings
 CASES = [
     ("llama", "hf", {"shards": 2}),

@@ -4,6 +4,7 @@ Each run must end verified, or fail as retryable and then go on with its finishe
 """
 
 import errno
+import io
 import itertools
 import os
 import shutil
@@ -15,9 +16,10 @@ import pytest
 from ckptflow import conversion, steps
 from ckptflow.base.errors import CkptflowError
 from ckptflow.base.runner import Runner
+from ckptflow.containers.zip_reading import Archive
 from ckptflow.output.settings import Request, make_target
 from ckptflow.source.settings import Source
-from ckptflow.storage import lease, remote
+from ckptflow.storage import Place, lease, remote
 from flows.cli.results import error_document
 from tests import models, support
 from tests.flows.harness import sums
@@ -101,6 +103,15 @@ def test_an_io_error_at_any_moment(source, tmp_path, monkeypatch):
         shutil.rmtree(out)
     print(sweep.results)
     assert sweep.results["retryable, then verified"] > 10
+
+
+def test_an_io_error_in_a_zips_directory_is_not_taken_for_damage():
+    class Failing(io.BytesIO):
+        def read(self, _):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with pytest.raises(OSError, match="Input/output error"):
+        Archive(Failing(), Place("weights.pt"), 0, 1000)
 
 
 @pytest.mark.s3

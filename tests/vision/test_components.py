@@ -9,6 +9,8 @@ from tests import models, support, vision_models
 from tests.flows.harness import Shell
 from tests.vision_models import assert_same_model
 
+pytestmark = pytest.mark.families
+
 
 def trained_alone(hf, tmp_path, skip=("vision",)):
     """The text model in Megatron, with nothing that tells of the rest."""

@@ -10,6 +10,8 @@ from ckptflow.families.registry import VISION_FAMILIES
 from tests import models, support, vision_models
 from tests.vision_models import assert_same_model
 
+pytestmark = pytest.mark.families
+
 STACKS = ("bridge", "verl", "swift", "slime")
 CASES = [
     (name, stack)

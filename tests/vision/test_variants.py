@@ -11,6 +11,8 @@ import ckptflow
 from tests import models, support, vision_models
 from tests.vision_models import assert_same_model
 
+pytestmark = pytest.mark.families
+
 EVERY_MODEL = pytest.mark.parametrize("name", vision_models.MODELS)
 PROCESSOR_FILES = (
     "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json",
