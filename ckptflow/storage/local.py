@@ -196,8 +196,9 @@ class LocalDestination:
     def _delete_stale_records(self) -> None:
         """Delete the notes on staging folders that were published or discarded."""
         with suppress(OSError):  # which must not hide how the run ended
-            for records in self._work.glob(f"{RECORDS}/*"):
-                if not (self._work / records.name).exists():
+            staging_folders = {path.name for path in self._work.iterdir()}
+            for records in (self._work / RECORDS).iterdir():
+                if records.name not in staging_folders:
                     shutil.rmtree(records)
             (self._work / RECORDS).rmdir()
 

@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckptflow.storage import lease
@@ -32,19 +32,18 @@ def hold_lock(folder: Path, output: Path) -> Iterator[Callable[[], None]]:
     On leaving, the folder is removed if it is empty.
     """
     lock = folder / "lock"
-    descriptor = _acquire_flock(lock, output)
-    try:
-        if descriptor is None:
-            with Lease(_LeaseFiles(folder), str(output)) as held_lease:
-                yield held_lease.renew
-        else:
-            yield lambda: None  # a flock lasts as long as the process, however that ends
-    finally:
-        lock.unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()
-        if descriptor is not None:
-            os.close(descriptor)
+    with ExitStack() as open_files:  # closing the file gives up its flock
+        has_flock = _acquire_flock(lock, output, open_files)
+        try:
+            if has_flock:
+                yield lambda: None  # a flock lasts as long as the process, however that ends
+            else:
+                with Lease(_LeaseFiles(folder), str(output)) as held_lease:
+                    yield held_lease.renew
+        finally:
+            lock.unlink(missing_ok=True)
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def is_locked(folder: Path) -> bool:
@@ -61,27 +60,27 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
-def _acquire_flock(lock: Path, output: Path) -> int | None:
-    """Lock the file and return its descriptor, or None if the file system has no flock."""
+def _acquire_flock(lock: Path, output: Path, open_files: ExitStack) -> bool:
+    """Lock the file until ``open_files`` is closed. Return False if there is no flock here."""
     while True:
         lock.parent.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
         except FileNotFoundError:  # the previous holder has just removed the folder
             continue
+        open_files.callback(os.close, descriptor)
         try:
             has_flock = lock_if_possible(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(descriptor)
             raise busy_error(output) from None
         # The previous holder deletes the file on leaving. If ours is no longer the file at this
         # path, locking it excludes nobody, so try again.
         with suppress(FileNotFoundError):
             if has_flock and os.path.samestat(os.fstat(descriptor), lock.stat()):
-                return descriptor
-        os.close(descriptor)
+                return True
+        open_files.close()
         if not has_flock:
-            return None
+            return False
 
 
 class _LeaseFiles:
