@@ -71,8 +71,8 @@ def quantize(output: Description, tensors: Mapping[str, Tensor]) -> Quantised:
     return Quantised(
         {entry.key: _build_weight(entry, each, tensors) for entry, each in chosen},
         selection.build_config_keys(output, entries, formats),
-        selection.warn_of_ragged_blocks(entries, formats)
-        + selection.warn_of_partial_blocks(entries, formats),
+        selection.warn_for_vllm(entries, formats)
+        + selection.warn_for_transformers(entries, formats),
     )
 
 

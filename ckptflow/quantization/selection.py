@@ -163,7 +163,7 @@ def _describe_int4(skipped: list[str]) -> dict[str, Any]:
     }
 
 
-def warn_of_ragged_blocks(entries: list[Entry], formats: dict[str, WeightFormat]) -> list[str]:
+def warn_for_vllm(entries: list[Entry], formats: dict[str, WeightFormat]) -> list[str]:
     """Warn if an FP8 block would lie across two matrices that servers fuse."""
     for entry in entries:
         height = formats[entry.key].encoding.cell[0] if entry.key in formats else 1
@@ -175,7 +175,7 @@ def warn_of_ragged_blocks(entries: list[Entry], formats: dict[str, WeightFormat]
     return []
 
 
-def warn_of_partial_blocks(entries: list[Entry], formats: dict[str, WeightFormat]) -> list[str]:
+def warn_for_transformers(entries: list[Entry], formats: dict[str, WeightFormat]) -> list[str]:
     """Warn if transformers would misread an FP8 weight: it takes shape / scales as the block."""
     for entry in entries:
         if entry.key not in formats or formats[entry.key].encoding.form != "fp8":

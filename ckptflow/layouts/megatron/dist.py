@@ -10,12 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ckptflow.base.errors import CkptflowError
-from ckptflow.containers import (
-    distributed,
-    distributed_writing,
-    read_tree,
-    torch_writing,
-)
+from ckptflow.containers import distributed, distributed_writing, read_tree, torch_writing
 from ckptflow.containers.distributed import Address
 from ckptflow.containers.distributed_writing import Chunk
 from ckptflow.containers.state_dict import children, strip_wrappers
